@@ -1,0 +1,45 @@
+.DEFAULT_GOAL := build
+.PHONY: help build demo test test-go soak lint lint-go generate clean
+
+GO ?= go
+TOOLS := $(CURDIR)/.tools
+# The race detector needs a C compiler.
+RACE ?= $(shell command -v "$$($(GO) env CC)" >/dev/null 2>&1 && [ "$$($(GO) env CGO_ENABLED)" = 1 ] && echo -race)
+
+include $(wildcard mk/*.mk)
+
+help: ## list the targets
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | sort | expand -t 18
+
+build: ## put the programs in bin/
+	CGO_ENABLED=0 $(GO) build -o bin/ ./cmd/...
+
+demo: build ## move a model's KV cache between two processes and kill a plugin on the way
+	@bin/kvhaul demo
+
+test: test-go test-python ## run the tests
+
+test-go:
+	$(GO) test $(RACE) -count=1 ./...
+
+soak: ## run the simulation on a million seeds
+	$(GO) test ./host/internal/sim -run TestSimulation -timeout 0 -v -seeds 1000000
+
+lint: lint-go lint-python ## run the linters
+
+lint-go: $(TOOLS)/golangci-lint
+	$(GO) vet ./...
+	$(TOOLS)/golangci-lint run ./...
+
+generate: $(TOOLS)/buf ## regenerate the Go code of proto/
+	cd proto && $(TOOLS)/buf lint && PATH="$(TOOLS):$$PATH" $(TOOLS)/buf generate
+
+clean: ## remove what the other targets built
+	rm -rf bin dist $(TOOLS)
+
+# Each tool is pinned in a module of its own, which keeps its dependencies out of ours.
+$(TOOLS)/buf: tools/buf/go.mod
+	GOBIN=$(TOOLS) $(GO) -C tools/buf install tool
+
+$(TOOLS)/golangci-lint: tools/lint/go.mod
+	GOBIN=$(TOOLS) $(GO) -C tools/lint install tool
