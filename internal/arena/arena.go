@@ -1,0 +1,88 @@
+// Package arena is the shared memory that holds a KV cache: a memfd that an engine, its host
+// and the host's plugins all map.
+package arena
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// An Arena is a memfd, sealed against resizing, and this process's mapping of it.
+type Arena struct {
+	*Mapping
+	File *os.File
+	// HugeErr says why the arena is not wholly on huge pages. It is nil when it is.
+	HugeErr error
+}
+
+// New returns a zeroed arena whose memory is already there, so that running out of it is an
+// error now and not a kill later.
+func New(size int) (*Arena, error) {
+	if err := fits(size); err != nil {
+		return nil, err
+	}
+	a, err := NewSparse(size)
+	if err != nil {
+		return nil, err
+	}
+	a.HugeErr = a.collapse()
+	if err := retry(func() error { return unix.Fallocate(int(a.File.Fd()), 0, 0, int64(size)) }); err != nil {
+		return nil, errors.Join(fmt.Errorf("allocating an arena of %s: %w", Size(size), err), a.Close())
+	}
+	return a, nil
+}
+
+// NewSparse returns an arena that takes memory only where it is touched, in small pages.
+func NewSparse(size int) (*Arena, error) {
+	fd, err := unix.MemfdCreate("kvhaul-arena", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return nil, fmt.Errorf("creating the arena's memfd: %w", err)
+	}
+	a := &Arena{File: os.NewFile(uintptr(fd), "kvhaul-arena"), HugeErr: errors.New("the arena is sparse")}
+	if err = a.File.Truncate(int64(size)); err == nil {
+		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_GROW|unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL)
+	}
+	if err == nil {
+		a.Mapping, err = Map(a.File, size, true)
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("making an arena of %s: %w", Size(size), err), a.File.Close())
+	}
+	return a, nil
+}
+
+// collapse moves the arena onto huge pages. Every process that maps it afterwards takes one
+// fault for each 2 MiB and not 512, which is what makes a plugin's restart cheap. Unlike
+// MADV_HUGEPAGE, MADV_COLLAPSE works where shared huge pages are set to "never".
+func (a *Arena) collapse() error {
+	var first error
+	for at := 0; at+hugePage <= len(a.Data); at += hugePage {
+		page := a.Data[at : at+hugePage]
+		page[0] = 0 // the kernel will not collapse a range with nothing in it
+		err := unix.Madvise(page, unix.MADV_COLLAPSE)
+		for try := 0; try < 3 && errors.Is(err, unix.EAGAIN); try++ {
+			err = unix.Madvise(page, unix.MADV_COLLAPSE)
+		}
+		if err != nil && first == nil {
+			first = fmt.Errorf("MADV_COLLAPSE (Linux 6.1 or later) failed after %s: %w", Size(at), err)
+		}
+		if err != nil && !errors.Is(err, unix.EAGAIN) {
+			break
+		}
+	}
+	return first
+}
+
+// Close unmaps the arena and closes its descriptor. Other processes' mappings live on.
+func (a *Arena) Close() error { return errors.Join(a.Unmap(), a.File.Close()) }
+
+func retry(call func() error) error {
+	for {
+		if err := call(); !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+}

@@ -1,0 +1,74 @@
+package launch
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Find returns the program of the plugin called name: path if that is given, or else
+// kvhaul-plugin-NAME beside the running program or on PATH. A path that is a folder is
+// looked in.
+func Find(name, path string) (string, error) {
+	program := "kvhaul-plugin-" + name
+	if path != "" {
+		if info, err := os.Stat(path); err == nil && info.IsDir() {
+			path = filepath.Join(path, program)
+		}
+		return executable(path)
+	}
+	beside := "the running program"
+	if self, err := os.Executable(); err == nil {
+		beside = self
+		path = filepath.Join(filepath.Dir(self), program)
+		if _, err := os.Stat(path); err == nil {
+			return executable(path)
+		}
+	}
+	if path, err := exec.LookPath(program); err == nil {
+		return executable(path)
+	}
+	return "", fmt.Errorf("%s was not found beside %s or on PATH: install it, or set the transport's path", program, beside)
+}
+
+func executable(path string) (string, error) {
+	_, err := os.Stat(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return "", fmt.Errorf("%s was not found: correct the transport's path", path)
+	case err != nil:
+		return "", err
+	case unix.Access(path, unix.X_OK) != nil:
+		return "", fmt.Errorf("%s is not executable: try chmod +x", path)
+	}
+	return filepath.Abs(path)
+}
+
+// verify checks the program against the operator's SHA-256, if there is one.
+func verify(path, want string) error {
+	if want == "" {
+		return nil
+	}
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	h := sha256.New()
+	if _, err := io.Copy(h, f); err != nil {
+		return err
+	}
+	if got := hex.EncodeToString(h.Sum(nil)); !strings.EqualFold(got, want) {
+		return fmt.Errorf("%s has the sha256 %s, but the config asks for %s", path, got, want)
+	}
+	return nil
+}

@@ -1,0 +1,60 @@
+// Package testbin builds the programs that tests run as real processes.
+package testbin
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+
+	"golang.org/x/sys/unix"
+)
+
+var built sync.Map // package to func() (string, error)
+
+// Build returns the program of a main package, named from the module's root: "cmd/kvhaul".
+// All programs land in one folder, so kvhaul finds the plugins that have been built. The folder
+// is kept, which lets the go command skip the ones that are up to date.
+func Build(t testing.TB, pkg string) string {
+	t.Helper()
+	once, _ := built.LoadOrStore(pkg, sync.OnceValues(func() (string, error) { return build(pkg) }))
+	program, err := once.(func() (string, error))()
+	if err != nil {
+		t.Fatalf("building %s: %v", pkg, err)
+	}
+	return program
+}
+
+func build(pkg string) (string, error) {
+	out, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}", "github.com/kvhaul/kvhaul").Output()
+	if err != nil {
+		return "", fmt.Errorf("finding the module's root: %w", err)
+	}
+	root := strings.TrimSpace(string(out))
+	dir := filepath.Join(root, ".tools", "testbin")
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return "", err
+	}
+	program := filepath.Join(dir, path.Base(pkg))
+
+	// The tests of several packages run at once.
+	lock, err := os.Create(program + ".lock")
+	if err != nil {
+		return "", err
+	}
+	defer lock.Close()
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
+		return "", err
+	}
+
+	cmd := exec.Command("go", "build", "-buildvcs=false", "-o", program, "./"+pkg)
+	cmd.Dir, cmd.Env = root, append(os.Environ(), "CGO_ENABLED=0")
+	if out, err := cmd.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("%w\n%s", err, out)
+	}
+	return program, nil
+}
