@@ -1,0 +1,76 @@
+// Package gate guards a transport's listening socket. A [Key] in the transport's address lets it
+// serve only the peers that its host has authenticated, and a [Server] keeps connections that
+// have proven nothing from using up memory or descriptors.
+package gate
+
+import (
+	"crypto/hmac"
+	"crypto/rand"
+	"crypto/sha256"
+	"errors"
+	"io"
+	"slices"
+)
+
+// ErrWrongKey means that the other end does not know the key. To a dialer it means that someone
+// else now listens at that address.
+var ErrWrongKey = errors.New("the other end does not know the key")
+
+// A Key is a random secret that both ends prove to know without sending it. The proof covers the
+// start of a connection only: what follows is neither encrypted nor signed.
+type Key [32]byte
+
+// NewKey returns a random key.
+func NewKey() (k Key) {
+	rand.Read(k[:])
+	return k
+}
+
+// nonce and proof are the two things sent, each of 32 bytes:
+//
+//	listener: its nonce
+//	dialer:   its nonce, HMAC-SHA256(key, "dialer" + both nonces)
+//	listener: HMAC-SHA256(key, "listener" + both nonces), or zeros for a wrong proof
+const size = 32
+
+func (k Key) proof(role string, listener, dialer []byte) []byte {
+	mac := hmac.New(sha256.New, k[:])
+	mac.Write(slices.Concat([]byte(role), listener, dialer))
+	return mac.Sum(nil)
+}
+
+// Challenge is the listener's half of the proof. The caller sets the deadline.
+func (k Key) Challenge(conn io.ReadWriter) error {
+	nonce := NewKey()
+	if _, err := conn.Write(nonce[:]); err != nil {
+		return err
+	}
+	answer := make([]byte, 2*size)
+	if _, err := io.ReadFull(conn, answer); err != nil {
+		return err
+	}
+	if !hmac.Equal(answer[size:], k.proof("dialer", nonce[:], answer[:size])) {
+		_, _ = conn.Write(make([]byte, size)) // a courtesy, so that the dialer can say what is wrong
+		return ErrWrongKey
+	}
+	_, err := conn.Write(k.proof("listener", nonce[:], answer[:size]))
+	return err
+}
+
+// Answer is the dialer's half of the proof. The caller sets the deadline.
+func (k Key) Answer(conn io.ReadWriter) error {
+	challenge, proof, nonce := make([]byte, size), make([]byte, size), NewKey()
+	if _, err := io.ReadFull(conn, challenge); err != nil {
+		return err
+	}
+	if _, err := conn.Write(slices.Concat(nonce[:], k.proof("dialer", challenge, nonce[:]))); err != nil {
+		return err
+	}
+	if _, err := io.ReadFull(conn, proof); err != nil {
+		return err
+	}
+	if !hmac.Equal(proof, k.proof("listener", challenge, nonce[:])) {
+		return ErrWrongKey
+	}
+	return nil
+}

@@ -1,0 +1,108 @@
+package gate
+
+import (
+	"errors"
+	"net"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	proofTime   = 5 * time.Second
+	maxUnproven = 256
+)
+
+// A Server accepts connections and serves those that prove themselves.
+//
+// A connection has 5 s for its proof. At most 256 are unproven at once: one more closes the
+// oldest, so strangers who say nothing cannot lock out a peer.
+type Server struct {
+	listener net.Listener
+	prove    func(net.Conn) (net.Conn, error)
+	serve    func(net.Conn)
+	running  sync.WaitGroup
+
+	mu       sync.Mutex
+	conns    map[net.Conn]struct{}
+	unproven []net.Conn // oldest first
+	closed   bool
+}
+
+// Serve starts to accept from l, which it then owns. It calls serve, on a goroutine of its own,
+// for each connection that knows key, and closes the connection when serve returns.
+func Serve(l net.Listener, key Key, serve func(net.Conn)) *Server {
+	return ServeFunc(l, func(c net.Conn) (net.Conn, error) { return c, key.Challenge(c) }, serve)
+}
+
+// ServeFunc is Serve with a proof of the caller's own, such as a TLS handshake.
+// The connection that prove returns is the one served.
+func ServeFunc(l net.Listener, prove func(net.Conn) (net.Conn, error), serve func(net.Conn)) *Server {
+	s := &Server{listener: l, prove: prove, serve: serve, conns: map[net.Conn]struct{}{}}
+	s.running.Go(s.accept)
+	return s
+}
+
+// Close closes the listener and every connection, and waits for the calls of serve to return.
+func (s *Server) Close() error {
+	err := s.listener.Close()
+	s.mu.Lock()
+	s.closed = true
+	for c := range s.conns {
+		c.Close()
+	}
+	s.mu.Unlock()
+	s.running.Wait()
+	return err
+}
+
+func (s *Server) accept() {
+	for {
+		c, err := s.listener.Accept()
+		switch {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case err != nil:
+			time.Sleep(50 * time.Millisecond) // out of descriptors, most likely, which passes
+		case s.admit(c):
+			s.running.Go(func() { s.handle(c) })
+		default:
+			c.Close()
+		}
+	}
+}
+
+func (s *Server) admit(c net.Conn) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return false
+	}
+	if len(s.unproven) == maxUnproven {
+		s.unproven[0].Close()
+		s.unproven = slices.Delete(s.unproven, 0, 1)
+	}
+	s.unproven = append(s.unproven, c)
+	s.conns[c] = struct{}{}
+	return true
+}
+
+func (s *Server) handle(c net.Conn) {
+	var proven net.Conn
+	err := c.SetDeadline(time.Now().Add(proofTime))
+	if err == nil {
+		proven, err = s.prove(c)
+	}
+	s.mu.Lock()
+	s.unproven = slices.DeleteFunc(s.unproven, func(u net.Conn) bool { return u == c })
+	s.mu.Unlock()
+
+	if err == nil && c.SetDeadline(time.Time{}) == nil {
+		s.serve(proven)
+	}
+
+	c.Close()
+	s.mu.Lock()
+	delete(s.conns, c)
+	s.mu.Unlock()
+}

@@ -1,0 +1,99 @@
+package sdk
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// Options are the operator's settings for one transport. A plugin that never decodes them
+// takes none, and its start fails if any are given.
+type Options struct {
+	values  map[string]string
+	decoded bool
+}
+
+// NewOptions returns options with the given values, for tests.
+func NewOptions(values map[string]string) *Options { return &Options{values: values} }
+
+// Decode sets those fields of the struct that into points to whose `option:"name"` tag names a
+// given option. The others keep their defaults. An option that no field takes is an error.
+//
+// A field is a string, bool, int, time.Duration, []string (given as "a,b") or map[string]string
+// (given as a JSON object of strings). A host puts a config's lists and maps in those forms.
+func (o *Options) Decode(into any) error {
+	target := reflect.ValueOf(into)
+	if target.Kind() != reflect.Pointer || target.Elem().Kind() != reflect.Struct {
+		return fmt.Errorf("Options.Decode needs a pointer to a struct, not %T", into)
+	}
+	fields := map[string]any{}
+	for field, value := range target.Elem().Fields() {
+		if name, ok := field.Tag.Lookup("option"); ok {
+			if !field.IsExported() {
+				return fmt.Errorf("Options.Decode cannot set the unexported field %s", field.Name)
+			}
+			fields[name] = value.Addr().Interface()
+		}
+	}
+	if o == nil {
+		return nil
+	}
+	o.decoded = true
+
+	known := "this plugin has no options"
+	if len(fields) > 0 {
+		known = "the options are " + strings.Join(slices.Sorted(maps.Keys(fields)), ", ")
+	}
+	var problems []string
+	for _, name := range slices.Sorted(maps.Keys(o.values)) {
+		if field, ok := fields[name]; !ok {
+			problems = append(problems, fmt.Sprintf("unknown option %q (%s)", name, known))
+		} else if want := parseOption(field, o.values[name]); want != "" {
+			problems = append(problems, fmt.Sprintf("option %s is %q, and must be %s", name, o.values[name], want))
+		}
+	}
+	if problems != nil {
+		return errors.New(strings.Join(problems, "; "))
+	}
+	return nil
+}
+
+// parseOption sets *field from text, or returns what text should have been.
+func parseOption(field any, text string) (want string) {
+	var err error
+	switch f := field.(type) {
+	case *string:
+		*f = text
+	case *[]string:
+		*f = nil
+		for item := range strings.SplitSeq(text, ",") {
+			if item = strings.TrimSpace(item); item != "" {
+				*f = append(*f, item)
+			}
+		}
+	case *bool:
+		want = "true or false"
+		*f, err = strconv.ParseBool(strings.ToLower(text))
+	case *int:
+		want = "a whole number"
+		*f, err = strconv.Atoi(text)
+	case *time.Duration:
+		want = "a duration with a unit, such as 5s"
+		*f, err = time.ParseDuration(text)
+	case *map[string]string:
+		want = `a map, such as {"key": "value"}`
+		err = json.Unmarshal([]byte(text), f)
+	default:
+		return fmt.Sprintf("decoded into a supported type, not %T", field)
+	}
+	if err == nil {
+		return ""
+	}
+	return want
+}

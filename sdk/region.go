@@ -1,0 +1,64 @@
+package sdk
+
+import (
+	"fmt"
+	"os"
+	"syscall"
+
+	"github.com/kvhaul/kvhaul/internal/arena"
+	"github.com/kvhaul/kvhaul/internal/pluginpb"
+)
+
+// A RegionKind says what sort of memory a region is.
+type RegionKind int
+
+// HostMemory is ordinary memory, mapped into the plugin. It is the only kind so far, and a plugin
+// is never given a kind that its version of the SDK does not know.
+const HostMemory RegionKind = 1
+
+// A Region is a stretch of the engine's memory. It stays mapped for the plugin's whole life.
+type Region struct {
+	Kind RegionKind
+	Data []byte
+	// File is the memfd behind Data, sealed against resizing. The SDK owns it.
+	File *os.File
+}
+
+// MapPeer maps all of a peer's [Region.File] read-only, aligned so that its huge pages are used.
+// The mapping outlives the file, and lasts until unmap is called.
+func MapPeer(file *os.File) (data []byte, unmap func() error, err error) {
+	info, err := file.Stat()
+	if err != nil {
+		return nil, nil, err
+	}
+	m, err := arena.Map(file, int(info.Size()), false)
+	if err != nil {
+		return nil, nil, err
+	}
+	return m.Data, m.Unmap, nil
+}
+
+func mapRegions(described []*pluginpb.Region) ([]Region, error) {
+	regions := make([]Region, len(described))
+	for i, r := range described {
+		if r.Kind != pluginpb.Region_KIND_HOST {
+			return nil, fmt.Errorf("region %d is of kind %d, which this plugin's SDK does not know", i, r.Kind)
+		}
+		syscall.CloseOnExec(int(r.Fd))
+		file := os.NewFile(uintptr(r.Fd), fmt.Sprintf("region %d", i))
+		m, err := arena.Map(file, int(r.Size), true)
+		if err != nil {
+			return nil, fmt.Errorf("mapping region %d: %w", i, err)
+		}
+		regions[i] = Region{Kind: HostMemory, Data: m.Data, File: file}
+	}
+	return regions, nil
+}
+
+func sizes(regions []Region) []int {
+	s := make([]int, len(regions))
+	for i, r := range regions {
+		s[i] = len(r.Data)
+	}
+	return s
+}

@@ -1,0 +1,143 @@
+package sdk
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"runtime"
+	"sync"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/go-plugin"
+	"google.golang.org/grpc"
+
+	"github.com/kvhaul/kvhaul/internal/pluginpb"
+)
+
+// A Plugin describes a transport to [Serve].
+type Plugin struct {
+	// Name is the transport's name, as in the program's: kvhaul-plugin-NAME.
+	Name    string
+	Version string
+
+	// Open constructs the transport. It is called once, and ctx ends when it returns or the host
+	// gives up. The operator sees its error, so that should say what to try.
+	Open func(ctx context.Context, env Env) (Transport, error)
+}
+
+// Env is what a transport is constructed from.
+type Env struct {
+	// Regions is the engine's memory, by region number. Today there is one region.
+	Regions []Region
+	Options *Options
+
+	// BindHost is the IP address to listen on, which may be a wildcard. AdvertiseHost is the name
+	// or IP address under which peers reach this machine.
+	BindHost, AdvertiseHost string
+
+	// Logger writes to the host's log, under the plugin's name.
+	Logger hclog.Logger
+}
+
+// Serve is a plugin's whole main. It does not return: the process exits when its host closes it
+// or dies. The plugin must leave standard input alone, since its end is how that death shows.
+func Serve(p Plugin) {
+	if os.Getenv(pluginpb.Handshake.MagicCookieKey) != pluginpb.Handshake.MagicCookieValue {
+		fmt.Fprintf(os.Stderr, "This is the kvhaul transport plugin %q, version %s. A host starts it:\n"+
+			"name it under transports in a config, or test it with `kvhaul conform %s`.\n", p.Name, p.Version, os.Args[0])
+		os.Exit(2)
+	}
+	go func() {
+		_, _ = io.Copy(io.Discard, os.Stdin) // an error too means that the host is gone
+		os.Exit(1)
+	}()
+
+	s := &server{
+		plugin: p,
+		log:    hclog.New(&hclog.LoggerOptions{Level: hclog.Debug, Output: os.Stderr, JSONFormat: true}),
+		stdout: os.Stdout, stderr: os.Stderr,
+	}
+	plugin.Serve(&plugin.ServeConfig{
+		HandshakeConfig: pluginpb.Handshake,
+		Plugins:         pluginpb.Set(s),
+		Logger:          hclog.New(&hclog.LoggerOptions{Level: hclog.Error, Output: os.Stderr}),
+		GRPCServer: func(opts []grpc.ServerOption) *grpc.Server {
+			return grpc.NewServer(append(opts,
+				grpc.MaxRecvMsgSize(pluginpb.MaxCommand),
+				grpc.StaticStreamWindowSize(pluginpb.Window),
+				grpc.StaticConnWindowSize(pluginpb.Window))...)
+		},
+	})
+	os.Exit(1) // go-plugin could not start, and has logged why
+}
+
+// spareProcs is how many more threads may run Go code than there are cores. Copies keep every
+// core busy, and Go looks at the network only every 10 ms unless it has an idle thread to do it.
+const spareProcs = 2
+
+// server answers the host's two calls.
+type server struct {
+	pluginpb.UnimplementedPluginServer
+	plugin         Plugin
+	log            hclog.Logger
+	stdout, stderr *os.File
+
+	mu      sync.Mutex
+	opened  bool
+	session *session // set by Open, taken by Session
+}
+
+func (s *server) Open(ctx context.Context, req *pluginpb.OpenRequest) (*pluginpb.OpenResponse, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.opened {
+		return nil, errors.New("the plugin has been opened before")
+	}
+	s.opened = true
+
+	// go-plugin reroutes these through gRPC, where a dying plugin's last words would be lost.
+	os.Stdout, os.Stderr = s.stdout, s.stderr
+
+	regions, err := mapRegions(req.Regions)
+	if err != nil {
+		return nil, err
+	}
+	options := NewOptions(req.Options)
+	t, err := s.plugin.Open(ctx, Env{
+		Regions: regions, Options: options, Logger: s.log,
+		BindHost: req.BindHost, AdvertiseHost: req.AdvertiseHost,
+	})
+	if err != nil {
+		// Only the text goes on: a wrapped gRPC status would pass for our own connection's.
+		return nil, errors.New(err.Error())
+	}
+	if !options.decoded {
+		if err := options.Decode(&struct{}{}); err != nil {
+			return nil, errors.Join(err, t.Close())
+		}
+	}
+	s.session = newSession(t, regions, s.log)
+	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + spareProcs)
+	return &pluginpb.OpenResponse{
+		Name: s.plugin.Name, Version: s.plugin.Version,
+		Address: t.Address(), Detail: s.session.describe(),
+	}, nil
+}
+
+func (s *server) Session(stream pluginpb.Plugin_SessionServer) error {
+	s.mu.Lock()
+	session := s.session
+	s.session = nil
+	s.mu.Unlock()
+	if session == nil {
+		return errors.New("a session needs an open plugin, and there is only one")
+	}
+	if err := session.run(stream); err != nil {
+		s.log.Error("closing the transport failed", "error", err)
+		os.Exit(1)
+	}
+	os.Exit(0)
+	return nil
+}
