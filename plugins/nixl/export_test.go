@@ -1,0 +1,4 @@
+package nixl
+
+// LoadLibrary lets the benchmarks and the tests on the real NIXL find it as the plugin does.
+var LoadLibrary = loadLibrary

@@ -1,0 +1,55 @@
+package nixl
+
+import (
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/kvhaul/kvhaul/sdk"
+)
+
+const backendUCX = "UCX"
+
+// options are the operator's settings, which docs/nixl.md describes.
+type options struct {
+	Library     string            `option:"library"`
+	Backend     string            `option:"backend"`
+	Params      map[string]string `option:"params"`
+	Devices     []string          `option:"devices"`
+	RequireRDMA bool              `option:"require_rdma"`
+	Window      int               `option:"window"`
+	Parallel    int               `option:"parallel"`
+}
+
+func decodeOptions(given *sdk.Options) (options, error) {
+	o := options{Backend: backendUCX, Window: 256, Parallel: 2}
+	if err := given.Decode(&o); err != nil {
+		return o, err
+	}
+	o.Backend = strings.ToUpper(o.Backend) // as NIXL spells all of them
+	switch {
+	case o.Window < 1 || o.Window > 65536:
+		return o, fmt.Errorf("option window is %d, and must be from 1 to 65536", o.Window)
+	case o.Parallel < 1 || o.Parallel > 64:
+		return o, fmt.Errorf("option parallel is %d, and must be from 1 to 64", o.Parallel)
+	case o.Backend != backendUCX && o.RequireRDMA:
+		return o, fmt.Errorf("option require_rdma needs the UCX backend: %s does not say what carries its data", o.Backend)
+	case o.Backend != backendUCX && len(o.Devices) > 0:
+		return o, fmt.Errorf("option devices is for the UCX backend: choose those of %s with params", o.Backend)
+	case o.Backend == backendUCX && o.Params["ucx_error_handling_mode"] == "none":
+		return o, errors.New("the parameter ucx_error_handling_mode must stay peer, or a peer's death would abort this plugin")
+	}
+	return o, nil
+}
+
+// oneEndpoint reports whether UCX talks to each peer through a single endpoint,
+// whose failure is then the failure of all transfers from that peer.
+func (o options) oneEndpoint() bool {
+	atMost := func(param string, limit int) bool {
+		text, given := o.Params[param]
+		n, err := strconv.Atoi(text)
+		return !given || err == nil && n <= limit
+	}
+	return o.Backend == backendUCX && atMost("num_workers", 1) && atMost("num_threads", 0)
+}

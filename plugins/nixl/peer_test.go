@@ -1,0 +1,88 @@
+package nixl
+
+import (
+	"bytes"
+	"context"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/plugins/nixl/internal/nixltest"
+	"github.com/kvhaul/kvhaul/sdk"
+)
+
+func TestTheLastConnectionDropsThePeer(t *testing.T) {
+	source, reader := open(t, nil, nil), open(t, nil, nil)
+	objects, peers := count(t, "objects"), count(t, "peers")
+	first, err := reader.Dial(t.Context(), source.Address())
+	require.NoError(t, err)
+	second, err := reader.Dial(t.Context(), source.Address())
+	require.NoError(t, err)
+	reader.read(t, first, source, shuffled(1000, 1024))
+	require.Greater(t, count(t, "objects"), objects, "lists should have been prepared")
+
+	require.NoError(t, first.Close())
+	reader.read(t, second, source, shuffled(8, 1024))
+	require.NoError(t, second.Close())
+	assert.Equal(t, objects, count(t, "objects"))
+	assert.Equal(t, peers, count(t, "peers"))
+}
+
+// The double aborts if the old connection's lists are used, where NIXL would
+// follow freed pointers.
+func TestDialAgainWhileTheLostConnectionIsOpen(t *testing.T) {
+	source, reader := open(t, nil, nil), open(t, nil, nil)
+	lost, err := reader.Dial(t.Context(), source.Address())
+	require.NoError(t, err)
+	reader.read(t, lost, source, shuffled(1000, 1024))
+	reader.faults.Set(nixltest.Disconnect)
+	require.ErrorIs(t, lost.Read(t.Context(), onePage), sdk.ErrPeerGone)
+	reader.faults.Set(nixltest.None)
+
+	fresh := reader.dial(t, source)
+	require.ErrorIs(t, lost.Read(t.Context(), onePage), sdk.ErrPeerGone)
+	require.NoError(t, lost.Close())
+	reader.read(t, fresh, source, shuffled(1000, 1024))
+}
+
+func TestDialItself(t *testing.T) {
+	s := open(t, nil, nil)
+	for range 2 {
+		conn, err := s.Dial(t.Context(), s.Address())
+		require.NoError(t, err)
+		require.NoError(t, conn.Read(t.Context(), sdk.NewPlan(sdk.Segment{Src: 0, Dst: 4096, Len: 4096})))
+		require.NoError(t, conn.Close())
+	}
+	nixltest.RequireSame(t, s.arena[:4096], s.arena[4096:8192])
+}
+
+func TestFailedDialsLeaveNothing(t *testing.T) {
+	source, reader := open(t, nil, nil), open(t, nil, nil)
+	other := open(t, map[string]string{"backend": "other"}, nil)
+	arena, peers := bytes.Clone(reader.arena), count(t, "peers")
+
+	damaged := bytes.Clone(source.Address())
+	damaged[len(damaged)/2] ^= 1
+	for _, address := range [][]byte{nil, []byte("{}"), damaged, source.Address()[:40], other.Address()} {
+		_, err := reader.Dial(t.Context(), address)
+		require.ErrorIs(t, err, sdk.ErrUnreachable)
+	}
+
+	reader.faults.Set(nixltest.Disconnect)
+	_, err := reader.Dial(t.Context(), source.Address())
+	require.ErrorIs(t, err, sdk.ErrUnreachable)
+
+	objects := count(t, "objects")
+	reader.faults.Set(nixltest.Late)
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
+	defer cancel()
+	_, err = reader.Dial(ctx, source.Address())
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+	reader.faults.Set(nixltest.None)
+	nixltest.Eventually(t, "the dial's read to land", func() bool { return count(t, "objects") == objects })
+
+	assert.Equal(t, peers, count(t, "peers"))
+	nixltest.RequireSame(t, arena, reader.arena)
+}

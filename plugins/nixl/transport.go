@@ -1,0 +1,177 @@
+package nixl
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"golang.org/x/sys/unix"
+
+	"github.com/kvhaul/kvhaul/plugins/nixl/internal/capi"
+	"github.com/kvhaul/kvhaul/sdk"
+)
+
+// progressIdle is how long NIXL's progress thread sleeps when it has nothing to
+// do. Traffic wakes it sooner.
+const progressIdle = 100 * time.Millisecond
+
+type transport struct {
+	options options
+	log     hclog.Logger
+	ucx     *ucxLog
+	lib     *capi.Library
+	agent   *capi.Agent
+
+	self    address
+	encoded []byte
+	// scratch takes the byte that a dial reads. It is not part of the arena, so
+	// a dial that is given up needs no fence, and it is never unmapped.
+	scratch capi.Span
+
+	mu    sync.Mutex
+	peers map[string]*peer // by agent name
+}
+
+// Open loads NIXL, registers the regions and serves them. It is the constructor
+// for [sdk.Plugin]. It configures UCX through the environment, which UCX reads
+// once, so a process calls it once.
+func Open(ctx context.Context, env sdk.Env) (sdk.Transport, error) {
+	o, err := decodeOptions(env.Options)
+	if err != nil {
+		return nil, err
+	}
+	t := &transport{options: o, log: env.Logger, peers: map[string]*peer{}}
+	if err := t.load(env.BindHost); err != nil {
+		return nil, err
+	}
+	// NIXL refuses new metadata under a name that it knows, so each start has its own.
+	t.self = address{Agent: "kvhaul-" + rand.Text(), Backend: o.Backend}
+	if t.agent, err = t.lib.NewAgent(t.self.Agent, progressIdle); err != nil {
+		return nil, fmt.Errorf("creating a NIXL agent with %s: %w", t.lib.Path, err)
+	}
+	if err := t.start(ctx, env.Regions); err != nil {
+		return nil, errors.Join(err, t.Close())
+	}
+	return t, nil
+}
+
+func (t *transport) load(bindHost string) error {
+	env, err := ucxEnvironment(t.options, bindHost, os.Getenv)
+	if err != nil {
+		return err
+	}
+	if t.ucx, err = newUCXLog(t.log); err != nil {
+		return err
+	}
+	env["UCX_LOG_FILE"] = t.ucx.path()
+	for name, value := range env {
+		if err := os.Setenv(name, value); err != nil {
+			return fmt.Errorf("setting %s: %w", name, err)
+		}
+	}
+	t.lib, err = loadLibrary(t.options.Library)
+	return err
+}
+
+func (t *transport) start(ctx context.Context, regions []sdk.Region) error {
+	err := t.startBackend()
+	if err != nil {
+		return err
+	}
+	if err = t.register(regions); err != nil {
+		return err
+	}
+	if t.self.Metadata, err = t.agent.Metadata(); err != nil {
+		return fmt.Errorf("NIXL's %s backend cannot be read by peers: %w", t.options.Backend, t.explain(err))
+	}
+	if t.encoded, err = t.self.marshal(); err != nil {
+		return err
+	}
+	t.readLog()
+	if t.options.RequireRDMA {
+		// UCX has only RDMA transports now, so a read from ourselves goes through a device.
+		self, err := t.Dial(ctx, t.encoded)
+		if err != nil {
+			return fmt.Errorf("trying RDMA with a read from this plugin itself: %w", err)
+		}
+		return self.Close()
+	}
+	return nil
+}
+
+func (t *transport) startBackend() error {
+	backend := t.options.Backend
+	have, err := t.agent.Backends()
+	if err != nil {
+		return err
+	}
+	if !slices.Contains(have, backend) {
+		return fmt.Errorf("the NIXL at %s has no %s backend, only [%s]. It looks in NIXL_PLUGIN_DIR, or else in the folder plugins "+
+			"beside libnixl.so. %s", t.lib.Path, backend, strings.Join(have, ", "), howToGetIt)
+	}
+	if err := t.agent.StartBackend(backend, t.options.Params); err != nil {
+		advice := "check the options params and devices, and NIXL's lines in the log"
+		if t.options.RequireRDMA {
+			advice = "require_rdma is set, so check that ibv_devinfo shows an active device"
+		}
+		return fmt.Errorf("NIXL's %s backend did not start (%s): %w", backend, advice, t.explain(err))
+	}
+	return nil
+}
+
+func (t *transport) register(regions []sdk.Region) error {
+	scratch, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return fmt.Errorf("mapping a page: %w", err)
+	}
+	t.scratch = capi.SpanOf(scratch)
+	spans := []capi.Span{t.scratch}
+	for _, r := range regions {
+		span := capi.SpanOf(r.Data)
+		spans = append(spans, span)
+		t.self.Regions = append(t.self.Regions, region(span))
+	}
+	if err := t.agent.Register(spans...); err != nil {
+		return fmt.Errorf("registering the arena with NIXL (RDMA pins it, so check ulimit -l): %w", t.explain(err))
+	}
+	return nil
+}
+
+// readLog takes in all that UCX has logged so far.
+func (t *transport) readLog() {
+	t.lib.FlushLogs()
+	t.ucx.catchUp()
+}
+
+// explain adds what UCX has just complained of to an error of NIXL's, which
+// never carries a reason.
+func (t *transport) explain(err error) error {
+	t.readLog()
+	if complaints := t.ucx.takeComplaints(); len(complaints) > 0 {
+		return fmt.Errorf("%w; UCX said: %s", err, strings.Join(complaints, "; "))
+	}
+	return err
+}
+
+func (t *transport) Address() []byte { return t.encoded }
+
+func (t *transport) Limits() sdk.Limits { return sdk.Limits{Parallel: t.options.Parallel} }
+
+func (t *transport) Describe() string {
+	how := "has read from no peer yet"
+	if routes := t.ucx.seenRoutes(); len(routes) > 0 {
+		how = "reads over " + describeRoutes(routes)
+	} else if t.options.Backend != backendUCX {
+		how = "does not say what carries its data"
+	}
+	return fmt.Sprintf("%s %s; NIXL is %s", t.options.Backend, how, t.lib.Path)
+}
+
+func (t *transport) Close() error { return t.agent.Close() }

@@ -1,0 +1,83 @@
+package nixl
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+)
+
+// ucxEnvironment returns the variables to set before UCX is loaded, given those
+// that getenv has.
+func ucxEnvironment(o options, bindHost string, getenv func(string) string) (map[string]string, error) {
+	env := map[string]string{
+		// UCX's handlers do not run on Go's signal stack, which turns a fault that
+		// Go could report or recover from into a silent death.
+		"UCX_ERROR_SIGNALS": "",
+		"UCX_DEBUG_SIGNO":   "0",
+		// The tables that this prints are the one true account of what carries a read.
+		"UCX_PROTO_INFO": "y",
+	}
+	byDefault := func(name, value string) {
+		if getenv(name) == "" {
+			env[name] = value
+		}
+	}
+	// NIXL connects with its agent locked, so a blocking connect to a host that
+	// drops packets would hold up the reads from every other peer.
+	byDefault("UCX_TCP_CONN_NB", "y")
+
+	if len(o.Devices) > 0 {
+		env["UCX_NET_DEVICES"] = strings.Join(o.Devices, ",")
+	} else if addr, err := netip.ParseAddr(bindHost); err == nil && addr.IsLoopback() && !o.RequireRDMA {
+		// UCX serves whoever connects, on every interface unless told otherwise.
+		// A host that keeps to loopback must not be opened up by its plugin.
+		byDefault("UCX_NET_DEVICES", "lo")
+	}
+
+	if o.RequireRDMA {
+		byDefault("UCX_TLS", "ib")
+		for name := range strings.SplitSeq(getenv("UCX_TLS"), ",") {
+			if name != "" && !isFabric(name) && !isAccelerator(name) {
+				return nil, fmt.Errorf("require_rdma is set, but UCX_TLS=%s lets UCX use more than RDMA: "+
+					"unset it, or list only RDMA transports such as rc and dc", getenv("UCX_TLS"))
+			}
+		}
+	}
+	return env, nil
+}
+
+// family returns the first word of a UCX transport's name: rc for rc_mlx5.
+func family(transport string) string {
+	name, _, _ := strings.Cut(strings.TrimPrefix(transport, `\`), "_")
+	name, _, _ = strings.Cut(name, ":")
+	return name
+}
+
+// isFabric reports whether a UCX transport, or an alias, runs on an RDMA device.
+func isFabric(transport string) bool {
+	switch family(transport) {
+	case "ib", "rc", "dc", "ud", "srd":
+		return true
+	}
+	return false
+}
+
+// isAccelerator reports whether a UCX transport is for device memory only, and
+// so can never carry a read between two arenas.
+func isAccelerator(transport string) bool {
+	switch family(transport) {
+	case "cuda", "gdr", "rocm", "ze":
+		return true
+	}
+	return false
+}
+
+// isCopied reports whether a UCX transport's bytes are stored by UCX itself, on
+// one of this process's threads.
+func isCopied(transport string) bool {
+	switch transport {
+	case "tcp", "cma", "sysv", "posix", "self":
+		return true
+	}
+	return false
+}
