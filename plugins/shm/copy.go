@@ -1,0 +1,30 @@
+package shm
+
+import (
+	"fmt"
+
+	"github.com/kvhaul/kvhaul/sdk"
+)
+
+// minStream is the shortest segment that is worth copying around the cache.
+const minStream = 256
+
+// copyPlan carries out plan. The SDK has checked it against the size that the peer's host
+// announced, but src is what the peer's plugin granted, so that side is checked again.
+func copyPlan(dst, src []byte, plan sdk.Plan, nonTemporal bool) error {
+	if nonTemporal {
+		defer storeFence()
+	}
+	for s := range plan.Segments() {
+		if s.Src+s.Len > len(src) {
+			return fmt.Errorf("the plan reaches byte %d of a peer's arena of %d bytes", s.Src+s.Len, len(src))
+		}
+		to, from := dst[s.Dst:s.Dst+s.Len], src[s.Src:s.Src+s.Len]
+		if nonTemporal && s.Len >= minStream {
+			stream(to, from)
+		} else {
+			copy(to, from)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,91 @@
+// Package shm is the transport between hosts on one machine.
+//
+// The producer's plugin hands out its arena's descriptor over an abstract unix socket, which
+// leaves no file behind. The consumer's plugin maps it read-only and copies each byte once.
+// After that the socket carries nothing, and its end tells each side that the other has gone.
+package shm
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"fmt"
+	"net"
+	"runtime"
+	"time"
+
+	"github.com/kvhaul/kvhaul/sdk"
+	"github.com/kvhaul/kvhaul/sdk/gate"
+)
+
+const (
+	sliceBytes = 4 << 20
+	maxThreads = 256
+	grantTime  = 5 * time.Second
+)
+
+// Plugin returns the transport, for [sdk.Serve].
+func Plugin() sdk.Plugin { return sdk.Plugin{Name: "shm", Version: "1.0.0", Open: open} }
+
+type options struct {
+	Threads     int  `option:"threads"`
+	NonTemporal bool `option:"non_temporal"`
+}
+
+type transport struct {
+	options
+	regions []sdk.Region
+	address address
+	server  *gate.Server
+}
+
+func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
+	t := &transport{
+		options: options{Threads: min(runtime.GOMAXPROCS(0), 8), NonTemporal: true},
+		regions: env.Regions,
+	}
+	if err := env.Options.Decode(&t.options); err != nil {
+		return nil, err
+	}
+	if t.Threads < 1 || t.Threads > maxThreads {
+		return nil, fmt.Errorf("option threads is %d, and must be from 1 to %d", t.Threads, maxThreads)
+	}
+	t.NonTemporal = t.NonTemporal && canStream
+
+	key := gate.NewKey()
+	t.address = address{Version: version, place: here(), Socket: socketPrefix + rand.Text(), Key: key[:]}
+	listener, err := net.Listen("unix", t.address.Socket)
+	if err != nil {
+		return nil, err
+	}
+	t.server = gate.Serve(listener, key, func(c net.Conn) { t.serve(c.(*net.UnixConn)) })
+	return t, nil
+}
+
+// serve grants a proven peer our regions, and keeps the socket open for as long as we live.
+func (t *transport) serve(c *net.UnixConn) {
+	if c.SetWriteDeadline(time.Now().Add(grantTime)) == nil && sendGrant(c, t.regions) == nil {
+		awaitEnd(c)
+	}
+}
+
+// awaitEnd returns when c is closed at either end, or the other breaks the protocol by speaking.
+func awaitEnd(c net.Conn) { _, _ = c.Read(make([]byte, 1)) }
+
+func (t *transport) Address() []byte {
+	data, _ := json.Marshal(t.address) // strings and numbers cannot fail
+	return data
+}
+
+func (t *transport) Limits() sdk.Limits {
+	return sdk.Limits{SliceBytes: sliceBytes, Parallel: t.Threads}
+}
+
+func (t *transport) Describe() string {
+	if t.NonTemporal {
+		return fmt.Sprintf("%d threads, non-temporal AVX2 copy", t.Threads)
+	}
+	return fmt.Sprintf("%d threads, portable copy", t.Threads)
+}
+
+func (t *transport) Close() error { return t.server.Close() }

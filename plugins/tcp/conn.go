@@ -1,0 +1,159 @@
+package tcp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"syscall"
+	"time"
+
+	"github.com/kvhaul/kvhaul/sdk"
+	"github.com/kvhaul/kvhaul/sdk/gate"
+)
+
+// detourAfter is how long one of several endpoints has to connect before the next is tried.
+const detourAfter = time.Second
+
+// A conn is the streams to one peer. A read has a stream to itself, and one that does not run to
+// its end closes the stream, so what is left of its bytes can never reach another read.
+type conn struct {
+	regions []sdk.Region
+	peer    address
+	idle    chan *stream // first in, first out, which spreads reads over the endpoints
+}
+
+type stream struct {
+	endpoint int     // the one that it last used, or is to try first
+	socket   *socket // nil until a read needs it
+}
+
+func (t *transport) Dial(ctx context.Context, data []byte) (sdk.Conn, error) {
+	peer, err := parseAddress(data)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", sdk.ErrUnreachable, err)
+	}
+	c := &conn{regions: t.regions, peer: peer, idle: make(chan *stream, t.Streams)}
+	first := &stream{}
+	if err := c.connect(ctx, first); err != nil {
+		var dns *net.DNSError
+		if isAny(err, syscall.ENETUNREACH, syscall.EAFNOSUPPORT) || errors.As(err, &dns) && dns.IsNotFound {
+			return nil, fmt.Errorf("%w: %w", sdk.ErrUnreachable, err)
+		}
+		return nil, explain(ctx, err)
+	}
+	c.idle <- first
+	for i := 1; i < t.Streams; i++ {
+		c.idle <- &stream{endpoint: i % len(peer.Endpoints)}
+	}
+	return c, nil
+}
+
+// connect opens s, on another endpoint if its own does not answer.
+func (c *conn) connect(ctx context.Context, s *stream) (err error) {
+	for left := len(c.peer.Endpoints); left > 0 && ctx.Err() == nil; left-- {
+		var dialer net.Dialer
+		if left > 1 {
+			dialer.Timeout = detourAfter
+		}
+		if s.socket, err = dial(ctx, &dialer, c.peer.Endpoints[s.endpoint], gate.Key(c.peer.Key)); err == nil {
+			return nil
+		}
+		if ctx.Err() == nil {
+			s.endpoint = (s.endpoint + 1) % len(c.peer.Endpoints)
+		}
+	}
+	return errors.Join(err, ctx.Err())
+}
+
+func dial(ctx context.Context, dialer *net.Dialer, endpoint string, key gate.Key) (*socket, error) {
+	c, err := dialer.DialContext(ctx, "tcp", endpoint)
+	if err != nil {
+		return nil, err
+	}
+	stop := context.AfterFunc(ctx, func() { c.Close() })
+	s, err := newSocket(c)
+	if err == nil {
+		err = key.Answer(c)
+	}
+	if !stop() || err != nil {
+		c.Close()
+		return nil, fmt.Errorf("proving the key to %s: %w", endpoint, errors.Join(err, ctx.Err()))
+	}
+	return s, nil
+}
+
+func (c *conn) Read(ctx context.Context, plan sdk.Plan) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	var s *stream
+	select {
+	case s = <-c.idle:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	defer func() { c.idle <- s }()
+	if s.socket == nil {
+		if err := c.connect(ctx, s); err != nil {
+			return explain(ctx, err)
+		}
+	}
+
+	socket := s.socket
+	stop := context.AfterFunc(ctx, func() { socket.Close() })
+	err := c.fetch(socket, plan)
+	if !stop() || err != nil {
+		socket.Close()
+		s.socket = nil
+	}
+	if err != nil {
+		return explain(ctx, fmt.Errorf("reading from %s: %w", c.peer.Endpoints[s.endpoint], err))
+	}
+	return nil
+}
+
+func (c *conn) fetch(s *socket, plan sdk.Plan) error {
+	encoded, err := plan.MarshalBinary()
+	if err != nil {
+		return err
+	}
+	if _, err := s.Write(appendMessage(nil, kindRead, encoded)); err != nil {
+		return err
+	}
+	if err := readAnswer(s, plan.Bytes()); err != nil {
+		return err
+	}
+	return receive(s, c.regions[plan.DstRegion()].Data, plan)
+}
+
+func (c *conn) Close() (err error) {
+	for range cap(c.idle) {
+		if s := <-c.idle; s.socket != nil {
+			err = errors.Join(err, s.socket.Close())
+		}
+	}
+	return err
+}
+
+// explain puts a stream's failure in the SDK's terms.
+func explain(ctx context.Context, err error) error {
+	switch {
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case isAny(err, io.EOF, io.ErrUnexpectedEOF, gate.ErrWrongKey, syscall.ECONNREFUSED, syscall.ECONNRESET,
+		syscall.ECONNABORTED, syscall.EPIPE, syscall.ETIMEDOUT, syscall.EHOSTUNREACH, syscall.ENETUNREACH):
+		return fmt.Errorf("%w: %w", sdk.ErrPeerGone, err)
+	}
+	return err
+}
+
+func isAny(err error, targets ...error) bool {
+	for _, target := range targets {
+		if errors.Is(err, target) {
+			return true
+		}
+	}
+	return false
+}

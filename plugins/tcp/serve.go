@@ -1,0 +1,43 @@
+package tcp
+
+import (
+	"bufio"
+	"errors"
+	"net"
+	"time"
+)
+
+// serve answers one stream's requests until it ends or misbehaves. A stream may be idle for as
+// long as it likes, since keep-alives find a reader that has died. Inside a message it must move.
+func (t *transport) serve(c net.Conn) {
+	s, err := newSocket(c)
+	if err != nil {
+		return
+	}
+	s.patience = t.Timeout
+	in := bufio.NewReaderSize(c, 512)
+	for err == nil {
+		err = t.answer(s, in)
+	}
+	if errors.Is(err, errProtocol) && c.SetWriteDeadline(time.Now().Add(t.Timeout)) == nil {
+		reason := err.Error()
+		_, _ = c.Write(appendMessage(nil, kindRefusal, []byte(reason[:min(len(reason), maxRefusal)]))) // a courtesy
+	}
+}
+
+func (t *transport) answer(s *socket, in *bufio.Reader) error {
+	if err := s.SetDeadline(time.Time{}); err != nil {
+		return err
+	}
+	if _, err := in.Peek(1); err != nil {
+		return err
+	}
+	if err := s.SetReadDeadline(time.Now().Add(t.Timeout)); err != nil {
+		return err
+	}
+	plan, err := readRequest(in, t.regions)
+	if err != nil {
+		return err
+	}
+	return send(s, appendHeader(nil, kindData, plan.Bytes()), t.regions[plan.SrcRegion()].Data, plan)
+}

@@ -1,0 +1,120 @@
+// Package tcp is the transport that works between any two machines.
+//
+// A consumer keeps several streams to each producer. On one of them it sends a slice's plan in
+// its compact form, and the producer answers with the bytes of its segments, end to end. Both
+// sides expand the plan for themselves, and use vectored I/O straight on their arenas.
+package tcp
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"runtime"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/kvhaul/kvhaul/sdk"
+	"github.com/kvhaul/kvhaul/sdk/gate"
+)
+
+const (
+	sliceBytes = 4 << 20
+	maxStreams = 64
+)
+
+// Plugin returns the transport, for [sdk.Serve].
+func Plugin() sdk.Plugin { return sdk.Plugin{Name: "tcp", Version: "1.0.0", Open: open} }
+
+type options struct {
+	Streams    int           `option:"streams"`
+	Port       int           `option:"port"`
+	Interfaces []string      `option:"interfaces"`
+	Timeout    time.Duration `option:"timeout"`
+}
+
+func decodeOptions(given *sdk.Options) (options, error) {
+	o := options{Timeout: 10 * time.Second}
+	if err := given.Decode(&o); err != nil {
+		return o, err
+	}
+	if n := max(len(o.Interfaces), 1); o.Streams == 0 {
+		// A stream for each core, rounded up so that every interface has as many.
+		o.Streams = min((min(max(runtime.GOMAXPROCS(0), 2), 8)+n-1)/n*n, maxStreams)
+	}
+	switch {
+	case o.Streams < 1 || o.Streams > maxStreams:
+		return o, fmt.Errorf("option streams is %d, and must be from 1 to %d", o.Streams, maxStreams)
+	case o.Port < 0 || o.Port > 65535:
+		return o, fmt.Errorf("option port is %d, and must be from 0 to 65535", o.Port)
+	case len(o.Interfaces) > maxEndpoints:
+		return o, fmt.Errorf("option interfaces lists %d, and at most %d can be used", len(o.Interfaces), maxEndpoints)
+	case o.Timeout <= 0:
+		return o, fmt.Errorf("option timeout is %s, and must be positive", o.Timeout)
+	}
+	return o, nil
+}
+
+type transport struct {
+	options
+	regions []sdk.Region
+	address address
+	servers []*gate.Server
+}
+
+func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
+	o, err := decodeOptions(env.Options)
+	if err != nil {
+		return nil, err
+	}
+	key := gate.NewKey()
+	t := &transport{options: o, regions: env.Regions, address: address{Version: version, Key: key[:]}}
+	if len(o.Interfaces) == 0 {
+		if err := t.listen(env.BindHost, env.AdvertiseHost); err != nil {
+			return nil, err
+		}
+	}
+	for _, name := range o.Interfaces {
+		ip, err := interfaceIP(name)
+		if err == nil {
+			err = t.listen(ip, ip)
+		}
+		if err != nil {
+			return nil, errors.Join(fmt.Errorf("option interfaces: %w", err), t.Close())
+		}
+	}
+	return t, nil
+}
+
+func (t *transport) listen(bind, advertise string) error {
+	l, err := net.Listen("tcp", net.JoinHostPort(bind, strconv.Itoa(t.Port)))
+	if err != nil {
+		return err
+	}
+	port := strconv.Itoa(l.Addr().(*net.TCPAddr).Port)
+	t.address.Endpoints = append(t.address.Endpoints, net.JoinHostPort(advertise, port))
+	t.servers = append(t.servers, gate.Serve(l, gate.Key(t.address.Key), t.serve))
+	return nil
+}
+
+func (t *transport) Address() []byte {
+	data, _ := json.Marshal(t.address) // strings and numbers cannot fail
+	return data
+}
+
+func (t *transport) Limits() sdk.Limits {
+	return sdk.Limits{SliceBytes: sliceBytes, Parallel: t.Streams}
+}
+
+func (t *transport) Describe() string {
+	return fmt.Sprintf("%d streams to each peer, serving on %s", t.Streams, strings.Join(t.address.Endpoints, " and "))
+}
+
+func (t *transport) Close() (err error) {
+	for _, s := range t.servers {
+		err = errors.Join(err, s.Close())
+	}
+	return err
+}
