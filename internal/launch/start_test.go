@@ -1,0 +1,143 @@
+package launch
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/internal/rogue"
+)
+
+func TestFailedStartsAreToldApart(t *testing.T) {
+	leavesNothing(t)
+	for mode, want := range map[rogue.Mode]string{
+		rogue.ExitAtStart:  "exited before its handshake.*exit status 0.*" + rogue.Complaint,
+		rogue.WrongVersion: "protocol version 99 and this host speaks version 1",
+		rogue.Certificate:  "holds a certificate",
+		rogue.StraySocket:  "not a unix socket in the folder that it was given",
+		rogue.NetRPC:       `"netrpc", not grpc`,
+		rogue.OtherService: "a go-plugin program but not a kvhaul plugin",
+		rogue.FailInOpen:   "^" + rogue.Complaint + "$",
+		rogue.PanicInOpen:  "went away while it was opening.*panic: " + rogue.Complaint,
+		rogue.HugeAddress:  "its address has 524288 bytes",
+	} {
+		t.Run(string(mode), func(t *testing.T) {
+			t.Parallel()
+			spec, _ := rogueSpec(t, mode)
+			_, err := Start(t.Context(), spec)
+			require.Error(t, err)
+			require.Regexp(t, want, err.Error())
+		})
+	}
+}
+
+func TestOneDeadlineCoversTheWholeStart(t *testing.T) {
+	leavesNothing(t)
+	for mode, want := range map[rogue.Mode]string{
+		rogue.Silent:             "gave no handshake within .*" + rogue.Complaint,
+		rogue.HangAfterHandshake: "hung after its handshake",
+		rogue.HangInOpen:         "hung after its handshake",
+	} {
+		t.Run(string(mode), func(t *testing.T) {
+			t.Parallel()
+			spec, _ := rogueSpec(t, mode)
+			// On a busy machine the plugin may need longer to get as far as its hang.
+			for spec.Timeout = 500 * time.Millisecond; ; spec.Timeout *= 3 {
+				began := time.Now()
+				_, err := Start(t.Context(), spec)
+				require.Error(t, err)
+				require.WithinRange(t, time.Now(), began.Add(spec.Timeout), began.Add(spec.Timeout+FenceTime))
+				if strings.HasSuffix(err.Error(), "hangs or is not a kvhaul plugin") && spec.Timeout < patience {
+					continue
+				}
+				require.Regexp(t, want, err.Error())
+				return
+			}
+		})
+	}
+}
+
+func TestAStartCanBeCancelled(t *testing.T) {
+	leavesNothing(t)
+	spec, log := rogueSpec(t, rogue.Silent)
+	spec.Timeout = time.Hour
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	failed := make(chan error, 1)
+	go func() {
+		_, err := Start(ctx, spec)
+		failed <- err
+	}()
+	eventually(t, "the plugin never ran", func() bool { return strings.Contains(log.String(), rogue.Complaint) })
+	cancel()
+	require.ErrorIs(t, receive(t, failed), context.Canceled)
+}
+
+func TestProgramsThatCannotRunAreToldApart(t *testing.T) {
+	leavesNothing(t)
+	dir := t.TempDir()
+	file := func(name string, mode os.FileMode) string {
+		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte("prose"), mode))
+		return filepath.Join(dir, name)
+	}
+	for want, spec := range map[string]Spec{
+		"kvhaul-plugin-absent was not found beside": {Name: "absent"},
+		"kvhaul-plugin-x was not found: correct":    {Name: "x", Path: dir},
+		"is not executable":                         {Path: file("plain", 0o644)},
+		"is not a program for this machine":         {Path: file("text", 0o755)},
+		"but the config asks for 00":                {Path: file("other", 0o755), SHA256: "00"},
+	} {
+		spec.Timeout = patience
+		_, err := Start(t.Context(), spec)
+		require.ErrorContains(t, err, want)
+	}
+}
+
+func TestTheRightChecksumStarts(t *testing.T) {
+	t.Parallel()
+	spec, _ := rogueSpec(t, rogue.Honest)
+	program, err := os.ReadFile(spec.Path)
+	require.NoError(t, err)
+	sum := sha256.Sum256(program)
+	spec.SHA256 = strings.ToUpper(hex.EncodeToString(sum[:]))
+	require.Equal(t, "rogue", start(t, spec).Name)
+}
+
+func TestALongTemporaryFolderDoesNotOverflowTheSocketPath(t *testing.T) {
+	spec, _ := rogueSpec(t, rogue.Honest)
+	long := filepath.Join(t.TempDir(), strings.Repeat("d", 120))
+	require.NoError(t, os.Mkdir(long, 0o700))
+	t.Setenv("TMPDIR", long)
+	start(t, spec)
+}
+
+func TestThePluginsEnvironment(t *testing.T) {
+	spec, _ := rogueSpec(t, rogue.Honest)
+	t.Setenv(SecretVariable, "for hosts only")
+	t.Setenv("PLUGIN_CLIENT_CERT", "for the engine's own host")
+	t.Setenv("INHERITED", "from the host")
+	t.Setenv("OVERRIDDEN", "from the host")
+	spec.Env["OVERRIDDEN"] = "from the config"
+
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/environ", start(t, spec).PID()))
+	require.NoError(t, err)
+	env := strings.Split(string(text), "\x00")
+	for entry, want := range map[string]bool{
+		"INHERITED=from the host":                      true,
+		"OVERRIDDEN=from the config":                   true,
+		"OVERRIDDEN=from the host":                     false,
+		SecretVariable + "=for hosts only":             false,
+		"PLUGIN_CLIENT_CERT=for the engine's own host": false,
+	} {
+		require.Equal(t, want, slices.Contains(env, entry), entry)
+	}
+}
