@@ -1,0 +1,119 @@
+package ledger
+
+import (
+	"fmt"
+
+	"github.com/kvhaul/kvhaul/host/internal/cache"
+)
+
+// written marks a block that a pull has. A positive number counts the offers that have it.
+const written = -1
+
+// A blockBook knows which blocks live requests have, so that no block is written while anyone
+// else depends on it.
+type blockBook struct {
+	cache *cache.Geometry
+	users []int32
+	seen  []bool // all false between calls
+}
+
+func newBlockBook(g *cache.Geometry) blockBook {
+	return blockBook{cache: g, users: make([]int32, g.Blocks), seen: make([]bool, g.Blocks)}
+}
+
+// check returns an error unless every entry is -1 or a block of the cache, listed once.
+func (b *blockBook) check(entries []int) (err error) {
+	checked := 0
+	for i, block := range entries {
+		if block < -1 || block >= len(b.users) {
+			err = fmt.Errorf("%w: blocks[%d] is %d, and the cache has blocks 0 to %d", ErrInvalid, i, block, len(b.users)-1)
+			break
+		}
+		if block >= 0 && b.seen[block] {
+			err = fmt.Errorf("%w: block %d is listed twice", ErrInvalid, block)
+			break
+		}
+		if checked++; block >= 0 {
+			b.seen[block] = true
+		}
+	}
+	for _, block := range entries[:checked] {
+		if block >= 0 {
+			b.seen[block] = false
+		}
+	}
+	return err
+}
+
+// table returns the part of an engine's block table that holds the span's tokens.
+func (b *blockBook) table(entries []int, span cache.Span) (cache.Table, error) {
+	if span.Skip < 0 || span.Skip > span.End {
+		return cache.Table{}, fmt.Errorf("%w: skip_tokens is %d and tokens is %d, but 0 <= skip_tokens <= tokens must hold", ErrInvalid, span.Skip, span.End)
+	}
+	if err := b.check(entries); err != nil {
+		return cache.Table{}, err
+	}
+	first, end := b.cache.Entries(span)
+	if first < end && end > len(entries) {
+		return cache.Table{}, fmt.Errorf("%w: %d tokens need %d blocks of %d, and %d are listed", ErrInvalid, span.End, end, b.cache.BlockSize, len(entries))
+	}
+	t := cache.Table{First: first, Blocks: make([]uint32, end-first)}
+	for i := first; i < end; i++ {
+		if entries[i] < 0 {
+			return cache.Table{}, fmt.Errorf("%w: blocks[%d] is -1, but holds some of the tokens from %d to %d", ErrInvalid, i, span.Skip, span.End)
+		}
+		t.Blocks[i-first] = uint32(entries[i])
+	}
+	return t, nil
+}
+
+// openTable is table for a pull that does not know its last token. It returns every block from
+// the one that holds token skip, and a table of them that ends at the first -1.
+func (b *blockBook) openTable(entries []int, skip int) (t cache.Table, all []uint32, err error) {
+	if skip < 0 {
+		return t, nil, fmt.Errorf("%w: skip_tokens is %d, and must not be negative", ErrInvalid, skip)
+	}
+	if err := b.check(entries); err != nil {
+		return t, nil, err
+	}
+	t.First = skip / b.cache.BlockSize
+	rest := entries[min(t.First, len(entries)):]
+	all = make([]uint32, 0, len(rest))
+	for i, block := range rest {
+		if block >= 0 {
+			if all = append(all, uint32(block)); len(all) == i+1 {
+				t.Blocks = all
+			}
+		}
+	}
+	return t, all, nil
+}
+
+// free returns nil if the blocks can be had for writing, or for reading.
+func (b *blockBook) free(blocks []uint32, write bool) error {
+	for _, block := range blocks {
+		switch users := b.users[block]; {
+		case users == written:
+			return fmt.Errorf("%w: block %d is being written by a pull", ErrConflict, block)
+		case users > 0 && write:
+			return fmt.Errorf("%w: block %d belongs to an offer that has not ended", ErrConflict, block)
+		}
+	}
+	return nil
+}
+
+func (b *blockBook) reserve(blocks []uint32, write bool) {
+	for _, block := range blocks {
+		if write {
+			b.users[block] = written
+		} else {
+			b.users[block]++
+		}
+	}
+}
+
+func (b *blockBook) release(blocks []uint32) {
+	for _, block := range blocks {
+		b.users[block] = max(b.users[block]-1, 0)
+	}
+}

@@ -1,0 +1,69 @@
+package ledger
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/peerpb"
+	"github.com/kvhaul/kvhaul/internal/safelog"
+)
+
+const checksumFeature = "checksum"
+
+// Features lists what this host can do that a peer or an engine may want to test for.
+func Features() []string { return []string{checksumFeature, "early_tickets", "multi_rank"} }
+
+// A producer is one incarnation of a peer, as its Welcome describes it.
+type producer struct {
+	name, incarnation string
+	cache             *cache.Geometry
+	lease, stall      time.Duration
+	checksum          bool // either side wants one
+}
+
+// producerOf reads a Welcome, and returns an error if we cannot pull from its sender.
+func (l *Ledger) producerOf(w *peerpb.Welcome) (*producer, error) {
+	hello := w.GetHello()
+	spec := cacheSpec(hello.GetCache())
+	if err := l.cfg.Cache.Compatible(spec); err != nil {
+		return nil, fmt.Errorf("has another cache: %w", err)
+	}
+	g, problems := cache.New(spec)
+	if problems != nil {
+		return nil, fmt.Errorf("has a cache that this host cannot read: its %s %s", problems[0].Key, problems[0].Message)
+	}
+	if l.cfg.Checksum && !slices.Contains(hello.GetFeatures(), checksumFeature) {
+		return nil, errors.New("cannot compute checksums")
+	}
+	return &producer{
+		name: safelog.Text(hello.GetName()), incarnation: hello.GetIncarnation(), cache: g,
+		lease: time.Duration(w.LeaseNs), stall: time.Duration(w.StallNs),
+		checksum: l.cfg.Checksum || w.Checksum,
+	}, nil
+}
+
+func (l *Ledger) welcome() *peerpb.Welcome {
+	return &peerpb.Welcome{
+		Hello: l.hello, Transports: l.offered,
+		LeaseNs: int64(l.cfg.Lease), StallNs: int64(l.cfg.Stall), Checksum: l.cfg.Checksum,
+	}
+}
+
+func cacheProto(s cache.Spec) *peerpb.Cache {
+	return &peerpb.Cache{
+		Model: s.Model, Dtype: s.DType, Format: s.Format, Mla: s.MLA, Order: s.Order,
+		Layers: int64(s.Layers), KvHeads: int64(s.KVHeads), HeadSize: int64(s.HeadSize),
+		Blocks: int64(s.Blocks), BlockSize: int64(s.BlockSize), TpSize: int64(s.TPSize), TpRank: int64(s.TPRank),
+	}
+}
+
+func cacheSpec(c *peerpb.Cache) cache.Spec {
+	return cache.Spec{
+		Model: c.GetModel(), DType: c.GetDtype(), Format: c.GetFormat(), MLA: c.GetMla(), Order: c.GetOrder(),
+		Layers: int(c.GetLayers()), KVHeads: int(c.GetKvHeads()), HeadSize: int(c.GetHeadSize()),
+		Blocks: int(c.GetBlocks()), BlockSize: int(c.GetBlockSize()), TPSize: int(c.GetTpSize()), TPRank: int(c.GetTpRank()),
+	}
+}

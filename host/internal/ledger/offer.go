@@ -1,0 +1,258 @@
+package ledger
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/peerpb"
+	"github.com/kvhaul/kvhaul/internal/safelog"
+)
+
+// An offer is a lease on some blocks. The producer never learns when they are being read. It only
+// answers, afterwards, whether the lease held, so it is free to end the lease at any moment.
+type offer struct {
+	*request // nil once it has ended
+	key      string
+	lease    uint64
+	span     cache.Span
+	table    cache.Table
+
+	consumers int // the consumer's TP size, known from the first claim or abandon on
+	shares    []share
+	outcome   failure // of the first share that was not confirmed
+	forgetAt  time.Duration
+}
+
+// A share is one consumer rank's part in a lease.
+type share struct {
+	rank    int
+	owner   claimant
+	job     uint64 // the checksum under way for its confirm
+	client  uint64 // where the answer to that confirm goes
+	settled bool
+	verdict peerpb.Confirmed_Verdict
+}
+
+// A claimant is one source of one pull, the same over any number of links.
+type claimant struct {
+	incarnation string
+	claim       uint64
+}
+
+// maxEnded bounds the ended offers that are remembered. Forgetting one early is safe: a repeated
+// confirm then gets a no.
+const maxEnded = 2 * MaxLive
+
+// A leaseBook finds offers by key. One that has ended stays for a lease time, so that a repeated
+// confirm gets the same answer.
+type leaseBook struct {
+	byKey map[string]*offer
+	ended []*offer // oldest first
+	sweep timer
+
+	early   map[string][]*early // by key
+	waiting int                 // in early
+}
+
+// Offer pins blocks under a new lease.
+func (l *Ledger) Offer(id, key string, blocks []int, span cache.Span) error {
+	if span.End < 1 {
+		return fmt.Errorf("%w: tokens is %d, and an offer needs at least 1", ErrInvalid, span.End)
+	}
+	table, err := l.blocks.table(blocks, span)
+	if err != nil {
+		return err
+	}
+	if err := l.admit(id); err != nil {
+		return err
+	}
+	if o := l.leases.byKey[key]; o != nil && o.request != nil {
+		return fmt.Errorf("%w: the offer %q has that key", ErrConflict, o.id)
+	}
+	if err := l.blocks.free(table.Blocks, false); err != nil {
+		return err
+	}
+
+	o := &offer{key: key, lease: l.newID(), span: span, table: table}
+	o.request = &request{id: id, reserved: table.Blocks, offer: o}
+	o.deadline.fire = func() {
+		l.endOffer(o, failf(LeaseExpired, "no consumer claimed or renewed the lease for %s", l.cfg.Lease))
+	}
+	l.begin(o.request, &l.live.Offers)
+	l.blocks.reserve(table.Blocks, false)
+	l.set(&o.deadline, l.cfg.Lease)
+	l.leases.byKey[key] = o
+	l.replayEarly(key)
+	return nil
+}
+
+func (l *Ledger) endOffer(o *offer, f failure) {
+	for i := range o.shares {
+		if s := &o.shares[i]; s.job != 0 {
+			delete(l.sums, s.job) // the engine may change the blocks under it
+			l.answerConfirm(s.client, s.owner.claim, peerpb.Confirmed_VERDICT_MISSING)
+		}
+	}
+	l.end(o.request, Event{Op: "offer", Code: f.code, Cause: f.cause})
+	o.request, o.table, o.outcome = nil, cache.Table{}, failure{}
+
+	o.forgetAt = l.now + l.cfg.Lease
+	l.leases.ended = append(l.leases.ended, o)
+	l.sweepLeases()
+}
+
+func (l *Ledger) sweepLeases() {
+	b := &l.leases
+	for len(b.ended) > 0 && (b.ended[0].forgetAt <= l.now || len(b.ended) > maxEnded) {
+		if o := b.ended[0]; b.byKey[o.key] == o {
+			delete(b.byKey, o.key)
+		}
+		b.ended[0], b.ended = nil, b.ended[1:]
+	}
+	if len(b.ended) > 0 && b.sweep.slot == 0 {
+		l.set(&b.sweep, max(b.ended[0].forgetAt-l.now, l.cfg.Lease/8)) // in batches
+	}
+}
+
+// take returns c's share of a live offer, if it is open or already this claim's.
+func (l *Ledger) take(o *offer, c *client, claim uint64) *share {
+	if o.request == nil {
+		return nil
+	}
+	if o.consumers == 0 {
+		o.consumers = c.rank.Size
+		for _, rank := range c.settlers {
+			o.shares = append(o.shares, share{rank: rank})
+		}
+	}
+	if s := o.share(c); s != nil && s.owner == (claimant{}) {
+		s.owner = claimant{c.incarnation, claim}
+	}
+	if s := o.owned(c, claim); s != nil && !s.settled {
+		return s
+	}
+	return nil
+}
+
+func (o *offer) share(c *client) *share {
+	if o == nil || o.consumers != c.rank.Size {
+		return nil
+	}
+	for i := range o.shares {
+		if o.shares[i].rank == c.rank.Index {
+			return &o.shares[i]
+		}
+	}
+	return nil
+}
+
+// owned returns the share that a claim has taken. The offer may be nil.
+func (o *offer) owned(c *client, claim uint64) *share {
+	if s := o.share(c); s != nil && s.owner == (claimant{c.incarnation, claim}) {
+		return s
+	}
+	return nil
+}
+
+// settle closes a share, and the offer with the last of them.
+func (l *Ledger) settle(o *offer, s *share, verdict peerpb.Confirmed_Verdict, f failure) {
+	delete(l.sums, s.job)
+	s.job, s.settled, s.verdict = 0, true, verdict
+	if o.outcome.code == "" {
+		o.outcome = f
+	}
+	for i := range o.shares {
+		if !o.shares[i].settled {
+			return
+		}
+	}
+	l.endOffer(o, o.outcome)
+}
+
+// claim answers a Claim for which no offer is awaited any more.
+func (l *Ledger) claim(c *client, m *peerpb.Claim) {
+	answer := &peerpb.Claimed{Claim: m.GetRef().GetClaim()}
+	if c.heads.Count == 0 {
+		answer.Verdict = peerpb.Claimed_VERDICT_UNNEEDED // with or without a lease to release
+	}
+	if o := l.leases.byKey[m.GetRef().GetKey()]; l.stale(m) {
+		answer.Verdict = peerpb.Claimed_VERDICT_RESTARTED
+	} else if o != nil && c.settles {
+		switch s := l.take(o, c, answer.Claim); {
+		case s == nil:
+		case c.heads.Count == 0:
+			l.settle(o, s, peerpb.Confirmed_VERDICT_HELD, failure{})
+		default:
+			l.set(&o.deadline, l.cfg.Lease)
+			answer.Verdict, answer.Lease, answer.Blocks = peerpb.Claimed_VERDICT_GRANTED, o.lease, o.table.Blocks
+			answer.SkipTokens, answer.Tokens = int64(o.span.Skip), int64(o.span.End)
+		}
+	}
+	l.world.Reply(c.id, &peerpb.Reply{Kind: &peerpb.Reply_Claimed{Claimed: answer}})
+}
+
+// stale reports whether a claim's ticket is from an earlier incarnation.
+func (l *Ledger) stale(m *peerpb.Claim) bool {
+	return m.GetIncarnation() != "" && m.GetIncarnation() != l.cfg.Incarnation
+}
+
+func (l *Ledger) abandon(c *client, m *peerpb.Abandon) {
+	ref := m.GetClaim().GetRef()
+	o := l.leases.byKey[ref.GetKey()]
+	if o == nil || !c.settles || l.stale(m.GetClaim()) {
+		return
+	}
+	if s := l.take(o, c, ref.GetClaim()); s != nil {
+		l.settle(o, s, peerpb.Confirmed_VERDICT_MISSING, failf(Abandoned, "%s gave up: %s", c.name, safelog.Text(m.Code)))
+	}
+}
+
+func (l *Ledger) renew(c *client, m *peerpb.Renew) {
+	answer := &peerpb.Renewed{}
+	for _, ref := range m.Refs {
+		o := l.leases.byKey[ref.GetKey()]
+		if s := o.owned(c, ref.GetClaim()); s != nil && !s.settled && o.request != nil {
+			l.set(&o.deadline, l.cfg.Lease)
+		} else {
+			answer.Gone = append(answer.Gone, ref.GetClaim())
+		}
+	}
+	if m.Seen != l.offered.Version {
+		answer.Transports = l.offered
+	}
+	l.world.Reply(c.id, &peerpb.Reply{Kind: &peerpb.Reply_Renewed{Renewed: answer}})
+}
+
+func (l *Ledger) confirm(c *client, m *peerpb.Confirm) {
+	claim, sum := m.GetRef().GetClaim(), m.GetChecksum()
+	span := cache.Span{Skip: int(sum.GetSkipTokens()), End: int(sum.GetTokens())}
+	o := l.leases.byKey[m.GetRef().GetKey()]
+	s := o.owned(c, claim)
+	switch {
+	case s != nil && o.lease == m.Lease && s.settled:
+		l.answerConfirm(c.id, claim, s.verdict)
+	case s == nil || o.lease != m.Lease || o.request == nil || !o.span.Covers(span):
+		l.world.Late()
+		l.answerConfirm(c.id, claim, peerpb.Confirmed_VERDICT_MISSING)
+	case sum == nil:
+		l.answerConfirm(c.id, claim, peerpb.Confirmed_VERDICT_HELD)
+		l.settle(o, s, peerpb.Confirmed_VERDICT_HELD, failure{})
+	case s.job != 0:
+		s.client = c.id
+	default:
+		s.client = c.id
+		s.job = l.checksum(o.table, span, c.heads, func(crc uint32) {
+			verdict, f := peerpb.Confirmed_VERDICT_HELD, failure{}
+			if crc != sum.Crc32C {
+				verdict, f = peerpb.Confirmed_VERDICT_CORRUPT, failf(Corrupt, "%s read bytes with the checksum %08x, and ours is %08x", c.name, sum.Crc32C, crc)
+			}
+			l.answerConfirm(s.client, claim, verdict)
+			l.settle(o, s, verdict, f)
+		})
+	}
+}
+
+func (l *Ledger) answerConfirm(client, claim uint64, verdict peerpb.Confirmed_Verdict) {
+	l.world.Reply(client, &peerpb.Reply{Kind: &peerpb.Reply_Confirmed{Confirmed: &peerpb.Confirmed{Claim: claim, Verdict: verdict}}})
+}

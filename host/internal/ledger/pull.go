@@ -1,0 +1,304 @@
+package ledger
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/kvhaul/kvhaul/host/internal/cache"
+)
+
+// A Ticket is a host.Ticket whose form has been checked.
+type Ticket struct{ Address, Key, Incarnation string }
+
+// A pull is a hold, a pull, or the one and then the other. It goes through these steps, each for
+// all of its sources before the next: claim, read, confirm. A failure at any of them dooms it,
+// and a doomed pull ends as soon as none of its reads can write.
+type pull struct {
+	*request
+	sources []*source
+	probe   func(Event) // set if this is no request but a probe, which stops at the route
+
+	// From the call of Pull.
+	pulling bool
+	span    cache.Span // an End of 0 stands for the offer's until the claims are in
+	table   cache.Table
+	called  time.Duration
+
+	planned bool
+	started time.Duration // its first read
+	failure failure
+	// unfenced replaces any other failure, since the engine must hear of it.
+	unfenced failure
+}
+
+// Hold claims and renews leases until Pull is called with the same id.
+func (l *Ledger) Hold(id string, tickets []Ticket, timeout time.Duration) error {
+	if err := l.admit(id); err != nil {
+		return err
+	}
+	if err := l.makeRoom(tickets); err != nil {
+		return err
+	}
+	p := newPull(id)
+	l.begin(p.request, &l.live.Holds)
+	l.setDeadline(p, "no pull followed the hold", timeout)
+	l.claimAll(p, tickets)
+	return nil
+}
+
+// Pull copies a span's tokens into blocks. A span that ends at 0 takes all that was offered.
+func (l *Ledger) Pull(id string, tickets []Ticket, blocks []int, span cache.Span, timeout time.Duration) (err error) {
+	var table cache.Table
+	var reserved []uint32
+	if span.End == 0 {
+		table, reserved, err = l.blocks.openTable(blocks, span.Skip)
+	} else {
+		table, err = l.blocks.table(blocks, span)
+		reserved = table.Blocks
+	}
+	if err != nil {
+		return err
+	}
+
+	var p *pull
+	if r := l.ids[id]; r != nil && r.pull != nil && !r.pull.pulling {
+		if p = r.pull; !p.has(tickets) {
+			return fmt.Errorf("%w: the hold %q has other tickets", ErrConflict, id)
+		}
+	} else if err := l.admit(id); err != nil {
+		return err
+	}
+	if err := l.blocks.free(reserved, true); err != nil {
+		return err
+	}
+
+	held := p != nil
+	if held {
+		l.live.Holds--
+	} else if err := l.makeRoom(tickets); err != nil {
+		return err
+	} else {
+		p = newPull(id)
+	}
+	p.pulling, p.span, p.table, p.reserved, p.called = true, span, table, reserved, l.now
+	l.begin(p.request, &l.live.Pulls)
+	l.blocks.reserve(reserved, true)
+	l.setDeadline(p, "the pull did not finish", timeout)
+	if held {
+		l.advance(p)
+	} else {
+		l.claimAll(p, tickets)
+	}
+	return nil
+}
+
+// Probe greets a producer and dials it, then calls ended with the outcome.
+func (l *Ledger) Probe(address string, timeout time.Duration, ended func(Event)) error {
+	tickets := []Ticket{{Address: address}}
+	if l.draining {
+		return ErrShutdown
+	}
+	if err := l.makeRoom(tickets); err != nil {
+		return err
+	}
+	p := newPull("")
+	p.probe = ended
+	l.setDeadline(p, "no transport connected", timeout)
+	l.claimAll(p, tickets)
+	return nil
+}
+
+func newPull(id string) *pull {
+	p := &pull{}
+	p.request = &request{id: id, pull: p}
+	return p
+}
+
+func (l *Ledger) setDeadline(p *pull, what string, timeout time.Duration) {
+	p.deadline.fire = func() { l.fail(p, failf(Timeout, "%s within %s%s", what, timeout, p.awaited())) }
+	l.set(&p.deadline, timeout)
+}
+
+// has reports whether these are the pull's tickets, in any order.
+func (p *pull) has(tickets []Ticket) bool {
+	return len(tickets) == len(p.sources) && !slices.ContainsFunc(p.sources, func(s *source) bool {
+		return !slices.ContainsFunc(tickets, func(t Ticket) bool { return t.Address == s.Address && t.Key == s.Key })
+	})
+}
+
+func (l *Ledger) claimAll(p *pull, tickets []Ticket) {
+	var repeated string
+	for i, t := range tickets {
+		p.sources = append(p.sources, &source{pull: p, Ticket: t, claim: l.newID()})
+		if slices.ContainsFunc(tickets[:i], func(o Ticket) bool { return o.Address == t.Address }) {
+			repeated = t.Address
+		}
+	}
+	for _, s := range p.sources {
+		l.attach(s)
+	}
+	if repeated != "" {
+		l.fail(p, failf(Incompatible, "two tickets are from the same rank, at %s: a pull needs one from each of the producer's ranks", repeated))
+		return
+	}
+	for _, s := range p.sources {
+		l.ask(s)
+	}
+}
+
+// advance takes the pull's next step, if all of its sources are ready for it.
+func (l *Ledger) advance(p *pull) {
+	slowest := slices.MinFunc(p.sources, func(a, b *source) int { return cmp.Compare(a.phase, b.phase) }).phase
+	switch {
+	case p.doomed() || slowest == claiming:
+	case !p.planned:
+		if f := l.plan(p); f.code != "" {
+			l.fail(p, f)
+		} else if p.planned {
+			l.readAll(p)
+		}
+	case slowest == copied:
+		for _, s := range p.sources {
+			if s.phase == copied {
+				l.confirmSource(s)
+			}
+		}
+	case slowest == settled:
+		l.endPull(p)
+	}
+}
+
+// plan checks what the claims brought and, unless the pull is still a hold, plans its reads.
+func (l *Ledger) plan(p *pull) failure {
+	var ranks []*cache.Geometry
+	var needed []*source
+	for _, s := range p.sources {
+		ranks = append(ranks, s.producer.cache)
+		if s.phase == granted {
+			needed = append(needed, s)
+		}
+	}
+	if err := cache.WholeProducer(ranks); err != nil {
+		return failure{Incompatible, err.Error()}
+	}
+	if !p.pulling {
+		return failure{}
+	}
+
+	span := p.span
+	for _, s := range needed {
+		if span.End == 0 {
+			span.End = s.offered.End
+		}
+		if p.span.End == 0 && s.offered.End != span.End {
+			return failf(Incompatible, "the producer's ranks offer different numbers of tokens, %d and %d", span.End, s.offered.End)
+		}
+		if !s.offered.Covers(span) {
+			return failf(Incompatible, "the pull asks for tokens %d to %d, but %s offers %d to %d", span.Skip, span.End, s.peer, s.offered.Skip, s.offered.End)
+		}
+	}
+	first, end := l.cfg.Cache.Entries(span)
+	if end-first > len(p.table.Blocks) {
+		return failf(Incompatible, "the offered tokens %d to %d need %d blocks, and the pull gives %d for them", span.Skip, span.End, end-first, len(p.table.Blocks))
+	}
+
+	p.span, p.table.Blocks, p.planned = span, p.table.Blocks[:end-first], true
+	for _, s := range needed {
+		s.plan = cache.Plan(s.producer.cache, l.cfg.Cache, s.table, p.table, span)
+	}
+	return failure{}
+}
+
+func (l *Ledger) readAll(p *pull) {
+	for _, s := range p.sources {
+		switch {
+		case s.phase != granted || p.doomed():
+		case s.plan.Bytes == 0:
+			s.phase = copied
+		default:
+			l.route(s)
+		}
+	}
+	l.advance(p)
+}
+
+func (p *pull) doomed() bool { return p.failure.code != "" }
+
+// fail dooms a pull. The first failure is the one reported. The producers are told at once, since
+// bytes that are still read from blocks which they have reused can no longer pass for good ones.
+func (l *Ledger) fail(p *pull, f failure) {
+	if p.doomed() || p.ended {
+		return
+	}
+	p.failure = f
+	l.stop(&p.deadline)
+	for _, s := range p.sources {
+		l.abandonSource(s)
+		if s.read != nil {
+			l.cancelRead(s.read)
+		}
+	}
+	l.endPull(p)
+}
+
+// endPull ends a pull that is confirmed or doomed, unless one of its reads may still write.
+// Then readStopped calls it again.
+func (l *Ledger) endPull(p *pull) {
+	if slices.ContainsFunc(p.sources, func(s *source) bool { return s.read != nil }) {
+		return
+	}
+	f := cmp.Or(p.unfenced, p.failure)
+	e := Event{Op: "pull", Code: f.code, Cause: f.cause}
+	var transports []string
+	for _, s := range p.sources {
+		if s.transport != "" && !slices.Contains(transports, s.transport) {
+			transports = append(transports, s.transport)
+		}
+		if !p.doomed() {
+			e.Bytes += s.plan.Bytes
+		}
+	}
+	slices.Sort(transports)
+	e.Transport = strings.Join(transports, ",")
+
+	if p.probe != nil {
+		l.stop(&p.deadline)
+		p.probe(e)
+		return
+	}
+	if transports != nil {
+		e.Queued, e.Moving = p.started-p.called, l.now-p.started
+	}
+	if p.doomed() {
+		blocks := p.reserved
+		if p.planned {
+			blocks = p.table.Blocks
+		}
+		e.InvalidBlocks = make([]int, len(blocks))
+		for i, b := range blocks {
+			e.InvalidBlocks[i] = int(b)
+		}
+	}
+	l.end(p.request, e)
+}
+
+// awaited says what the pull is waiting for, as the end of a sentence.
+func (p *pull) awaited() string {
+	for _, s := range p.sources {
+		if format, ok := awaiting[s.phase]; ok {
+			return fmt.Sprintf(format, s.peer)
+		}
+	}
+	return ""
+}
+
+var awaiting = map[phase]string{
+	claiming:   ", and was waiting for %s to answer its claim",
+	waiting:    ", and was waiting for a transport to %s",
+	reading:    ", and was reading from %s",
+	suspected:  ", and was asking %s why a read had failed",
+	confirming: ", and was waiting for %s to confirm",
+}
