@@ -1,0 +1,157 @@
+package host
+
+import (
+	"cmp"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/kvhaul/kvhaul/host/internal/cache"
+)
+
+// Config says what a host holds and how it reaches its peers. A zero field takes its default.
+// The tags are the keys of a config file.
+type Config struct {
+	// Name appears in logs and in peers' errors. The default is the machine's host name.
+	Name string `yaml:"name"`
+	// Listen is the side channel's host:port, by default 127.0.0.1:5600. Port 0 picks a free one.
+	Listen string `yaml:"listen"`
+	// Advertise is the address in tickets, as host or host:port. The default is the bound one.
+	Advertise string `yaml:"advertise"`
+
+	// The secret that all hosts share is Secret, or else the contents of SecretFile, or else the
+	// variable KVHAUL_SECRET. It has 16 bytes or more. A host with none stays on loopback.
+	Secret     string `yaml:"-"`
+	SecretFile string `yaml:"secret_file"`
+	// AllowedNetworks lists the prefixes, such as 10.0.0.0/8, that tickets may point into.
+	// If it is empty they may point anywhere.
+	AllowedNetworks []string `yaml:"allowed_networks"`
+
+	Cache Cache `yaml:"cache"`
+	// Transports are in order of preference. The default is shm, then tcp.
+	Transports []Transport `yaml:"transports"`
+	Timeouts   Timeouts    `yaml:"timeouts"`
+	// Attempts is how often a read is tried when it fails or a plugin crashes under it. The default is 1.
+	Attempts int `yaml:"attempts"`
+	// Checksum has both sides' CRC-32C compared before a pull ends ok. Either side may ask for it.
+	Checksum bool `yaml:"checksum"`
+
+	// Socket, Metrics and Log are for `kvhaul serve`, and Open does not act on them: the path of
+	// its API, by default kvhaul.sock; the host:port of its metrics and probes; how it logs.
+	Socket  string `yaml:"socket"`
+	Metrics string `yaml:"metrics"`
+	Log     Log    `yaml:"log"`
+
+	// Logger gets the host's lines and its plugins'. The default is hclog.Default.
+	Logger hclog.Logger `yaml:"-"`
+}
+
+// Cache describes one tensor-parallel rank's KV cache: a dense tensor at the start of the arena,
+// whose element is one head's vector.
+//
+// Two hosts can exchange tokens if they agree on Model, DType, Layers, KVHeads, HeadSize, MLA and
+// Format. The other fields may differ freely. Those up to Blocks have no default.
+type Cache struct {
+	Model string `yaml:"model"`
+	// DType is float32, float16, bfloat16, fp8_e4m3, fp8_e5m2, int8 or uint8, in any usual spelling.
+	DType string `yaml:"dtype"`
+	// Layers and KVHeads are the whole model's, not this rank's.
+	Layers   int `yaml:"layers"`
+	KVHeads  int `yaml:"kv_heads"`
+	HeadSize int `yaml:"head_size"`
+	Blocks   int `yaml:"blocks"`
+	// BlockSize is in tokens. The default is 16.
+	BlockSize int `yaml:"block_size"`
+	// MLA means one latent vector in place of K and V. KVHeads is then 1.
+	MLA bool `yaml:"mla"`
+	// Format is anything else that both sides must agree on.
+	Format string `yaml:"format"`
+	// Order lists the axes, outermost first. The default is layer, kv, block, token, head.
+	Order []string `yaml:"order"`
+	// TPSize divides KVHeads, and each rank holds the next run of heads; or it is a multiple of
+	// KVHeads, and neighbouring ranks hold the same head. The default is 1.
+	TPSize int `yaml:"tp_size"`
+	TPRank int `yaml:"tp_rank"`
+}
+
+// Transport is one plugin.
+type Transport struct {
+	// Name is what peers match transports by. Its program is kvhaul-plugin-NAME.
+	Name string `yaml:"name"`
+	// Path is the program or its folder. Without it the program is looked for beside the running
+	// one, then on PATH.
+	Path string `yaml:"path"`
+	// SHA256, in hex, is checked at every start of the program.
+	SHA256 string `yaml:"sha256"`
+	// Optional lets the host open even if the plugin cannot start. It keeps trying.
+	Optional bool `yaml:"optional"`
+	// Env is added to the plugin's environment.
+	Env map[string]string `yaml:"env"`
+	// Options are the plugin's own. A list is written "a,b", and a map as a JSON object of strings.
+	Options map[string]string `yaml:"options"`
+}
+
+// Timeouts bound every wait.
+type Timeouts struct {
+	Start time.Duration `yaml:"start"` // for a plugin to start: 10 s
+	Pull  time.Duration `yaml:"pull"`  // for a pull that names no timeout: 30 s
+	Hold  time.Duration `yaml:"hold"`  // for a hold that names no timeout: 10 min
+	Stall time.Duration `yaml:"stall"` // for a sign of life from a plugin or a peer: 5 s
+	Lease time.Duration `yaml:"lease"` // for an offer that nobody renews: 30 s
+	Drain time.Duration `yaml:"drain"` // for live requests when the host closes: 10 s
+}
+
+// Log is how `kvhaul serve` logs.
+type Log struct {
+	Level  string `yaml:"level"`  // debug, info (the default), warn or error
+	Format string `yaml:"format"` // text (the default) or json
+}
+
+// withDefaults returns c with its zero fields filled in and its names in lower case.
+func (c Config) withDefaults() Config {
+	if c.Name == "" {
+		c.Name, _ = os.Hostname() // a host works without a name
+	}
+	c.Listen = cmp.Or(c.Listen, "127.0.0.1:5600")
+	c.Socket = cmp.Or(c.Socket, "kvhaul.sock")
+	c.Attempts = cmp.Or(c.Attempts, 1)
+	c.Cache = c.Cache.withDefaults()
+	c.Log = Log{Level: strings.ToLower(cmp.Or(c.Log.Level, "info")), Format: strings.ToLower(cmp.Or(c.Log.Format, "text"))}
+
+	c.Transports = slices.Clone(c.Transports)
+	if len(c.Transports) == 0 {
+		c.Transports = []Transport{{Name: "shm"}, {Name: "tcp"}}
+	}
+	for i := range c.Transports {
+		c.Transports[i].Name = strings.ToLower(c.Transports[i].Name)
+	}
+
+	t := &c.Timeouts
+	t.Start = cmp.Or(t.Start, 10*time.Second)
+	t.Pull = cmp.Or(t.Pull, 30*time.Second)
+	t.Hold = cmp.Or(t.Hold, 10*time.Minute)
+	t.Stall = cmp.Or(t.Stall, 5*time.Second)
+	t.Lease = cmp.Or(t.Lease, 30*time.Second)
+	t.Drain = cmp.Or(t.Drain, 10*time.Second)
+	return c
+}
+
+func (c Cache) withDefaults() Cache {
+	c.BlockSize = cmp.Or(c.BlockSize, 16)
+	c.TPSize = cmp.Or(c.TPSize, 1)
+	if len(c.Order) == 0 {
+		c.Order = slices.Clone(cache.Axes)
+	}
+	return c
+}
+
+// Bytes returns the size of the arena that holds the cache, or 0 if the cache is not valid.
+func (c Cache) Bytes() int {
+	if g, problems := cache.New(cache.Spec(c.withDefaults())); problems == nil {
+		return g.Bytes()
+	}
+	return 0
+}

@@ -1,0 +1,174 @@
+// Package host moves KV-cache blocks between inference engines, through transports that run in
+// processes of their own.
+//
+// An engine opens one Host for each tensor-parallel rank and keeps its cache in the host's
+// [Host.Arena]. The engine that ran a request's prefill calls [Host.Offer] and sends the ticket
+// along with the request. The engine that will decode it calls [Host.Pull], or first [Host.Hold]
+// if the request has to wait for blocks.
+//
+// All methods may be called concurrently, and those that start or cancel a request never wait
+// for a network or a plugin. A request that was accepted ends with exactly one [Event], which
+// gives its blocks back. Events are kept until the engine takes them with [Host.Next] or
+// [Host.Events]: if it does not, new requests are refused with [ErrBusy] in the end.
+package host
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/metrics"
+	"github.com/kvhaul/kvhaul/host/internal/side"
+	"github.com/kvhaul/kvhaul/internal/arena"
+)
+
+// A Host serves one rank's cache.
+type Host struct {
+	name, incarnation, address string
+
+	timeouts Timeouts
+	arena    *arena.Arena
+	metrics  *metrics.Metrics
+	server   *side.Server
+	world    *world
+	close    func() error
+
+	// The lock makes one sequence of all the ledger's inputs. Nothing that can block runs under it.
+	mu      sync.Mutex
+	ledger  *ledger.Ledger
+	opened  time.Time
+	alarm   *time.Timer
+	alarmAt time.Duration // 0 if it is not set
+	drained bool          // no more events will come
+	closed  bool
+}
+
+// Open makes the arena, starts the plugins and listens for peers. It takes at most Timeouts.Start
+// after the arena has been allocated, and if it fails nothing is left running. Errors that lie in
+// cfg are of the type *ConfigError. ctx bounds only the opening.
+func Open(ctx context.Context, cfg Config) (*Host, error) {
+	cfg = cfg.withDefaults()
+	if cfg.Logger == nil {
+		cfg.Logger = hclog.Default().Named("kvhaul")
+	}
+	secret, err := cfg.secret()
+	if err := errors.Join(cfg.check().err(), err); err != nil {
+		return nil, err
+	}
+	var networks []netip.Prefix
+	for _, n := range cfg.AllowedNetworks {
+		networks = append(networks, netip.MustParsePrefix(n)) // check has parsed it
+	}
+	trust, err := side.NewTrust(secret, networks)
+	if err != nil {
+		return nil, err
+	}
+	listener, err := listen(ctx, trust, cfg.Listen)
+	if err != nil {
+		return nil, err
+	}
+
+	geometry, _ := cache.New(cache.Spec(cfg.Cache))
+	bound := listener.Addr().(*net.TCPAddr)
+	h := &Host{name: cfg.Name, incarnation: randomHex(), address: bound.String(), timeouts: cfg.Timeouts, opened: time.Now()}
+	if cfg.Advertise != "" {
+		h.address = cfg.advertised(bound.Port)
+	}
+	if h.arena, err = arena.New(geometry.Bytes()); err != nil {
+		return nil, errors.Join(err, listener.Close())
+	}
+	if h.arena.HugeErr != nil {
+		cfg.Logger.Warn("the arena is on small pages, so copies and restarts will be slower", "reason", h.arena.HugeErr)
+	}
+
+	var transports []string
+	for _, t := range cfg.Transports {
+		transports = append(transports, t.Name)
+	}
+	h.metrics = metrics.New(transports, h.metricsState)
+	h.world = newWorld(h, geometry, trust, cfg.Logger)
+	h.ledger = ledger.New(ledger.Config{
+		Name: strings.ToValidUTF8(cfg.Name, "?"), Incarnation: h.incarnation, Cache: geometry, Transports: transports,
+		Stall: cfg.Timeouts.Stall, Lease: cfg.Timeouts.Lease, Attempts: cfg.Attempts, Checksum: cfg.Checksum,
+	}, h.world)
+	h.alarm = time.AfterFunc(maxTimeout, h.ring)
+	h.close = sync.OnceValue(h.shutDown)
+
+	if err := h.world.startPlugins(ctx, cfg, bound.AddrPort().Addr().Unmap().String()); err != nil {
+		return nil, errors.Join(err, listener.Close(), h.Close())
+	}
+	h.server = side.Serve(listener, trust, cfg.Timeouts.Stall, h.world)
+	return h, nil
+}
+
+func listen(ctx context.Context, trust *side.Trust, address string) (net.Listener, error) {
+	l, err := trust.Listen(ctx, address)
+	switch {
+	case errors.Is(err, side.ErrUnauthorized):
+		return nil, &ConfigError{Key: "listen", Message: fmt.Sprintf(
+			"is %q, but a host without a secret listens only on loopback: set secret_file or KVHAUL_SECRET", address)}
+	case errors.Is(err, syscall.EADDRINUSE):
+		return nil, fmt.Errorf("%w: give each host a port of its own in listen, or port 0", err)
+	}
+	return l, err
+}
+
+// Arena returns the memory that holds the cache. It must not be touched after Close.
+func (h *Host) Arena() []byte { return h.arena.Data }
+
+// ArenaFile returns the arena's memfd, for another process to map. The host owns it.
+func (h *Host) ArenaFile() *os.File { return h.arena.File }
+
+// Drain refuses new requests and serves the live ones until they have ended, Timeouts.Drain has
+// passed or ctx ends. It fails the rest as CodeShutdown. When it returns, every request has its event.
+func (h *Host) Drain(ctx context.Context) {
+	idle := func(l *ledger.Ledger) bool { return l.Live() == ledger.Live{} }
+	h.step((*ledger.Ledger).Drain)
+	ctx, cancel := context.WithTimeout(ctx, h.timeouts.Drain)
+	defer cancel()
+	if h.await(ctx, idle) != nil {
+		h.step((*ledger.Ledger).Shutdown)
+		_ = h.await(context.Background(), idle) // the fence bounds this
+	}
+	h.step(func(*ledger.Ledger) {
+		h.drained = true
+		h.world.wake()
+	})
+}
+
+// Close drains the host, then stops its plugins and frees the arena. Events can still be taken
+// afterwards. To close without serving live requests, first call Drain with a context that has ended.
+func (h *Host) Close() error { return h.close() }
+
+func (h *Host) shutDown() error {
+	h.Drain(context.Background())
+	h.mu.Lock()
+	h.closed = true
+	h.alarm.Stop()
+	h.world.closeLinks()
+	h.mu.Unlock()
+
+	var err error
+	if h.server != nil {
+		err = h.server.Close()
+	}
+	return errors.Join(err, h.world.stop(), h.arena.Close())
+}
+
+func (h *Host) metricsState() (s metrics.State) {
+	h.step(func(l *ledger.Ledger) {
+		s = metrics.State{Live: l.Live(), Transports: l.Transports(), Peers: len(l.Peers())}
+	})
+	return s
+}

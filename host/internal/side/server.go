@@ -1,0 +1,96 @@
+package side
+
+import (
+	"net"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/keepalive"
+
+	"github.com/kvhaul/kvhaul/host/internal/peerpb"
+	"github.com/kvhaul/kvhaul/internal/outbox"
+	"github.com/kvhaul/kvhaul/sdk/gate"
+)
+
+// A Handler hears from consumers. For each one it gets Arrived, then its requests, then Gone.
+type Handler interface {
+	Arrived(c *Client)
+	Request(c *Client, m *peerpb.Request)
+	Gone(c *Client)
+}
+
+// A Client is a producer's end of a link.
+type Client struct {
+	// ID is for the Handler to set.
+	ID      uint64
+	replies *outbox.Outbox[*peerpb.Reply]
+	socket  net.Conn
+}
+
+// Reply queues a message.
+func (c *Client) Reply(m *peerpb.Reply) { c.replies.Put(m) }
+
+// Dismiss ends the link.
+func (c *Client) Dismiss() { c.socket.Close() }
+
+// A Server accepts links.
+type Server struct {
+	peerpb.UnimplementedPeerServer
+	handler Handler
+	gate    *gate.Server
+	grpc    *grpc.Server
+	serving sync.WaitGroup
+}
+
+// Serve starts to accept links from l, which it then owns. A connection gets to gRPC only after
+// it has proven the secret, and is closed if it then has no link for the stall time.
+func Serve(l net.Listener, t *Trust, stall time.Duration, h Handler) *Server {
+	s := &Server{handler: h, grpc: grpc.NewServer(
+		grpc.MaxRecvMsgSize(maxMessage), grpc.MaxConcurrentStreams(1), grpc.WaitForHandlers(true),
+		grpc.StaticStreamWindowSize(window), grpc.StaticConnWindowSize(window),
+		grpc.ConnectionTimeout(max(stall, time.Second)),
+		grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: max(stall, time.Second)}),
+	)}
+	peerpb.RegisterPeerServer(s.grpc, s)
+
+	proven := newHandover(l.Addr())
+	s.serving.Go(func() { _ = s.grpc.Serve(proven) }) // it fails only by being stopped
+	s.gate = gate.ServeFunc(l, t.accept, proven.offer)
+	return s
+}
+
+// Close ends every link and waits for the handler's last calls.
+func (s *Server) Close() error {
+	var stopping sync.WaitGroup
+	stopping.Go(s.grpc.Stop) // it waits for handshakes, which the gate cuts short
+	err := s.gate.Close()
+	stopping.Wait()
+	s.serving.Wait()
+	return err
+}
+
+// Link serves one consumer.
+func (s *Server) Link(stream peerpb.Peer_LinkServer) error {
+	c := &Client{replies: outbox.New[*peerpb.Reply](), socket: socketOf(stream.Context())}
+	var sending sync.WaitGroup
+	sending.Go(func() {
+		if c.replies.Run(stream.Context(), stream.Send) != nil {
+			c.Dismiss()
+		}
+	})
+	s.handler.Arrived(c)
+	for {
+		m, err := stream.Recv()
+		if err != nil {
+			break
+		}
+		s.handler.Request(c, m)
+	}
+	// The consumer has said all that it will. Its socket's end tells it that we have heard.
+	c.Dismiss()
+	s.handler.Gone(c)
+	c.replies.Close()
+	sending.Wait()
+	return nil
+}

@@ -1,0 +1,25 @@
+package supervise
+
+import "time"
+
+// A backoff spaces out the restarts of a plugin that keeps failing. The first is immediate.
+// A start that merely succeeds forgives nothing, since the next read may crash it again.
+type backoff struct {
+	first, most time.Duration
+	stable      time.Duration // a life this long forgives what came before
+	pause       time.Duration
+}
+
+// ran records how long the plugin lived.
+func (b *backoff) ran(d time.Duration) {
+	if d >= b.stable {
+		b.pause = 0
+	}
+}
+
+// next returns how long to wait after a failure.
+func (b *backoff) next() time.Duration {
+	pause := b.pause
+	b.pause = min(max(2*pause, b.first), b.most)
+	return pause
+}

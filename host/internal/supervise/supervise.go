@@ -1,0 +1,143 @@
+// Package supervise keeps one transport's plugin running: it starts it, passes on what it says,
+// fences it when it dies or is told to, and starts it again.
+package supervise
+
+import (
+	"context"
+	"errors"
+	"io"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/kvhaul/kvhaul/internal/launch"
+	"github.com/kvhaul/kvhaul/internal/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/safelog"
+)
+
+// exitTime is how long a plugin gets to clean up when its host closes.
+const exitTime = time.Second
+
+// A Watcher hears of a plugin's life. The calls never overlap. Each Up is followed by any number
+// of reports and then, unless the supervisor is stopping, by one Down.
+type Watcher interface {
+	Up(p *launch.Plugin)
+	Report(r *pluginpb.Report)
+	// Down comes when the plugin can write no more or, with unfenced, when it could not be killed.
+	Down(how string, unfenced bool)
+	// Failed reports a start that left no plugin running.
+	Failed(err error)
+}
+
+// A Supervisor owns the processes of one transport.
+type Supervisor struct {
+	spec    launch.Spec
+	watcher Watcher
+	backoff backoff
+	current atomic.Pointer[life]
+}
+
+// A life is one run of the plugin.
+type life struct {
+	*launch.Plugin
+	fenced chan bool // takes whether the fence is deliberate
+}
+
+// New returns a supervisor whose restarts are paced by the host's stall time.
+func New(spec launch.Spec, stall time.Duration, w Watcher) *Supervisor {
+	return &Supervisor{spec: spec, watcher: w, backoff: backoff{first: stall / 50, most: stall, stable: 2 * stall}}
+}
+
+// Send queues a command for the plugin that was last reported up.
+func (s *Supervisor) Send(c *pluginpb.Command) { s.current.Load().Send(c) }
+
+// Fence has that plugin killed, and returns at once. A deliberate fence is not held against it.
+func (s *Supervisor) Fence(deliberate bool) {
+	select {
+	case s.current.Load().fenced <- deliberate:
+	default:
+	}
+}
+
+// Run keeps the plugin running until ctx ends, and never gives up. When it returns no process
+// is left, or its error is launch.ErrUnfenced.
+func (s *Supervisor) Run(ctx context.Context) error {
+	for {
+		var pause time.Duration
+		p, err := launch.Start(ctx, s.spec)
+		switch {
+		case err == nil:
+			began := time.Now()
+			deliberate, err := s.watch(ctx, &life{Plugin: p, fenced: make(chan bool, 1)})
+			if ctx.Err() != nil {
+				return err
+			}
+			if s.backoff.ran(time.Since(began)); !deliberate {
+				pause = s.backoff.next()
+			}
+		case ctx.Err() == nil:
+			s.watcher.Failed(err)
+			pause = s.backoff.next()
+		case errors.Is(err, launch.ErrUnfenced):
+			return launch.ErrUnfenced
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+		}
+		if ctx.Err() != nil {
+			return nil
+		}
+	}
+}
+
+// watch sees one life through to its fence.
+func (s *Supervisor) watch(ctx context.Context, p *life) (deliberate bool, stopErr error) {
+	s.current.Store(p)
+	s.watcher.Up(p.Plugin)
+
+	var broke error
+	silent := make(chan struct{})
+	go func() {
+		defer close(silent)
+		for {
+			var r *pluginpb.Report
+			if r, broke = p.Recv(); broke != nil {
+				return
+			}
+			s.watcher.Report(r)
+		}
+	}()
+
+	var offence string
+	select {
+	case deliberate = <-p.fenced:
+	case <-silent:
+		// A plugin that is dying gets a moment, or our SIGKILL would hide the true cause.
+		if code := status.Code(broke); code == codes.ResourceExhausted || !p.Dying() {
+			offence = "it ended its session"
+			if !errors.Is(broke, io.EOF) {
+				offence = "it broke the protocol: " + safelog.Text(status.Convert(broke).Message())
+			}
+		}
+	case <-ctx.Done():
+		p.Finish()
+		select {
+		case <-p.Exited():
+		case <-time.After(exitTime):
+		}
+	}
+	stopErr = p.Stop()
+	<-silent
+
+	switch {
+	case ctx.Err() != nil:
+	case offence != "":
+		s.watcher.Down("was killed: "+offence, stopErr != nil)
+	default:
+		s.watcher.Down("died: "+p.Cause(), stopErr != nil)
+	}
+	return deliberate, stopErr
+}

@@ -1,0 +1,202 @@
+package host
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/hex"
+	"fmt"
+	"regexp"
+	"time"
+
+	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/ledger"
+)
+
+// A call that is refused returns one of these, wrapped. It has no event and changes nothing.
+var (
+	// ErrInvalid means that the request is malformed or over a limit.
+	ErrInvalid = ledger.ErrInvalid
+	// ErrConflict means that the id or key is live, or that another request has one of the blocks.
+	ErrConflict = ledger.ErrConflict
+	// ErrBusy means that 65,536 ids are live, or that 1,024 peers are in use.
+	ErrBusy = ledger.ErrBusy
+	// ErrShutdown means that the host is draining or closed.
+	ErrShutdown = ledger.ErrShutdown
+)
+
+const (
+	maxID          = 512
+	maxIncarnation = 128
+	maxTimeout     = 30 * 24 * time.Hour
+)
+
+var keyFormat = regexp.MustCompile(`^[0-9a-fA-F]+$`)
+
+// A Ticket lets one request read an offer. It names no blocks, so it may travel through routers.
+type Ticket struct {
+	Address string `json:"address"`
+	Key     string `json:"key"`
+	// Incarnation is empty in a ticket that was written ahead of its offer. The consumer then
+	// waits up to the stall time for the offer to appear.
+	Incarnation string `json:"incarnation,omitempty"`
+}
+
+// An Offer lends a request's blocks to a consumer, until the offer's event.
+type Offer struct {
+	// ID is the engine's name for the request, of at most 512 bytes. It may be used again once
+	// its event has been acknowledged.
+	ID string
+	// Blocks is the block table from token 0. An entry that holds none of the offered tokens may be -1.
+	Blocks []int
+	// The tokens from SkipTokens up to Tokens are offered.
+	Tokens, SkipTokens int
+	// Key is for an engine that must write the ticket before it offers: 32 to 256 random hex
+	// digits. If it is empty the host picks one.
+	Key string
+}
+
+// A Hold keeps a producer's leases alive while a request waits for blocks. A Pull with the same
+// ID continues it, and the two have one event.
+type Hold struct {
+	ID string
+	// Tickets has one from each of the producer's ranks, in any order.
+	Tickets []Ticket
+	// Timeout defaults to Timeouts.Hold.
+	Timeout time.Duration
+}
+
+// A Pull copies offered tokens into this host's blocks, which the engine must leave alone until
+// the pull's event.
+type Pull struct {
+	ID string
+	// Tickets has one from each of the producer's ranks, in any order.
+	Tickets []Ticket
+	// Blocks is the block table from token 0. An entry that gets no token may be -1.
+	Blocks []int
+	// The tokens from SkipTokens up to Tokens are pulled. If Tokens is 0, the pull goes up to the
+	// offer's last token and reserves every block from SkipTokens on. A pull that skips every
+	// token writes nothing, ends ok and frees the producer.
+	Tokens, SkipTokens int
+	// Timeout defaults to Timeouts.Pull.
+	Timeout time.Duration
+}
+
+// Offer pins blocks under a lease and returns the ticket to them.
+func (h *Host) Offer(o Offer) (Ticket, error) {
+	if o.Key == "" {
+		o.Key = randomHex()
+	}
+	if err := cmp.Or(checkID(o.ID), checkKey(o.Key)); err != nil {
+		return Ticket{}, err
+	}
+	err := h.call(func(l *ledger.Ledger) error {
+		return l.Offer(o.ID, o.Key, o.Blocks, cache.Span{Skip: o.SkipTokens, End: o.Tokens})
+	})
+	if err != nil {
+		return Ticket{}, err
+	}
+	return Ticket{Address: h.address, Key: o.Key, Incarnation: h.incarnation}, nil
+}
+
+// Hold claims a request's leases and keeps them alive until its Pull.
+func (h *Host) Hold(r Hold) error {
+	tickets, err := checkRequest(r.ID, r.Tickets, r.Timeout)
+	if err != nil {
+		return err
+	}
+	return h.call(func(l *ledger.Ledger) error { return l.Hold(r.ID, tickets, cmp.Or(r.Timeout, h.timeouts.Hold)) })
+}
+
+// Pull starts to copy a request's tokens.
+func (h *Host) Pull(r Pull) error {
+	tickets, err := checkRequest(r.ID, r.Tickets, r.Timeout)
+	if err != nil {
+		return err
+	}
+	return h.call(func(l *ledger.Ledger) error {
+		return l.Pull(r.ID, tickets, r.Blocks, cache.Span{Skip: r.SkipTokens, End: r.Tokens}, cmp.Or(r.Timeout, h.timeouts.Pull))
+	})
+}
+
+// Cancel asks for a request to end soon. It does nothing if the id is unknown or has ended.
+// Only the request's event gives its blocks back, and that may still say ok.
+func (h *Host) Cancel(id string) {
+	h.step(func(l *ledger.Ledger) { l.Cancel(id) })
+}
+
+// Probe greets the host at address as a pull would, and returns the transport that connects to
+// it. The error of a peer that cannot be pulled from starts with the failure code.
+func (h *Host) Probe(ctx context.Context, address string) (transport string, err error) {
+	if err := checkAddress(address); err != nil {
+		return "", err
+	}
+	ended := make(chan ledger.Event, 1)
+	err = h.call(func(l *ledger.Ledger) error {
+		return l.Probe(address, h.timeouts.Pull, func(e ledger.Event) { ended <- e })
+	})
+	if err != nil {
+		return "", err
+	}
+	select {
+	case e := <-ended:
+		if e.Code != "" {
+			return "", fmt.Errorf("%s: %s", e.Code, e.Cause)
+		}
+		return e.Transport, nil
+	case <-ctx.Done():
+		return "", ctx.Err()
+	}
+}
+
+func checkRequest(id string, tickets []Ticket, timeout time.Duration) ([]ledger.Ticket, error) {
+	if err := checkID(id); err != nil {
+		return nil, err
+	}
+	if timeout < 0 || timeout > maxTimeout {
+		return nil, fmt.Errorf("%w: the timeout is %s, and must be from 0 to %s", ErrInvalid, timeout, maxTimeout)
+	}
+	if len(tickets) == 0 || len(tickets) > cache.MaxTP {
+		return nil, fmt.Errorf("%w: there are %d tickets, and must be from 1 to %d", ErrInvalid, len(tickets), cache.MaxTP)
+	}
+	checked := make([]ledger.Ticket, len(tickets))
+	for i, t := range tickets {
+		err := cmp.Or(checkAddress(t.Address), checkKey(t.Key))
+		if err == nil && (len(t.Incarnation) > maxIncarnation || !hostName.MatchString(t.Incarnation)) {
+			err = fmt.Errorf("%w: the incarnation is not one that a host gives", ErrInvalid)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("ticket %d: %w", i, err)
+		}
+		checked[i] = ledger.Ticket(t)
+	}
+	return checked, nil
+}
+
+func checkID(id string) error {
+	if id == "" || len(id) > maxID {
+		return fmt.Errorf("%w: the id has %d bytes, and must have from 1 to %d", ErrInvalid, len(id), maxID)
+	}
+	return nil
+}
+
+func checkKey(key string) error {
+	if len(key) < 32 || len(key) > 256 || !keyFormat.MatchString(key) {
+		return fmt.Errorf("%w: a key must be 32 to 256 hex digits", ErrInvalid)
+	}
+	return nil
+}
+
+func checkAddress(address string) error {
+	if host, port, err := splitAddress(address); err != nil || host == "" || port == 0 || len(address) > 300 {
+		return fmt.Errorf("%w: the address %.300q is not host:port", ErrInvalid, address)
+	}
+	return nil
+}
+
+// randomHex returns 128 random bits.
+func randomHex() string {
+	var b [16]byte
+	rand.Read(b[:])
+	return hex.EncodeToString(b[:])
+}

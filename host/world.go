@@ -1,0 +1,201 @@
+package host
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"sync"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/peerpb"
+	"github.com/kvhaul/kvhaul/host/internal/side"
+	"github.com/kvhaul/kvhaul/internal/outbox"
+	"github.com/kvhaul/kvhaul/internal/safelog"
+)
+
+// A world joins the ledger to real sockets and processes. The ledger calls it under the host's
+// lock, which also guards its fields.
+type world struct {
+	host     *Host
+	geometry *cache.Geometry
+	trust    *side.Trust
+
+	links      map[uint64]*side.Link
+	clients    map[uint64]*side.Client
+	lastClient uint64
+	transports []*transport
+	woken      chan struct{} // closed at the next event, if anyone waits for it
+
+	logger  hclog.Logger
+	limiter *safelog.Limiter
+	lines   *outbox.Outbox[func()] // a log that blocks must not hold the lock
+
+	ctx     context.Context // ends when the host closes
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+	logging sync.WaitGroup
+	summing chan struct{} // one slot for each checksum that may run
+}
+
+func newWorld(h *Host, g *cache.Geometry, trust *side.Trust, logger hclog.Logger) *world {
+	w := &world{
+		host: h, geometry: g, trust: trust,
+		links: map[uint64]*side.Link{}, clients: map[uint64]*side.Client{},
+		logger: logger, limiter: safelog.NewLimiter(logger), lines: outbox.New[func()](),
+		summing: make(chan struct{}, min(runtime.GOMAXPROCS(0), 4)),
+	}
+	w.ctx, w.cancel = context.WithCancel(context.Background())
+	w.logging.Go(func() {
+		_ = w.lines.Run(context.Background(), func(write func()) error { write(); return nil }) // a full log has nowhere to say so
+	})
+	return w
+}
+
+// stop ends the plugins and waits for every goroutine. The links have been closed.
+func (w *world) stop() (err error) {
+	w.cancel()
+	w.running.Wait()
+	for _, t := range w.transports {
+		err = errors.Join(err, t.stopErr)
+		t.output.Flush()
+	}
+	w.lines.Close()
+	w.logging.Wait()
+	w.limiter.Flush()
+	return err
+}
+
+func (w *world) log(level hclog.Level, msg string, args ...any) {
+	if level >= w.logger.GetLevel() {
+		w.lines.Put(func() { w.limiter.Log(level, msg, args...) })
+	}
+}
+
+// Links to producers.
+
+func (w *world) Connect(id uint64, address string) {
+	if w.host.closed {
+		return
+	}
+	link := side.NewLink()
+	w.links[id] = link
+	w.running.Go(func() {
+		err := link.Run(w.trust, address, func(m *peerpb.Reply) {
+			w.host.step(func(l *ledger.Ledger) { l.LinkReply(id, m) })
+		})
+		code := ledger.PeerLost
+		if errors.Is(err, side.ErrUnauthorized) {
+			code = ledger.Unauthorized
+		}
+		w.host.step(func(l *ledger.Ledger) {
+			delete(w.links, id)
+			l.LinkDown(id, code, err.Error())
+		})
+	})
+}
+
+func (w *world) Send(id uint64, m *peerpb.Request) {
+	if link := w.links[id]; link != nil {
+		link.Send(m)
+	}
+}
+
+func (w *world) Disconnect(id uint64) {
+	if link := w.links[id]; link != nil {
+		delete(w.links, id)
+		link.Close()
+	}
+}
+
+func (w *world) closeLinks() {
+	for id := range w.links {
+		w.Disconnect(id)
+	}
+}
+
+// Links from consumers.
+
+func (w *world) Arrived(c *side.Client) {
+	w.host.step(func(l *ledger.Ledger) {
+		w.lastClient++
+		c.ID, w.clients[w.lastClient] = w.lastClient, c
+		l.ClientArrived(c.ID)
+	})
+}
+
+func (w *world) Request(c *side.Client, m *peerpb.Request) {
+	w.host.step(func(l *ledger.Ledger) { l.ClientRequest(c.ID, m) })
+}
+
+func (w *world) Gone(c *side.Client) {
+	w.host.step(func(l *ledger.Ledger) {
+		delete(w.clients, c.ID)
+		l.ClientGone(c.ID)
+	})
+}
+
+func (w *world) Reply(id uint64, m *peerpb.Reply) {
+	if c := w.clients[id]; c != nil {
+		c.Reply(m)
+	}
+}
+
+func (w *world) Dismiss(id uint64) {
+	if c := w.clients[id]; c != nil {
+		c.Dismiss()
+	}
+}
+
+func (w *world) Checksum(job uint64, t cache.Table, span cache.Span, heads cache.Heads) {
+	w.running.Go(func() {
+		w.summing <- struct{}{}
+		crc, err := w.geometry.Checksum(w.ctx, w.host.arena.Data, t, span, heads)
+		<-w.summing
+		if err == nil {
+			w.host.step(func(l *ledger.Ledger) { l.Summed(job, crc) })
+		}
+	})
+}
+
+// Events, metrics and the log.
+
+func (w *world) Ended(e ledger.Event) {
+	w.host.metrics.Ended(e)
+	w.wake()
+	if e.Code == "" {
+		return
+	}
+	level := hclog.Warn
+	switch e.Code {
+	case ledger.Cancelled, ledger.Abandoned:
+		level = hclog.Debug
+	case ledger.Unfenced, ledger.Corrupt:
+		level = hclog.Error
+	}
+	// The code is in the message so that a flood of one failure does not hide another.
+	w.log(level, e.Op+" failed: "+e.Code, "id", safelog.Text(e.ID), "cause", e.Cause)
+}
+
+func (w *world) Late() { w.host.metrics.Late.Inc() }
+
+func (w *world) FellBack(address, transport, why string) {
+	w.host.metrics.Fallbacks.WithLabelValues(transport).Inc()
+	w.log(hclog.Warn, "falling back to another transport", "peer", address, "transport", transport, "reason", why)
+}
+
+func (w *world) nextEvent() <-chan struct{} {
+	if w.woken == nil {
+		w.woken = make(chan struct{})
+	}
+	return w.woken
+}
+
+func (w *world) wake() {
+	if w.woken != nil {
+		close(w.woken)
+		w.woken = nil
+	}
+}
