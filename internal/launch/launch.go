@@ -248,6 +248,10 @@ func (p *Plugin) awaitExit(ctx context.Context) bool {
 // Kill sends SIGKILL to the plugin's process group and returns at once.
 func (p *Plugin) Kill() { p.runner.process.kill() }
 
+// CutLifeline closes the plugin's standard input, which is all that it would see of its host's
+// death where the kernel's signal does not reach it.
+func (p *Plugin) CutLifeline() { p.runner.pipes[0].Close() }
+
 // Finish ends the session, which asks the plugin to clean up and exit.
 func (p *Plugin) Finish() { p.commands.Close() }
 

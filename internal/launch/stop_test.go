@@ -28,6 +28,14 @@ func TestAFinishedPluginExitsByItself(t *testing.T) {
 	require.Equal(t, "exit status 0", p.Cause())
 }
 
+func TestAPluginExitsWhenItsLifelineIsCut(t *testing.T) {
+	t.Parallel()
+	spec, _ := rogueSpec(t, rogue.Honest)
+	p := start(t, spec)
+	p.CutLifeline()
+	receive(t, p.Exited())
+}
+
 func TestAFrozenPluginIsStopped(t *testing.T) {
 	leavesNothing(t)
 	spec, _ := rogueSpec(t, rogue.Honest)
