@@ -1,8 +1,20 @@
 package tcp
 
 import (
+	"bytes"
+	"context"
+	"io"
 	"math/rand/v2"
+	"net"
+	"strings"
+	"sync/atomic"
 	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/sdk"
+	"github.com/kvhaul/kvhaul/sdk/gate"
 )
 
 func TestReadCopiesExactlyThePlan(t *testing.T) {
@@ -13,4 +25,172 @@ func TestReadCopiesExactlyThePlan(t *testing.T) {
 	for _, longest := range []int{200, 2 * packBelow, 10_000, 2 * batchBytes} {
 		requireRead(t, c, consumer, producer, scattered(r, size, longest)...)
 	}
+
+	// Neighbours on one side only are joined there, so the two sides' batches differ.
+	var spread, gathered []sdk.Segment
+	for at := 0; at < size/2; at += 512 {
+		spread = append(spread, sdk.Segment{Src: at, Dst: 2 * at, Len: 512})
+		gathered = append(gathered, sdk.Segment{Src: 2 * at, Dst: at, Len: 512})
+	}
+	requireRead(t, c, consumer, producer, spread...)
+	requireRead(t, c, consumer, producer, gathered...)
+}
+
+func TestOptionsAreChecked(t *testing.T) {
+	for _, c := range [][3]string{
+		{"streams", "65", "from 1 to 64"},
+		{"port", "-1", "from 0 to 65535"},
+		{"timeout", "0s", "positive"},
+		{"interfaces", "127.0.0.1,nic-that-is-not", "this machine's interfaces (lo"},
+		{"interfaces", "::", "wildcard"},
+		{"stream", "2", "unknown option"},
+	} {
+		_, err := open(t.Context(), sdk.Env{Options: sdk.NewOptions(map[string]string{c[0]: c[1]})})
+		require.ErrorContains(t, err, c[2])
+	}
+}
+
+func TestIPv6(t *testing.T) {
+	l, err := net.Listen("tcp", "[::1]:0")
+	if err != nil {
+		t.Skip("this machine has no IPv6 loopback:", err)
+	}
+	l.Close()
+	producer, consumer := start(t, 4096, map[string]string{"interfaces": "::1"}), start(t, 4096, nil)
+	requireRead(t, connect(t, consumer, producer.Address()), consumer, producer, sdk.Segment{Src: 5, Len: 100})
+}
+
+// endpointsUsed reads on every stream of a new connection, and counts them by the peer's IP address.
+func endpointsUsed(t *testing.T, consumer, producer *transport) map[string]int {
+	c := connect(t, consumer, producer.Address()).(*conn)
+	for i := range consumer.Streams {
+		requireRead(t, c, consumer, producer, sdk.Segment{Src: i, Len: 100})
+	}
+	used := map[string]int{}
+	for range consumer.Streams {
+		s := <-c.idle
+		used[s.socket.RemoteAddr().(*net.TCPAddr).IP.String()]++
+		c.idle <- s
+	}
+	return used
+}
+
+func TestStreamsAreSpreadOverTheInterfacesThatAnswer(t *testing.T) {
+	producer := start(t, 4096, map[string]string{"interfaces": "lo,127.0.0.2"})
+	consumer := start(t, 4096, map[string]string{"streams": "4"})
+	require.Equal(t, map[string]int{"127.0.0.1": 2, "127.0.0.2": 2}, endpointsUsed(t, consumer, producer))
+	require.NoError(t, producer.servers[0].Close())
+	require.Equal(t, map[string]int{"127.0.0.2": 4}, endpointsUsed(t, consumer, producer))
+}
+
+func TestDialErrors(t *testing.T) {
+	producer, consumer := start(t, 4096, nil), start(t, 4096, nil)
+	for name, c := range map[string]struct {
+		change func(*address)
+		want   error
+	}{
+		"a later version": {func(a *address) { a.Version++ }, sdk.ErrUnreachable},
+		"no endpoint":     {func(a *address) { a.Endpoints = nil }, sdk.ErrUnreachable},
+		"no port":         {func(a *address) { a.Endpoints = []string{"127.0.0.1"} }, sdk.ErrUnreachable},
+		"the wrong key":   {func(a *address) { a.Key = make([]byte, len(a.Key)) }, sdk.ErrPeerGone},
+	} {
+		changed := transport{address: producer.address}
+		c.change(&changed.address)
+		_, err := consumer.Dial(t.Context(), changed.Address())
+		require.ErrorIs(t, err, c.want, name)
+	}
+}
+
+func TestADeadPeerIsGone(t *testing.T) {
+	producer, consumer := start(t, 4096, nil), start(t, 4096, map[string]string{"streams": "1"})
+	c := connect(t, consumer, producer.Address())
+	require.NoError(t, producer.Close())
+	for range 2 { // on the stream that was open, and on a new one
+		require.ErrorIs(t, c.Read(t.Context(), sdk.NewPlan(sdk.Segment{Len: 1})), sdk.ErrPeerGone)
+	}
+}
+
+func TestARefusalIsExplainedAndWritesNothing(t *testing.T) {
+	producer, consumer := start(t, 4096, nil), start(t, 8192, map[string]string{"streams": "1"})
+	c := connect(t, consumer, producer.Address())
+	before := bytes.Clone(consumer.regions[0].Data)
+	err := c.Read(t.Context(), sdk.NewPlan(sdk.Segment{Src: 1, Len: 4096}))
+	require.ErrorContains(t, err, "byte 4097")
+	require.NotErrorIs(t, err, sdk.ErrPeerGone)
+	require.Equal(t, before, consumer.regions[0].Data)
+	requireRead(t, c, consumer, producer, sdk.Segment{Len: 4096})
+}
+
+// fake listens as a producer does, and leaves what follows the proof to serve.
+func fake(t *testing.T, serve func(net.Conn)) []byte {
+	key := gate.NewKey()
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	server := gate.Serve(l, key, serve)
+	t.Cleanup(func() { server.Close() })
+	f := transport{address: address{Version: version, Endpoints: []string{l.Addr().String()}, Key: key[:]}}
+	return f.Address()
+}
+
+func TestAReadGetsNoneOfACancelledReadsBytes(t *testing.T) {
+	const size = 1000
+	producer, consumer := start(t, 4096, nil), start(t, 4096, map[string]string{"streams": "1"})
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	returned := make(chan struct{})
+	var streams atomic.Int32
+	c := connect(t, consumer, fake(t, func(c net.Conn) {
+		if streams.Add(1) == 1 {
+			// The whole answer comes late, and would pass for the next read's.
+			_, err := readRequest(c, producer.regions)
+			assert.NoError(t, err)
+			cancel()
+			<-returned
+			_, _ = c.Write(appendMessage(nil, kindData, make([]byte, size)))
+		}
+		producer.serve(c)
+	}))
+	err := c.Read(ctx, sdk.NewPlan(sdk.Segment{Len: size}))
+	close(returned)
+	require.ErrorIs(t, err, context.Canceled)
+	requireRead(t, c, consumer, producer, sdk.Segment{Src: 2000, Dst: 2000, Len: size})
+}
+
+func TestABadAnswerFailsTheRead(t *testing.T) {
+	consumer := start(t, 4096, nil)
+	for name, c := range map[string]struct {
+		answer []byte
+		want   error
+	}{
+		"noise":          {[]byte("HTTP/1.1 400 Bad Request"), errProtocol},
+		"too much":       {appendMessage(nil, kindData, make([]byte, 101)), errProtocol},
+		"a long refusal": {appendMessage(nil, kindRefusal, []byte(strings.Repeat("x", maxRefusal+1))), errProtocol},
+		"half":           {appendMessage(nil, kindData, make([]byte, 100))[:50], sdk.ErrPeerGone},
+	} {
+		conn := connect(t, consumer, fake(t, func(peer net.Conn) {
+			_, _ = readRequest(peer, consumer.regions)
+			_, _ = peer.Write(c.answer)
+		}))
+		require.ErrorIs(t, conn.Read(t.Context(), sdk.NewPlan(sdk.Segment{Len: 100})), c.want, name)
+	}
+}
+
+func TestDialGivesUpOnASilentPeer(t *testing.T) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer l.Close()
+	ctx, cancel := context.WithCancel(t.Context())
+	go func() {
+		c, err := l.Accept()
+		cancel()
+		if assert.NoError(t, err) {
+			_, _ = io.Copy(io.Discard, c)
+			c.Close()
+		}
+	}()
+	consumer := start(t, 4096, nil)
+	silent := transport{address: consumer.address}
+	silent.address.Endpoints = []string{l.Addr().String()}
+	_, err = consumer.Dial(ctx, silent.Address())
+	require.ErrorIs(t, err, context.Canceled)
 }

@@ -1,0 +1,104 @@
+package tcp
+
+import (
+	"io"
+	"net"
+	"os"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/sdk"
+	"github.com/kvhaul/kvhaul/sdk/gate"
+)
+
+// rawStream returns a connection to producer on which key has been tried.
+func rawStream(t *testing.T, producer *transport, key gate.Key) (net.Conn, error) {
+	c, err := net.Dial("tcp", producer.address.Endpoints[0])
+	require.NoError(t, err)
+	t.Cleanup(func() { c.Close() })
+	require.NoError(t, c.SetDeadline(time.Now().Add(patience)))
+	return c, key.Answer(c)
+}
+
+// sent returns a proven connection on which message has been sent.
+func sent(t *testing.T, producer *transport, message []byte) net.Conn {
+	c, err := rawStream(t, producer, gate.Key(producer.address.Key))
+	require.NoError(t, err)
+	_, err = c.Write(message)
+	require.NoError(t, err)
+	return c
+}
+
+func request(t testing.TB, segments ...sdk.Segment) []byte {
+	encoded, err := sdk.NewPlan(segments...).MarshalBinary()
+	require.NoError(t, err)
+	return appendMessage(nil, kindRead, encoded)
+}
+
+func requireEndWithoutData(t *testing.T, c net.Conn) {
+	rest, err := io.ReadAll(c)
+	require.NotErrorIs(t, err, os.ErrDeadlineExceeded, "the stream was left open")
+	if len(rest) > 0 {
+		require.Equal(t, kindRefusal, kind(rest[3]))
+	}
+}
+
+func TestAStrangerIsServedNothing(t *testing.T) {
+	c, err := rawStream(t, start(t, 4096, nil), gate.NewKey())
+	require.ErrorIs(t, err, gate.ErrWrongKey)
+	_, _ = c.Write(request(t, sdk.Segment{Len: 100})) // the stream may be closed already
+	requireEndWithoutData(t, c)
+}
+
+func TestABadRequestEndsTheStream(t *testing.T) {
+	const size = 1 << 20
+	producer := start(t, size, map[string]string{"timeout": "100ms"})
+	good := request(t, sdk.Segment{Len: 100})
+	for name, message := range map[string][]byte{
+		"noise":            []byte("GET / HTTP/1.1\r\n\r\n"),
+		"half a header":    good[:3],
+		"half a plan":      good[:len(good)-1],
+		"a later version":  slices.Concat(good[:2], []byte{version + 1}, good[3:]),
+		"an answer":        appendMessage(nil, kindData, good[headerSize:]),
+		"a huge plan":      appendHeader(nil, kindRead, maxRead+1),
+		"not a plan":       appendMessage(nil, kindRead, []byte{0xff, 0xff}),
+		"beyond the arena": request(t, sdk.Segment{Src: size - 1, Len: 2}),
+		"too much":         request(t, slices.Repeat([]sdk.Segment{{Len: size}}, maxData/size+1)...),
+	} {
+		t.Run(name, func(t *testing.T) { requireEndWithoutData(t, sent(t, producer, message)) })
+	}
+}
+
+// freeze asks for more than the sockets' buffers hold, and reads only the header.
+func freeze(t *testing.T, producer *transport) net.Conn {
+	size := len(producer.regions[0].Data)
+	c := sent(t, producer, request(t, slices.Repeat([]sdk.Segment{{Len: size}}, maxData/size)...))
+	require.NoError(t, readAnswer(c, maxData))
+	return c
+}
+
+func TestFrozenReadersHoldUpNobodyAndLeaveNothingWhenTheyDie(t *testing.T) {
+	producer, consumer := start(t, 1<<20, map[string]string{"timeout": "1h"}), start(t, 1<<20, nil)
+	before := descriptors(t)
+	var frozen []io.Closer
+	for range 10 {
+		frozen = append(frozen, freeze(t, producer))
+	}
+	c, err := consumer.Dial(t.Context(), producer.Address())
+	require.NoError(t, err)
+	requireRead(t, c, consumer, producer, sdk.Segment{Len: 1 << 20})
+	for _, reader := range append(frozen, c) {
+		require.NoError(t, reader.Close())
+	}
+	require.Eventually(t, func() bool { return descriptors(t) <= before }, patience, tick)
+}
+
+func TestAFrozenReaderIsDropped(t *testing.T) {
+	producer := start(t, 1<<20, map[string]string{"timeout": "1s"})
+	before := descriptors(t)
+	freeze(t, producer)
+	require.Eventually(t, func() bool { return descriptors(t) <= before+1 }, patience, tick, "only the reader's end is left")
+}
