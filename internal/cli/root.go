@@ -33,6 +33,7 @@ func newRoot() *cobra.Command {
 	}
 	root.SetVersionTemplate("{{.Version}}\n")
 	root.AddCommand(
+		benchCommand(),
 		conformCommand(),
 		versionCommand(),
 	)

@@ -1,0 +1,142 @@
+package bench
+
+import (
+	"bufio"
+	"bytes"
+	"encoding/json"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/internal/testbin"
+)
+
+// tokenBytes is what a token takes in the default model.
+const tokenBytes = 32 * 2 * 8 * 128 * 2
+
+func command(t *testing.T, args string) *exec.Cmd {
+	testbin.Build(t, "cmd/kvhaul-plugin-shm")
+	testbin.Build(t, "cmd/kvhaul-plugin-tcp")
+	return exec.CommandContext(t.Context(), testbin.Build(t, "cmd/kvhaul"), strings.Fields("bench "+args)...)
+}
+
+func run(t *testing.T, args string) (stdout, stderr string, exit int) {
+	var out, log bytes.Buffer
+	cmd := command(t, args)
+	cmd.Stdout, cmd.Stderr = &out, &log
+	if err := cmd.Run(); cmd.ProcessState == nil {
+		t.Fatal(err)
+	}
+	return out.String(), log.String(), cmd.ProcessState.ExitCode()
+}
+
+func results(t *testing.T, args string) []Result {
+	stdout, stderr, exit := run(t, "--json --arena 32MiB "+args)
+	require.Zero(t, exit, stderr)
+	var report Report
+	require.NoError(t, json.Unmarshal([]byte(stdout), &report))
+	for _, r := range report.Results {
+		require.True(t, r.Verified)
+		for _, figure := range []float64{r.GBps, r.LimitGBps, r.P50, r.P99, r.RoundTrip, r.CPUPerGB, r.PluginMiB} {
+			require.Positive(t, figure, stdout)
+		}
+	}
+	return report.Results
+}
+
+func TestATraceIsReplayedInPartsOnEachTransport(t *testing.T) {
+	trace := filepath.Join(t.TempDir(), "trace.jsonl")
+	require.NoError(t, os.WriteFile(trace, []byte(smallTrace), 0o644))
+	got := results(t, "--transport shm,tcp --tp 4 --concurrency 2 --trace "+trace)
+	require.Len(t, got, 2)
+	for i, transport := range []string{"shm", "tcp"} {
+		require.Equal(t, transport, got[i].Transport)
+		require.Equal(t, 4, got[i].Requests)
+		require.Equal(t, (1100+476+0+600)*tokenBytes/4, got[i].Bytes)
+	}
+	require.Contains(t, got[0].Limit, "copy")
+	require.Contains(t, got[1].Limit, "streams")
+}
+
+func TestSidesThatDifferInEverything(t *testing.T) {
+	got := results(t, "--transport tcp --tokens 50 --requests 3 --peers 2 --checksum --producer-tp 4 --consumer-tp 2 "+
+		"--consumer-block-size 24 --producer-order block,layer,kv,head,token")
+	require.Equal(t, 3*50*tokenBytes, got[0].Bytes)
+}
+
+func TestSmallPullsRestartsAndProfiles(t *testing.T) {
+	dir := filepath.Join(t.TempDir(), "profiles")
+	got := results(t, "--transport shm --tp 8 --tokens 1000 --requests 2 --small-pulls --restarts 1 --option shm:threads=3 --profile "+dir)
+	require.Positive(t, got[0].RestartP50)
+	require.Contains(t, got[0].Detail, "3 threads")
+	for _, name := range []string{"shm-consumer.pprof", "shm-producer.pprof"} {
+		info, err := os.Stat(filepath.Join(dir, name))
+		require.NoError(t, err)
+		require.Positive(t, info.Size())
+	}
+}
+
+func TestWrongBytesFailTheRun(t *testing.T) {
+	testbin.Build(t, "internal/bench/testdata/kvhaul-plugin-lazy")
+	// The arena has one block, so it still holds the first pull's bytes in the right place.
+	stdout, stderr, exit := run(t, "--json --transport lazy --tokens 16 --requests 1 --arena 2MiB")
+	require.Equal(t, 1, exit)
+	require.Contains(t, stderr, "wrong bytes")
+	require.Contains(t, stdout, `"verified": false`)
+}
+
+func TestTwoHalves(t *testing.T) {
+	t.Setenv("KVHAUL_SECRET", "a secret for both halves")
+	server := command(t, "--serve 127.0.0.1:0")
+	log, err := server.StderrPipe()
+	require.NoError(t, err)
+	require.NoError(t, server.Start())
+	line, err := bufio.NewReader(log).ReadString('\n')
+	require.NoError(t, err)
+	args := "--transport tcp --tokens 40 --requests 2 --connect " + regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(line)
+
+	stdout, stderr, exit := run(t, "--arena 16MiB "+args)
+	require.Zero(t, exit, stderr)
+	require.Regexp(t, `tcp +2 +10 MiB .* yes`, stdout)
+
+	t.Setenv("KVHAUL_SECRET", "a secret that is not the same")
+	_, stderr, exit = run(t, args)
+	require.Equal(t, 1, exit)
+	require.Contains(t, stderr, "the same secret")
+
+	require.NoError(t, server.Process.Signal(syscall.SIGTERM))
+	require.NoError(t, server.Wait())
+}
+
+func TestBadUsage(t *testing.T) {
+	t.Setenv("KVHAUL_SECRET", "")
+	for args, want := range map[string]string{
+		"--model gpt":                  "the presets are",
+		"--tp 3":                       "must divide the 8 KV heads",
+		"--tp 2 --producer-tp 2":       "one or the other",
+		"--consumer-order layer,block": "each axis once",
+		"--tokens 0":                   "--tokens is 0",
+		"--requests 0":                 "--requests is 0",
+		"--arena 4096":                 "with a unit",
+		"--arena 1MiB":                 "at least 2 MiB",
+		"--option threads":             "K=V",
+		"--option smh:threads=1":       "not among the transports",
+		"--peers 4 --concurrency 2":    "--concurrency is 2",
+		"--serve 0.0.0.0:0":            "KVHAUL_SECRET",
+		"--serve 127.0.0.1:0 --tp 2":   "--tp belongs to",
+		"--trace command_test.go":      "command_test.go: line 1: ",
+	} {
+		_, stderr, exit := run(t, args)
+		require.Equal(t, 2, exit, args)
+		require.Contains(t, stderr, want)
+	}
+	_, stderr, exit := run(t, "--transport absent --arena 8MiB")
+	require.Equal(t, 1, exit)
+	require.Contains(t, stderr, "kvhaul-plugin-absent was not found")
+}
