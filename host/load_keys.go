@@ -1,0 +1,47 @@
+package host
+
+import (
+	"maps"
+	"reflect"
+	"slices"
+	"strings"
+
+	"github.com/kvhaul/kvhaul/internal/launch"
+	"github.com/kvhaul/kvhaul/internal/spelling"
+)
+
+// keysOf returns the fields of a config's section by their keys in a file.
+func keysOf(section reflect.Type) map[string]reflect.StructField {
+	keys := map[string]reflect.StructField{}
+	for field := range section.Fields() {
+		if key := field.Tag.Get("yaml"); key != "" && key != "-" {
+			keys[key] = field
+		}
+	}
+	return keys
+}
+
+// suggestKey says what may have been meant by a key that section does not have.
+func suggestKey(typed string, section reflect.Type) string {
+	if typed == "secret" {
+		return "name a file that holds it in secret_file, or set " + launch.SecretVariable
+	}
+	top := keysOf(reflect.TypeFor[Config]())
+	if _, ok := top[typed]; ok {
+		return "it belongs at the top level"
+	}
+	for _, name := range slices.Sorted(maps.Keys(top)) {
+		other := top[name].Type
+		if other.Kind() == reflect.Slice {
+			other = other.Elem()
+		}
+		if other.Kind() == reflect.Struct && keysOf(other)[typed].Name != "" {
+			return "it belongs under " + name
+		}
+	}
+	valid := slices.Sorted(maps.Keys(keysOf(section)))
+	if nearest := spelling.Nearest(typed, valid); nearest != "" {
+		return "did you mean " + nearest + "?"
+	}
+	return "the keys here are " + strings.Join(valid, ", ")
+}

@@ -1,0 +1,143 @@
+package host
+
+import (
+	"encoding/json"
+	"fmt"
+	"reflect"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+
+	"go.yaml.in/yaml/v3"
+)
+
+var (
+	// wholeNumber leaves out 1.000 and 1,000, which mean different things in different countries.
+	wholeNumber = regexp.MustCompile(`^([+-]?\d+(?:_\d+)*)(?:\.0)?$`)
+	bareNumber  = regexp.MustCompile(`^\d+(\.\d+)?$`)
+
+	booleans = map[string]bool{"true": true, "yes": true, "on": true, "false": false, "no": false, "off": false}
+
+	// counts are the numbers for which a Config would take a 0 for a wish to have the default.
+	counts = map[string]bool{"attempts": true, "cache.block_size": true, "cache.tp_size": true}
+)
+
+// scalar reads a value by the type of its field and not by its looks, so that `format: 1.10`
+// keeps its last digit and `blocks: "010"` is ten.
+func (l *loader) scalar(key string, n *yaml.Node, into reflect.Value) {
+	if n.Kind != yaml.ScalarNode {
+		l.refuse(key, n, "is %s, and must be a single value", describe(n))
+		return
+	}
+	word := strings.ToLower(strings.TrimSpace(n.Value))
+	var want string
+	switch field := into.Addr().Interface().(type) {
+	case *string:
+		*field = strings.TrimSpace(n.Value)
+	case *bool:
+		var ok bool
+		if *field, ok = booleans[word]; !ok {
+			want = "true or false"
+		}
+	case *int:
+		*field, want = parseNumber(key, word)
+	case *time.Duration:
+		*field, want = parseDuration(key, word)
+	}
+	if want != "" {
+		l.refuse(key, n, "is %s, and must be %s", describe(n), want)
+	}
+}
+
+// parseNumber returns the number, or else what word should have been.
+func parseNumber(key, word string) (n int, want string) {
+	digits := wholeNumber.FindStringSubmatch(word)
+	if digits == nil {
+		return 0, "a whole number in plain digits, such as 1024"
+	}
+	n, err := strconv.Atoi(strings.ReplaceAll(digits[1], "_", ""))
+	switch {
+	case err != nil:
+		return 0, "far smaller"
+	case n == 0 && counts[key]:
+		return 0, "at least 1"
+	}
+	return n, ""
+}
+
+// parseDuration returns the duration, or else what word should have been.
+func parseDuration(key, word string) (d time.Duration, want string) {
+	d, err := time.ParseDuration(strings.ReplaceAll(word, " ", ""))
+	switch {
+	case err != nil && bareNumber.MatchString(word):
+		return 0, fmt.Sprintf("a duration with a unit, such as %[1]ss or %[1]sms", word)
+	case err != nil:
+		return 0, "a duration with a unit, such as 500ms, 30s, 10m or 1h30m"
+	case d == 0 && key == "timeouts.drain":
+		return time.Nanosecond, "" // 0 would mean the default
+	case d == 0:
+		return 0, "more than 0, such as 30s: no wait is without a deadline"
+	}
+	return d, ""
+}
+
+// settings reads a transport's env or options, whose keys are not ours to know.
+func (l *loader) settings(key string, n *yaml.Node) map[string]string {
+	settings := map[string]string{}
+	for _, e := range l.entries(key, n) {
+		name, inner := e.key.Value, join(key, e.key.Value)
+		if name == "" || strings.ContainsAny(name, "=\x00") {
+			l.refuse(inner, e.key, "is not a valid name: write NAME: value")
+		} else if strings.HasSuffix(key, ".options") {
+			settings[name] = l.option(inner, e.value)
+		} else {
+			settings[name] = l.text(inner, e.value)
+		}
+	}
+	return settings
+}
+
+// option puts a list or a map in the form that the SDK decodes.
+func (l *loader) option(key string, n *yaml.Node) string {
+	switch n = l.resolve(n); {
+	case n == nil:
+		return ""
+	case n.Kind == yaml.SequenceNode:
+		items := make([]string, len(n.Content))
+		for i, item := range n.Content {
+			if items[i] = l.text(key, item); strings.Contains(items[i], ",") {
+				l.refuse(key, item, "has an entry with a comma, which the plugin would take for two")
+			}
+		}
+		return strings.Join(items, ",")
+	case n.Kind == yaml.MappingNode:
+		object := map[string]string{}
+		for _, e := range l.entries(key, n) {
+			object[e.key.Value] = l.text(join(key, e.key.Value), e.value)
+		}
+		text, _ := json.Marshal(object) // strings always can be
+		return string(text)
+	}
+	return n.Value
+}
+
+func (l *loader) text(key string, n *yaml.Node) string {
+	if n = l.resolve(n); n == nil {
+		return ""
+	}
+	if n.Kind != yaml.ScalarNode {
+		l.refuse(key, n, "is %s, and must be a single value", describe(n))
+	}
+	return n.Value
+}
+
+func describe(n *yaml.Node) string {
+	switch n.Kind {
+	case yaml.SequenceNode:
+		return "a list"
+	case yaml.MappingNode:
+		return "a map"
+	}
+	return fmt.Sprintf("%.80q", n.Value)
+}
