@@ -1,13 +1,24 @@
 // Package api holds the messages of the sidecar's HTTP API, which docs/openapi.yaml describes.
 package api
 
-import "errors"
+import (
+	"errors"
+
+	"github.com/kvhaul/kvhaul/host"
+)
 
 const (
 	// IncarnationHeader names the sidecar that a call is meant for.
 	IncarnationHeader = "Kvhaul-Incarnation"
 	// ArenaSuffix follows the API socket's path in that of the socket that hands out the arena.
 	ArenaSuffix = ".arena"
+)
+
+type (
+	// A Ticket lets one request read an offer.
+	Ticket = host.Ticket
+	// Status is the answer to GET /v1/status.
+	Status = host.Status
 )
 
 // Offer is the body of POST /v1/offers.

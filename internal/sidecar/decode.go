@@ -1,0 +1,184 @@
+package sidecar
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"math"
+	"reflect"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/kvhaul/kvhaul/internal/sidecar/api"
+	"github.com/kvhaul/kvhaul/internal/spelling"
+)
+
+// maxTickets is the host's limit, kept here too so that a body of empty objects is not expanded.
+const maxTickets = 1024
+
+// decodeMessage is json.Unmarshal without the leniency that could move the wrong bytes: a field
+// in another letter case or given twice, a null that becomes block 0, an id whose bad bytes are
+// replaced. A field is required unless its tag says omitempty.
+func decodeMessage(body []byte, into any) error {
+	if !utf8.Valid(body) {
+		return invalidf("the body is not UTF-8")
+	}
+	if !json.Valid(body) {
+		return invalidf("the body is not JSON: %v", json.Unmarshal(body, new(struct{})))
+	}
+	return decodeObject("", body, reflect.ValueOf(into).Elem())
+}
+
+// decodeObject takes valid JSON, as do the functions below. The prefix leads to it from the body.
+func decodeObject(prefix string, text []byte, into reflect.Value) error {
+	var names []string
+	required := map[string]bool{}
+	for field := range into.Type().Fields() {
+		name, options, _ := strings.Cut(field.Tag.Get("json"), ",")
+		names, required[name] = append(names, name), options == ""
+	}
+
+	members := json.NewDecoder(bytes.NewReader(text))
+	if open, _ := members.Token(); open != json.Delim('{') {
+		return invalidf("%s must be an object with the fields %s", subject(prefix), strings.Join(names, ", "))
+	}
+	given := map[string]bool{}
+	for members.More() {
+		key, _ := members.Token()
+		name, _ := key.(string)
+		i := slices.Index(names, name)
+		if i < 0 {
+			return unknownField(prefix, name, names)
+		}
+		if given[name] {
+			return invalidf("%s%s is given twice", prefix, name)
+		}
+		given[name] = true
+		var value json.RawMessage
+		if err := members.Decode(&value); err != nil {
+			return invalidf("%s%s: %v", prefix, name, err)
+		}
+		if err := decodeField(prefix+name, value, into.Field(i).Addr().Interface(), required[name]); err != nil {
+			return err
+		}
+	}
+	for _, name := range names {
+		if required[name] && !given[name] {
+			return invalidf("%s%s is required", prefix, name)
+		}
+	}
+	return nil
+}
+
+func subject(prefix string) string {
+	if prefix == "" {
+		return "the body"
+	}
+	return strings.TrimSuffix(prefix, ".")
+}
+
+func unknownField(prefix, name string, names []string) error {
+	advice := "the fields are " + strings.Join(names, ", ")
+	if nearest := spelling.Nearest(name, names); nearest != "" {
+		advice = "did you mean " + nearest + "?"
+	}
+	return invalidf("%s has the unknown field %.100q: %s", subject(prefix), name, advice)
+}
+
+func decodeField(name string, value []byte, into any, required bool) (err error) {
+	_, isTable := into.(*[]int)
+	if string(value) == "null" && (!required || isTable) { // some encoders write an empty list so
+		return nil
+	}
+	switch field := into.(type) {
+	case *string:
+		*field, err = decodeString(name, value)
+	case *int:
+		*field, err = decodeNumber(name, value)
+	case **int:
+		*field = new(int)
+		**field, err = decodeNumber(name, value)
+	case *[]int:
+		*field, err = decodeTable(name, value)
+	case *[]api.Ticket:
+		*field, err = decodeTickets(name, value)
+	default:
+		err = fmt.Errorf("%s has the type %T, which cannot be decoded", name, into)
+	}
+	return err
+}
+
+// wholeEscapes matches the escapes of a JSON string, but for half of a surrogate pair.
+var wholeEscapes = regexp.MustCompile(`(?i)\\(ud[89ab]..\\ud[c-f]..|u[^d]|ud[0-7]|[^u])`)
+
+func decodeString(name string, value []byte) (s string, err error) {
+	if value[0] != '"' || json.Unmarshal(value, &s) != nil {
+		return "", invalidf("%s must be a string", name)
+	}
+	if strings.ContainsRune(s, utf8.RuneError) && bytes.ContainsRune(wholeEscapes.ReplaceAll(value, nil), '\\') {
+		return "", invalidf("%s has half of a surrogate pair", name)
+	}
+	return s, nil
+}
+
+func decodeNumber(name string, value []byte) (int, error) {
+	n, ok := wholeNumber(value)
+	if !ok {
+		return 0, invalidf("%s is %.40s, and must be a whole number", name, value)
+	}
+	return n, nil
+}
+
+// wholeNumber also takes 1500.0, which is what seconds times 1000 comes to in many languages.
+func wholeNumber(value []byte) (int, bool) {
+	if n, err := strconv.Atoi(string(value)); err == nil {
+		return n, true
+	}
+	f, err := strconv.ParseFloat(string(value), 64)
+	return int(f), err == nil && f == math.Trunc(f) && math.Abs(f) < 1<<53
+}
+
+// decodeTable splits at commas: a list in which one does not follow a number fails at that entry.
+func decodeTable(name string, value []byte) ([]int, error) {
+	if value[0] != '[' {
+		return nil, invalidf("%s must be a list of block numbers", name)
+	}
+	entries := bytes.TrimSpace(value[1 : len(value)-1])
+	if len(entries) == 0 {
+		return nil, nil
+	}
+	table := make([]int, 0, 1+bytes.Count(entries, []byte(",")))
+	for entry := range bytes.SplitSeq(entries, []byte(",")) {
+		block, ok := wholeNumber(bytes.TrimSpace(entry))
+		if !ok {
+			return nil, invalidf("%s[%d] must be a block number, or -1 for none", name, len(table))
+		}
+		table = append(table, block)
+	}
+	return table, nil
+}
+
+func decodeTickets(name string, value []byte) (tickets []api.Ticket, _ error) {
+	entries := json.NewDecoder(bytes.NewReader(value))
+	if open, _ := entries.Token(); open != json.Delim('[') {
+		return nil, invalidf("%s must be a list, with a ticket from each of the producer's ranks", name)
+	}
+	for entries.More() {
+		if len(tickets) == maxTickets {
+			return nil, invalidf("%s has more than %d entries", name, maxTickets)
+		}
+		var entry json.RawMessage
+		if err := entries.Decode(&entry); err != nil {
+			return nil, invalidf("%s: %v", name, err)
+		}
+		var ticket api.Ticket
+		if err := decodeObject(fmt.Sprintf("%s[%d].", name, len(tickets)), entry, reflect.ValueOf(&ticket).Elem()); err != nil {
+			return nil, err
+		}
+		tickets = append(tickets, ticket)
+	}
+	return tickets, nil
+}

@@ -1,0 +1,103 @@
+// Package sidecar puts a host behind HTTP and a unix socket, for engines that are not written in
+// Go. It uses the host's public API alone and keeps no state of its own about requests.
+package sidecar
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/kvhaul/kvhaul/host"
+	"github.com/kvhaul/kvhaul/internal/sidecar/api"
+)
+
+// acknowledgeTime is how long the engine has to read the last events of a drain.
+const acknowledgeTime = time.Second
+
+// A Sidecar is a host and its sockets.
+type Sidecar struct {
+	host    *host.Host
+	handler *handler
+	// undo is run backwards to free what Start has taken.
+	undo     []func()
+	closeErr error
+}
+
+// Start opens a host and returns once its sockets accept. The config has its defaults, as
+// [host.LoadConfig] gives them. The context bounds the start alone.
+func Start(ctx context.Context, config host.Config) (*Sidecar, error) {
+	if config.Logger == nil {
+		config.Logger = hclog.Default()
+	}
+	s := &Sidecar{}
+	if err := s.start(ctx, config); err != nil {
+		return nil, errors.Join(err, s.free())
+	}
+	return s, nil
+}
+
+func (s *Sidecar) start(ctx context.Context, config host.Config) error {
+	// What can be refused cheaply comes before the arena, which may be most of the machine's memory.
+	claim, err := claimSocket(config.Socket)
+	if err != nil {
+		return err
+	}
+	s.undo = append(s.undo, claim.release)
+
+	monitor, ready := newMonitor(), []any{"socket", config.Socket}
+	if config.Metrics != "" {
+		listener, err := net.Listen("tcp", config.Metrics)
+		if err != nil {
+			return fmt.Errorf("serving metrics: %w: free the port, or set metrics to another", err)
+		}
+		s.undo = append(s.undo, serveHTTP(listener, monitor, config.Logger))
+		ready = append(ready, "metrics", listener.Addr().String())
+	}
+
+	if s.host, err = host.Open(ctx, config); err != nil {
+		return err
+	}
+	s.undo = append(s.undo, func() { s.closeErr = s.host.Close() })
+	s.handler = newHandler(s.host)
+
+	// Neither socket answers until both are there, so an engine that one has answered can use the other.
+	arenaListener, err := listenPrivately(config.Socket + api.ArenaSuffix)
+	if err != nil {
+		return err
+	}
+	apiListener, err := listenPrivately(config.Socket)
+	if err != nil {
+		arenaListener.Close()
+		return err
+	}
+	s.undo = append(s.undo, serveHTTP(apiListener, s.handler, config.Logger), serveArena(arenaListener, s.host))
+
+	if err := monitor.watch(s.host); err != nil {
+		return fmt.Errorf("registering the host's metrics: %w", err)
+	}
+	config.Logger.Info("sidecar ready", ready...)
+	return nil
+}
+
+// Shutdown refuses new requests, serves the live ones for up to the drain time, ends the rest, lets
+// the engine acknowledge them and frees everything. It stops waiting for any of that when ctx ends.
+func (s *Sidecar) Shutdown(ctx context.Context) error {
+	s.host.Drain(ctx)
+	ctx, cancel := context.WithTimeout(ctx, acknowledgeTime)
+	defer cancel()
+	s.handler.awaitAcknowledgement(ctx)
+	return s.free()
+}
+
+func (s *Sidecar) free() error {
+	for _, undo := range slices.Backward(s.undo) {
+		undo()
+	}
+	s.undo = nil
+	return s.closeErr
+}
