@@ -35,6 +35,10 @@ func newRoot() *cobra.Command {
 	root.AddCommand(
 		benchCommand(),
 		conformCommand(),
+		initCommand(),
+		doctorCommand(),
+		serveCommand(),
+		statusCommand(),
 		versionCommand(),
 	)
 	return root

@@ -1,0 +1,100 @@
+// Package doctor checks whether a config will work on this machine, and says how to mend it.
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"iter"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/kvhaul/kvhaul/host"
+	"github.com/kvhaul/kvhaul/internal/sidecar/client"
+)
+
+// A Check is one finding.
+type Check struct {
+	Name   string `json:"name"`
+	Status Status `json:"status"`
+	Detail string `json:"detail"`
+	// Fix is there for every warning and failure.
+	Fix string `json:"fix,omitempty"`
+}
+
+// Status is a check's verdict.
+type Status string
+
+// The verdicts.
+const (
+	Pass Status = "pass"
+	Warn Status = "warn" // it will run, but slower or less safely than it could
+	Fail Status = "fail"
+	Skip Status = "skip" // it does not matter to this config, or cannot be checked yet
+)
+
+func finding(status Status, format string, args ...any) Check {
+	return Check{Status: status, Detail: fmt.Sprintf(format, args...)}
+}
+
+func (c Check) withFix(format string, args ...any) Check {
+	c.Fix = fmt.Sprintf(format, args...)
+	return c
+}
+
+// An exam is one run of the checks.
+type exam struct {
+	config host.Config
+	// running is the status of the sidecar on the config's socket, or nil. What that sidecar has
+	// taken, such as its ports and memory, is not held against the config.
+	running *host.Status
+}
+
+// Examine yields each finding as it is made. The config has its defaults, as [host.LoadConfig] gives them.
+func Examine(ctx context.Context, config host.Config, peers []string) iter.Seq[Check] {
+	return func(yield func(Check) bool) {
+		e := exam{config: config, running: runningSidecar(ctx, config.Socket)}
+		devices := rdmaPorts(os.DirFS("/"))
+		// Our other plugins use no RDMA, and a vendor's may.
+		mayUseRDMA := slices.ContainsFunc(config.Transports, func(t host.Transport) bool { return t.Name != "shm" && t.Name != "tcp" })
+
+		type step struct {
+			name string
+			run  func() Check
+		}
+		steps := []step{
+			{"socket", e.socket},
+			{"listen", e.listen},
+			{"advertise", func() Check { return e.advertise(ctx) }},
+			{"metrics", e.metrics},
+			{"secret", e.secret},
+			{"memory", e.memory},
+			{"huge pages", e.hugePages},
+			{"descriptors", descriptors},
+			{"rdma", func() Check { return rdma(os.DirFS("/"), devices, mayUseRDMA) }},
+			{"memlock", func() Check { return memlock(lockable(), config.Cache.Bytes(), mayUseRDMA && len(devices) > 0) }},
+		}
+		for _, t := range config.Transports {
+			steps = append(steps, step{"transport " + t.Name, func() Check { return e.transport(ctx, t) }})
+		}
+		for _, address := range peers {
+			steps = append(steps, step{"peer " + address, func() Check { return e.peer(ctx, address) }})
+		}
+		for _, s := range steps {
+			check := s.run()
+			check.Name = s.name
+			if !yield(check) {
+				return
+			}
+		}
+	}
+}
+
+func runningSidecar(ctx context.Context, socket string) *host.Status {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	if status, err := client.Status(ctx, socket); err == nil && status.Incarnation != "" {
+		return &status
+	}
+	return nil
+}

@@ -1,0 +1,45 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"strings"
+
+	"github.com/kvhaul/kvhaul/host"
+)
+
+var peerFixes = map[host.Code]string{
+	host.CodeIncompatible: "make the named fields of cache the same in both configs",
+	host.CodeUnauthorized: "give both hosts the same secret, and if allowed_networks is set, add the peer's network to it",
+	host.CodeNoTransport:  "list a transport such as tcp in both configs, and open the peer's firewall to that plugin's port as well as to its listen port",
+}
+
+const unreachableFix = "check that the peer is running, that this is its listen address, and that no firewall is between"
+
+// peer greets a host as this config's would, and connects to it. No offer is there to be read.
+func (e exam) peer(ctx context.Context, address string) Check {
+	cache := e.config.Cache
+	cache.Blocks = 1
+	config := e.standIn(cache, e.config.Transports...)
+	for i := range config.Transports {
+		config.Transports[i].Optional = true // each has a finding of its own
+	}
+	h, err := host.Open(ctx, config)
+	if err != nil {
+		return failedStart(err)
+	}
+	defer h.Close()
+
+	transport, err := h.Probe(ctx, address)
+	if err != nil {
+		code, _, _ := strings.Cut(err.Error(), ":")
+		return finding(Fail, "%v", err).withFix("%s", cmp.Or(peerFixes[host.Code(code)], unreachableFix))
+	}
+	check := finding(Pass, "reachable and compatible; pulls will use %s", transport)
+	for _, p := range h.Status().Peers {
+		if p.Detail != "" {
+			check.Detail += " (" + p.Detail + ")"
+		}
+	}
+	return check
+}
