@@ -34,7 +34,9 @@ func newRoot() *cobra.Command {
 	root.SetVersionTemplate("{{.Version}}\n")
 	root.AddCommand(
 		benchCommand(),
+		chaosCommand(),
 		conformCommand(),
+		demoCommand(),
 		initCommand(),
 		doctorCommand(),
 		serveCommand(),

@@ -1,0 +1,88 @@
+package chaos
+
+import (
+	"context"
+	"math/rand/v2"
+	"sync"
+	"time"
+)
+
+const (
+	// smallTokens is the most that a request of the steady load has.
+	smallTokens = 200
+	// meanPause is between one such request and the next on the same route.
+	meanPause = 60 * time.Millisecond
+)
+
+// warmUp opens every connection, and notes what each process then holds.
+func (c *campaign) warmUp() error {
+	for _, r := range c.routes {
+		if err := c.probe(r, victimTokens); err != nil {
+			return err
+		}
+	}
+	for _, n := range c.nodes {
+		var err error
+		if n.usual, err = usageOf(n); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// startLoad keeps small requests going on every route until stop has returned.
+func (c *campaign) startLoad() (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	var routes sync.WaitGroup
+	for i, r := range c.routes {
+		dice := rand.New(rand.NewPCG(c.Seed, uint64(i)+1))
+		routes.Go(func() {
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-time.After(time.Duration(dice.Int64N(int64(2 * meanPause)))):
+					c.ordinaryRequest(r, dice)
+				}
+			}
+		})
+	}
+	return func() {
+		cancel()
+		routes.Wait()
+	}
+}
+
+// ordinaryRequest makes a request that ends in part of a block, and often starts in one. A few
+// are given up at about the time that they finish.
+func (c *campaign) ordinaryRequest(r route, dice *rand.Rand) {
+	tokens := 1 + dice.IntN(smallTokens)
+	q := c.newRequest(r, dice.IntN(2)*dice.IntN(tokens), tokens)
+	if q == nil {
+		return
+	}
+	fate := dice.IntN(30)
+	if fate == 0 {
+		q.timeoutMS = 1
+		q.doomed.Store(true)
+	}
+	c.submit(q)
+	switch fate {
+	case 1:
+		c.cancel(q, q.pulls...)
+	case 2:
+		c.cancel(q, q.offers...)
+	}
+	q.wait()
+}
+
+// onEveryRoute starts one request on each route.
+func (c *campaign) onEveryRoute(tokens int) (started []*request) {
+	for _, r := range c.routes {
+		if q := c.newRequest(r, 0, tokens); q != nil {
+			c.submit(q)
+			started = append(started, q)
+		}
+	}
+	return started
+}
