@@ -1,0 +1,126 @@
+package sim
+
+import (
+	"slices"
+	"time"
+
+	"github.com/kvhaul/kvhaul/host/internal/ledger"
+)
+
+type faultKind string
+
+const (
+	pluginKilled faultKind = "plugin killed"
+	pluginFrozen faultKind = "plugin frozen"
+	unkillable   faultKind = "plugin unkillable"
+	cannotStart  faultKind = "plugin cannot start"
+	hostKilled   faultKind = "host killed"
+	hostClosed   faultKind = "host closed"
+	hostFrozen   faultKind = "host frozen"
+
+	// These lie between two nodes.
+	linksReset  faultKind = "links reset"
+	partitioned faultKind = "partitioned"
+	lossy       faultKind = "messages lost"
+	readsHang   faultKind = "reads hang"
+	readsFail   faultKind = "reads fail"
+	bitsFlip    faultKind = "bits flip"
+)
+
+var (
+	nodeFaults = []faultKind{pluginKilled, pluginKilled, pluginFrozen, unkillable, cannotStart, hostKilled, hostClosed, hostFrozen}
+	pairFaults = []faultKind{linksReset, partitioned, lossy, readsHang, readsFail, bitsFlip}
+)
+
+// A fault acts from one time until another. Its effects may be felt until the last.
+type fault struct {
+	kind              faultKind
+	a, b              *node
+	from, until, felt time.Duration
+}
+
+func (f *fault) between(a, b *node) bool { return f.a == a && f.b == b || f.a == b && f.b == a }
+
+// active returns the fault of that kind that acts now on a node, or between two.
+func (r *run) active(kind faultKind, a, b *node) *fault {
+	for _, f := range r.faults {
+		if f.kind == kind && r.now < f.until && f.between(a, b) {
+			return f
+		}
+	}
+	return nil
+}
+
+// suffered reports whether a fault of one of these kinds has been felt there since that time.
+func (r *run) suffered(since time.Duration, a, b *node, kinds ...faultKind) bool {
+	return slices.ContainsFunc(r.faults, func(f *fault) bool {
+		return f.felt >= since && f.between(a, b) && slices.Contains(kinds, f.kind)
+	})
+}
+
+func (r *run) injectFault() {
+	f := &fault{kind: pick(r, nodeFaults), a: pick(r, r.nodes), from: r.now}
+	if r.chance(3) {
+		f.kind, f.b = pick(r, pairFaults), pick(r, r.nodes)
+	}
+	h := f.a.host
+	p := pick(r, h.plugins)
+	if h.dead || h.closing || h.frozen {
+		return
+	}
+	lasts := r.upTo(pick(r, []time.Duration{stall / 4, 2 * stall}))
+	f.until = r.now + lasts
+	// A host takes up to 400 ms to hear of a death, and its peers a moment more.
+	f.felt = f.until + 700*ms
+	r.faults = append(r.faults, f)
+	r.logf("FAULT %s: %s %v (%s) for %s", f.kind, f.a, f.b, p, lasts)
+	over := func() {}
+
+	switch f.kind {
+	case pluginKilled:
+		f.until, f.felt = r.now, r.now+700*ms
+		p.end(true)
+	case cannotStart:
+		p.end(true)
+	case pluginFrozen:
+		p.frozen, over = true, p.thaw
+	case unkillable:
+		if p.ending {
+			return
+		}
+		p.immortal, f.felt = true, r.now+fenceTime+700*ms
+		p.end(false)
+	case hostFrozen:
+		h.frozen, over = true, h.thaw
+	case hostKilled:
+		h.die()
+		over = func() { r.boot(f.a) }
+	case hostClosed:
+		h.closing, f.felt = true, time.Hour
+		h.step(func(l *ledger.Ledger) {
+			l.Drain()
+			l.Shutdown()
+		})
+		r.restartOnceIdle(h, f)
+	case linksReset:
+		f.until, f.felt = r.now, r.now+200*ms
+		for _, l := range h.clients {
+			if l.consumer.node == f.b {
+				l.cut()
+			}
+		}
+	}
+	r.todo(f.until-r.now, over)
+	r.todo(min(f.felt, f.until+fenceTime)-r.now, func() {})
+}
+
+func (r *run) restartOnceIdle(h *host, f *fault) {
+	if h.ledger.Live() != (ledger.Live{}) {
+		r.todo(50*ms, func() { r.restartOnceIdle(h, f) })
+		return
+	}
+	h.die()
+	f.felt = r.now + 700*ms
+	r.todo(r.upTo(200*ms), func() { r.boot(h.node) })
+	r.todo(700*ms, func() {})
+}

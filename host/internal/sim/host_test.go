@@ -1,0 +1,130 @@
+package sim
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/ledger"
+)
+
+// A node is a place where one host after another runs.
+type node struct {
+	address      string
+	cache        *cache.Geometry
+	machine      int
+	host         *host
+	incarnations int
+}
+
+func (n *node) String() string { return n.address }
+
+// A host is one incarnation: the real ledger, the World that it acts on, and its engine's books.
+type host struct {
+	process
+	*run
+	node        *node
+	incarnation string
+	ledger      *ledger.Ledger
+	alarm       time.Duration
+	closing     bool
+
+	arena   []byte
+	plugins []*plugin // the newest of each transport
+	links   map[uint64]*link
+	clients []*link // a link's client id is its index
+
+	books
+}
+
+func (r *run) newNode(address string, spec cache.Spec) *node {
+	g, problems := cache.New(spec)
+	if problems != nil {
+		panic(problems)
+	}
+	n := &node{address: address, cache: g, machine: r.IntN(2)}
+	r.logf("%s: %+v", n, spec)
+	r.boot(n)
+	return n
+}
+
+func (r *run) boot(n *node) {
+	n.incarnations++
+	h := &host{
+		run: r, node: n, incarnation: fmt.Sprintf("%s.%d", n, n.incarnations),
+		arena: make([]byte, n.cache.Bytes()), links: map[uint64]*link{},
+		plugins: make([]*plugin, len(r.backends)),
+	}
+	h.books = newBooks(h)
+	cfg := ledger.Config{
+		Name: n.address, Incarnation: h.incarnation, Cache: n.cache,
+		Stall: stall, Lease: lease, Attempts: r.attempts, Checksum: r.checksum,
+	}
+	for _, b := range r.backends {
+		cfg.Transports = append(cfg.Transports, b.name)
+	}
+	h.ledger = ledger.New(cfg, h)
+	n.host = h
+	for transport := range r.backends {
+		h.launch(transport)
+	}
+}
+
+// step gives the ledger an input, and the engine the events that come of it.
+func (h *host) step(input func(*ledger.Ledger)) {
+	if h.dead {
+		return
+	}
+	if h.frozen {
+		h.take(func() { h.step(input) })
+		return
+	}
+	h.ledger.Advance(h.now)
+	h.takeEvents()
+	input(h.ledger)
+	h.takeEvents()
+	if at, ok := h.ledger.NextDeadline(); ok && (h.alarm == 0 || at < h.alarm) {
+		h.alarm = at
+		h.at(at, func() {
+			if h.alarm == at {
+				h.step(func(*ledger.Ledger) { h.alarm = 0 })
+			}
+		})
+	}
+}
+
+// die ends the host and its plugins, and breaks its links.
+func (h *host) die() {
+	h.dead = true
+	for _, p := range h.plugins {
+		p.dead = true
+	}
+	ids := make([]uint64, 0, len(h.links))
+	for id := range h.links {
+		ids = append(ids, id)
+	}
+	slices.Sort(ids)
+	for _, id := range ids {
+		h.links[id].cut()
+	}
+	for _, l := range h.clients {
+		l.cut()
+	}
+	h.writeOff()
+}
+
+func (h *host) Checksum(job uint64, t cache.Table, span cache.Span, heads cache.Heads) {
+	h.after(h.upTo(20*ms), func() {
+		crc, _ := h.node.cache.Checksum(context.Background(), h.arena, t, span, heads)
+		h.step(func(l *ledger.Ledger) { l.Summed(job, crc) })
+	})
+}
+
+func (*host) Ended(ledger.Event) {}
+func (h *host) Late()            { h.outcomes["late completion"]++ }
+
+func (h *host) FellBack(address, transport, why string) {
+	h.logf("%s falls back to %s for %s: %s", h.node, transport, address, why)
+}

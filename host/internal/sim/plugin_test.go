@@ -1,0 +1,270 @@
+package sim
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/internal/plan"
+	"github.com/kvhaul/kvhaul/internal/pluginpb"
+)
+
+// A backend is how one transport behaves.
+type backend struct {
+	name   string
+	local  bool // it reaches only the same machine
+	cancel cancelStyle
+	orphan orphanStyle
+}
+
+// What a read does when it is cancelled.
+type cancelStyle int
+
+const (
+	stops cancelStyle = iota
+	ignores
+	admits // it answers "not stopped", and goes on writing
+)
+
+// What a read does when the plugin at its source dies.
+type orphanStyle int
+
+const (
+	fails orphanStyle = iota
+	finishes
+	hangs
+)
+
+// A plugin is one process. It writes to its host's arena for as long as it is not dead.
+type plugin struct {
+	process
+	host      *host
+	transport int
+	epoch     uint64
+	ending    bool
+	immortal  bool // SIGKILL does nothing to it
+
+	conns   map[uint64]*plugin
+	reads   map[uint64]*read
+	moved   []uint64
+	in, out pipe
+}
+
+type read struct {
+	id, conn uint64
+	from     *plugin
+	rest     plan.Plan
+	slice    int
+	request  *request
+}
+
+type segment struct{ Src, Dst, Len int }
+
+func (p *plugin) String() string {
+	return fmt.Sprintf("%s/%s/%d", p.host.incarnation, p.host.backends[p.transport].name, p.epoch)
+}
+
+// launch is the supervisor's start.
+func (h *host) launch(transport int) {
+	h.step(func(l *ledger.Ledger) {
+		if h.active(cannotStart, h.node, nil) != nil {
+			l.PluginFailed(transport, "it is broken")
+			h.todo(100*ms, func() { h.launch(transport) })
+			if h.plugins[transport] == nil {
+				h.plugins[transport] = &plugin{process: process{dead: true}, host: h, ending: true}
+			}
+			return
+		}
+		p := &plugin{host: h, transport: transport, conns: map[uint64]*plugin{}, reads: map[uint64]*read{}}
+		h.plugins[transport] = p
+		h.listening = append(h.listening, p)
+		p.epoch = l.PluginUp(transport, ledger.PluginInfo{Address: []byte(strconv.Itoa(len(h.listening) - 1))})
+	})
+}
+
+// end is the supervisor's side of a death or a fence. A killed plugin can write for a while yet.
+func (p *plugin) end(crashed bool) {
+	h := p.host
+	if p.dead = p.dead || crashed && !p.immortal; p.ending {
+		return
+	}
+	p.ending = true
+	wait := h.upTo(pick(h.run, []time.Duration{20 * ms, 400 * ms}))
+	if p.immortal {
+		wait = fenceTime
+	}
+	h.todo(wait, func() {
+		p.dead = !p.immortal
+		h.logf("%s is down", p)
+		h.step(func(l *ledger.Ledger) {
+			l.PluginDown(p.transport, "died", p.immortal)
+			h.todo(30*ms, func() { h.launch(p.transport) })
+		})
+	})
+}
+
+func (h *host) Fence(transport int, f ledger.Fence) {
+	h.logf("%s is fenced: %+v", h.plugins[transport], f)
+	if f.Deliberate {
+		h.outcomes["deliberate fence"]++
+	}
+	h.plugins[transport].end(false)
+}
+
+func (h *host) Command(transport int, c *pluginpb.Command) {
+	p := h.plugins[transport]
+	var r *read
+	if m := c.GetRead(); m != nil {
+		r = h.newRead(m)
+	}
+	p.in.send(h.run, h.upTo(ms), func() { p.take(func() { p.handle(c, r) }) })
+}
+
+// newRead finds out which request a read is for, by where it first writes.
+func (h *host) newRead(m *pluginpb.Read) *read {
+	rest, err := plan.FromProto(m.Plan)
+	if err != nil {
+		h.violated("%s made a bad plan: %v", h.node, err)
+	}
+	r := &read{id: m.Id, conn: m.Conn, rest: rest, slice: max(rest.Bytes/(1+h.IntN(4))&^(vector-1), vector)}
+	if r.request = h.owners[rest.Runs[0].Dst/vector]; r.request == nil || r.request.ended {
+		h.violated("%s started a read into slots that no live pull has", h.node)
+	}
+	r.request.reads++
+	return r
+}
+
+func (p *plugin) handle(c *pluginpb.Command, r *read) {
+	h := p.host
+	if h.print != nil && c.GetPing() == nil {
+		h.logf("    plugin %s: %s", p, describe(c))
+	}
+	switch m := c.Kind.(type) {
+	case *pluginpb.Command_Ping:
+		p.report(&pluginpb.Report{Kind: &pluginpb.Report_Pong{Pong: &pluginpb.Pong{Seq: m.Ping.Seq, Moved: p.moved}}})
+		p.moved = nil
+	case *pluginpb.Command_Dial:
+		to, _ := strconv.Atoi(string(m.Dial.Address))
+		p.dial(m.Dial.Conn, h.listening[to])
+	case *pluginpb.Command_Hangup:
+		delete(p.conns, m.Hangup.Conn)
+	case *pluginpb.Command_Read:
+		if r.from = p.conns[r.conn]; r.from == nil {
+			h.violated("%s was told to read on a connection that is not open", p)
+		}
+		p.reads[r.id] = r
+		p.later(r)
+	case *pluginpb.Command_Cancel:
+		switch r := p.reads[m.Cancel.Id]; {
+		case r == nil:
+		case h.backends[p.transport].cancel == stops:
+			p.finish(r, &pluginpb.Error{Kind: pluginpb.Error_KIND_CANCELLED})
+		case h.backends[p.transport].cancel == admits:
+			p.reportDone(r, &pluginpb.Error{Kind: pluginpb.Error_KIND_CANCELLED, NotStopped: true})
+		}
+	}
+}
+
+func (p *plugin) dial(conn uint64, to *plugin) {
+	h := p.host
+	h.after(h.delay(h.node, to.host.node), func() {
+		p.take(func() {
+			answer := &pluginpb.Dialed{Conn: conn}
+			switch {
+			case h.backends[p.transport].local && h.node.machine != to.host.node.machine:
+				answer.Error = &pluginpb.Error{Kind: pluginpb.Error_KIND_UNREACHABLE, Message: "another machine"}
+			case to.dead:
+				answer.Error = &pluginpb.Error{Kind: pluginpb.Error_KIND_PEER_GONE, Message: "refused"}
+			case to.frozen:
+				h.after(100*ms, func() { p.dial(conn, to) })
+				return
+			default:
+				p.conns[conn] = to
+			}
+			p.report(&pluginpb.Report{Kind: &pluginpb.Report_Dialed{Dialed: answer}})
+		})
+	})
+}
+
+func (p *plugin) later(r *read) {
+	h := p.host
+	pace := 120 * ms
+	if h.calm {
+		pace = 2 * ms
+	}
+	h.after(h.upTo(pace)+h.delay(h.node, r.from.host.node), func() { p.take(func() { p.advance(r) }) })
+}
+
+// advance copies a read's next slice, if anything comes.
+func (p *plugin) advance(r *read) {
+	h, b := p.host, p.host.backends[p.transport]
+	source := r.from.host
+	switch {
+	case p.reads[r.id] == nil:
+		return
+	case r.from.dead && b.orphan == hangs, h.active(readsHang, h.node, source.node) != nil:
+		return
+	case r.from.dead && b.orphan == fails:
+		p.finish(r, &pluginpb.Error{Kind: pluginpb.Error_KIND_PEER_GONE, Message: "reset"})
+		return
+	case r.from.frozen && b.orphan != finishes:
+		p.later(r)
+		return
+	case h.active(readsFail, h.node, source.node) != nil:
+		r.request.sabotaged = true
+		if b.cancel == stops {
+			p.finish(r, &pluginpb.Error{Message: "it broke"})
+			return
+		}
+		p.reportDone(r, &pluginpb.Error{Message: "it broke", NotStopped: true})
+	}
+
+	var slice plan.Plan
+	slice, r.rest = r.rest.Cut(r.slice)
+	for s := range plan.Segments[segment](slice) {
+		h.checkWrite(r.request, s.Dst, s.Len)
+		copy(h.arena[s.Dst:s.Dst+s.Len], source.arena[s.Src:])
+		if h.checksum && !r.request.flipped && h.active(bitsFlip, h.node, source.node) != nil {
+			h.arena[s.Dst] ^= 1
+			r.request.flipped = true
+		}
+	}
+	if !slices.Contains(p.moved, r.conn) {
+		p.moved = append(p.moved, r.conn)
+	}
+	if r.rest.Bytes == 0 {
+		p.finish(r, nil)
+	} else {
+		p.later(r)
+	}
+}
+
+func (p *plugin) finish(r *read, err *pluginpb.Error) {
+	delete(p.reads, r.id)
+	p.reportDone(r, err)
+}
+
+func (p *plugin) reportDone(r *read, err *pluginpb.Error) {
+	p.report(&pluginpb.Report{Kind: &pluginpb.Report_Done{Done: &pluginpb.Done{Id: r.id, Error: err}}})
+}
+
+// report may deliver after the plugin's end, and may answer twice.
+func (p *plugin) report(m *pluginpb.Report) {
+	h := p.host
+	deliver := func() {
+		if h.print != nil && m.GetPong() == nil {
+			h.logf("    plugin %s says %s", p, describe(m))
+		}
+		h.step(func(l *ledger.Ledger) { l.PluginReport(p.transport, p.epoch, m) })
+	}
+	p.out.send(h.run, h.upTo(ms), deliver)
+	if h.repeats && m.GetPong() == nil && h.chance(10) {
+		h.at(p.out.last+h.upTo(time.Second), deliver)
+	}
+}
+
+// describe prints a message the same way every time, which protobuf avoids on purpose.
+func describe(m any) string { return strings.Join(strings.Fields(fmt.Sprint(m)), " ") }

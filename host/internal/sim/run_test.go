@@ -1,0 +1,219 @@
+package sim
+
+import (
+	"container/heap"
+	"fmt"
+	"math/rand/v2"
+	"runtime/debug"
+	"slices"
+	"time"
+
+	"github.com/kvhaul/kvhaul/host/internal/cache"
+)
+
+const (
+	ms = time.Millisecond
+
+	stall       = 2 * time.Second
+	lease       = 2 * time.Second
+	longTimeout = 25 * time.Second // enough for a bystander to outlast several fences
+	fenceTime   = 5 * time.Second
+	loadTime    = 1200 * ms // requests and faults begin within this
+)
+
+// A run is one seed's world.
+type run struct {
+	*rand.Rand
+	now      time.Duration
+	agenda   agenda
+	steps    int
+	print    func(string)
+	outcomes map[string]int
+
+	engines   [][]*node // by rank
+	nodes     []*node
+	backends  []backend
+	listening []*plugin // a plugin's address is its index
+	attempts  int
+	checksum  bool
+
+	repeats, reorders bool // the network's habits
+	faults            []*fault
+	transfers         int
+	unfinished        int // requests without an event, and things still to be done
+	calm              bool
+}
+
+// A violation is a broken promise.
+type violation string
+
+func (r *run) violated(format string, args ...any) {
+	panic(violation(fmt.Sprintf("at %s: ", r.now) + fmt.Sprintf(format, args...)))
+}
+
+func simulate(seed uint64, print func(string)) (outcomes map[string]int, err error) {
+	r := &run{Rand: rand.New(rand.NewPCG(seed, 0)), print: print, outcomes: map[string]int{}}
+	defer func() {
+		switch p := recover().(type) {
+		case nil:
+		case violation:
+			err = fmt.Errorf("%s", p)
+		default:
+			err = fmt.Errorf("at %s a host panicked: %v\n%s", r.now, p, debug.Stack())
+		}
+	}()
+
+	r.build()
+	for range 4 + r.IntN(8) {
+		r.todo(r.upTo(loadTime), func() { r.transfer(pick(r, r.engines), pick(r, r.engines)) })
+	}
+	for range r.IntN(4) {
+		r.todo(r.upTo(loadTime), r.injectFault)
+	}
+	r.settle()
+
+	r.logf("the faults are over")
+	r.calm = true
+	for _, from := range r.engines {
+		for _, to := range r.engines {
+			r.transfer(from, to)
+			r.settle()
+		}
+	}
+
+	// Ended leases are swept in batches, and an early abandon waits for the stall time.
+	r.todo(max(lease+lease/4, stall)+100*ms, func() {})
+	r.settle()
+	for _, n := range r.nodes {
+		if kept := n.host.ledger.Remembered(); kept != n.host.quarantined {
+			r.violated("%s still keeps %d things, and has %d blocks that were never fenced", n, kept, n.host.quarantined)
+		}
+	}
+	return r.outcomes, nil
+}
+
+// build makes two or three engines of one model, each sharded and laid out in its own way.
+func (r *run) build() {
+	model := cache.Spec{Model: "m", DType: "float32", HeadSize: 1, Layers: 1 + r.IntN(2), KVHeads: pick(r, []int{1, 2, 6})}
+	model.MLA = model.KVHeads == 1 && r.chance(2)
+	sizes := map[int][]int{1: {1, 1, 2, 3}, 2: {1, 1, 2, 4}, 6: {1, 1, 2, 3}}[model.KVHeads]
+	r.attempts, r.checksum = pick(r, []int{1, 1, 2}), r.chance(3)
+	r.repeats, r.reorders = r.chance(2), r.chance(2)
+	for i := range 1 + r.IntN(2) {
+		r.backends = append(r.backends, backend{
+			name: string(rune('a' + i)), cancel: cancelStyle(r.IntN(3)), orphan: orphanStyle(r.IntN(3)),
+		})
+	}
+	r.backends[0].local = len(r.backends) == 2 && r.chance(2)
+
+	for e := range pick(r, []int{2, 2, 3}) {
+		spec := model
+		spec.TPSize, spec.BlockSize, spec.Order = pick(r, sizes), 1+r.IntN(4), slices.Clone(cache.Axes)
+		spec.Blocks = 8 + 40/spec.BlockSize
+		r.Shuffle(len(spec.Order), func(i, j int) { spec.Order[i], spec.Order[j] = spec.Order[j], spec.Order[i] })
+		var ranks []*node
+		for spec.TPRank = 0; spec.TPRank < spec.TPSize; spec.TPRank++ {
+			ranks = append(ranks, r.newNode(fmt.Sprintf("e%dr%d", e, spec.TPRank), spec))
+		}
+		r.engines, r.nodes = append(r.engines, ranks), append(r.nodes, ranks...)
+	}
+	r.logf("%+v, attempts %d, checksum %t, repeats %t, reorders %t", r.backends, r.attempts, r.checksum, r.repeats, r.reorders)
+}
+
+// settle runs until every request has ended and every fault is over.
+func (r *run) settle() {
+	for r.unfinished > 0 {
+		if r.steps++; r.steps > 500_000 {
+			r.violated("the run does not come to an end")
+		}
+		next := r.agenda[0]
+		last := len(r.agenda) - 1
+		r.agenda[0], r.agenda = r.agenda[last], r.agenda[:last]
+		if last > 0 {
+			heap.Fix(&r.agenda, 0)
+		}
+		r.now = next.at
+		next.do()
+	}
+}
+
+// at schedules do, after all that is already due at that time.
+func (r *run) at(when time.Duration, do func()) {
+	r.steps++
+	r.agenda = append(r.agenda, item{max(when, r.now), r.steps, do})
+	heap.Fix(&r.agenda, len(r.agenda)-1)
+}
+
+func (r *run) after(d time.Duration, do func()) { r.at(r.now+d, do) }
+
+// todo is after for something that the run must not end without.
+func (r *run) todo(d time.Duration, do func()) {
+	r.unfinished++
+	r.after(d, func() {
+		r.unfinished--
+		do()
+	})
+}
+
+func (r *run) upTo(d time.Duration) time.Duration { return time.Duration(r.Int64N(int64(d))) }
+
+// chance is true one time in n.
+func (r *run) chance(n int) bool { return r.IntN(n) == 0 }
+
+func pick[T any](r *run, from []T) T { return from[r.IntN(len(from))] }
+
+func (r *run) logf(format string, args ...any) {
+	if r.print != nil {
+		r.print(fmt.Sprintf("%12s  ", r.now.Round(time.Microsecond)) + fmt.Sprintf(format, args...))
+	}
+}
+
+type item struct {
+	at    time.Duration
+	order int
+	do    func()
+}
+
+// An agenda is a heap that is only ever mended with heap.Fix, which spares boxing its items.
+type agenda []item
+
+func (a agenda) Len() int      { return len(a) }
+func (a agenda) Swap(i, j int) { a[i], a[j] = a[j], a[i] }
+func (agenda) Push(any)        { panic("unused") }
+func (agenda) Pop() any        { panic("unused") }
+
+func (a agenda) Less(i, j int) bool {
+	return a[i].at < a[j].at || a[i].at == a[j].at && a[i].order < a[j].order
+}
+
+// A process takes its inputs in order, keeps them while it is frozen and drops them once dead.
+type process struct {
+	dead, frozen bool
+	backlog      []func()
+}
+
+func (p *process) take(input func()) {
+	switch {
+	case p.dead:
+	case p.frozen:
+		p.backlog = append(p.backlog, input)
+	default:
+		input()
+	}
+}
+
+func (p *process) thaw() {
+	backlog := p.backlog
+	p.frozen, p.backlog = false, nil
+	for _, input := range backlog {
+		p.take(input)
+	}
+}
+
+// A pipe delays what passes through it, and keeps it in order.
+type pipe struct{ last time.Duration }
+
+func (p *pipe) send(r *run, delay time.Duration, deliver func()) {
+	p.last = max(p.last, r.now+delay)
+	r.at(p.last, deliver)
+}

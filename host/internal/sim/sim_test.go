@@ -1,0 +1,78 @@
+package sim
+
+import (
+	"flag"
+	"fmt"
+	"maps"
+	"runtime"
+	"runtime/debug"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/host/internal/ledger"
+)
+
+var (
+	seeds     = flag.Uint64("seeds", 2000, "how many seeds to run")
+	firstSeed = flag.Uint64("first-seed", 1, "the first of them")
+	oneSeed   = flag.Uint64("seed", 0, "run only this seed, and print its transcript")
+)
+
+func TestSimulation(t *testing.T) {
+	if *oneSeed != 0 {
+		_, err := simulate(*oneSeed, func(line string) { fmt.Println(line) })
+		require.NoError(t, err)
+		return
+	}
+	defer debug.SetGCPercent(debug.SetGCPercent(1000)) // a run's heap is tiny and short-lived
+
+	var next atomic.Uint64
+	var mu sync.Mutex
+	var workers sync.WaitGroup
+	outcomes := map[string]int{}
+	for range runtime.GOMAXPROCS(0) {
+		workers.Go(func() {
+			for n := next.Add(1) - 1; n < *seeds && !t.Failed(); n = next.Add(1) - 1 {
+				seed := *firstSeed + n
+				seen, err := simulate(seed, nil)
+				if err != nil {
+					t.Errorf("seed %d: %v\nreplay: go test ./host/internal/sim -run TestSimulation -seed %d -v", seed, err, seed)
+				}
+				mu.Lock()
+				for outcome, count := range seen {
+					outcomes[outcome] += count
+				}
+				mu.Unlock()
+			}
+		})
+	}
+	workers.Wait()
+	t.Logf("%d seeds: %v", *seeds, outcomes)
+
+	// A simulation that never gets into trouble proves nothing.
+	if *seeds >= 2000 && !t.Failed() {
+		for _, outcome := range []string{
+			"ok", ledger.Cancelled, ledger.Shutdown, ledger.Timeout, ledger.Stalled, ledger.PluginCrashed,
+			ledger.PeerLost, ledger.Incompatible, ledger.NoTransport, ledger.LeaseExpired, ledger.Abandoned,
+			ledger.Corrupt, ledger.TransportError, ledger.Unfenced, "deliberate fence", "ok after a rerun", "late completion",
+		} {
+			assert.Positive(t, outcomes[outcome], "no seed led to %q", outcome)
+		}
+	}
+}
+
+func TestASeedAlwaysGivesTheSameRun(t *testing.T) {
+	for seed := uint64(1); seed <= 40; seed++ {
+		var first, second strings.Builder
+		a, _ := simulate(seed, func(line string) { first.WriteString(line + "\n") })
+		b, _ := simulate(seed, func(line string) { second.WriteString(line + "\n") })
+		require.NotEmpty(t, first.String())
+		require.Equal(t, first.String(), second.String(), "seed %d", seed)
+		require.True(t, maps.Equal(a, b))
+	}
+}
