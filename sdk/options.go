@@ -39,6 +39,11 @@ func (o *Options) Decode(into any) error {
 				return fmt.Errorf("Options.Decode cannot set the unexported field %s", field.Name)
 			}
 			fields[name] = value.Addr().Interface()
+			// The plugin's author should hear of this, and not the first operator to use the option.
+			if _, supported := parseOption(reflect.New(field.Type).Interface(), ""); !supported {
+				return fmt.Errorf("Options.Decode cannot set the field %s of type %s: "+
+					"use string, bool, int, time.Duration, []string or map[string]string", field.Name, field.Type)
+			}
 		}
 	}
 	if o == nil {
@@ -54,7 +59,7 @@ func (o *Options) Decode(into any) error {
 	for _, name := range slices.Sorted(maps.Keys(o.values)) {
 		if field, ok := fields[name]; !ok {
 			problems = append(problems, fmt.Sprintf("unknown option %q (%s)", name, known))
-		} else if want := parseOption(field, o.values[name]); want != "" {
+		} else if want, _ := parseOption(field, o.values[name]); want != "" {
 			problems = append(problems, fmt.Sprintf("option %s is %q, and must be %s", name, o.values[name], want))
 		}
 	}
@@ -65,7 +70,7 @@ func (o *Options) Decode(into any) error {
 }
 
 // parseOption sets *field from text, or returns what text should have been.
-func parseOption(field any, text string) (want string) {
+func parseOption(field any, text string) (want string, supported bool) {
 	var err error
 	switch f := field.(type) {
 	case *string:
@@ -88,12 +93,13 @@ func parseOption(field any, text string) (want string) {
 		*f, err = time.ParseDuration(text)
 	case *map[string]string:
 		want = `a map, such as {"key": "value"}`
+		*f = nil // or the default would be added to
 		err = json.Unmarshal([]byte(text), f)
 	default:
-		return fmt.Sprintf("decoded into a supported type, not %T", field)
+		return "", false
 	}
 	if err == nil {
-		return ""
+		return "", true
 	}
-	return want
+	return want, true
 }
