@@ -4,11 +4,14 @@
 package gate
 
 import (
+	"context"
 	"crypto/hmac"
 	"crypto/rand"
 	"crypto/sha256"
 	"errors"
+	"fmt"
 	"io"
+	"net"
 	"slices"
 )
 
@@ -73,4 +76,22 @@ func (k Key) Answer(conn io.ReadWriter) error {
 		return ErrWrongKey
 	}
 	return nil
+}
+
+// Dial connects to a [Server] and goes through the proof. It gives up when ctx ends, also if the
+// other end accepts and then says nothing. Afterwards ctx has no hold on the connection.
+func (k Key) Dial(ctx context.Context, network, address string) (net.Conn, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	undisturbed := context.AfterFunc(ctx, func() { conn.Close() })
+	if err = k.Answer(conn); !undisturbed() {
+		err = ctx.Err()
+	}
+	if err != nil {
+		conn.Close()
+		return nil, fmt.Errorf("proving the key to %s: %w", address, err)
+	}
+	return conn, nil
 }
