@@ -18,6 +18,8 @@ var processChecks = []Check{
 		Rule: "With a connection open and nothing to read, a plugin uses less than a tenth of a core."},
 	{Name: "exit-on-close", run: checkExitOnClose,
 		Rule: "A plugin exits with status 0 when its host ends the session, also while peers are connected."},
+	{Name: "exit-with-host", run: checkExitWithHost,
+		Rule: "A plugin exits when its standard input ends, which means that its host has died."},
 	{Name: "no-child", run: checkNoChild,
 		Rule: "A plugin starts no other process."},
 	{Name: "no-file", run: checkNoFile,
@@ -112,6 +114,11 @@ func checkExitOnClose(r *rig) {
 			r.failf("%s did not close cleanly: %s", n, cause)
 		}
 	}
+}
+
+func checkExitWithHost(r *rig) {
+	n := r.entangled()[0]
+	n.exitsAfter(n.plugin.CutLifeline, "its standard input ended")
 }
 
 func (n *node) exitsAfter(act func(), event string) {

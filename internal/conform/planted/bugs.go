@@ -1,0 +1,348 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/kvhaul/kvhaul/sdk"
+)
+
+// bugs each break one rule.
+var bugs = map[string]func(*transport){
+	"clears-memory": func(t *transport) { clear(t.memory[:4096]) },
+	"ignores-options": func(t *transport) {
+		_ = t.env.Options.Decode(&struct{}{})
+	},
+
+	// Wrong bytes.
+	"copies-nothing": func(t *transport) {
+		t.read = func(*conn, context.Context, sdk.Plan) error { return nil }
+	},
+	"drops-odd-tails": rewrites(func(s *sdk.Segment) {
+		if s.Len > 1<<20 {
+			s.Len &^= 1
+		}
+	}),
+	"27-bit-offsets":    rewrites(func(s *sdk.Segment) { s.Src &= 1<<27 - 1 }),
+	"32-bit-offsets":    rewrites(func(s *sdk.Segment) { s.Dst = int(uint32(s.Dst)) }),
+	"aligns-the-source": rewrites(func(s *sdk.Segment) { s.Src &^= 7 }),
+	"registers-whole-pages": func(t *transport) {
+		t.memory = slices.Clip(t.memory[:len(t.memory)&^4095])
+	},
+	"one-batch-only": func(t *transport) {
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			all := slices.Collect(p.Segments())
+			return c.stream(ctx, sdk.NewPlan(all[:min(len(all), 1024)]...))
+		}
+	},
+	"merges-on-one-side": func(t *transport) {
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			var merged []sdk.Segment
+			for s := range p.Segments() {
+				if n := len(merged) - 1; n >= 0 && merged[n].Src+merged[n].Len == s.Src {
+					merged[n].Len += s.Len
+				} else {
+					merged = append(merged, s)
+				}
+			}
+			return c.stream(ctx, sdk.NewPlan(merged...))
+		}
+	},
+	"appends-a-nul": func(t *transport) {
+		receive := t.receive
+		t.receive = func(r io.Reader, s sdk.Segment) error {
+			t.memory[s.Dst+s.Len] = 0
+			return receive(r, s)
+		}
+	},
+	"scrambles-in-place": func(t *transport) {
+		send := t.send
+		t.send = func(w io.Writer, s sdk.Segment) {
+			send(w, s)
+			t.memory[s.Src]++
+		}
+	},
+	"serves-a-snapshot": func(t *transport) {
+		snapshot := bytes.Clone(t.memory)
+		t.send = func(w io.Writer, s sdk.Segment) { _, _ = w.Write(snapshot[s.Src:][:s.Len]) }
+	},
+
+	// Sharing.
+	"small-request-table": func(t *transport) {
+		reads := 0
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			if reads++; reads > 128 {
+				return errors.New("the request table is full")
+			}
+			return c.stream(ctx, p)
+		}
+	},
+	"remembers-one-peer": func(t *transport) {
+		var first []byte
+		var once sync.Once
+		t.dial = func(ctx context.Context, peer []byte) (*conn, error) {
+			once.Do(func() { first = peer })
+			return t.connect(ctx, first)
+		}
+	},
+	"serves-or-reads": func(t *transport) {
+		serve, serving := t.serve, make(chan struct{})
+		started := sync.OnceFunc(func() { close(serving) })
+		t.serve = func(socket net.Conn) {
+			started()
+			serve(socket)
+		}
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			select {
+			case <-serving:
+				return errors.New("the endpoint is busy serving")
+			default:
+				return c.stream(ctx, p)
+			}
+		}
+	},
+	"one-lock-for-all-peers": func(t *transport) {
+		var mu sync.Mutex
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			mu.Lock()
+			defer mu.Unlock()
+			return c.stream(ctx, p)
+		}
+	},
+	"serves-one-reader": func(t *transport) {
+		var mu sync.Mutex
+		serve := t.serve
+		t.serve = func(socket net.Conn) {
+			mu.Lock()
+			defer mu.Unlock()
+			serve(socket)
+		}
+	},
+	"close-closes-all": func(t *transport) {
+		var closed sync.Map
+		t.hangUp = func(c *conn) { closed.Store(c.peer, true) }
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			if _, ok := closed.Load(c.peer); ok {
+				return errors.New("the peer's endpoint is closed")
+			}
+			return c.stream(ctx, p)
+		}
+	},
+
+	// Writes that go on.
+	"resends-small-reads": func(t *transport) {
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			err := c.stream(ctx, p)
+			if first := t.firstByte(p); p.Bytes() < 64<<10 {
+				go repeat(first, *first)
+			}
+			return err
+		}
+	},
+	"writes-after-an-error": func(t *transport) {
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			err := c.stream(ctx, p)
+			if err != nil {
+				go repeat(t.firstByte(p), 0)
+			}
+			return err
+		}
+	},
+	"abandons-on-cancel": abandons(nil),
+	"helper-writes": func(t *transport) {
+		startHelper(t.env.Regions[0].File)
+	},
+	"keeps-a-cancelled-socket": func(t *transport) {
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			check(c.socket.SetReadDeadline(time.Time{}))
+			interrupted := make(chan struct{})
+			undisturbed := context.AfterFunc(ctx, func() {
+				check(c.socket.SetReadDeadline(time.Now()))
+				close(interrupted)
+			})
+			err := c.exchange(p)
+			if !undisturbed() {
+				<-interrupted
+			}
+			return err
+		}
+	},
+
+	// Peers that go away.
+	"ok-when-the-peer-dies": func(t *transport) {
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			_ = c.stream(ctx, p)
+			return ctx.Err()
+		}
+	},
+	"dies-with-its-source": func(t *transport) {
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error { check(c.stream(ctx, p)); return nil }
+	},
+	"dies-with-its-reader": func(t *transport) {
+		t.serve = func(socket net.Conn) {
+			_ = t.answer(socket)
+			panic("remote disconnect")
+		}
+	},
+
+	// Addresses.
+	"dial-ignores-its-context": func(t *transport) {
+		t.dial = func(_ context.Context, peer []byte) (*conn, error) { return t.connect(context.Background(), peer) }
+	},
+	"trusts-addresses": func(t *transport) {
+		t.dial = func(ctx context.Context, peer []byte) (*conn, error) {
+			check(json.Unmarshal(peer, new(address)))
+			return t.connect(ctx, peer)
+		}
+	},
+	"looks-peers-up-by-name": func(t *transport) {
+		name := filepath.Join(os.TempDir(), "latest")
+		check(os.WriteFile(name, t.Address(), 0o600))
+		t.dial = func(ctx context.Context, _ []byte) (*conn, error) { return t.connect(ctx, must(os.ReadFile(name))) }
+	},
+
+	// What a process holds.
+	"leaks-descriptors": leaks(func(*transport) any { return must(os.Open(os.DevNull)) }),
+	"leaks-memory":      leaks(func(*transport) any { return bytes.Repeat([]byte{1}, 2<<20) }),
+	"leaks-mappings": leaks(func(t *transport) any {
+		data, _, err := sdk.MapPeer(t.env.Regions[0].File)
+		return must(data, err)
+	}),
+	"leaks-threads": leaks(func(*transport) any {
+		go func() {
+			runtime.LockOSThread()
+			select {}
+		}()
+		return nil
+	}),
+	"spins": func(*transport) {
+		go func() {
+			for time.Now().Unix() > 0 {
+			}
+		}()
+	},
+	"close-hangs": func(t *transport) { t.close = func() error { select {} } },
+	"close-fails": func(t *transport) { t.close = func() error { return errors.New("the device is busy") } },
+	"starts-a-daemon": func(*transport) {
+		// The shell leaves at once, so the daemon is neither our child nor in our group.
+		shell := exec.Command("/bin/sh", "-c", "sleep 300 &")
+		shell.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+		check(shell.Run())
+	},
+	"leaves-a-file": func(*transport) { check(must(os.CreateTemp("", "lock")).Close()) },
+	"leaves-a-socket": func(t *transport) {
+		l := must(net.Listen("unix", filepath.Join(os.Getenv("PLANTED_DIR"), fmt.Sprint(os.Getpid(), ".sock"))))
+		t.close = l.Close
+	},
+}
+
+// quirks are odd, but within the rules.
+var quirks = map[string]func(*transport){
+	"sound":       func(*transport) {},
+	"not-stopped": abandons(sdk.ErrNotStopped),
+	"waits-for-the-fence": func(t *transport) {
+		t.read = func(c *conn, _ context.Context, p sdk.Plan) error { return c.stream(context.Background(), p) }
+	},
+	"dials-lazily": func(t *transport) {
+		t.dial = func(_ context.Context, peer []byte) (*conn, error) {
+			c := &conn{transport: t}
+			_ = json.Unmarshal(peer, &c.peer) // the first read fails then
+			return c, nil
+		}
+	},
+	"pins-1-gib-at-most": func(t *transport) {
+		if len(t.memory) > 1<<30 {
+			panic("cannot register so much memory")
+		}
+		check(syscall.Fallocate(int(t.env.Regions[0].File.Fd()), 0, 0, int64(len(t.memory))))
+	},
+}
+
+func rewrites(change func(*sdk.Segment)) func(*transport) {
+	return func(t *transport) {
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			all := slices.Collect(p.Segments())
+			for i := range all {
+				change(&all[i])
+			}
+			return c.stream(ctx, sdk.NewPlan(all...))
+		}
+	}
+}
+
+func (t *transport) firstByte(p sdk.Plan) *byte {
+	return &t.memory[slices.Collect(p.Segments())[0].Dst]
+}
+
+// repeat writes a byte again and again, so that it is seen however late the suite looks.
+func repeat(at *byte, value byte) {
+	for range time.Tick(5 * time.Millisecond) {
+		*at = value
+	}
+}
+
+// abandons leaves a cancelled read running, and adds admission to its error.
+func abandons(admission error) func(*transport) {
+	return func(t *transport) {
+		t.hangUp = func(*conn) {}
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			if err := c.redial(ctx); err != nil {
+				return err
+			}
+			own, done := *c, make(chan error, 1)
+			go func() { done <- own.exchange(p) }()
+			select {
+			case err := <-done:
+				return err
+			case <-ctx.Done():
+				c.socket = nil
+				return errors.Join(ctx.Err(), admission)
+			}
+		}
+	}
+}
+
+// leaks keeps something for each connection that has been closed.
+func leaks(take func(*transport) any) func(*transport) {
+	return func(t *transport) {
+		var kept sync.Map
+		t.hangUp = func(c *conn) {
+			c.drop()
+			kept.Store(c, take(t))
+		}
+	}
+}
+
+// startHelper starts a process that the fence does not reach, and that can write the arena.
+func startHelper(arena *os.File) {
+	cmd := exec.Command(os.Args[0])
+	cmd.Env, cmd.ExtraFiles = append(os.Environ(), "PLANTED=helper"), []*os.File{arena}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	must(cmd.StdinPipe()) // it ends when we do
+	ready := must(cmd.StdoutPipe())
+	check(cmd.Start())
+	must(ready.Read(make([]byte, 1)))
+	go func() { check(cmd.Wait()) }()
+}
+
+// helper finishes its plugin's work after that has died.
+func helper() {
+	time.AfterFunc(5*time.Minute, func() { os.Exit(1) })
+	memory := must(syscall.Mmap(3, 0, 4096, syscall.PROT_WRITE, syscall.MAP_SHARED))
+	fmt.Println()
+	must(io.Copy(io.Discard, os.Stdin))
+	repeat(&memory[0], 0)
+}

@@ -1,0 +1,151 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+
+	"github.com/kvhaul/kvhaul/sdk"
+	"github.com/kvhaul/kvhaul/sdk/gate"
+)
+
+// A transport streams plans over a socket. Its steps are fields, for a bug to wrap or replace.
+type transport struct {
+	env    sdk.Env
+	memory []byte
+	self   address
+	server *gate.Server
+
+	serve func(net.Conn)
+	send  func(io.Writer, sdk.Segment)
+	close func() error
+
+	dial    func(context.Context, []byte) (*conn, error)
+	read    func(*conn, context.Context, sdk.Plan) error
+	receive func(io.Reader, sdk.Segment) error
+	hangUp  func(*conn)
+}
+
+type address struct {
+	HostPort string
+	Key      gate.Key
+}
+
+func open(env sdk.Env, plant func(*transport)) (*transport, error) {
+	l, err := net.Listen("tcp", net.JoinHostPort(env.BindHost, "0"))
+	if err != nil {
+		return nil, err
+	}
+	t := &transport{env: env, memory: env.Regions[0].Data, self: address{l.Addr().String(), gate.NewKey()}}
+	t.serve = func(socket net.Conn) { _ = t.answer(socket) } // a reader may go away as it likes
+	t.send = func(w io.Writer, s sdk.Segment) { _, _ = w.Write(t.memory[s.Src:][:s.Len]) }
+	t.close = func() error { return t.server.Close() }
+	t.dial, t.read, t.hangUp = t.connect, (*conn).stream, (*conn).drop
+	t.receive = func(r io.Reader, s sdk.Segment) error {
+		_, err := io.ReadFull(r, t.memory[s.Dst:][:s.Len])
+		return err
+	}
+	plant(t)
+	t.server = gate.Serve(l, t.self.Key, t.serve)
+	return t, nil
+}
+
+func (t *transport) Address() []byte    { return must(json.Marshal(t.self)) }
+func (t *transport) Limits() sdk.Limits { return sdk.Limits{Parallel: 1} }
+func (t *transport) Close() error       { return t.close() }
+
+func (t *transport) Dial(ctx context.Context, address []byte) (sdk.Conn, error) {
+	return t.dial(ctx, address)
+}
+
+// answer serves a reader, and returns nil if that one leaves between two requests.
+func (t *transport) answer(socket net.Conn) error {
+	for out := bufio.NewWriter(socket); ; {
+		var size uint32
+		if err := binary.Read(socket, binary.BigEndian, &size); errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		request := make([]byte, size)
+		if _, err := io.ReadFull(socket, request); err != nil {
+			return err
+		}
+		for s := range must(sdk.DecodePlan(request, t.env.Regions)).Segments() {
+			t.send(out, s)
+		}
+		if err := out.Flush(); err != nil {
+			return err
+		}
+	}
+}
+
+type conn struct {
+	*transport
+	peer   address
+	socket net.Conn
+}
+
+func (t *transport) connect(ctx context.Context, peer []byte) (*conn, error) {
+	c := &conn{transport: t}
+	if err := json.Unmarshal(peer, &c.peer); err != nil {
+		return nil, err
+	}
+	return c, c.redial(ctx)
+}
+
+func (c *conn) Read(ctx context.Context, p sdk.Plan) error { return c.read(c, ctx, p) }
+
+func (c *conn) Close() error {
+	c.hangUp(c)
+	return nil
+}
+
+func (c *conn) redial(ctx context.Context) (err error) {
+	if c.socket == nil {
+		c.socket, err = c.peer.Key.Dial(ctx, "tcp", c.peer.HostPort)
+	}
+	return err
+}
+
+func (c *conn) drop() {
+	if c.socket != nil {
+		c.socket.Close()
+		c.socket = nil
+	}
+}
+
+func (c *conn) stream(ctx context.Context, p sdk.Plan) error {
+	if err := c.redial(ctx); err != nil {
+		return errors.Join(sdk.ErrPeerGone, err)
+	}
+	socket := c.socket
+	undisturbed := context.AfterFunc(ctx, func() { socket.Close() })
+	err := c.exchange(p)
+	if undisturbed() && err == nil {
+		return nil
+	}
+	c.drop()
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	return errors.Join(sdk.ErrPeerGone, err)
+}
+
+func (c *conn) exchange(p sdk.Plan) error {
+	request := must(p.MarshalBinary())
+	if _, err := c.socket.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(request))), request...)); err != nil {
+		return err
+	}
+	in := bufio.NewReader(c.socket)
+	for s := range p.Segments() {
+		if err := c.receive(in, s); err != nil {
+			return err
+		}
+	}
+	return nil
+}
