@@ -56,11 +56,10 @@ func Run(ctx context.Context, transport string, o Options) (result Result, err e
 	defer c.listening.Wait()
 	defer func() { err = firstOf(err, ours.close()) }()
 
-	var echo string
-	if err := c.producer.call(ctx, "Open", HalfConfig{transport, s.producer, o.Peers, o.Checksum}, &echo); err != nil {
+	if err := c.producer.call(ctx, "Open", HalfConfig{transport, s.producer, o.Peers, o.Checksum}, &c.yardsticks); err != nil {
 		return result, err
 	}
-	return c.measure(ctx, echo)
+	return c.measure(ctx)
 }
 
 // firstOf keeps the cause of a failure clear of what went wrong in tidying up after it.
@@ -82,7 +81,7 @@ type tally struct {
 	restarted, warm, emptyCalls []time.Duration
 }
 
-func (c *consumer) measure(ctx context.Context, echo string) (Result, error) {
+func (c *consumer) measure(ctx context.Context) (Result, error) {
 	t := &tally{requests: make([]time.Duration, len(c.Requests)), limits: map[string][]sample{}}
 	err := c.runRounds(ctx, t)
 	if err == nil {
@@ -91,7 +90,7 @@ func (c *consumer) measure(ctx context.Context, echo string) (Result, error) {
 	if err == nil {
 		bounded, cancel := context.WithTimeout(ctx, patience)
 		defer cancel()
-		t.emptyCalls, err = limit.EmptyCalls(bounded, echo, emptyCalls)
+		t.emptyCalls, err = limit.EmptyCalls(bounded, c.yardsticks.EmptyCalls, emptyCalls)
 	}
 	if errors.As(err, new(*pattern.Mismatch)) {
 		return Result{Transport: c.transport}, fmt.Errorf("a pull ended ok with the wrong bytes: %w", err)
@@ -156,7 +155,7 @@ func (c *consumer) result(t *tally) Result {
 		Transport: c.transport, Detail: c.engine.ranks[0].plugin().Detail,
 		HugePages: !slices.ContainsFunc(c.engine.ranks, func(k rank) bool { return !k.Status().HugePages }),
 		Requests:  len(c.Requests), Bytes: sum.bytes, Seconds: sum.took.Seconds(), GBps: medianRate(t.rounds),
-		LimitPiece: c.pieceBytes, RoundTrip: percentile(t.emptyCalls, 50),
+		Limits: map[string]float64{}, LimitPiece: c.pieceBytes, RoundTrip: percentile(t.emptyCalls, 50),
 		P50: percentile(t.requests, 50), P99: percentile(t.requests, 99),
 		SmallPulls: len(t.small), SmallP50: percentile(t.small, 50), SmallP99: percentile(t.small, 99),
 		RestartP50: percentile(t.restarted, 50), WarmP50: percentile(t.warm, 50),
@@ -164,8 +163,8 @@ func (c *consumer) result(t *tally) Result {
 		Verified: true,
 	}
 	for way, samples := range t.limits {
-		if rate := medianRate(samples); rate > r.LimitGBps {
-			r.Limit, r.LimitGBps = way, rate
+		if r.Limits[way] = medianRate(samples); r.Limits[way] > r.LimitGBps {
+			r.Limit, r.LimitGBps = way, r.Limits[way]
 		}
 	}
 	return r

@@ -20,9 +20,10 @@ const smallPullGap = time.Millisecond
 // A consumer is the half that pulls, times and verifies.
 type consumer struct {
 	*setup
-	transport string
-	producer  *link
-	engine    *engine
+	transport  string
+	producer   *link
+	yardsticks Yardsticks
+	engine     *engine
 
 	waiting   sync.Map // a request's id to the channel that takes its endings
 	listening sync.WaitGroup

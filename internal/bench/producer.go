@@ -56,8 +56,14 @@ func (c hangUpConn) Read(b []byte) (int, error) {
 	return n, err
 }
 
-// Open starts the hosts, and returns the address that answers empty gRPC calls.
-func (p *producer) Open(c HalfConfig, emptyCalls *string) error {
+// Yardsticks are what a producer has for measuring limits.
+type Yardsticks struct {
+	EmptyCalls string   // the address that answers them
+	Sends      []string // its ways to send on a bare stream
+}
+
+// Open starts the hosts.
+func (p *producer) Open(c HalfConfig, y *Yardsticks) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	stopProfile, err := p.local.profile("producer", c.Transport)
@@ -77,7 +83,10 @@ func (p *producer) Open(c HalfConfig, emptyCalls *string) error {
 	}
 	stop := limit.ServeEmptyCalls(l)
 	p.closers = append(p.closers, func() error { stop(); return nil })
-	*emptyCalls = l.Addr().String()
+	*y = Yardsticks{EmptyCalls: l.Addr().String(), Sends: []string{"writev"}}
+	if limit.CanSplice() {
+		y.Sends = append(y.Sends, "vmsplice")
+	}
 	return nil
 }
 

@@ -39,10 +39,11 @@ type Result struct {
 	Seconds float64 `json:"seconds"`
 	GBps    float64 `json:"gbps"`
 
-	// Limit names the fastest bare way to move pieces of LimitPiece bytes.
-	Limit      string  `json:"limit"`
-	LimitPiece int     `json:"limit_piece_bytes"`
-	LimitGBps  float64 `json:"limit_gbps"`
+	// Limits has the rate of each bare way to move pieces of LimitPiece bytes. Limit names the fastest.
+	Limits     map[string]float64 `json:"limits"`
+	Limit      string             `json:"limit"`
+	LimitPiece int                `json:"limit_piece_bytes"`
+	LimitGBps  float64            `json:"limit_gbps"`
 	// RoundTrip is the median time of an empty gRPC call between the two halves.
 	RoundTrip float64 `json:"grpc_round_trip_ms"`
 

@@ -49,32 +49,33 @@ func (c *consumer) measureLimit(ctx context.Context, bytes int, ways map[string]
 		}
 		return nil
 	}
-	for _, streams := range []int{min(cores, 8), min(2*cores, 16)} {
-		took, err := c.bareTCP(ctx, streams, limit.Pieces(arenas, c.pieceBytes, count))
+	for _, way := range c.yardsticks.Sends {
+		streams := min(2*cores, 16)
+		took, err := c.bareTCP(ctx, way, streams, limit.Pieces(arenas, c.pieceBytes, count))
 		if err != nil {
 			return fmt.Errorf("measuring the TCP limit: %w", err)
 		}
-		name := fmt.Sprintf("writev and readv on %d streams", streams)
+		name := fmt.Sprintf("%s and readv on %d streams", way, streams)
 		ways[name] = append(ways[name], sample{bytes, took})
 	}
 	return nil
 }
 
 // Streams asks the producer to connect that many times to Address, say Token on each connection
-// when it is ready, and send pieces of its arenas.
+// when it is ready, and send pieces of its arenas in one of its ways.
 type Streams struct {
-	Address, Token     string
-	Count              int
-	Pieces, PieceBytes int
+	Address, Token, Way string
+	Count               int
+	Pieces, PieceBytes  int
 }
 
-func (c *consumer) bareTCP(ctx context.Context, count int, pieces [][]byte) (time.Duration, error) {
+func (c *consumer) bareTCP(ctx context.Context, way string, count int, pieces [][]byte) (time.Duration, error) {
 	l, err := net.Listen("tcp", net.JoinHostPort(c.producer.ip, "0"))
 	if err != nil {
 		return 0, err
 	}
 	defer l.Close()
-	order := Streams{Address: l.Addr().String(), Token: rand.Text(), Count: count, Pieces: len(pieces), PieceBytes: len(pieces[0])}
+	order := Streams{Address: l.Addr().String(), Token: rand.Text(), Way: way, Count: count, Pieces: len(pieces), PieceBytes: len(pieces[0])}
 	sent := make(chan error, 1)
 	go func() {
 		err := c.producer.call(ctx, "SendBare", order, nil)
@@ -134,7 +135,7 @@ func (p *producer) SendBare(order Streams, _ *int) error {
 		}
 	}
 	defer context.AfterFunc(p.ctx, func() { closeStreams(streams) })()
-	return limit.Send(streams, pieces)
+	return limit.Send(streams, pieces, order.Way == "vmsplice")
 }
 
 func closeStreams(streams []*net.TCPConn) {

@@ -25,26 +25,30 @@ var (
 type batch struct {
 	socket  *socket
 	sending bool
-	pieces  [batchPieces][]byte
-	vector  vector
-	count   int
-	bytes   int
+	pipes   pipes // nil once a pipe has been asked for
+	pipe    *pipe
+
+	pieces [batchPieces][]byte
+	vector vector
+	count  int
+	bytes  int
 }
 
-// send writes header and then the plan's segments of arena.
-func send(s *socket, header, arena []byte, plan sdk.Plan) error {
+// send writes the plan's segments of arena, through one of ps where that pays.
+func send(s *socket, arena []byte, plan sdk.Plan, ps pipes) error {
 	b := batches.Get().(*batch)
 	defer batches.Put(b)
-	b.socket, b.sending = s, true
-	b.pieces[0], b.count, b.bytes = header, 1, len(header)
-	return b.move(arena, plan)
+	b.socket, b.sending, b.pipes, b.pipe = s, true, ps, nil
+	err := b.move(arena, plan)
+	ps.close(b.pipe)
+	return err
 }
 
 // receive fills the plan's segments of arena.
 func receive(s *socket, arena []byte, plan sdk.Plan) error {
 	b := batches.Get().(*batch)
 	defer batches.Put(b)
-	b.socket, b.sending, b.count, b.bytes = s, false, 0, 0
+	b.socket, b.sending = s, false
 	return b.move(arena, plan)
 }
 
@@ -83,13 +87,24 @@ func (b *batch) add(piece []byte) error {
 	return nil
 }
 
+// flush moves the batch and leaves it empty.
 func (b *batch) flush() error {
 	pieces, bytes := b.pieces[:b.count], b.bytes
 	b.count, b.bytes = 0, 0
-	if bytes >= len(pieces)*packBelow {
-		return b.socket.transfer(b.sending, &b.vector, pieces...)
+	switch {
+	case bytes < len(pieces)*packBelow:
+		return b.flushPacked(pieces, bytes)
+	case !b.sending:
+		return b.socket.fill(b.vector.of(pieces...))
+	case bytes < max(len(pieces)*spliceFrom, leastSplice):
+		return b.socket.send(b.vector.of(pieces...), nil)
+	case b.pipes != nil:
+		b.pipe, b.pipes = b.pipes.open(), nil
 	}
+	return b.socket.send(b.vector.of(pieces...), b.pipe)
+}
 
+func (b *batch) flushPacked(pieces [][]byte, bytes int) error {
 	buffer := packBuffers.Get().(*[batchPieces * packBelow]byte)
 	defer packBuffers.Put(buffer)
 	packed := buffer[:bytes]
@@ -98,9 +113,9 @@ func (b *batch) flush() error {
 		for _, p := range pieces {
 			at += copy(packed[at:], p)
 		}
-		return b.socket.transfer(true, &b.vector, packed)
+		return b.socket.send(b.vector.of(packed), nil)
 	}
-	if err := b.socket.transfer(false, &b.vector, packed); err != nil {
+	if err := b.socket.fill(b.vector.of(packed)); err != nil {
 		return err
 	}
 	for _, p := range pieces {

@@ -15,6 +15,7 @@ func (t *transport) serve(c net.Conn) {
 		return
 	}
 	s.patience = t.Timeout
+	s.stopPacing()
 	in := bufio.NewReaderSize(c, 512)
 	for err == nil {
 		err = t.answer(s, in)
@@ -32,12 +33,15 @@ func (t *transport) answer(s *socket, in *bufio.Reader) error {
 	if _, err := in.Peek(1); err != nil {
 		return err
 	}
-	if err := s.SetReadDeadline(time.Now().Add(t.Timeout)); err != nil {
+	if err := s.SetDeadline(time.Now().Add(t.Timeout)); err != nil {
 		return err
 	}
 	plan, err := readRequest(in, t.regions)
 	if err != nil {
 		return err
 	}
-	return send(s, appendHeader(nil, kindData, plan.Bytes()), t.regions[plan.SrcRegion()].Data, plan)
+	if err := s.sendHeader(appendHeader(nil, kindData, plan.Bytes())); err != nil {
+		return err
+	}
+	return send(s, t.regions[plan.SrcRegion()].Data, plan, t.pipes)
 }

@@ -65,6 +65,7 @@ func TestABadRequestEndsTheStream(t *testing.T) {
 		"an answer":        appendMessage(nil, kindData, good[headerSize:]),
 		"a huge plan":      appendHeader(nil, kindRead, maxRead+1),
 		"not a plan":       appendMessage(nil, kindRead, []byte{0xff, 0xff}),
+		"nothing":          request(t),
 		"beyond the arena": request(t, sdk.Segment{Src: size - 1, Len: 2}),
 		"too much":         request(t, slices.Repeat([]sdk.Segment{{Len: size}}, maxData/size+1)...),
 	} {
@@ -84,7 +85,7 @@ func TestFrozenReadersHoldUpNobodyAndLeaveNothingWhenTheyDie(t *testing.T) {
 	producer, consumer := start(t, 1<<20, map[string]string{"timeout": "1h"}), start(t, 1<<20, nil)
 	before := descriptors(t)
 	var frozen []io.Closer
-	for range 10 {
+	for range maxPipes + 2 {
 		frozen = append(frozen, freeze(t, producer))
 	}
 	c, err := consumer.Dial(t.Context(), producer.Address())

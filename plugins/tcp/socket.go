@@ -16,17 +16,26 @@ import (
 type socket struct {
 	net.Conn
 	raw      syscall.RawConn
-	patience time.Duration // for each batch that is sent; zero for no limit
+	patience time.Duration // for each batch that is sent
 
 	// The transfer under way, kept here so that step needs no closure of its own.
-	step func(fd uintptr) bool
-	trap uintptr
-	left []unix.Iovec
-	err  error
+	step  func(fd uintptr) bool
+	trap  uintptr
+	left  []unix.Iovec
+	pipe  *pipe
+	piped int // bytes in the pipe
+	err   error
 }
 
 // A vector is room for a batch in the kernel's terms.
 type vector [batchPieces]unix.Iovec
+
+func (v *vector) of(pieces ...[]byte) []unix.Iovec {
+	for i, p := range pieces {
+		v[i] = unix.Iovec{Base: &p[0], Len: uint64(len(p))}
+	}
+	return v[:len(pieces)]
+}
 
 func newSocket(c net.Conn) (*socket, error) {
 	raw, err := c.(syscall.Conn).SyscallConn()
@@ -35,27 +44,31 @@ func newSocket(c net.Conn) (*socket, error) {
 	return s, err
 }
 
-// transfer sends or fills all of pieces, none of which is empty.
-func (s *socket) transfer(sending bool, room *vector, pieces ...[]byte) error {
-	for i, p := range pieces {
-		room[i].Base = &p[0]
-		room[i].SetLen(len(p))
+// sendHeader leaves header to go out with the data that follows it.
+func (s *socket) sendHeader(header []byte) error {
+	return s.raw.Write(func(fd uintptr) bool {
+		n, err := unix.SendmsgN(int(fd), header, nil, nil, unix.MSG_MORE|unix.MSG_NOSIGNAL)
+		header = header[max(n, 0):]
+		return len(header) == 0 || err != nil && err != unix.EAGAIN // sending the data meets the error again
+	})
+}
+
+// send sends all of pieces, through p unless that is nil.
+func (s *socket) send(pieces []unix.Iovec, p *pipe) error {
+	if err := s.SetWriteDeadline(time.Now().Add(s.patience)); err != nil {
+		return err
 	}
-	s.left, s.err = room[:len(pieces)], nil
-	var err error
-	if sending {
-		if s.patience > 0 {
-			if err := s.SetWriteDeadline(time.Now().Add(s.patience)); err != nil {
-				return err
-			}
-		}
-		s.trap = unix.SYS_WRITEV
-		err = s.raw.Write(s.step)
-	} else {
-		s.trap = unix.SYS_READV
-		err = s.raw.Read(s.step)
+	s.trap, s.left, s.pipe, s.piped, s.err = unix.SYS_WRITEV, pieces, p, 0, nil
+	if err := s.raw.Write(s.step); err != nil {
+		return err
 	}
-	if err != nil {
+	return s.err
+}
+
+// fill reads until all of pieces are full.
+func (s *socket) fill(pieces []unix.Iovec) error {
+	s.trap, s.left, s.pipe, s.piped, s.err = unix.SYS_READV, pieces, nil, 0, nil
+	if err := s.raw.Read(s.step); err != nil {
 		return err
 	}
 	return s.err
@@ -63,9 +76,8 @@ func (s *socket) transfer(sending bool, room *vector, pieces ...[]byte) error {
 
 // advance moves bytes until the transfer is over, or returns false to wait for the socket.
 func (s *socket) advance(fd uintptr) (over bool) {
-	for len(s.left) > 0 && s.err == nil {
-		n, _, errno := unix.Syscall(s.trap, fd, uintptr(unsafe.Pointer(&s.left[0])), uintptr(len(s.left)))
-		switch {
+	for (len(s.left) > 0 || s.piped > 0) && s.err == nil {
+		switch n, errno := s.call(fd); {
 		case errno == unix.EAGAIN:
 			return false
 		case errno == unix.EINTR:
@@ -73,11 +85,28 @@ func (s *socket) advance(fd uintptr) (over bool) {
 			s.err = os.NewSyscallError("moving data", errno)
 		case n == 0:
 			s.err = io.ErrUnexpectedEOF
+		case s.piped > 0:
+			s.piped -= int(n)
 		default:
-			s.consume(uint64(n))
+			if s.consume(uint64(n)); s.pipe != nil {
+				s.piped = int(n)
+			}
 		}
 	}
 	return true
+}
+
+func (s *socket) call(fd uintptr) (n uintptr, errno unix.Errno) {
+	trap := s.trap
+	switch {
+	case s.piped > 0:
+		n, _, errno = unix.Syscall6(unix.SYS_SPLICE, uintptr(s.pipe.out), 0, fd, 0, uintptr(s.piped), 0)
+		return n, errno
+	case s.pipe != nil:
+		trap, fd = unix.SYS_VMSPLICE, uintptr(s.pipe.in)
+	}
+	n, _, errno = unix.Syscall6(trap, fd, uintptr(unsafe.Pointer(&s.left[0])), uintptr(len(s.left)), 0, 0, 0)
+	return n, errno
 }
 
 func (s *socket) consume(n uint64) {
@@ -88,5 +117,16 @@ func (s *socket) consume(n uint64) {
 	if n > 0 {
 		s.left[0].Base = (*byte)(unsafe.Add(unsafe.Pointer(s.left[0].Base), n))
 		s.left[0].Len -= n
+	}
+}
+
+// stopPacing is for a stream that stays within this machine. No network can be congested there,
+// and BBR's timers cost a quarter of the speed. Reno has none, and every user may choose it.
+func (s *socket) stopPacing() {
+	local, remote := s.LocalAddr().(*net.TCPAddr).IP, s.RemoteAddr().(*net.TCPAddr).IP
+	if remote.IsLoopback() || remote.Equal(local) {
+		_ = s.raw.Control(func(fd uintptr) {
+			_ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") // the stream works without it
+		})
 	}
 }

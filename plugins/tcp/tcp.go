@@ -21,7 +21,7 @@ import (
 )
 
 const (
-	sliceBytes = 4 << 20
+	sliceBytes = 2 << 20
 	maxStreams = 64
 )
 
@@ -33,16 +33,18 @@ type options struct {
 	Port       int           `option:"port"`
 	Interfaces []string      `option:"interfaces"`
 	Timeout    time.Duration `option:"timeout"`
+	ZeroCopy   bool          `option:"zero_copy"`
 }
 
 func decodeOptions(given *sdk.Options) (options, error) {
-	o := options{Timeout: 10 * time.Second}
+	o := options{Timeout: 10 * time.Second, ZeroCopy: true}
 	if err := given.Decode(&o); err != nil {
 		return o, err
 	}
 	if n := max(len(o.Interfaces), 1); o.Streams == 0 {
-		// A stream for each core, rounded up so that every interface has as many.
-		o.Streams = min((min(max(runtime.GOMAXPROCS(0), 2), 8)+n-1)/n*n, maxStreams)
+		// Two streams for each core, so that one has data while the other waits for its answer.
+		// That is rounded up, so that every interface has as many.
+		o.Streams = (min(2*runtime.GOMAXPROCS(0), 8) + n - 1) / n * n
 	}
 	switch {
 	case o.Streams < 1 || o.Streams > maxStreams:
@@ -62,6 +64,7 @@ type transport struct {
 	regions []sdk.Region
 	address address
 	servers []*gate.Server
+	pipes   pipes
 }
 
 func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
@@ -71,6 +74,11 @@ func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
 	}
 	key := gate.NewKey()
 	t := &transport{options: o, regions: env.Regions, address: address{Version: version, Key: key[:]}}
+	if o.ZeroCopy {
+		if t.pipes, err = newPipes(); err != nil && env.Logger != nil {
+			env.Logger.Info("sending will copy, which takes more CPU", "reason", err)
+		}
+	}
 	if len(o.Interfaces) == 0 {
 		if err := t.listen(env.BindHost, env.AdvertiseHost); err != nil {
 			return nil, err
@@ -109,7 +117,11 @@ func (t *transport) Limits() sdk.Limits {
 }
 
 func (t *transport) Describe() string {
-	return fmt.Sprintf("%d streams to each peer, serving on %s", t.Streams, strings.Join(t.address.Endpoints, " and "))
+	sends := "copying"
+	if t.pipes != nil {
+		sends = "zero-copy"
+	}
+	return fmt.Sprintf("%d streams to each peer, %s sends from %s", t.Streams, sends, strings.Join(t.address.Endpoints, " and "))
 }
 
 func (t *transport) Close() (err error) {

@@ -18,11 +18,17 @@ import (
 )
 
 func TestReadCopiesExactlyThePlan(t *testing.T) {
+	for _, zeroCopy := range []string{"true", "false"} {
+		t.Run("zero_copy="+zeroCopy, func(t *testing.T) { testRead(t, map[string]string{"zero_copy": zeroCopy}) })
+	}
+}
+
+func testRead(t *testing.T, options map[string]string) {
 	const size = 4 << 20
-	producer, consumer := start(t, size, nil), start(t, size, nil)
+	producer, consumer := start(t, size, options), start(t, size, nil)
 	c := connect(t, consumer, producer.Address())
 	r := rand.New(rand.NewPCG(1, 2))
-	for _, longest := range []int{200, 2 * packBelow, 10_000, 2 * batchBytes} {
+	for _, longest := range []int{200, 2 * packBelow, 5000, 10_000, 2 * batchBytes} {
 		requireRead(t, c, consumer, producer, scattered(r, size, longest)...)
 	}
 

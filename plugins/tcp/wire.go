@@ -75,8 +75,8 @@ func readRequest(r io.Reader, regions []sdk.Region) (sdk.Plan, error) {
 	if err != nil {
 		return sdk.Plan{}, fmt.Errorf("%w: %w", errProtocol, err)
 	}
-	if plan.Bytes() > maxData {
-		return sdk.Plan{}, fmt.Errorf("%w: a read of %d bytes, where the most is %d", errProtocol, plan.Bytes(), maxData)
+	if plan.Bytes() == 0 || plan.Bytes() > maxData {
+		return sdk.Plan{}, fmt.Errorf("%w: a read of %d bytes, not from 1 to %d", errProtocol, plan.Bytes(), maxData)
 	}
 	return plan, nil
 }

@@ -41,10 +41,10 @@ func TestTCPMovesEveryPiece(t *testing.T) {
 		defer receiver.Close()
 		senders, receivers = append(senders, sender), append(receivers, receiver)
 	}
-	for _, size := range []int{100, 4096, 2 << 20} {
+	for i, size := range []int{100, 100, 4096, 4096, 2 << 20, 2 << 20} {
 		dst, src := sides(size)
 		sent := make(chan error, 1)
-		go func() { sent <- Send(senders, slices.Clone(src)) }()
+		go func() { sent <- Send(senders, slices.Clone(src), i%2 == 1 && CanSplice()) }()
 		_, err := Receive(receivers, slices.Clone(dst))
 		require.NoError(t, err)
 		require.NoError(t, <-sent)

@@ -11,12 +11,18 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Send waits for a byte on each stream, and answers it with that stream's share of pieces.
-// It consumes pieces.
-func Send(streams []*net.TCPConn, pieces [][]byte) error {
+// Send waits for a byte on each stream, and answers it with that stream's share of pieces: with
+// vmsplice if splice is set, and otherwise with writev. It consumes pieces.
+func Send(streams []*net.TCPConn, pieces [][]byte, splice bool) error {
 	return share(streams, pieces, func(c *net.TCPConn, batches [][][]byte) error {
+		if err := unpace(c); err != nil {
+			return err
+		}
 		if _, err := c.Read(make([]byte, 1)); err != nil {
 			return err
+		}
+		if splice {
+			return spliceAll(c, batches)
 		}
 		for _, batch := range batches {
 			if _, err := (*net.Buffers)(&batch).WriteTo(c); err != nil {
@@ -25,6 +31,15 @@ func Send(streams []*net.TCPConn, pieces [][]byte) error {
 		}
 		return nil
 	})
+}
+
+// unpace gives a stream within one machine the congestion control that costs least, where it can.
+func unpace(c *net.TCPConn) error {
+	raw, err := c.SyscallConn()
+	if err != nil || !c.LocalAddr().(*net.TCPAddr).IP.Equal(c.RemoteAddr().(*net.TCPAddr).IP) {
+		return err
+	}
+	return raw.Control(func(fd uintptr) { _ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") })
 }
 
 // Receive times the other end of Send, whose pieces have the same size and number.
@@ -74,14 +89,20 @@ func readAll(c *net.TCPConn, batch [][]byte) error {
 			case n == 0:
 				failed = io.ErrUnexpectedEOF
 			}
-			for n > 0 {
-				filled := min(n, len(batch[0]))
-				if n, batch[0] = n-filled, batch[0][filled:]; len(batch[0]) == 0 {
-					batch = batch[1:]
-				}
-			}
+			batch = drop(batch, n)
 		}
 		return true
 	})
 	return errors.Join(err, failed)
+}
+
+// drop takes n bytes off the front of batch.
+func drop(batch [][]byte, n int) [][]byte {
+	for n > 0 {
+		taken := min(n, len(batch[0]))
+		if n, batch[0] = n-taken, batch[0][taken:]; len(batch[0]) == 0 {
+			batch = batch[1:]
+		}
+	}
+	return batch
 }
