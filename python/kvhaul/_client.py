@@ -1,0 +1,296 @@
+"""The Client: an engine's calls to a sidecar, and what happens when that sidecar dies."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import operator
+import os
+import threading
+import time
+import urllib.parse
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ._api import API, Unreachable
+from ._ledger import Ledger
+from ._process import Sidecar
+from ._types import Arena, Event, Refused, StartError, Ticket
+
+_POLL_SECONDS = 0.5
+_MAX_BACKOFF_SECONDS = 5.0
+_STABLE_SECONDS = 30.0  # A sidecar that lived this long is replaced without a pause.
+
+
+class Client:
+    """An engine's connection to one sidecar. Make one with `start` or `attach`.
+
+    No call waits for a peer or a transfer. A request either raises Refused or later has exactly
+    one Event, also if the sidecar dies. The methods may be called from any thread.
+    """
+
+    @classmethod
+    def start(
+        cls,
+        config: Mapping[str, Any],
+        *,
+        program: str | os.PathLike[str] = "kvhaul",
+        timeout: float = 10,
+        log: logging.Logger | None = None,
+    ) -> Client:
+        """Runs a sidecar with `config`, and returns once it is ready or raises StartError.
+
+        The sidecar is replaced when it dies or leaves a call unanswered for `timeout` seconds,
+        and ends when this process does. Its output goes to `log`.
+        """
+        log = log or logging.getLogger("kvhaul")
+        sidecar = Sidecar(config, os.fspath(program), timeout, log)
+        try:
+            return cls(sidecar.api, sidecar.start(threading.Event()), sidecar, log)
+        except BaseException:
+            sidecar.close()
+            raise
+
+    @classmethod
+    def attach(
+        cls, socket: str | os.PathLike[str], *, timeout: float = 10, log: logging.Logger | None = None
+    ) -> Client:
+        """Connects to a sidecar that something else runs, or raises StartError after `timeout` seconds.
+
+        A sidecar has one client at a time.
+        """
+        api = API(os.fspath(socket), timeout)
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                return cls(api, api.map_arena(), None, log or logging.getLogger("kvhaul"))
+            except (Unreachable, Refused) as error:
+                if time.monotonic() >= deadline:
+                    raise StartError(f"no sidecar answered within {timeout:g} s: {error}") from error
+            time.sleep(0.02)
+
+    def __init__(self, api: API, arena: Arena, sidecar: Sidecar | None, log: logging.Logger) -> None:
+        self._api = api
+        self._sidecar = sidecar
+        self._log = log
+        self._ledger = Ledger()
+        self._closing = threading.Event()
+        # Held across a call and its entry in the ledger, and across an acknowledgement and its
+        # delivery, so that the sidecar and the ledger always agree on which ids are live.
+        self._lock = threading.Condition(threading.RLock())
+        self._arena: Arena | None = arena
+        self._outage = Refused("sidecar_lost", "")  # Why there is no arena, while there is none.
+        self._orphans: list[str] = []  # Given up for lost, at a sidecar that may still be running them.
+        self._thread = threading.Thread(target=self._run, name="kvhaul-events", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def arena(self, timeout: float | None = 0) -> Arena:
+        """Returns the running sidecar's arena. If none is up within `timeout` seconds, raises Refused."""
+        with self._lock:
+            self._lock.wait_for(lambda: self._arena or self._closing.is_set(), timeout)
+            if self._closing.is_set():
+                raise Refused("shutdown", "the client is closed")
+            if not self._arena:
+                raise Refused("sidecar_lost", self._outage.message)
+            return self._arena
+
+    def offer(
+        self,
+        id: str,
+        arena: Arena,
+        blocks: Sequence[int],
+        tokens: int,
+        *,
+        skip_tokens: int = 0,
+        key: str | None = None,
+    ) -> Ticket:
+        """Lends `blocks` to a consumer until the event, and returns the ticket that it needs.
+
+        `arena` is the one that the blocks were written to. If the sidecar has been replaced since,
+        the call is refused as `restarted` instead of offering the new one's empty memory.
+        """
+        body = {"blocks": _ints(blocks), "tokens": tokens, "skip_tokens": skip_tokens, "key": key}
+        ticket: Ticket = self._submit("offers", id, arena, body)["ticket"]
+        return ticket
+
+    def hold(self, id: str, tickets: Sequence[Ticket], *, timeout: float | None = None) -> None:
+        """Keeps the producer's lease alive until a pull with the same id. The two share one event."""
+        self._submit("holds", id, None, {"tickets": list(tickets), "timeout_ms": _milliseconds(timeout)})
+
+    def pull(
+        self,
+        id: str,
+        tickets: Sequence[Ticket],
+        arena: Arena,
+        blocks: Sequence[int],
+        tokens: int | None = None,
+        *,
+        skip_tokens: int = 0,
+        timeout: float | None = None,
+    ) -> None:
+        """Starts to copy an offer into `blocks` of `arena`. `tickets` has one from each producer rank."""
+        body = {
+            "tickets": list(tickets),
+            "blocks": _ints(blocks),
+            "tokens": tokens,
+            "skip_tokens": skip_tokens,
+            "timeout_ms": _milliseconds(timeout),
+        }
+        self._submit("pulls", id, arena, body)
+
+    def cancel(self, id: str) -> None:
+        """Asks for a request to end, if it has not. Its blocks are free only at its event."""
+        with self._lock, contextlib.suppress(Refused):  # A lost sidecar's requests have all ended.
+            if self._arena:
+                # With its dots escaped, an id such as ".." is not taken for a step in the path.
+                segment = urllib.parse.quote(id, safe="").replace(".", "%2E")
+                self._call("DELETE", f"/v1/requests/{segment}", self._arena)
+
+    def events(self, timeout: float | None = 0) -> list[Event]:
+        """Takes the events that have arrived, waiting up to `timeout` seconds for the first."""
+        return self._ledger.take(timeout)
+
+    def status(self) -> dict[str, Any]:
+        """Returns the sidecar's status: its address, transports, peers and live requests."""
+        status: dict[str, Any] = self._call("GET", "/v1/status", self.arena())
+        return status
+
+    def restart(self) -> None:
+        """Replaces a sidecar that this client started, for a new arena. Outstanding requests fail."""
+        if not self._sidecar:
+            raise Refused("invalid", "only a sidecar that this client started can be restarted")
+        with self._lock:
+            if self._arena:
+                self._lose(self._arena, "the engine asked for a restart")
+
+    def close(self) -> None:
+        """Ends all requests, and the sidecar if this client started it. Their events can still be taken."""
+        if not self._sidecar:
+            for id in self._ledger.open_ids():
+                self.cancel(id)
+            self._ledger.wait_until_idle(self._api.timeout)
+        with self._lock:
+            self._closing.set()
+            self._arena = None
+            self._ledger.fail_all("shutdown" if self._sidecar else "unfenced", "the client was closed")
+            self._ledger.close()
+            self._lock.notify_all()
+        if self._sidecar:
+            self._sidecar.ask_to_exit()
+        self._thread.join()
+        if self._sidecar:
+            self._sidecar.close()
+
+    def _submit(self, route: str, id: str, arena: Arena | None, body: dict[str, Any]) -> Any:
+        with self._lock:
+            current = self.arena()
+            if arena and arena.incarnation != current.incarnation:
+                raise Refused("restarted", "this arena's sidecar has ended; take the new one from arena()")
+            if self._ledger.has_ended(id):
+                raise Refused("conflict", f"request {id!r} has ended, and its event has not been taken")
+            fields = {name: value for name, value in body.items() if value is not None}
+            try:
+                answer = self._api.call("POST", f"/v1/{route}", current, {"id": id, **fields})
+            except (Unreachable, Refused) as error:
+                raise self._refusal(current, error, id) from error
+            writes = body["blocks"] if route == "pulls" else ()
+            self._ledger.open(id, "offer" if route == "offers" else "pull", writes)
+            return answer
+
+    def _call(self, method: str, target: str, arena: Arena) -> Any:
+        try:
+            return self._api.call(method, target, arena)
+        except (Unreachable, Refused) as error:
+            raise self._refusal(arena, error) from error
+
+    def _refusal(self, arena: Arena, error: Exception, *unanswered: str) -> Refused:
+        """Returns what to raise for a failed call, having dealt with the sidecar's loss if it was one."""
+        if isinstance(error, Refused) and error.code != "restarted":
+            return Refused(error.code, error.message)
+        with self._lock:
+            self._lose(arena, str(error), *unanswered)
+            return Refused(self._outage.code, self._outage.message)
+
+    def _lose(self, arena: Arena, symptom: str, *unanswered: str) -> None:
+        """Gives up the sidecar that owns `arena`, and fails all that it had. The lock is held."""
+        if self._arena is not arena:
+            return
+        self._arena = None
+        if self._sidecar:
+            how = self._sidecar.kill() or f"was killed: {symptom}"
+            self._outage = Refused("sidecar_lost", f"the sidecar {how}")
+        elif self._api.has_ended(arena):
+            self._outage = Refused("sidecar_lost", f"the sidecar has ended: {symptom}")
+        else:
+            # It is not ours to kill, so it may wake up and go on writing.
+            self._outage = Refused("unfenced", f"the sidecar does not answer: {symptom}")
+            self._orphans += [*self._ledger.open_ids(), *unanswered]
+        self._log.warning("%s", self._outage.message)
+        self._ledger.fail_all(self._outage.code, self._outage.message)
+
+    def _run(self) -> None:
+        """Follows one sidecar after another until the client closes."""
+        pause = 0.0
+        while not self._closing.is_set():
+            began = time.monotonic()
+            self._follow()
+            if time.monotonic() - began > _STABLE_SECONDS:
+                pause = 0.0
+            if not self._closing.wait(pause):
+                self._reconnect()
+            pause = min(max(2 * pause, 0.05), _MAX_BACKOFF_SECONDS if self._sidecar else 0.2)
+
+    def _follow(self) -> None:
+        """Delivers the current sidecar's events until it is lost."""
+        arena, acknowledged = self._arena, 0
+        while arena and arena is self._arena:
+            try:
+                events, last = self._api.events(arena, acknowledged, _POLL_SECONDS)
+                if events:
+                    self._deliver(arena, events, last)
+                    acknowledged = last
+            except (Unreachable, Refused) as error:
+                with self._lock:
+                    self._lose(arena, str(error))
+
+    def _deliver(self, arena: Arena, events: list[Event], last: int) -> None:
+        with self._lock:
+            if arena is self._arena:
+                try:
+                    self._api.events(arena, last, 0)  # First, so that the caller may use the ids again.
+                finally:
+                    self._ledger.end(events)
+
+    def _reconnect(self) -> None:
+        try:
+            arena = self._sidecar.start(self._closing) if self._sidecar else self._api.map_arena()
+        except (StartError, Unreachable, Refused) as error:
+            if self._sidecar and not self._closing.is_set():
+                self._log.error("%s", error)
+                self._outage = Refused("sidecar_lost", str(error))
+            return
+        with self._lock:
+            if self._closing.is_set():
+                return
+            self._arena = arena
+            orphans, self._orphans = self._orphans, []
+            for id in orphans:
+                self.cancel(id)
+            self._lock.notify_all()
+        self._log.info("the sidecar at %s is up again", self._api.path)
+
+
+def _ints(values: Sequence[int]) -> list[int]:
+    """Accepts numpy's and torch's integers too, which JSON does not."""
+    return [operator.index(value) for value in values]
+
+
+def _milliseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else max(1, math.ceil(seconds * 1000))

@@ -1,0 +1,57 @@
+"""The values and errors that a Client hands to its caller."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+Ticket = dict[str, str]
+"""Names one producer rank's offer. It is plain JSON, so that it can travel through a router."""
+
+
+@dataclass(frozen=True, eq=False)
+class Arena:
+    """The memory of one run of a sidecar, laid out as its config's `cache` says.
+
+    A restarted sidecar has a new, empty arena. The old one stays mapped for as long as
+    something refers to it or to its buffer.
+    """
+
+    buffer: memoryview = field(repr=False)
+    incarnation: str
+
+
+@dataclass(frozen=True)
+class Event:
+    """How a request ended. Each accepted request has exactly one, and it gives the blocks back."""
+
+    id: str
+    op: str
+    """`offer` or `pull`. A hold counts as a pull."""
+    ok: bool
+    code: str = ""
+    """Why it failed, as a stable word such as `peer_lost`."""
+    cause: str = ""
+    transport: str = ""
+    bytes: int = 0
+    invalid_blocks: tuple[int, ...] = ()
+    """The blocks that a failed pull may have left with wrong contents."""
+
+
+class Error(Exception):
+    """The base of this package's errors."""
+
+
+class StartError(Error):
+    """The sidecar could not be started or reached. The message has the cause."""
+
+
+class Refused(Error):
+    """A call was not accepted, so no event will follow it."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
