@@ -1,0 +1,80 @@
+"""The `kv_transfer_params` that a router carries from the prefill server to the decode server.
+
+They may have passed through an end user's hands. Were a user able to pair one prompt with the
+tickets of another, the wrong KV would enter the decoder's prefix cache and reach other users. So
+the lease's key is a hash of a random nonce and the prompt, and the decoder works the key out from
+its own prompt: with any other prompt, there is no such lease.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import secrets
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from .._types import Ticket
+
+if TYPE_CHECKING:
+    from vllm.v1.request import Request
+
+_MAX_RANKS = 1024
+_MAX_TEXT = 300
+
+
+@dataclass(frozen=True)
+class Handoff:
+    """An offer of a prompt's first `tokens` tokens, made by the sidecars at `addresses`."""
+
+    addresses: list[str]
+    tokens: int
+    nonce: str
+    key: str
+
+    @classmethod
+    def create(cls, request: Request, tokens: int, addresses: list[str]) -> Handoff:
+        nonce = secrets.token_hex(16)
+        return cls(addresses, tokens, nonce, _key(request, tokens, nonce))
+
+    @classmethod
+    def parse(cls, request: Request) -> Handoff:
+        """Reads a decode request's parameters, or raises ValueError saying what is wrong with them."""
+        fields = request.kv_transfer_params.get("kvhaul")
+        if not isinstance(fields, dict):
+            raise ValueError("they were not written by KvhaulConnector")
+        addresses, tokens, nonce = fields.get("addresses"), fields.get("tokens"), fields.get("nonce")
+        if not (isinstance(addresses, list) and 0 < len(addresses) <= _MAX_RANKS):
+            raise ValueError("`addresses` is not a list with an entry for each rank")
+        if not (isinstance(nonce, str) and all(map(_is_text, [nonce, *addresses]))):
+            raise ValueError("`nonce` or an address is not a short string")
+        if type(tokens) is not int or not 0 < tokens <= len(request.prompt_token_ids or ()):
+            raise ValueError("`tokens` is not a number of tokens within the prompt")
+        key = _key(request, tokens, nonce)
+        if fields.get("key") != key:
+            raise ValueError("they were made for another prompt, LoRA adapter or multimodal input")
+        return cls(addresses, tokens, nonce, key)
+
+    def params(self) -> dict[str, Any]:
+        ours = {"addresses": self.addresses, "tokens": self.tokens, "nonce": self.nonce, "key": self.key}
+        return {"do_remote_prefill": True, "do_remote_decode": False, "kvhaul": ours}
+
+    @property
+    def tickets(self) -> list[Ticket]:
+        return [{"address": address, "key": self.key} for address in self.addresses]
+
+
+def is_transferable(request: Request) -> bool:
+    """Reports whether the key covers all that the request's KV depends on."""
+    return request.prompt_token_ids is not None and getattr(request, "prompt_embeds", None) is None
+
+
+def _key(request: Request, tokens: int, nonce: str) -> str:
+    adapter = request.lora_request.lora_name if request.lora_request else None
+    media = [feature.identifier for feature in request.mm_features or ()]
+    text = json.dumps([nonce, adapter, media, list(request.prompt_token_ids[:tokens])])
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and 0 < len(value) <= _MAX_TEXT and value.isascii()

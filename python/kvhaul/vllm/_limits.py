@@ -1,0 +1,41 @@
+"""Refuses at start what the connector would get wrong later."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+
+# Caches that keep every token of a request, in one table of blocks.
+_PLAIN_SPECS = ("FullAttentionSpec", "MLAAttentionSpec")
+
+
+class Unsupported(ValueError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"KvhaulConnector does not support {what}")
+
+
+def check_engine(config: VllmConfig) -> None:
+    parallel, model = config.parallel_config, config.model_config
+    if parallel.pipeline_parallel_size > 1:
+        raise Unsupported("pipeline parallelism")
+    for phase in ("prefill", "decode"):
+        if getattr(parallel, f"{phase}_context_parallel_size", 1) > 1:
+            raise Unsupported(f"{phase} context parallelism")
+    if model.is_hybrid or model.is_attention_free:
+        raise Unsupported("hybrid caches or state-space layers")
+    if model.is_encoder_decoder:
+        raise Unsupported("encoder-decoder models")
+    if getattr(config.cache_config, "calculate_kv_scales", False):
+        raise Unsupported("calculate_kv_scales, which gives each server scales of its own")
+
+
+def check_cache(cache: KVCacheConfig) -> None:
+    if len(cache.kv_cache_groups) != 1:
+        raise Unsupported(f"hybrid caches: this one has {len(cache.kv_cache_groups)} groups of layers")
+    spec = cache.kv_cache_groups[0].kv_cache_spec
+    for layer_spec in getattr(spec, "kv_cache_specs", {"": spec}).values():
+        if type(layer_spec).__name__ not in _PLAIN_SPECS:
+            raise Unsupported(f"caches of the kind {type(layer_spec).__name__}")

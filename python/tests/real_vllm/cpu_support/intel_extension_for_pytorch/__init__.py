@@ -1,0 +1,1 @@
+"""Stands in for IPEX, whose kernels vLLM calls for attention on a CPU."""

@@ -1,0 +1,367 @@
+"""The connector's paths for current vLLM, with real sidecars and a STAND-IN for the engine."""
+
+import copy
+import dataclasses
+import itertools
+import logging
+import os
+import random
+import time
+import unittest
+from types import SimpleNamespace as Fields
+from unittest import mock
+
+from kvhaul import Event, StartError
+from tests.standin_engine import (
+    Engine,
+    FullAttentionSpec,
+    KvhaulConnector,
+    answer,
+    cache_config,
+    vllm_config,
+)
+from tests.standin_vllm import KVConnectorRole, RequestStatus
+from tests.support import PATIENCE, frozen, kill, plugin_pid, sidecar_pid, wait_for
+
+from kvhaul.vllm._settings import Settings  # isort: skip (needs the stand-in to be installed)
+
+PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_block_ids": None}
+
+logging.getLogger("vllm").addHandler(logging.NullHandler())
+fresh = itertools.count()
+
+
+def prompt(length=22):
+    return [next(fresh) for _ in range(length)]
+
+
+def client(engine, rank=0):
+    return engine.workers[rank]._worker._client
+
+
+class EngineCase(unittest.TestCase):
+    def setUp(self):
+        self.engines = []
+
+    def engine(self, **options):
+        self.engines.append(Engine(**options))
+        self.addCleanup(self.engines[-1].close)
+        return self.engines[-1]
+
+    def run_until(self, condition, what):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            self.assertLess(time.monotonic(), deadline, f"timed out waiting for {what}")
+            for engine in self.engines:
+                engine.step()
+
+    def complete(self, request):
+        self.run_until(lambda: request.finished, "a request to finish")
+        return request
+
+    def prefill(self, engine, tokens):
+        request = self.complete(engine.add(tokens, PREFILL))
+        engine.step()  # The one that offers it.
+        return request.params
+
+    def assert_right(self, request, tokens_run):
+        self.complete(request)
+        self.assertEqual(request.token, answer(request.prompt_token_ids))
+        self.assertEqual(request.tokens_run, tokens_run)
+
+    def assert_hands_over(self, producer, consumer, length=22):
+        tokens = prompt(length)
+        self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), 1)
+
+    def assert_nothing_held(self):
+        """Leases last far longer than this waits, so none is freed by running out."""
+
+        def held(engine):
+            scheduler, pool = engine.connector._scheduler, engine.connector._pool
+            yield from (
+                engine.requests,
+                engine.reports,
+                scheduler._requests,
+                scheduler._keys,
+                scheduler._endings,
+            )
+            yield not pool.has_room(pool.capacity)
+            for worker in (connector._worker for connector in engine.workers):
+                yield from (worker._holds, worker._pulls, worker._using_slots)
+                worker._client.arena(PATIENCE)
+                yield from worker._client.status()["live"].values()
+
+        self.run_until(lambda: not any(any(held(e)) for e in self.engines), "everything to be freed")
+
+    def start_pull(self, consumer, tokens, params):
+        request = consumer.add(tokens, params)
+        consumer.step()
+        self.assertEqual(request.status, RequestStatus.WAITING_FOR_REMOTE_KVS)
+        return request
+
+
+class HandingOver(EngineCase):
+    def test_the_stand_in_takes_the_current_path(self):
+        self.assertEqual(KvhaulConnector.__module__, "kvhaul.vllm._connector")
+
+    def test_any_length_between_unequal_blocks_and_ranks(self):
+        one, two = self.engine(block_size=4), self.engine(block_size=8, tp=2)
+        for length in (1, 2, 4, 5, 8, 9, 17, 22, 65):
+            with self.subTest(length):
+                self.assert_hands_over(one, two, length)
+                self.assert_hands_over(two, one, length)
+        self.assert_nothing_held()
+
+    def test_a_cached_prefix_is_not_pulled(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt(25)
+        self.complete(consumer.add(tokens[:9]))
+        with self.assertLogs("vllm.kvhaul", "DEBUG") as logs:
+            self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), 1)
+            self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), 1)
+        pulled = [record.args[0] for record in logs.records if record.msg.startswith("pulled")]
+        self.assertEqual(pulled, [(24 - 8) * 2 * 2 * 4])  # Tokens, heads, K and V, bytes.
+        self.assert_nothing_held()
+
+    def test_a_queued_request_holds_its_lease(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt()
+        consumer.admitting = False
+        request = consumer.add(tokens, self.prefill(producer, tokens))
+        consumer.step()
+        self.assertEqual(client(consumer).status()["live"], {"offers": 0, "holds": 1, "pulls": 0})
+        self.assertEqual(producer.requests, {}, "an offer needs no engine blocks once it is staged")
+        consumer.admitting = True
+        self.assert_right(request, 1)
+
+    def test_samples_that_share_a_lease_do_not_fail_each_other(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt()
+        params = self.prefill(producer, tokens)
+        first, second = consumer.add(tokens, params), consumer.add(tokens, params)
+        self.assert_right(first, 1)
+        self.assert_right(second, len(tokens))
+        self.assert_nothing_held()
+
+    def test_roles_are_kept_to(self):
+        producer, consumer = self.engine(role="kv_producer"), self.engine(role="kv_consumer")
+        self.assertIsNone(self.prefill(consumer, prompt()))
+        self.assert_hands_over(producer, consumer)
+
+
+class FullPools(EngineCase):
+    def test_a_prefill_waits_for_room_and_is_not_overtaken(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt(50)
+        params = self.prefill(producer, tokens)
+        large, small = producer.add(prompt(50), PREFILL), producer.add(prompt(3), PREFILL)
+        for _ in range(5):
+            producer.step()
+        self.assertEqual([large.status, small.status], [RequestStatus.WAITING] * 2)
+        self.assert_right(consumer.add(tokens, params), 1)
+        for request in (large, small):
+            self.assert_right(consumer.add(request.prompt_token_ids, self.complete(request).params), 1)
+        self.assert_nothing_held()
+
+    def test_pulls_take_turns(self):
+        producer, consumer = self.engine(pool_tokens=256), self.engine(pool_tokens=24)
+        prompts = [prompt() for _ in range(5)]
+        handoffs = [self.prefill(producer, tokens) for tokens in prompts]
+        for request in list(map(consumer.add, prompts, handoffs)):
+            self.assert_right(request, 1)
+        self.assert_nothing_held()
+
+    def test_after_the_wait_the_prompt_is_recomputed(self):
+        producer, impatient = self.engine(), self.engine(pool_wait_seconds=0)
+        self.assertIsNotNone(self.prefill(impatient, prompt(60)))
+        self.assertIsNone(self.prefill(impatient, prompt()))
+        tokens = prompt()
+        self.assert_right(impatient.add(tokens, self.prefill(producer, tokens)), len(tokens))
+        wait_for(lambda: client(producer).status()["live"]["offers"] == 0, "the lease to be released")
+
+    def test_of_a_prompt_longer_than_a_pool_the_start_is_moved(self):
+        small, large = self.engine(pool_tokens=12), self.engine(block_size=8)
+        for producer, consumer, moved in ((small, large, 8), (large, small, 12)):
+            tokens = prompt(30)
+            self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), 30 - moved)
+        self.assert_nothing_held()
+
+
+class FailedPulls(EngineCase):
+    def test_the_policy_decides_and_the_prefix_cache_stays_clean(self):
+        for policy in ("fail", "recompute"):
+            with self.subTest(policy):
+                producer, consumer = self.engine(model="another", block_size=8), self.engine(policy=policy)
+                tokens = prompt()
+                self.complete(consumer.add(tokens[:5]))
+                with self.assertLogs("vllm.kvhaul", "WARNING") as logs:
+                    request = self.complete(consumer.add(tokens, self.prefill(producer, tokens)))
+                self.assertRegex("\n".join(logs.output), "incompatible.*another")
+                if policy == "fail":
+                    self.assertEqual((request.status, request.token), (RequestStatus.FINISHED_ERROR, None))
+                else:
+                    self.assert_right(request, len(tokens) - 4)
+                self.assertEqual(self.complete(consumer.add(tokens)).token, answer(tokens))
+                self.assert_nothing_held()
+
+    def test_one_rank_of_two_loses_its_sidecar(self):
+        for policy in ("fail", "recompute"):
+            with self.subTest(policy):
+                producer, consumer = self.engine(), self.engine(tp=2, policy=policy)
+                self.assert_hands_over(producer, consumer)
+                tokens = prompt()
+                params = self.prefill(producer, tokens)
+                with frozen(plugin_pid(client(producer).status())):
+                    request = self.start_pull(consumer, tokens, params)
+                    kill(sidecar_pid(client(consumer, 1).status()))
+                    self.run_until(lambda c=consumer: c.reports or not c.requests, "that rank to report")
+                if policy == "fail":
+                    self.assertEqual(self.complete(request).status, RequestStatus.FINISHED_ERROR)
+                else:
+                    self.assert_right(request, len(tokens))
+                client(consumer, 1).arena(PATIENCE)
+                self.assert_hands_over(producer, consumer)
+
+    def test_a_producer_is_found_again_after_its_sidecar_dies(self):
+        producer, consumer = self.engine(), self.engine(policy="recompute")
+        tokens = prompt()
+        consumer.admitting = False
+        request = consumer.add(tokens, self.prefill(producer, tokens))
+        self.run_until(lambda: client(consumer).status()["peers"], "the hello")
+        client(producer).restart()
+        client(producer).arena(PATIENCE)
+        consumer.admitting = True
+        self.assert_right(request, len(tokens))
+        self.assert_hands_over(producer, consumer)
+        self.assert_nothing_held()
+
+    def test_a_copy_that_fails_is_a_failed_load(self):
+        producer, consumer = self.engine(), self.engine(policy="recompute")
+        tokens = prompt()
+        with mock.patch.object(consumer.workers[0]._worker._staging, "load", side_effect=MemoryError):
+            self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), len(tokens))
+        self.assert_nothing_held()
+
+    def test_unfenced_slots_are_reused_only_in_a_new_arena(self):
+        engine = self.engine()
+        old = client(engine).arena()
+        with mock.patch.object(
+            client(engine), "events", return_value=[Event("p", "pull", False, "unfenced")]
+        ):
+            engine.step()
+        self.assertNotEqual(client(engine).arena(PATIENCE).incarnation, old.incarnation)
+
+
+class Aborts(EngineCase):
+    def test_an_abort_at_any_step_on_either_side_frees_everything(self):
+        producer, consumer = self.engine(tp=2), self.engine(tp=2, block_size=8)
+        dice = random.Random(1)
+        for _ in range(40):
+            tokens = prompt(dice.randint(2, 12))
+            request = producer.add(tokens, PREFILL)
+            if dice.random() < 0.2:
+                producer.abort(request)
+                continue
+            self.complete(request)
+            producer.step()
+            consumer.admitting = dice.random() < 0.8
+            request = consumer.add(tokens, request.params)
+            for _ in range(dice.randrange(5)):
+                consumer.step()
+            consumer.abort(request)
+            self.assertIn(request.token, (None, answer(tokens)))
+        consumer.admitting = True
+        self.assert_nothing_held()
+        self.assert_hands_over(producer, consumer)
+
+    def test_an_abort_in_mid_transfer_frees_the_blocks_at_once_and_nothing_writes_them_later(self):
+        producer, consumer = self.engine(), self.engine()
+        self.assert_hands_over(producer, consumer)
+        tokens = prompt()
+        params = self.prefill(producer, tokens)
+        with frozen(plugin_pid(client(producer).status())):
+            request = self.start_pull(consumer, tokens, params)
+            before = [consumer.caches[0][block, 0, 0] for block in request.blocks]
+            consumer.abort(request)
+            consumer.step()
+            self.assertEqual(consumer.requests, {})
+        self.assert_nothing_held()
+        self.assertEqual([consumer.caches[0][block, 0, 0] for block in request.blocks], before)
+
+
+class UntrustedParameters(EngineCase):
+    def test_nonsense_is_ignored(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt(3)
+        good = self.prefill(producer, tokens)
+        cases = ["text", [1], {"do_remote_prefill": True}, {"do_remote_prefill": True, "kvhaul": 7}]
+        for name in good["kvhaul"]:
+            for value in (None, True, -1, 10**30, 2.5, "", "\ud800", [], [7], {}):
+                cases.append({**good, "kvhaul": {**good["kvhaul"], name: value}})
+        for params in cases:
+            with self.subTest(params):
+                self.assert_right(consumer.add(tokens, params), len(tokens))
+        self.assert_right(consumer.add(tokens, good), 1)
+        self.assert_nothing_held()
+
+    def test_an_address_that_the_sidecar_refuses_fails_the_request_alone(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt()
+        params = copy.deepcopy(self.prefill(producer, tokens))
+        params["kvhaul"]["addresses"] = ["not an address"]
+        self.assertEqual(self.complete(consumer.add(tokens, params)).status, RequestStatus.FINISHED_ERROR)
+        self.assert_hands_over(producer, consumer)
+
+    def test_the_kv_of_one_input_cannot_be_passed_off_as_anothers(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt(4)
+        params = self.prefill(producer, tokens)
+        self.assert_right(consumer.add(prompt(4), params), 4)
+        for name, value in (
+            ("lora_request", Fields(lora_name="x")),
+            ("mm_features", [Fields(identifier="x")]),
+        ):
+            consumer.connector.on_new_request = lambda request, n=name, v=value: setattr(request, n, v)
+            self.assert_right(consumer.add(tokens, params), 4)
+
+
+class Starting(EngineCase):
+    def make(self, config, *specs):
+        specs = specs or [FullAttentionSpec(block_size=4)]
+        return KvhaulConnector(config, KVConnectorRole.SCHEDULER, cache_config(*specs))
+
+    def test_what_is_not_supported_is_refused_by_name(self):
+        for section, name, value, words in [
+            ("parallel_config", "pipeline_parallel_size", 2, "pipeline parallelism"),
+            ("parallel_config", "decode_context_parallel_size", 2, "decode context parallelism"),
+            ("model_config", "is_hybrid", True, "hybrid caches"),
+            ("model_config", "is_encoder_decoder", True, "encoder-decoder"),
+            ("cache_config", "calculate_kv_scales", True, "calculate_kv_scales"),
+        ]:
+            config = vllm_config()
+            setattr(getattr(config, section), name, value)
+            self.assertRaisesRegex(ValueError, words, self.make, config)
+        full, sliding = FullAttentionSpec(block_size=4), dataclasses.make_dataclass("SlidingWindowSpec", [])()
+        self.assertRaisesRegex(ValueError, "hybrid caches", self.make, vllm_config(), full, full)
+        self.assertRaisesRegex(ValueError, "SlidingWindowSpec", self.make, vllm_config(), sliding)
+
+    def test_a_bad_setting_is_refused_by_name(self):
+        for name, value in [
+            ("pool_tokens", "9"),
+            ("pool_tokens", 0),
+            ("pool_wait_seconds", -1),
+            ("cache", {}),
+        ]:
+            self.assertRaisesRegex(ValueError, name, self.make, vllm_config(**{name: value}))
+        self.assertRaisesRegex(ValueError, "listen", self.engine, listen="5600")
+        self.assertRaisesRegex(StartError, "pool_size", self.engine, pool_size=1)
+        self.assertRaisesRegex(StartError, "kvhaul-plugin-absent", self.engine, transports=["absent"])
+
+    def test_each_worker_has_addresses_of_its_own(self):
+        config = vllm_config(tp=2, listen="[::]:7000", metrics=":9000", socket="/run/k")
+        config.parallel_config.data_parallel_index = 1
+        with mock.patch.dict(os.environ, VLLM_HOST_IP="::1"):
+            self.assertEqual(
+                Settings(config).sidecar_config(1),
+                {"listen": "[::]:7003", "advertise": "[::1]:7003", "metrics": ":9003", "socket": "/run/k.3"},
+            )
