@@ -15,6 +15,10 @@ func (g *Geometry) Checksum(ctx context.Context, arena []byte, t Table, span Spa
 	if g.stride[headAxis] == g.vector {
 		piece, pieces = piece*heads.Count, 1
 	}
+	if span.Empty() {
+		return 0, nil
+	}
+	first := g.cursor(t, span.Skip, heads.First)
 	var crc uint32
 	var start, end int
 	for layer := range g.Layers {
@@ -23,8 +27,10 @@ func (g *Geometry) Checksum(ctx context.Context, arena []byte, t Table, span Spa
 		}
 		for kv := range g.size[kvAxis] {
 			base := layer*g.stride[layerAxis] + kv*g.stride[kvAxis]
-			for token := span.Skip; token < span.End; token++ {
-				at := base + g.offset(t, token, heads.First)
+			token := first
+			for range span.End - span.Skip {
+				at := base + token.offset()
+				token.advance(1)
 				for range pieces {
 					if at != end {
 						crc, start = crc32.Update(crc, castagnoli, arena[start:end]), at

@@ -32,11 +32,34 @@ func (g *Geometry) Entries(s Span) (first, end int) {
 	return first, (s.End-1)/g.BlockSize + 1
 }
 
-// offset returns where the vector of a token and head lies, in the first layer's keys.
-func (g *Geometry) offset(t Table, token, head int) int {
-	return int(t.Blocks[token/g.BlockSize-t.First])*g.stride[blockAxis] +
-		token%g.BlockSize*g.stride[tokenAxis] +
-		(head-g.Rank().heads(g.KVHeads).First)*g.stride[headAxis]
+// A cursor walks through a request's tokens without dividing, which would take most of the time.
+type cursor struct {
+	g      *Geometry
+	blocks []uint32 // from the present one on
+	slot   int
+	head   int // its offset
+}
+
+func (g *Geometry) cursor(t Table, token, head int) cursor {
+	return cursor{
+		g: g, blocks: t.Blocks[token/g.BlockSize-t.First:], slot: token % g.BlockSize,
+		head: (head - g.Rank().heads(g.KVHeads).First) * g.stride[headAxis],
+	}
+}
+
+// offset returns where the vector of the present token lies, in the first layer's keys.
+func (c *cursor) offset() int {
+	return int(c.blocks[0])*c.g.stride[blockAxis] + c.slot*c.g.stride[tokenAxis] + c.head
+}
+
+// left returns how many tokens the present block still has.
+func (c *cursor) left() int { return c.g.BlockSize - c.slot }
+
+// advance moves on by at most left tokens.
+func (c *cursor) advance(tokens int) {
+	if c.slot += tokens; c.slot == c.g.BlockSize {
+		c.blocks, c.slot = c.blocks[1:], 0
+	}
 }
 
 // Plan returns the copies that bring a span's tokens from a compatible producer's cache into a
@@ -51,10 +74,10 @@ func Plan(src, dst *Geometry, from, to Table, span Span) plan.Plan {
 
 	forms := map[int]plan.Run{} // the length and shape of a run, by its number of tokens
 	var run plan.Run
-	for token, tokens := span.Skip, 0; token < span.End; token += tokens {
+	s, d := src.cursor(from, span.Skip, heads.First), dst.cursor(to, span.Skip, heads.First)
+	for left, tokens := span.End-span.Skip, 0; left > 0; left -= tokens {
 		// A run ends where either side's block does.
-		n := min(src.BlockSize-token%src.BlockSize, dst.BlockSize-token%dst.BlockSize, span.End-token)
-		if n != tokens {
+		if n := min(s.left(), d.left(), left); n != tokens {
 			tokens = n
 			var known bool
 			if run, known = forms[n]; !known {
@@ -62,8 +85,10 @@ func Plan(src, dst *Geometry, from, to Table, span Span) plan.Plan {
 				forms[n] = run
 			}
 		}
-		run.Src, run.Dst = src.offset(from, token, heads.First), dst.offset(to, token, heads.First)
+		run.Src, run.Dst = s.offset(), d.offset()
 		p.Add(run)
+		s.advance(tokens)
+		d.advance(tokens)
 	}
 	return p
 }

@@ -1,0 +1,342 @@
+package ledger
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/peerpb"
+	"github.com/kvhaul/kvhaul/internal/pluginpb"
+)
+
+const (
+	testStall = 5 * time.Second
+	testLease = 30 * time.Second
+	address   = "self:1"
+)
+
+// A loop is one ledger that pulls from itself. What it sends arrives at the next flush, and its
+// plugin answers everything but reads, which the test finishes. Package sim has the hard cases.
+type loop struct {
+	*Ledger
+	queue   []func()
+	reads   []uint64
+	replies []*peerpb.Reply
+	fences  []Fence
+	late    int
+	tamper  func(*peerpb.Reply)
+}
+
+func newLoop(t testing.TB, blocks int) *loop {
+	g, problems := cache.New(cache.Spec{Model: "m", DType: "int8", Layers: 2, KVHeads: 1, HeadSize: 4, Blocks: blocks, BlockSize: 4, Order: cache.Axes, TPSize: 1})
+	require.Empty(t, problems)
+	w := &loop{}
+	w.Ledger = New(Config{Name: "self", Incarnation: "i", Cache: g, Transports: []string{"t"}, Stall: testStall, Lease: testLease, Attempts: 1}, w)
+	w.PluginUp(0, PluginInfo{})
+	return w
+}
+
+func (w *loop) later(f func()) { w.queue = append(w.queue, f) }
+
+func (w *loop) flush() {
+	for i := 0; i < len(w.queue); i++ {
+		w.queue[i]()
+	}
+	w.queue = w.queue[:0]
+}
+
+func (w *loop) wait(d time.Duration) {
+	for end := w.now + d; w.now < end; w.flush() {
+		w.Advance(min(w.now+100*time.Millisecond, end))
+	}
+}
+
+func (w *loop) Connect(link uint64, _ string)       { w.later(func() { w.ClientArrived(link) }) }
+func (w *loop) Send(link uint64, m *peerpb.Request) { w.later(func() { w.ClientRequest(link, m) }) }
+func (w *loop) Disconnect(link uint64)              { w.later(func() { w.ClientGone(link) }) }
+func (w *loop) Dismiss(link uint64)                 { w.later(func() { w.LinkDown(link, PeerLost, "dismissed") }) }
+func (w *loop) Fence(_ int, f Fence)                { w.fences = append(w.fences, f) }
+func (w *loop) Late()                               { w.late++ }
+
+func (*loop) Checksum(uint64, cache.Table, cache.Span, cache.Heads) {}
+func (*loop) Ended(Event)                                           {}
+func (*loop) FellBack(_, _, _ string)                               {}
+
+func (w *loop) Reply(link uint64, m *peerpb.Reply) {
+	if w.tamper != nil {
+		w.tamper(m)
+	}
+	w.later(func() { w.LinkReply(link, m) })
+}
+
+func (w *loop) report(r *pluginpb.Report) { w.later(func() { w.PluginReport(0, 1, r) }) }
+
+func (w *loop) Command(_ int, c *pluginpb.Command) {
+	switch m := c.Kind.(type) {
+	case *pluginpb.Command_Dial:
+		w.report(&pluginpb.Report{Kind: &pluginpb.Report_Dialed{Dialed: &pluginpb.Dialed{Conn: m.Dial.Conn}}})
+	case *pluginpb.Command_Ping:
+		w.report(&pluginpb.Report{Kind: &pluginpb.Report_Pong{Pong: &pluginpb.Pong{Seq: m.Ping.Seq}}})
+	case *pluginpb.Command_Read:
+		w.reads = append(w.reads, m.Read.Id)
+	}
+}
+
+func (w *loop) finish(read uint64) {
+	w.report(&pluginpb.Report{Kind: &pluginpb.Report_Done{Done: &pluginpb.Done{Id: read}}})
+	w.flush()
+}
+
+// codes takes the events, as id=code.
+func (w *loop) codes(t *testing.T) (codes []string) {
+	for _, e := range w.Events(MaxLive) {
+		codes = append(codes, e.ID+"="+e.Code)
+	}
+	require.NoError(t, w.Acknowledge(w.lastSeq))
+	return codes
+}
+
+func ticket(key string) []Ticket { return []Ticket{{Address: address, Key: key, Incarnation: "i"}} }
+
+func tokens(n int) cache.Span { return cache.Span{End: n} }
+
+// start offers block 0 as "o" and pulls it into block 1 as "p", up to the read.
+func (w *loop) start(t *testing.T) {
+	require.NoError(t, w.Offer("o", "k", []int{0}, tokens(4)))
+	require.NoError(t, w.Pull("p", ticket("k"), []int{1}, tokens(4), time.Minute))
+	w.flush()
+}
+
+func TestARefusedCallChangesNothing(t *testing.T) {
+	w := newLoop(t, 8)
+	w.start(t)
+	require.NoError(t, w.Hold("h", ticket("other"), time.Minute))
+	before := w.Remembered()
+	pull := func(id string, blocks []int, span cache.Span) error {
+		return w.Pull(id, ticket("k"), blocks, span, time.Minute)
+	}
+	for name, c := range map[string]struct{ err, want error }{
+		"live id":                {w.Offer("p", "k2", []int{2}, tokens(4)), ErrConflict},
+		"live key":               {w.Offer("x", "k", []int{2}, tokens(4)), ErrConflict},
+		"offer of a written one": {w.Offer("x", "k2", []int{2, 1}, tokens(8)), ErrConflict},
+		"pull into an offer":     {pull("x", []int{2, 0}, tokens(8)), ErrConflict},
+		"pull into a pull":       {pull("x", []int{2, 1}, cache.Span{}), ErrConflict},
+		"second pull of an id":   {pull("p", []int{2}, tokens(4)), ErrConflict},
+		"hold's other tickets":   {pull("h", []int{2}, tokens(4)), ErrConflict},
+		"listed twice":           {pull("x", []int{2, 3, 2}, tokens(4)), ErrInvalid},
+		"past the cache":         {pull("x", []int{2, 8}, tokens(4)), ErrInvalid},
+		"below -1":               {pull("x", []int{-2, 2}, cache.Span{Skip: 4, End: 8}), ErrInvalid},
+		"-1 where tokens go":     {pull("x", []int{-1, 2}, cache.Span{Skip: 3, End: 8}), ErrInvalid},
+		"too few blocks":         {pull("x", []int{2}, tokens(5)), ErrInvalid},
+		"skip past the end":      {pull("x", []int{2, 3}, cache.Span{Skip: 5, End: 4}), ErrInvalid},
+		"negative skip":          {pull("x", []int{2}, cache.Span{Skip: -1}), ErrInvalid},
+		"negative tokens":        {pull("x", []int{2}, tokens(-1)), ErrInvalid},
+		"offer of nothing":       {w.Offer("x", "k2", nil, tokens(0)), ErrInvalid},
+		"unissued event":         {w.Acknowledge(1), ErrInvalid},
+	} {
+		assert.ErrorIs(t, c.err, c.want, name)
+	}
+	assert.Equal(t, before, w.Remembered())
+	assert.NoError(t, w.Offer("x", "k2", []int{0, 2, 3}, tokens(12)), "offers may share blocks")
+}
+
+func TestAnIDIsLiveUntilItsEventIsAcknowledged(t *testing.T) {
+	w := newLoop(t, 1)
+	for i := range MaxLive {
+		id := fmt.Sprint(i)
+		require.NoError(t, w.Offer(id, id, []int{0}, tokens(1)))
+		w.Cancel(id)
+	}
+	assert.ErrorIs(t, w.Offer("0", "k", []int{0}, tokens(1)), ErrConflict)
+	assert.ErrorIs(t, w.Offer("new", "k", []int{0}, tokens(1)), ErrBusy)
+	require.NoError(t, w.Acknowledge(1))
+	assert.NoError(t, w.Offer("0", "k", []int{0}, tokens(1)))
+	assert.Len(t, w.Events(MaxLive), MaxLive-1)
+}
+
+func TestIdlePeersMakeRoomAndBusyOnesDoNot(t *testing.T) {
+	w := newLoop(t, 1)
+	hold := func(i int) error {
+		return w.Hold(fmt.Sprint(i), []Ticket{{Address: fmt.Sprint("peer:", i), Key: "k"}}, time.Minute)
+	}
+	for i := range MaxPeers {
+		require.NoError(t, hold(i))
+	}
+	assert.ErrorIs(t, hold(MaxPeers), ErrBusy)
+	w.Cancel("7")
+	assert.NoError(t, hold(MaxPeers))
+	assert.Len(t, w.peers, MaxPeers)
+}
+
+func TestAPullWithoutTokensReportsTheBlocksThatItWasToWrite(t *testing.T) {
+	w := newLoop(t, 8)
+	require.NoError(t, w.Offer("o", "k", []int{0, 1}, tokens(8)))
+	require.NoError(t, w.Pull("p", ticket("k"), []int{2, 3, 4}, cache.Span{Skip: 5}, time.Minute))
+	assert.ErrorIs(t, w.Offer("x", "k2", []int{4}, tokens(1)), ErrConflict, "the spare block is reserved")
+	assert.NoError(t, w.Offer("x", "k2", []int{2}, tokens(1)), "the skipped block is not")
+	w.flush()
+	w.Cancel("p")
+	w.finish(w.reads[0])
+	assert.Equal(t, []int{3}, w.Events(2)[1].InvalidBlocks)
+}
+
+func TestTokensThatTheOfferOrTheBlocksDoNotCover(t *testing.T) {
+	for name, c := range map[string]struct {
+		blocks []int
+		span   cache.Span
+	}{
+		"past the offer":       {[]int{3, 4, 5, 6}, cache.Span{Skip: 4, End: 13}},
+		"before the offer":     {[]int{3, 4, 5}, cache.Span{Skip: 3, End: 12}},
+		"too few blocks":       {[]int{3, 4}, cache.Span{Skip: 4}},
+		"a hole in the blocks": {[]int{3, 4, -1, 6}, cache.Span{Skip: 4}},
+	} {
+		w := newLoop(t, 8)
+		require.NoError(t, w.Offer("o", "k", []int{-1, 1, 2}, cache.Span{Skip: 4, End: 12}))
+		require.NoError(t, w.Pull("p", ticket("k"), c.blocks, c.span, time.Minute))
+		w.flush()
+		assert.Equal(t, []string{"p=incompatible", "o=abandoned"}, w.codes(t), name)
+		assert.Empty(t, w.reads, name)
+	}
+}
+
+func TestABlockTableOutsideTheProducersCacheIsNotRead(t *testing.T) {
+	for _, blocks := range [][]uint32{{8}, {}, {0, 1}} {
+		w := newLoop(t, 8)
+		w.tamper = func(m *peerpb.Reply) {
+			if c := m.GetClaimed(); c != nil {
+				c.Blocks = blocks
+			}
+		}
+		w.start(t)
+		assert.Contains(t, w.codes(t), "p=incompatible")
+		assert.Empty(t, w.reads)
+	}
+}
+
+func TestARepeatedConfirmGetsTheSameAnswerForOneLeaseTime(t *testing.T) {
+	w := newLoop(t, 2)
+	w.start(t)
+	s := w.ids["p"].pull.sources[0]
+	w.finish(w.reads[0])
+	require.Equal(t, []string{"o=", "p="}, w.codes(t))
+
+	confirm := func(key string, lease uint64) peerpb.Confirmed_Verdict {
+		w.tamper = func(m *peerpb.Reply) { w.replies = append(w.replies, m) }
+		w.ClientRequest(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Confirm{
+			Confirm: &peerpb.Confirm{Ref: &peerpb.Ref{Key: key, Claim: s.claim}, Lease: lease},
+		}})
+		return w.replies[len(w.replies)-1].GetConfirmed().Verdict
+	}
+	w.wait(testLease - time.Second)
+	assert.Equal(t, peerpb.Confirmed_VERDICT_HELD, confirm("k", s.lease))
+	assert.Equal(t, peerpb.Confirmed_VERDICT_MISSING, confirm("unknown", s.lease))
+	assert.Equal(t, peerpb.Confirmed_VERDICT_MISSING, confirm("k", s.lease+1))
+	w.wait(2 * time.Second)
+	assert.Equal(t, peerpb.Confirmed_VERDICT_MISSING, confirm("k", s.lease))
+	assert.Zero(t, w.Remembered())
+}
+
+func TestAKeyOfferedAgainDoesNotConfirmTheOldRead(t *testing.T) {
+	w := newLoop(t, 3)
+	w.start(t)
+	w.Cancel("o")
+	require.NoError(t, w.Offer("o2", "k", []int{2}, tokens(4)))
+	// Even a repeat of the old claim, which takes the new offer's share, must not help.
+	s := w.ids["p"].pull.sources[0]
+	w.ClientRequest(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Claim{Claim: w.claimOf(s)}})
+	w.finish(w.reads[0])
+	assert.Equal(t, []string{"o=cancelled", "p=lease_expired"}, w.codes(t))
+}
+
+func TestALateCompletionDoesNotEndTheNextRequestWithThatID(t *testing.T) {
+	w := newLoop(t, 2)
+	w.start(t)
+	w.Cancel("p")
+	w.finish(w.reads[0])
+	require.Equal(t, []string{"o=abandoned", "p=cancelled"}, w.codes(t))
+
+	w.start(t)
+	late := w.late
+	w.finish(w.reads[0])
+	assert.Equal(t, late+1, w.late)
+	assert.Empty(t, w.codes(t))
+}
+
+func TestAnUnansweredCancelEndsOnlyWithTheFence(t *testing.T) {
+	for unfenced, want := range map[bool]string{false: "p=cancelled", true: "p=unfenced"} {
+		w := newLoop(t, 2)
+		w.start(t)
+		w.Cancel("p")
+		w.wait(CancelGrace - time.Millisecond)
+		require.Empty(t, w.fences)
+		w.wait(time.Minute)
+		require.Len(t, w.fences, 1)
+		require.Equal(t, []string{"o=abandoned"}, w.codes(t))
+
+		w.PluginDown(0, "died", unfenced)
+		assert.Equal(t, []string{want}, w.codes(t))
+		err := w.Pull("next", ticket("k"), []int{1}, tokens(4), time.Minute)
+		assert.Equal(t, unfenced, err != nil, "blocks that may still be written stay reserved: %v", err)
+	}
+}
+
+func TestAPauseOfTheHostItselfIsNotBlamedOnOthers(t *testing.T) {
+	w := newLoop(t, 2)
+	w.start(t)
+	w.Advance(w.now + testStall/2) // a ping and a heartbeat go out, and then we freeze
+	w.Advance(w.now + 4*testStall)
+	w.flush()
+	w.finish(w.reads[0])
+	assert.Empty(t, w.fences)
+	assert.Equal(t, []string{"o=", "p="}, w.codes(t))
+}
+
+func TestDrainingStillTakesThePullOfAHold(t *testing.T) {
+	w := newLoop(t, 3)
+	require.NoError(t, w.Offer("o", "k", []int{0}, tokens(4)))
+	require.NoError(t, w.Hold("p", ticket("k"), time.Hour))
+	w.wait(3 * testLease)
+	w.Drain()
+	assert.ErrorIs(t, w.Pull("new", ticket("k"), []int{2}, tokens(4), time.Minute), ErrShutdown)
+	require.NoError(t, w.Pull("p", ticket("k"), []int{1}, tokens(4), time.Minute))
+	w.flush()
+	w.finish(w.reads[0])
+	assert.Equal(t, []string{"o=", "p="}, w.codes(t))
+}
+
+// BenchmarkRequest is the ledger's work for an offer and its pull, both sides together, while
+// other requests are live: half are offers, and the rest holds and pulls that are being read.
+func BenchmarkRequest(b *testing.B) {
+	for _, live := range []int{100, 1000, 10_000} {
+		b.Run(fmt.Sprint("live=", live), func(b *testing.B) {
+			w := newLoop(b, 2+live)
+			for i := range live / 2 {
+				id := fmt.Sprint(i)
+				require.NoError(b, w.Offer("o"+id, id, []int{0}, tokens(4)))
+				if i%2 == 0 {
+					require.NoError(b, w.Hold("p"+id, ticket(id), time.Hour))
+				} else {
+					require.NoError(b, w.Pull("p"+id, ticket(id), []int{2 + i}, tokens(4), time.Hour))
+				}
+			}
+			w.flush()
+			b.ReportAllocs()
+			for b.Loop() {
+				w.reads = w.reads[:0]
+				if w.Offer("o", "k", []int{0}, tokens(4)) != nil || w.Pull("p", ticket("k"), []int{1}, tokens(4), time.Minute) != nil {
+					b.Fatal("refused")
+				}
+				w.flush()
+				w.finish(w.reads[0])
+				if len(w.events) != 2 || slices.ContainsFunc(w.events, func(e Event) bool { return e.Code != "" }) || w.Acknowledge(w.lastSeq) != nil {
+					b.Fatal(w.events)
+				}
+			}
+		})
+	}
+}

@@ -1,0 +1,75 @@
+package arena
+
+import (
+	"testing"
+	"testing/fstest"
+	"unsafe"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestASecondMappingIsAlignedAndSeesTheSameBytes(t *testing.T) {
+	const size = 2*hugePage + 123
+	a, err := New(size)
+	require.NoError(t, err)
+	defer a.Close()
+	t.Logf("huge pages: %v", a.HugeErr)
+
+	m, err := Map(a.File, size, false)
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, m.Unmap()) }()
+	a.Data[0], a.Data[size-1] = 1, 2
+	assert.Equal(t, []byte{1, 2}, []byte{m.Data[0], m.Data[size-1]})
+	assert.Zero(t, uintptr(unsafe.Pointer(&m.Data[0]))%hugePage)
+
+	_, err = Map(a.File, size+1, false)
+	assert.Error(t, err, "a mapping past the end would fault later")
+}
+
+func TestAnArenaCannotBeResized(t *testing.T) {
+	a, err := NewSparse(8192)
+	require.NoError(t, err)
+	defer a.Close()
+	assert.Error(t, a.File.Truncate(4096))
+	assert.Error(t, a.File.Truncate(16384))
+}
+
+func TestAnArenaThatDoesNotFitIsRefusedWithBothSizes(t *testing.T) {
+	_, err := New(1 << 49)
+	require.Error(t, err)
+	assert.Regexp(t, `needs 512 TiB \(\d+ bytes\), but .* has .* \(\d+ bytes\) available`, err.Error())
+}
+
+func TestAvailableTakesTheTightestLimit(t *testing.T) {
+	for name, c := range map[string]struct {
+		files map[string]string
+		bytes int
+		where string
+	}{
+		"no cgroup": {nil, 1000 << 10, "this machine"},
+		"no limit": {map[string]string{
+			"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/memory.max": "max\n",
+		}, 1000 << 10, "this machine"},
+		"version 2, set on a parent": {map[string]string{
+			"proc/self/cgroup":                 "0::/pod/app\n",
+			"sys/fs/cgroup/pod/app/memory.max": "max\n",
+			"sys/fs/cgroup/pod/memory.max":     "9000\n",
+			"sys/fs/cgroup/pod/memory.current": "5000\n",
+			"sys/fs/cgroup/pod/memory.stat":    "anon 2000\ninactive_file 2000\nactive_file 1000\n",
+		}, 7000, "cgroup /pod"},
+		"version 1, in a container": {map[string]string{
+			"proc/self/cgroup":                           "5:cpu:/\n4:memory:/docker/abc\n",
+			"sys/fs/cgroup/memory/memory.limit_in_bytes": "9000\n",
+			"sys/fs/cgroup/memory/memory.usage_in_bytes": "1000\n",
+		}, 8000, "cgroup /"},
+	} {
+		root := fstest.MapFS{"proc/meminfo": {Data: []byte("MemTotal:  2000 kB\nMemAvailable:   1000 kB\n")}}
+		for path, text := range c.files {
+			root[path] = &fstest.MapFile{Data: []byte(text)}
+		}
+		bytes, where := available(root)
+		assert.Equal(t, c.bytes, bytes, name)
+		assert.Contains(t, where, c.where, name)
+	}
+}
