@@ -151,8 +151,12 @@ func splitAddress(address string) (host string, port int, err error) {
 	if err != nil {
 		return "", 0, err
 	}
-	if _, err := netip.ParseAddr(host); err != nil && !hostName.MatchString(host) {
-		return "", 0, err
+	name := host
+	if ip, err := netip.ParseAddr(host); err == nil {
+		name = ip.Zone()
+	}
+	if !hostName.MatchString(name) {
+		return "", 0, errors.New("the host is neither a name nor an IP address")
 	}
 	n, err := strconv.ParseUint(digits, 10, 16)
 	return host, int(n), err
