@@ -101,6 +101,7 @@ func Open(ctx context.Context, cfg Config) (*Host, error) {
 	h.ledger = ledger.New(ledger.Config{
 		Name: strings.ToValidUTF8(cfg.Name, "?"), Incarnation: h.incarnation, Cache: geometry, Transports: transports,
 		Stall: cfg.Timeouts.Stall, Lease: cfg.Timeouts.Lease, Attempts: cfg.Attempts, Checksum: cfg.Checksum,
+		Window: ledger.DefaultWindow,
 	}, h.world)
 	h.alarm = time.AfterFunc(maxTimeout, h.ring)
 	h.close = sync.OnceValue(h.shutDown)

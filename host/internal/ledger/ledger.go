@@ -38,6 +38,7 @@ type Config struct {
 	Stall, Lease      time.Duration
 	Attempts          int
 	Checksum          bool
+	Window            int // see DefaultWindow
 }
 
 // A World carries out a ledger's decisions. Its methods must not block or call the ledger.

@@ -36,7 +36,7 @@ func newLoop(t testing.TB, blocks int) *loop {
 	g, problems := cache.New(cache.Spec{Model: "m", DType: "int8", Layers: 2, KVHeads: 1, HeadSize: 4, Blocks: blocks, BlockSize: 4, Order: cache.Axes, TPSize: 1})
 	require.Empty(t, problems)
 	w := &loop{}
-	w.Ledger = New(Config{Name: "self", Incarnation: "i", Cache: g, Transports: []string{"t"}, Stall: testStall, Lease: testLease, Attempts: 1}, w)
+	w.Ledger = New(Config{Name: "self", Incarnation: "i", Cache: g, Transports: []string{"t"}, Stall: testStall, Lease: testLease, Attempts: 1, Window: DefaultWindow}, w)
 	w.PluginUp(0, PluginInfo{})
 	return w
 }
@@ -294,6 +294,27 @@ func TestAPauseOfTheHostItselfIsNotBlamedOnOthers(t *testing.T) {
 	w.finish(w.reads[0])
 	assert.Empty(t, w.fences)
 	assert.Equal(t, []string{"o=", "p="}, w.codes(t))
+}
+
+func TestABacklogWaitsItsTurnButASmallPullDoesNot(t *testing.T) {
+	const large = DefaultWindow / 2
+	w := newLoop(t, 4*large+1)
+	blocks := make([]int, 4*large+1)
+	for i := range blocks {
+		blocks[i] = i
+	}
+	for i, n := range []int{large, large, large, 1} {
+		id := fmt.Sprint(i)
+		require.NoError(t, w.Offer("o"+id, id, blocks[:n], tokens(4*n)))
+		require.NoError(t, w.Pull("p"+id, ticket(id), blocks[(i+1)*large:][:n], tokens(4*n), time.Minute))
+		w.flush()
+	}
+	require.Len(t, w.reads, 3)
+	w.finish(w.reads[2])
+	assert.Equal(t, []string{"o3=", "p3="}, w.codes(t))
+	require.Len(t, w.reads, 3)
+	w.finish(w.reads[0])
+	assert.Len(t, w.reads, 4)
 }
 
 func TestDrainingStillTakesThePullOfAHold(t *testing.T) {

@@ -27,7 +27,7 @@ type pull struct {
 	table   cache.Table
 	called  time.Duration
 
-	planned bool
+	scoped  bool
 	started time.Duration // its first read
 	failure failure
 	// unfenced replaces any other failure, since the engine must hear of it.
@@ -154,10 +154,10 @@ func (l *Ledger) advance(p *pull) {
 	slowest := slices.MinFunc(p.sources, func(a, b *source) int { return cmp.Compare(a.phase, b.phase) }).phase
 	switch {
 	case p.doomed() || slowest == claiming:
-	case !p.planned:
-		if f := l.plan(p); f.code != "" {
+	case !p.scoped:
+		if f := l.scope(p); f.code != "" {
 			l.fail(p, f)
-		} else if p.planned {
+		} else if p.scoped {
 			l.readAll(p)
 		}
 	case slowest == copied:
@@ -171,8 +171,9 @@ func (l *Ledger) advance(p *pull) {
 	}
 }
 
-// plan checks what the claims brought and, unless the pull is still a hold, plans its reads.
-func (l *Ledger) plan(p *pull) failure {
+// scope checks what the claims brought and, unless the pull is still a hold, settles which tokens
+// go into which blocks.
+func (l *Ledger) scope(p *pull) failure {
 	var ranks []*cache.Geometry
 	var needed []*source
 	for _, s := range p.sources {
@@ -205,10 +206,7 @@ func (l *Ledger) plan(p *pull) failure {
 		return failf(Incompatible, "the offered tokens %d to %d need %d blocks, and the pull gives %d for them", span.Skip, span.End, end-first, len(p.table.Blocks))
 	}
 
-	p.span, p.table.Blocks, p.planned = span, p.table.Blocks[:end-first], true
-	for _, s := range needed {
-		s.plan = cache.Plan(s.producer.cache, l.cfg.Cache, s.table, p.table, span)
-	}
+	p.span, p.table.Blocks, p.scoped = span, p.table.Blocks[:end-first], true
 	return failure{}
 }
 
@@ -216,7 +214,7 @@ func (l *Ledger) readAll(p *pull) {
 	for _, s := range p.sources {
 		switch {
 		case s.phase != granted || p.doomed():
-		case s.plan.Bytes == 0:
+		case p.span.Empty():
 			s.phase = copied
 		default:
 			l.route(s)
@@ -258,7 +256,7 @@ func (l *Ledger) endPull(p *pull) {
 			transports = append(transports, s.transport)
 		}
 		if !p.doomed() {
-			e.Bytes += s.plan.Bytes
+			e.Bytes += s.bytes
 		}
 	}
 	slices.Sort(transports)
@@ -274,7 +272,7 @@ func (l *Ledger) endPull(p *pull) {
 	}
 	if p.doomed() {
 		blocks := p.reserved
-		if p.planned {
+		if p.scoped {
 			blocks = p.table.Blocks
 		}
 		e.InvalidBlocks = make([]int, len(blocks))

@@ -3,6 +3,7 @@ package ledger
 import (
 	"fmt"
 
+	"github.com/kvhaul/kvhaul/host/internal/cache"
 	"github.com/kvhaul/kvhaul/internal/pluginpb"
 	"github.com/kvhaul/kvhaul/internal/safelog"
 )
@@ -35,10 +36,14 @@ func (l *Ledger) startRead(s *source, c *conn) {
 	if len(c.reads) == 0 {
 		c.quiet = 0
 	}
+	c.load += len(p.table.Blocks)
+	// A plan is several times the size of its block tables, so it is made anew and not kept.
+	plan := cache.Plan(s.producer.cache, l.cfg.Cache, s.table, p.table, p.span)
+	s.bytes = plan.Bytes
 	r := &read{id: l.newID(), source: s, conn: c}
 	s.phase, s.read, c.reads[r.id], c.plugin.reads[r.id] = reading, r, r, r
 	l.command(c.plugin, &pluginpb.Command{Kind: &pluginpb.Command_Read{
-		Read: &pluginpb.Read{Id: r.id, Conn: c.id, Plan: s.plan.Proto()},
+		Read: &pluginpb.Read{Id: r.id, Conn: c.id, Plan: plan.Proto()},
 	}})
 }
 
@@ -97,9 +102,11 @@ func (l *Ledger) readStopped(r *read) bool {
 	l.hangUpIfRetired(r.conn)
 	r.source.read = nil
 	p := r.source.pull
+	r.conn.load -= len(p.table.Blocks)
 	if p.doomed() {
 		l.endPull(p)
 	}
+	l.dequeue(r.conn)
 	return !p.doomed()
 }
 

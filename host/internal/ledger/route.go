@@ -34,7 +34,8 @@ type routing struct {
 	since       uint64 // when it began to wait, in the series of ids
 	failures    int
 	failedOn    *plugin
-	awaits      *conn
+	awaits      *conn // being dialed
+	queuedOn    *conn
 	dialCrashes int
 }
 
@@ -49,6 +50,9 @@ type conn struct {
 	orphaned bool // that epoch has ended
 	reads    map[uint64]*read
 	quiet    time.Duration
+
+	load  int       // the blocks of its reads
+	queue []*source // those that wait for room in its window, and some that no longer do
 }
 
 func (c *conn) way() *way { return &c.peer.ways[c.plugin.index] }
@@ -180,7 +184,7 @@ func (l *Ledger) choose(s *source) {
 				if s.failedOn == nil {
 					l.noteChoice(p, ours.name, reasons)
 				}
-				l.startRead(s, w.conn)
+				l.enqueue(s, w.conn)
 				return
 			}
 			reasons = append(reasons, ours.name+": "+why)
@@ -269,6 +273,10 @@ func (l *Ledger) watch(c *conn, beat time.Duration) {
 		for _, r := range inOrder(c.reads) {
 			l.fail(r.source.pull, f)
 		}
-		l.dispatch(c.peer)
+		for _, s := range c.queue {
+			if s.queuedOn == c {
+				l.fail(s.pull, f)
+			}
+		}
 	}
 }

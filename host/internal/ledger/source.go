@@ -5,7 +5,6 @@ import (
 
 	"github.com/kvhaul/kvhaul/host/internal/cache"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
-	"github.com/kvhaul/kvhaul/internal/plan"
 )
 
 // A phase is how far a source has come. Only waiting, reading and suspected can repeat.
@@ -37,7 +36,7 @@ type source struct {
 	offered  cache.Span
 	table    cache.Table
 
-	plan      plan.Plan
+	bytes     int    // that its read has to move
 	read      *read  // set while a plugin may write for this source
 	transport string // of the last read
 	routing
@@ -115,7 +114,7 @@ func (l *Ledger) confirmSource(s *source) {
 		s.phase = confirming
 		l.ask(s)
 	}
-	if !s.producer.checksum || s.plan.Bytes == 0 {
+	if !s.producer.checksum || s.pull.span.Empty() {
 		confirm()
 		return
 	}
@@ -166,7 +165,7 @@ func (l *Ledger) abandonSource(s *source) {
 
 // detach ends the source's dealings with its peer, whose fate then no longer matters to the pull.
 func (l *Ledger) detach(s *source) {
-	s.phase = settled
+	s.phase, s.queuedOn = settled, nil
 	delete(s.peer.sources, s.claim)
 	delete(l.sums, s.job)
 }

@@ -60,7 +60,7 @@ func (r *run) boot(n *node) {
 	h.books = newBooks(h)
 	cfg := ledger.Config{
 		Name: n.address, Incarnation: h.incarnation, Cache: n.cache,
-		Stall: stall, Lease: lease, Attempts: r.attempts, Checksum: r.checksum,
+		Stall: stall, Lease: lease, Attempts: r.attempts, Checksum: r.checksum, Window: r.window,
 	}
 	for _, b := range r.backends {
 		cfg.Transports = append(cfg.Transports, b.name)

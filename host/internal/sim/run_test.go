@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/ledger"
 )
 
 const (
@@ -36,6 +37,7 @@ type run struct {
 	listening []*plugin // a plugin's address is its index
 	attempts  int
 	checksum  bool
+	window    int
 
 	repeats, reorders bool // the network's habits
 	faults            []*fault
@@ -98,6 +100,7 @@ func (r *run) build() {
 	model.MLA = model.KVHeads == 1 && r.chance(2)
 	sizes := map[int][]int{1: {1, 1, 2, 3}, 2: {1, 1, 2, 4}, 6: {1, 1, 2, 3}}[model.KVHeads]
 	r.attempts, r.checksum = pick(r, []int{1, 1, 2}), r.chance(3)
+	r.window = pick(r, []int{1, 4, ledger.DefaultWindow})
 	r.repeats, r.reorders = r.chance(2), r.chance(2)
 	for i := range 1 + r.IntN(2) {
 		r.backends = append(r.backends, backend{
