@@ -50,9 +50,11 @@ const (
 	Hang       Mode = "hang"        // ignores a cancel and never returns
 	Scribble   Mode = "scribble"    // the same, and writes the slice over and over
 	NotStopped Mode = "not-stopped" // returns ErrNotStopped, and writes the slice over and over
+	WriteLate  Mode = "write-late"  // succeeds, and writes the slice again 100 ms later
+	Leak       Mode = "leak"        // opens 100 descriptors, once in the plugin's life
 	Fail       Mode = "fail"        // returns Complaint
 	FlipBit    Mode = "flip-bit"    // flips one bit, once in the plugin's life
-	Nag        Mode = "nag"         // logs Complaint 100,000 times, once in the plugin's life
+	Nag        Mode = "nag"         // prints Complaint 100,000 times, once in the plugin's life
 	Panic      Mode = "panic"       // panics with Complaint
 	Segfault   Mode = "segfault"    // dies of SIGSEGV with no word, as C code would
 	Exit       Mode = "exit"        // exits 0

@@ -3,7 +3,9 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
+	"strings"
 	"sync"
 	"time"
 	"unsafe"
@@ -16,8 +18,8 @@ import (
 
 type transport struct {
 	sdk.Transport
-	env       sdk.Env
-	flip, nag sync.Once
+	env             sdk.Env
+	flip, nag, leak sync.Once
 }
 
 func (t *transport) Limits() sdk.Limits { return sdk.Limits{SliceBytes: rogue.SliceBytes, Parallel: 1} }
@@ -72,9 +74,14 @@ func (c conn) Read(ctx context.Context, plan sdk.Plan) error {
 			c.flip.Do(func() { arena[s.Dst+s.Len/2] ^= 4 })
 		}
 	case rogue.Nag:
-		c.nag.Do(func() {
-			for range 100_000 {
-				c.env.Logger.Error(rogue.Complaint)
+		c.nag.Do(func() { fmt.Fprint(os.Stderr, strings.Repeat(rogue.Complaint+"\n", 100_000)) })
+	case rogue.WriteLate:
+		time.AfterFunc(100*time.Millisecond, func() { zero(arena, plan) })
+	case rogue.Leak:
+		c.leak.Do(func() {
+			for range 100 {
+				_, err := unix.Dup(0)
+				must(err)
 			}
 		})
 	case rogue.Panic:
@@ -91,9 +98,13 @@ func (c conn) Read(ctx context.Context, plan sdk.Plan) error {
 func scribble(arena []byte, plan sdk.Plan) {
 	go hang()
 	for range time.Tick(time.Millisecond) {
-		for s := range plan.Segments() {
-			clear(arena[s.Dst:][:s.Len])
-		}
+		zero(arena, plan)
+	}
+}
+
+func zero(arena []byte, plan sdk.Plan) {
+	for s := range plan.Segments() {
+		clear(arena[s.Dst:][:s.Len])
 	}
 }
 

@@ -1,0 +1,11 @@
+.PHONY: chaos chaos-shm chaos-tcp bench-recovery
+
+FAULTS ?= 2000
+
+chaos: chaos-shm chaos-tcp ## inject 2,000 faults (or FAULTS=N) on each of shm and tcp; -j2 runs both at once
+
+chaos-shm chaos-tcp: chaos-%: build
+	bin/kvhaul chaos --transport $* --faults $(FAULTS) $(if $(SEED),--seed $(SEED))
+
+bench-recovery: ## time a plugin's death to its failed events and to the next good pull
+	$(GO) test ./internal/e2e -run '^$$' -bench Recovery -benchtime 7x
