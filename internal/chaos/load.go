@@ -11,7 +11,7 @@ const (
 	// smallTokens is the most that a request of the steady load has.
 	smallTokens = 200
 	// meanPause is between one such request and the next on the same route.
-	meanPause = 60 * time.Millisecond
+	meanPause = 120 * time.Millisecond
 )
 
 // warmUp opens every connection, and notes what each process then holds.

@@ -34,7 +34,7 @@ type demo struct {
 
 // Run plays the demo on w. The hosts are run from program, which is kvhaul itself.
 func Run(ctx context.Context, program, transport string, w io.Writer) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Minute)
 	defer cancel()
 	d := &demo{page: newPage(w), program: program, transport: transport}
 	if d.model, err = models.Lookup(preset); err != nil {
@@ -125,7 +125,7 @@ func (d *demo) kill(ctx context.Context) error {
 	restart := time.Since(killed)
 
 	d.requests++
-	d.line("%s   %s %.0f%%   kill -9 %d\n", t, bar(landed), 100*landed, victim.Pid)
+	d.line("%s   %s %d%%   kill -9 %d\n", t, bar(landed), max(int(100*landed), 1), victim.Pid)
 	d.line("%8s later  %s %s as %s: %s", milliseconds(t.endedAt.Sub(killed)), t.id, d.red("failed"), t.pull.Code, t.pull.Cause)
 	d.line("%14s  decode has its %d blocks back, and so has prefill (%s)", "", len(t.pull.InvalidBlocks), t.offer.Code)
 	d.line("%8s later  a new %s plugin is ready, pid %d", milliseconds(restart), d.transport, d.decode.plugin.Pid)
