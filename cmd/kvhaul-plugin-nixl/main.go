@@ -1,5 +1,4 @@
-// Command kvhaul-plugin-nixl is the transport plugin that reads through NIXL.
-// A kvhaul host starts it.
+// Command kvhaul-plugin-nixl is the nixl transport. A kvhaul host starts it.
 package main
 
 import (
@@ -7,6 +6,4 @@ import (
 	"github.com/kvhaul/kvhaul/sdk"
 )
 
-func main() {
-	sdk.Serve(sdk.Plugin{Name: "nixl", Version: "0.1.0", Open: nixl.Open})
-}
+func main() { sdk.Serve(nixl.Plugin()) }

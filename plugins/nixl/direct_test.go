@@ -2,16 +2,11 @@ package nixl_test
 
 import (
 	"encoding/binary"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"os"
-	"os/exec"
+	"maps"
 	"testing"
 	"time"
-
-	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/internal/arena"
 	"github.com/kvhaul/kvhaul/plugins/nixl"
@@ -21,8 +16,6 @@ import (
 // This file is NIXL used directly, as an engine that links it would: prepared
 // lists, busy polling, and no other process between the reader and its source.
 // UCX is configured by its environment, so each side is a child of the test.
-
-const directVariable = "KVHAUL_TEST_DIRECT_NIXL"
 
 // A directSetup is the first message to a side.
 type directSetup struct {
@@ -46,73 +39,24 @@ type directRead struct {
 	Verify       bool
 }
 
-// direct is the test's end of a source and its reader.
-type direct struct {
-	in  *json.Encoder
-	out *json.Decoder
-}
+// direct is the test's end of a reader that has a source.
+type direct struct{ child }
 
-func startDirect(b *testing.B, setup directSetup, env map[string]string) direct {
-	start := func(setup directSetup) (d direct, hello *directHello) {
-		cmd := exec.Command(os.Args[0])
-		cmd.Env = append(os.Environ(), directVariable+"=1",
-			"UCX_NET_DEVICES=lo", "UCX_LOG_FILE=stderr", "UCX_ERROR_SIGNALS=", "UCX_DEBUG_SIGNO=0")
-		for name, value := range env {
-			cmd.Env = append(cmd.Env, name+"="+value)
-		}
-		cmd.Stderr = os.Stderr
-		in, err := cmd.StdinPipe()
-		require.NoError(b, err)
-		out, err := cmd.StdoutPipe()
-		require.NoError(b, err)
-		require.NoError(b, cmd.Start())
-		b.Cleanup(func() {
-			require.NoError(b, in.Close())
-			require.NoError(b, cmd.Wait())
-		})
-		d = direct{json.NewEncoder(in), json.NewDecoder(out)}
-		require.NoError(b, d.in.Encode(setup))
-		require.NoError(b, d.out.Decode(&hello))
-		return d, hello
-	}
+func startDirect(b *testing.B, setup directSetup, ucx map[string]string) direct {
+	env := map[string]string{"UCX_NET_DEVICES": "lo", "UCX_LOG_FILE": "stderr", "UCX_ERROR_SIGNALS": "", "UCX_DEBUG_SIGNO": "0"}
+	maps.Copy(env, ucx)
+	var source directHello
 	setup.Name = "source"
-	_, setup.Source = start(setup)
-	setup.Name = "reader"
-	reader, _ := start(setup)
-	return reader
+	startChild(b, "direct", env).ask(b, setup, &source)
+	setup.Name, setup.Source = "reader", &source
+	reader := startChild(b, "direct", env)
+	reader.ask(b, setup, new(directHello))
+	return direct{reader}
 }
 
 func (d direct) read(b *testing.B, r directRead) (took time.Duration) {
-	require.NoError(b, d.in.Encode(r))
-	require.NoError(b, d.out.Decode(&took))
+	d.ask(b, r, &took)
 	return took
-}
-
-// runDirect is a side's main. It returns when its standard input ends.
-func runDirect() error {
-	in, out := json.NewDecoder(os.Stdin), json.NewEncoder(os.Stdout)
-	var s directSide
-	if err := in.Decode(&s.directSetup); err != nil {
-		return err
-	}
-	hello, err := s.open()
-	if err != nil {
-		return err
-	}
-	for answer := any(hello); ; {
-		if err := out.Encode(answer); err != nil {
-			return err
-		}
-		var r directRead
-		if err := in.Decode(&r); errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return err
-		}
-		if answer, err = s.timeRead(r); err != nil {
-			return err
-		}
-	}
 }
 
 type directSide struct {
@@ -122,14 +66,16 @@ type directSide struct {
 	local, remote *capi.List
 }
 
-func (s *directSide) open() (hello directHello, err error) {
+func (s *directSide) open(setup directSetup) (any, error) {
+	s.directSetup = setup
+	var hello directHello
 	lib, err := nixl.LoadLibrary("")
 	if err != nil {
-		return hello, err
+		return nil, err
 	}
 	memory, err := arena.New(s.Arena)
 	if err != nil {
-		return hello, err
+		return nil, err
 	}
 	s.data, hello.Arena = memory.Data, capi.SpanOf(memory.Data)
 	idle := 100 * time.Millisecond
@@ -137,10 +83,10 @@ func (s *directSide) open() (hello directHello, err error) {
 		idle = 0
 	}
 	if s.agent, err = lib.NewAgent(s.Name, idle); err != nil {
-		return hello, err
+		return nil, err
 	}
 	if err := errors.Join(s.agent.StartBackend("UCX", nil), s.agent.Register(hello.Arena)); err != nil {
-		return hello, err
+		return nil, err
 	}
 	if s.Source == nil {
 		for at := 0; at < len(s.data); at += 8 {
@@ -151,10 +97,10 @@ func (s *directSide) open() (hello directHello, err error) {
 	}
 	source, err := s.agent.AddPeer(s.Source.Metadata)
 	if err != nil {
-		return hello, err
+		return nil, err
 	}
 	if s.local, err = s.prepare(capi.Local, hello.Arena); err != nil {
-		return hello, err
+		return nil, err
 	}
 	s.remote, err = s.prepare(source, s.Source.Arena)
 	return hello, err
@@ -169,20 +115,20 @@ func (s *directSide) prepare(agent string, whole capi.Span) (*capi.List, error) 
 	})
 }
 
-func (s *directSide) timeRead(r directRead) (time.Duration, error) {
+func (s *directSide) handle(r directRead) (any, error) {
 	if r.Verify {
 		clear(s.data)
 	}
 	start := time.Now()
 	if err := s.read(r); err != nil {
-		return 0, err
+		return nil, err
 	}
 	took := time.Since(start)
 	for i := 0; r.Verify && i < len(r.To); i++ {
 		to, from := int(r.To[i])*s.Piece, int(r.From[i])*s.Piece
 		for at := 0; at < s.Piece; at += 8 {
 			if binary.LittleEndian.Uint64(s.data[to+at:]) != ^uint64(from+at) {
-				return 0, fmt.Errorf("piece %d is wrong at byte %d", i, at)
+				return nil, fmt.Errorf("piece %d is wrong at byte %d", i, at)
 			}
 		}
 	}

@@ -28,7 +28,7 @@ type side struct {
 // tryOpen opens a transport on the double, whose arena holds random bytes.
 func tryOpen(t *testing.T, options, params map[string]string) (*side, error) {
 	t.Helper()
-	// Open writes to the environment, which the plugins of other tests inherit.
+	// Opening writes to the environment, which the plugins of other tests inherit.
 	for _, name := range []string{
 		"UCX_TLS", "UCX_NET_DEVICES", "UCX_LOG_FILE", "UCX_TCP_CONN_NB", "UCX_PROTO_INFO", "UCX_DEBUG_SIGNO", "UCX_ERROR_SIGNALS",
 	} {
@@ -53,7 +53,7 @@ func tryOpen(t *testing.T, options, params map[string]string) (*side, error) {
 		s.faults.Set(nixltest.None)
 		nixltest.Eventually(t, "every C object to be freed", func() bool { return count(t, "objects") == before })
 	})
-	opened, err := Open(t.Context(), sdk.Env{
+	opened, err := openTransport(t.Context(), sdk.Env{
 		Regions:  []sdk.Region{{Kind: sdk.HostMemory, Data: arena}},
 		Options:  sdk.NewOptions(all),
 		BindHost: "127.0.0.1",

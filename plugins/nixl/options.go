@@ -43,9 +43,9 @@ func decodeOptions(given *sdk.Options) (options, error) {
 	return o, nil
 }
 
-// oneEndpoint reports whether UCX talks to each peer through a single endpoint,
-// whose failure is then the failure of all transfers from that peer.
-func (o options) oneEndpoint() bool {
+// oneWorker reports whether the backend is UCX with a single worker. Each peer
+// then has one endpoint, whose failure is that of all transfers from the peer.
+func (o options) oneWorker() bool {
 	atMost := func(param string, limit int) bool {
 		text, given := o.Params[param]
 		n, err := strconv.Atoi(text)

@@ -126,6 +126,8 @@ func (p *peer) probe(ctx context.Context) error {
 		return nil
 	case ctx.Err() != nil:
 		return ctx.Err()
+	case p.disconnected():
+		return fmt.Errorf("%w: NIXL could not connect: %w", sdk.ErrPeerGone, p.t.explain(err))
 	}
 	return fmt.Errorf("%w: its first read: %w", sdk.ErrUnreachable, p.t.explain(err))
 }

@@ -72,7 +72,7 @@ func TestFailedDialsLeaveNothing(t *testing.T) {
 
 	reader.faults.Set(nixltest.Disconnect)
 	_, err := reader.Dial(t.Context(), source.Address())
-	require.ErrorIs(t, err, sdk.ErrUnreachable)
+	require.ErrorIs(t, err, sdk.ErrPeerGone)
 
 	objects := count(t, "objects")
 	reader.faults.Set(nixltest.Late)

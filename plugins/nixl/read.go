@@ -84,6 +84,6 @@ func (p *peer) classify(err error, posted bool) error {
 // A device, though, drains its queues in its own time.
 func (t *transport) disconnectStops() bool {
 	routes := t.ucx.seenRoutes()
-	return t.options.oneEndpoint() && len(routes) > 0 &&
+	return t.oneWorker && len(routes) > 0 &&
 		!slices.ContainsFunc(routes, func(r route) bool { return !isCopied(r.transport) })
 }

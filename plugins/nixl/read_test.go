@@ -15,13 +15,11 @@ import (
 
 var onePage = sdk.NewPlan(sdk.Segment{Len: 4096})
 
-// startRead starts to read onePage, and returns once that has been posted.
-func startRead(ctx context.Context, t *testing.T, conn sdk.Conn) <-chan error {
-	t.Helper()
-	posts := count(t, "posts")
+// startRead starts to read onePage, and returns once the fault in force has struck.
+func (s *side) startRead(ctx context.Context, conn sdk.Conn) <-chan error {
 	result := make(chan error, 1)
 	go func() { result <- conn.Read(ctx, onePage) }()
-	nixltest.Eventually(t, "the read to be posted", func() bool { return count(t, "posts") > posts })
+	s.faults.AwaitStrike()
 	return result
 }
 
@@ -71,7 +69,7 @@ func TestCancelWaitsForWhatIsInFlight(t *testing.T) {
 	conn := reader.dial(t, source)
 	reader.faults.Set(nixltest.Late)
 	ctx, cancel := context.WithCancel(t.Context())
-	result := startRead(ctx, t, conn)
+	result := reader.startRead(ctx, conn)
 	cancel()
 	reader.faults.Set(nixltest.None)
 	// Only a machine that stalls for the whole grace gets the other answer.
@@ -88,7 +86,7 @@ func TestATransferThatGoesOnIsNotStopped(t *testing.T) {
 			conn := reader.dial(t, source)
 			reader.faults.Set(fault)
 			ctx, cancel := context.WithCancel(t.Context())
-			result := startRead(ctx, t, conn)
+			result := reader.startRead(ctx, conn)
 			cancel()
 			err := <-result
 			require.ErrorIs(t, err, sdk.ErrNotStopped)

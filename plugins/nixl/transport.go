@@ -35,19 +35,24 @@ type transport struct {
 	// a dial that is given up needs no fence, and it is never unmapped.
 	scratch capi.Span
 
+	oneWorker bool
+	driving   sync.Mutex
+
 	mu    sync.Mutex
 	peers map[string]*peer // by agent name
 }
 
-// Open loads NIXL, registers the regions and serves them. It is the constructor
-// for [sdk.Plugin]. It configures UCX through the environment, which UCX reads
-// once, so a process calls it once.
-func Open(ctx context.Context, env sdk.Env) (sdk.Transport, error) {
+// Plugin returns the plugin for [sdk.Serve].
+func Plugin() sdk.Plugin { return sdk.Plugin{Name: "nixl", Version: "1.0.0", Open: openTransport} }
+
+// openTransport loads NIXL, registers the regions and serves them. It configures
+// UCX through the environment, which UCX reads once, so a process calls it once.
+func openTransport(ctx context.Context, env sdk.Env) (sdk.Transport, error) {
 	o, err := decodeOptions(env.Options)
 	if err != nil {
 		return nil, err
 	}
-	t := &transport{options: o, log: env.Logger, peers: map[string]*peer{}}
+	t := &transport{options: o, oneWorker: o.oneWorker(), log: env.Logger, peers: map[string]*peer{}}
 	if err := t.load(env.BindHost); err != nil {
 		return nil, err
 	}

@@ -89,6 +89,9 @@ func (u *ucxLog) passOn(line string) {
 		u.log.Info(line)
 		return
 	}
+	if m[2] == "unused environment variable: UCX_TCP_CONN_NB" || strings.Contains(m[2], "UCX_WARN_UNUSED_ENV_VARS") {
+		return // we set that one, in case UCX picks TCP
+	}
 	u.log.Warn("UCX: " + m[2])
 	u.mu.Lock()
 	defer u.mu.Unlock()

@@ -80,7 +80,7 @@ func (w *window) start(transfer *capi.Transfer, err error) error {
 		return err
 	}
 	w.transfers = append(w.transfers, transfer)
-	done, err := transfer.Post()
+	done, err := w.peer.t.drive(transfer.Post)
 	if !done {
 		w.pending = append(w.pending, transfer)
 	}
@@ -94,7 +94,7 @@ func (w *window) wait(ctx context.Context, grace time.Duration) error {
 	start := time.Now()
 	var giveUp time.Time
 	for len(w.pending) > 0 {
-		done, err := w.pending[0].Poll()
+		done, err := w.peer.t.drive(w.pending[0].Poll)
 		if err != nil {
 			return err
 		}
@@ -114,6 +114,17 @@ func (w *window) wait(ctx context.Context, grace time.Duration) error {
 		pause(min(max(now.Sub(start)/8, minPause), maxPause))
 	}
 	return nil
+}
+
+// drive makes a call that has UCX's worker move data. With a single worker such
+// calls take turns anyway, on a lock that spins. Waiting here leaves the core
+// to the engine, and is faster too.
+func (t *transport) drive(call func() (done bool, err error)) (done bool, err error) {
+	if t.oneWorker {
+		t.driving.Lock()
+		defer t.driving.Unlock()
+	}
+	return call()
 }
 
 // pause sleeps for about d. time.Sleep would round it up to a millisecond in an

@@ -95,3 +95,8 @@ func (f *Faults) Set(fault Fault) {
 	require.NoError(f.t, os.WriteFile(f.Path+".new", []byte(fault), 0o600))
 	require.NoError(f.t, os.Rename(f.Path+".new", f.Path))
 }
+
+// AwaitStrike waits until a transfer has been posted under a fault.
+func (f *Faults) AwaitStrike() {
+	Eventually(f.t, "the fault to strike", func() bool { return os.Remove(f.Path+".struck") == nil })
+}

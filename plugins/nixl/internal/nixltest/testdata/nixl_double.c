@@ -11,7 +11,8 @@
  *
  * Backend parameters:
  *   route       the table's last two columns
- *   fault_file  read at each post, for one of the words in enum fault
+ *   fault_file  read at each post, for one of the words in enum fault; the
+ *               file of that name plus ".struck" appears when one has struck
  *   refuse      if given, the backend logs it as an error and does not start
  *
  * -DSTUB makes it a stub build, and -DOLD leaves out a function.
@@ -68,10 +69,9 @@ struct transfer {
 struct request { struct transfer *transfer; };
 
 /* What tests can ask about, over all agents of the process. */
-static atomic_long objects, peers_loaded, posts, prepared_posts, most_spans;
+static atomic_long objects, peers_loaded, prepared_posts, most_spans;
 long double_objects(void) { return objects; }
 long double_peers(void) { return peers_loaded; }
-long double_posts(void) { return posts; }
 long double_prepared_posts(void) { return prepared_posts; }
 long double_take_most_spans(void) { return atomic_exchange(&most_spans, 0); }
 
@@ -308,6 +308,15 @@ static enum fault current_fault(const char *path)
 	return NONE;
 }
 
+static void note_strike(const char *fault_file)
+{
+	char path[2 * TEXT];
+	snprintf(path, sizeof path, "%s.struck", fault_file);
+	FILE *f = fopen(path, "w");
+	if (f)
+		fclose(f);
+}
+
 static int land(struct transfer *t)
 {
 	for (size_t i = 0; i < t->to.count; i++)
@@ -345,7 +354,8 @@ int nixl_capi_post_xfer_req(struct agent *a, struct request *r, void *options)
 	if ((long)t->to.count > most_spans)
 		most_spans = t->to.count;
 	t->fault = current_fault(t->fault_file);
-	posts++;
+	if (t->fault != NONE)
+		note_strike(t->fault_file);
 
 	pthread_t thread;
 	switch (t->fault) {

@@ -1,0 +1,13 @@
+.PHONY: test-nixl test-rdma bench-nixl
+
+test-nixl: ## test the nixl plugin on the real NIXL, and fail if that is not installed
+	$(GO) test $(RACE) -count=1 ./plugins/nixl -need-nixl
+
+test-rdma: ## test the nixl plugin over Soft-RoCE in QEMU (needs NIXL; see docs/nixl.md)
+	CGO_ENABLED=0 $(GO) build -o $(TOOLS)/rdma/ ./cmd/kvhaul-plugin-nixl
+	CGO_ENABLED=0 $(GO) test -c -o $(TOOLS)/rdma/nixl.test ./plugins/nixl
+	plugins/nixl/testdata/rdma/boot.sh $(TOOLS)/rdma $(TOOLS)/rdma/nixl.test \
+		-test.v -test.run '^TestRDMA' -rdma-guest -need-nixl -plugin $(TOOLS)/rdma/kvhaul-plugin-nixl
+
+bench-nixl: ## compare a pull through the nixl plugin with NIXL used directly
+	$(GO) test ./plugins/nixl -need-nixl -run '^$$' -bench PullAgainstDirect -benchtime 9x
