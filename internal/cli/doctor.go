@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -45,6 +46,9 @@ It exits 1 if a check fails, and 0 if there are only warnings.`,
 				if !asJSON {
 					printFinding(cmd.OutOrStdout(), check)
 				}
+			}
+			if cmd.Context().Err() != nil {
+				return errors.New("interrupted")
 			}
 			if asJSON {
 				if err := printJSON(cmd, map[string]any{"checks": checks}); err != nil {

@@ -50,7 +50,8 @@ type exam struct {
 	running *host.Status
 }
 
-// Examine yields each finding as it is made. The config has its defaults, as [host.LoadConfig] gives them.
+// Examine yields each finding as it is made, until ctx ends.
+// The config has its defaults, as [host.LoadConfig] gives them.
 func Examine(ctx context.Context, config host.Config, peers []string) iter.Seq[Check] {
 	return func(yield func(Check) bool) {
 		e := exam{config: config, running: runningSidecar(ctx, config.Socket)}
@@ -67,7 +68,7 @@ func Examine(ctx context.Context, config host.Config, peers []string) iter.Seq[C
 			{"listen", e.listen},
 			{"advertise", func() Check { return e.advertise(ctx) }},
 			{"metrics", e.metrics},
-			{"secret", e.secret},
+			{"secret", func() Check { return e.secret(ctx) }},
 			{"memory", e.memory},
 			{"huge pages", e.hugePages},
 			{"descriptors", descriptors},
@@ -83,7 +84,7 @@ func Examine(ctx context.Context, config host.Config, peers []string) iter.Seq[C
 		for _, s := range steps {
 			check := s.run()
 			check.Name = s.name
-			if !yield(check) {
+			if ctx.Err() != nil || !yield(check) {
 				return
 			}
 		}

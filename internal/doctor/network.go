@@ -4,12 +4,10 @@ import (
 	"context"
 	"errors"
 	"net"
-	"os"
 	"strings"
 	"syscall"
 	"time"
 
-	"github.com/kvhaul/kvhaul/internal/launch"
 	"github.com/kvhaul/kvhaul/internal/sidecar"
 )
 
@@ -70,24 +68,3 @@ func hostOf(address string) string {
 	}
 	return strings.Trim(address, "[]")
 }
-
-// secret checks who can read the secret. Whether it will do is the host's to say, when a transport is tried.
-func (e exam) secret() Check {
-	path := e.config.SecretFile
-	if path == "" && os.Getenv(launch.SecretVariable) != "" {
-		return finding(Pass, "from %s", launch.SecretVariable)
-	}
-	if path == "" {
-		return finding(Skip, "none is set, which keeps the host on loopback")
-	}
-	info, err := os.Stat(path)
-	if err != nil {
-		return finding(Fail, "%v", err).withFix("%s", secretFix)
-	}
-	if info.Mode().Perm()&0o007 != 0 {
-		return finding(Warn, "%s is open to every user of this machine", path).withFix("chmod o= %s", path)
-	}
-	return finding(Pass, "from %s", path)
-}
-
-const secretFix = "put the output of `openssl rand -hex 32` in a file, give every host a copy, and name it in secret_file"

@@ -52,20 +52,18 @@ func (e exam) trial(ctx context.Context, t host.Transport) Check {
 		return finding(Fail, "%v", err).withFix("put kvhaul-plugin-%s beside kvhaul or on PATH, or set the transport's path", t.Name)
 	}
 	t.Optional = false
-	config := e.standIn(trialCache, t)
-	config.AllowedNetworks = nil // it need not list this machine
-
-	// A fixed port is tried too, by the one host that can have it.
-	first := e.standIn(trialCache, t)
+	source, sink := e.standIn(trialCache, t), e.standIn(trialCache, t)
+	sink.AllowedNetworks = nil // it need not list this machine
 	if e.running == nil {
-		first.Transports = []host.Transport{t}
+		source.Transports = []host.Transport{t} // one of the two can try a fixed port
 	}
-	producer, err := host.Open(ctx, first)
+
+	producer, err := host.Open(ctx, source)
 	if err != nil {
 		return failedStart(err)
 	}
 	defer producer.Close()
-	consumer, err := host.Open(ctx, config)
+	consumer, err := host.Open(ctx, sink)
 	if err != nil {
 		return failedStart(err)
 	}
@@ -87,7 +85,7 @@ func failedStart(err error) Check {
 		return check.withFix("mend listen first")
 	}
 	if _, ok := errors.AsType[*host.ConfigError](err); ok {
-		return check.withFix("%s", secretFix)
+		return check.withFix("mend secret first")
 	}
 	return check.withFix("supply what the plugin asks for, or correct the transport's options, env, path or sha256")
 }

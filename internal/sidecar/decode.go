@@ -148,7 +148,7 @@ func decodeTable(name string, value []byte) ([]int, error) {
 	}
 	entries := bytes.TrimSpace(value[1 : len(value)-1])
 	if len(entries) == 0 {
-		return nil, nil
+		return []int{}, nil
 	}
 	table := make([]int, 0, 1+bytes.Count(entries, []byte(",")))
 	for entry := range bytes.SplitSeq(entries, []byte(",")) {
@@ -161,11 +161,12 @@ func decodeTable(name string, value []byte) ([]int, error) {
 	return table, nil
 }
 
-func decodeTickets(name string, value []byte) (tickets []api.Ticket, _ error) {
+func decodeTickets(name string, value []byte) ([]api.Ticket, error) {
 	entries := json.NewDecoder(bytes.NewReader(value))
 	if open, _ := entries.Token(); open != json.Delim('[') {
 		return nil, invalidf("%s must be a list, with a ticket from each of the producer's ranks", name)
 	}
+	tickets := []api.Ticket{}
 	for entries.More() {
 		if len(tickets) == maxTickets {
 			return nil, invalidf("%s has more than %d entries", name, maxTickets)
