@@ -1,0 +1,155 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// isolated reports whether the test is in user, network and mount namespaces of its own. If not, it
+// runs the test again in new ones and passes on the verdict. They end with their last process.
+func isolated(t *testing.T) bool {
+	if os.Getenv(programVariable) != "" {
+		mustRun(t, "ip", "link", "set", "lo", "up")
+		return true
+	}
+	t.Parallel()
+	for _, tool := range []string{"ip", "nsenter"} {
+		if _, err := exec.LookPath(tool); err != nil {
+			t.Skip("this test needs iproute2 and util-linux: ", err)
+		}
+	}
+	inNamespaces := func(name string, args ...string) ([]byte, error) {
+		cmd := exec.CommandContext(t.Context(), name, args...)
+		cmd.Env = append(os.Environ(), programVariable+"="+program(t))
+		cmd.SysProcAttr = &syscall.SysProcAttr{
+			Cloneflags:  syscall.CLONE_NEWUSER | syscall.CLONE_NEWNET | syscall.CLONE_NEWNS,
+			UidMappings: []syscall.SysProcIDMap{{HostID: os.Getuid(), Size: 1}},
+			GidMappings: []syscall.SysProcIDMap{{HostID: os.Getgid(), Size: 1}},
+		}
+		return cmd.CombinedOutput()
+	}
+	if out, err := inNamespaces("ip", "link", "add", "near0", "type", "veth", "peer", "name", "far0"); err != nil {
+		t.Skipf("this test needs user namespaces and veth devices: %v %s", err, out)
+	}
+	out, err := inNamespaces(os.Args[0], "-test.v", "-test.timeout=5m", "-test.run=^"+t.Name()+"$")
+	require.NoError(t, err, "%s", out)
+	if !strings.Contains(string(out), "--- PASS: "+t.Name()+" ") {
+		t.Skipf("%s", out)
+	}
+	return false
+}
+
+func mustRun(t *testing.T, line ...string) {
+	t.Helper()
+	out, err := exec.Command(line[0], line[1:]...).CombinedOutput()
+	require.NoError(t, err, "%s: %s", line, out)
+}
+
+// secondMachine makes a network namespace at 192.0.2.2, joined to this one at 192.0.2.1.
+// It returns the command under which a program runs there.
+func secondMachine(t *testing.T) []string {
+	holder := exec.Command("cat")
+	holder.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
+	stdin, err := holder.StdinPipe()
+	require.NoError(t, err)
+	require.NoError(t, holder.Start())
+	t.Cleanup(func() {
+		stdin.Close()
+		assert.NoError(t, holder.Wait())
+	})
+	pid := strconv.Itoa(holder.Process.Pid)
+	there := []string{"nsenter", "--target", pid, "--net"}
+	mustRun(t, "sh", "-ec", "ip link add near0 type veth peer name far0 netns "+pid+"; ip address add 192.0.2.1/24 dev near0; ip link set near0 up")
+	mustRun(t, append(there, "sh", "-ec", "ip address add 192.0.2.2/24 dev far0; ip link set far0 up; ip link set lo up")...)
+	return there
+}
+
+func TestTwoMachines(t *testing.T) {
+	if !isolated(t) {
+		return
+	}
+	far := configure(t, object{"listen": "0.0.0.0:5600", "advertise": "192.0.2.2"}).withSecret(secret)
+	far.wrapper = secondMachine(t)
+	far.start()
+	near := configure(t, object{"listen": "192.0.2.1:5600", "allowed_networks": []string{"192.0.2.0/24"}}).withSecret(secret).start()
+
+	t.Run("shm gives way to tcp, and says so once", func(t *testing.T) {
+		for i := range 5 {
+			assert.Equal(t, "tcp", move(far, near, fmt.Sprint("r", i)))
+		}
+		peers := near.status().Peers
+		require.Len(t, peers, 1)
+		assert.Equal(t, []string{"192.0.2.2:5600", "tcp"}, []string{peers[0].Address, peers[0].Transport})
+		assert.Contains(t, peers[0].Detail, "shm")
+		_, metrics := near.get("/metrics")
+		assert.Contains(t, metrics, "kvhaul_fallbacks_total{transport=\"tcp\"} 1\n")
+		warnings := 0
+		for _, line := range near.logged() {
+			if line["@level"] == "warn" && strings.Contains(fmt.Sprint(line), "192.0.2.2:5600") {
+				warnings++
+			}
+		}
+		assert.Equal(t, 1, warnings)
+	})
+
+	t.Run("the other way", func(t *testing.T) { assert.Equal(t, "tcp", move(near, far, "back")) })
+
+	t.Run("a neighbour still gets shm", func(t *testing.T) {
+		assert.Equal(t, "shm", move(near, configure(t, nil).withSecret(secret).start(), "local"))
+	})
+
+	t.Run("doctor", func(t *testing.T) {
+		code, out, _ := near.run("doctor", "--peer", "192.0.2.2:5600")
+		assert.Equal(t, 0, code, out)
+		assert.Regexp(t, `pass +peer 192.0.2.2:5600 .*will use tcp`, out)
+	})
+
+	for name, c := range map[string]struct {
+		consumer   *node
+		code, says string
+	}{
+		"another secret":  {configure(t, nil).withSecret(secret + "!"), "unauthorized", "same secret"},
+		"no secret":       {configure(t, nil), "unauthorized", "only loopback"},
+		"another network": {configure(t, object{"allowed_networks": []string{"127.0.0.0/8"}}).withSecret(secret), "unauthorized", "allowed_networks"},
+		"shm alone":       {configure(t, only("shm")).withSecret(secret), "no_transport", "shm"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			event := c.consumer.start().pull(name, far.offer(name))
+			assert.Equal(t, c.code, event.Code)
+			assert.Contains(t, event.Cause, c.says)
+			assert.True(t, c.consumer.untouched())
+		})
+	}
+}
+
+// The limit is only written where the kernel would show it, in a mount that no other process sees.
+func TestArenaOverTheCgroupsLimit(t *testing.T) {
+	if !isolated(t) {
+		return
+	}
+	if err := syscall.Mount("none", "/sys/fs/cgroup", "tmpfs", 0, ""); err != nil {
+		t.Skip("this test needs to mount in its namespace: ", err)
+	}
+	require.NoError(t, os.Mkdir("/sys/fs/cgroup/memory", 0o755))
+	for _, file := range []string{"memory.max", "memory/memory.limit_in_bytes"} {
+		require.NoError(t, os.WriteFile(filepath.Join("/sys/fs/cgroup", file), []byte("67108864\n"), 0o644))
+	}
+
+	n := configure(t, object{"cache": object{"blocks": 4096}})
+	code, _, stderr := n.run("serve")
+	assert.Equal(t, 1, code)
+	assert.Regexp(t, `needs 96 MiB .*cgroup .* has 64 MiB`, stderr)
+	code, out, _ := n.run("doctor")
+	assert.Equal(t, 1, code)
+	assert.Regexp(t, `fail +memory .*96 MiB.*64 MiB`, out)
+	start(t, nil)
+}
