@@ -36,6 +36,7 @@ type read struct {
 	ctx     context.Context
 	stop    context.CancelFunc
 	rest    plan.Plan // what no worker has taken yet
+	slice   int       // the most that a worker takes at a time
 	running int       // slices inside Conn.Read
 	err     error
 	over    bool // its reply has been decided
@@ -93,17 +94,25 @@ func (p *peer) start(command *pluginpb.Read) error {
 	if conn == nil {
 		return fmt.Errorf("connection %d is not open", command.Conn)
 	}
-	r := &read{id: command.Id, peer: p, rest: checked}
+	limits := p.session.limits
+	r := &read{id: command.Id, peer: p, rest: checked, slice: sliceBytes(checked.Bytes, limits)}
 	r.ctx, r.stop = context.WithCancel(p.ctx)
 	p.session.reads.Store(r.id, r)
 	p.queue = append(p.queue, r)
 
-	limits := p.session.limits
-	for left := checked.Bytes; left > 0 && p.workers < limits.Parallel; left -= limits.SliceBytes {
+	for left := checked.Bytes; left > 0 && p.workers < limits.Parallel; left -= r.slice {
 		p.workers++
 		p.working.Go(func() { p.work(conn) })
 	}
 	return nil
+}
+
+// sliceBytes returns slices small enough that all workers share a read of that size, as long as
+// each share takes longer than waking a thread for it.
+func sliceBytes(size int, limits Limits) int {
+	const least = 512 << 10
+	shares := (size-1)/limits.Parallel/least + 1
+	return min(shares*least, limits.SliceBytes)
 }
 
 func (p *peer) work(conn Conn) {
@@ -133,7 +142,7 @@ func (p *peer) next() (r *read, slice plan.Plan) {
 	}
 	r, p.queue[0] = p.queue[0], nil
 	p.queue = p.queue[1:]
-	slice, r.rest = r.rest.Cut(p.session.limits.SliceBytes)
+	slice, r.rest = r.rest.Cut(r.slice)
 	if r.rest.Bytes > 0 {
 		p.queue = append(p.queue, r)
 	}

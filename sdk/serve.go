@@ -43,6 +43,8 @@ type Env struct {
 
 // Serve is a plugin's whole main. It does not return: the process exits when its host closes it
 // or dies. The plugin must leave standard input alone, since its end is how that death shows.
+//
+// If the variable KVHAUL_PROFILE_DIR names a folder, the plugin leaves its CPU profile there.
 func Serve(p Plugin) {
 	if os.Getenv(pluginpb.Handshake.MagicCookieKey) != pluginpb.Handshake.MagicCookieValue {
 		fmt.Fprintf(os.Stderr, "This is the kvhaul transport plugin %q, version %s. A host starts it:\n"+
@@ -134,7 +136,10 @@ func (s *server) Session(stream pluginpb.Plugin_SessionServer) error {
 	if session == nil {
 		return errors.New("a session needs an open plugin, and there is only one")
 	}
-	if err := session.run(stream); err != nil {
+	stopProfile := startProfile(s.plugin.Name, s.log)
+	err := session.run(stream)
+	stopProfile()
+	if err != nil {
 		s.log.Error("closing the transport failed", "error", err)
 		os.Exit(1)
 	}

@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -75,11 +76,13 @@ func TestSmallPullsRestartsAndProfiles(t *testing.T) {
 	got := results(t, "--transport shm --tp 8 --tokens 1000 --requests 2 --small-pulls --restarts 1 --option shm:threads=3 --profile "+dir)
 	require.Positive(t, got[0].RestartP50)
 	require.Contains(t, got[0].Detail, "3 threads")
-	for _, name := range []string{"shm-consumer.pprof", "shm-producer.pprof"} {
-		info, err := os.Stat(filepath.Join(dir, name))
-		require.NoError(t, err)
-		require.Positive(t, info.Size())
-	}
+	profiles, err := filepath.Glob(filepath.Join(dir, "shm-*.pprof"))
+	require.NoError(t, err)
+	written := slices.DeleteFunc(profiles, func(path string) bool {
+		info, err := os.Stat(path)
+		return err != nil || info.Size() == 0
+	})
+	require.Len(t, written, 4, "one for each half and for each plugin that was not killed")
 }
 
 func TestWrongBytesFailTheRun(t *testing.T) {

@@ -118,8 +118,12 @@ func (b *batch) flushPacked(pieces [][]byte, bytes int) error {
 	if err := b.socket.fill(b.vector.of(packed)); err != nil {
 		return err
 	}
+	scatter(pieces, packed)
+	return nil
+}
+
+func scatterPortably(pieces [][]byte, packed []byte) {
 	for _, p := range pieces {
 		packed = packed[copy(p, packed):]
 	}
-	return nil
 }

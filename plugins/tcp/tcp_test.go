@@ -200,3 +200,21 @@ func TestDialGivesUpOnASilentPeer(t *testing.T) {
 	_, err = consumer.Dial(ctx, silent.Address())
 	require.ErrorIs(t, err, context.Canceled)
 }
+
+func TestScatterAndItsPortableTwinAgree(t *testing.T) {
+	packed := start(t, 1<<20, nil).regions[0].Data
+	want := make([]byte, len(packed))
+	got := [2][]byte{make([]byte, len(packed)), make([]byte, len(packed))}
+	var pieces [2][][]byte
+	taken, r := 0, rand.New(rand.NewPCG(3, 4))
+	for at := 0; at+1024 < len(packed); at += 1024 {
+		from, n := at+32*r.IntN(3), 32*(1+r.IntN(20))
+		taken += copy(want[from:from+n], packed[taken:])
+		for i := range got {
+			pieces[i] = append(pieces[i], got[i][from:from+n])
+		}
+	}
+	scatter(pieces[0], packed[:taken])
+	scatterPortably(pieces[1], packed[:taken])
+	require.True(t, bytes.Equal(want, got[0]) && bytes.Equal(want, got[1]))
+}

@@ -1,0 +1,5 @@
+//go:build !amd64
+
+package tcp
+
+func scatter(pieces [][]byte, packed []byte) { scatterPortably(pieces, packed) }
