@@ -67,8 +67,14 @@ func parseTraceLine(line []byte) (tokens int, hashes []string, err error) {
 		Length json.RawMessage `json:"input_length"`
 		Hashes json.RawMessage `json:"hash_ids"`
 	}
-	if err := json.Unmarshal(line, &fields); err != nil || line[0] != '{' {
-		return 0, nil, fmt.Errorf(`%.40q is not one JSON object, such as {"input_length": 600, "hash_ids": [0, 1]}`, line)
+	if line[0] != '{' {
+		return 0, nil, fmt.Errorf(`%.40q is not one JSON object: a trace has one on each line, such as {"input_length": 600, "hash_ids": [0, 1]}`, line)
+	}
+	if bytes.Contains(line, []byte("}\r{")) {
+		return 0, nil, errors.New("its lines end in CR alone: save it with LF or CRLF")
+	}
+	if err := json.Unmarshal(line, &fields); err != nil {
+		return 0, nil, fmt.Errorf("it is not one JSON object on one line: %w", err)
 	}
 	if fields.Length == nil || fields.Hashes == nil {
 		return 0, nil, errors.New("a request needs both input_length and hash_ids")

@@ -40,6 +40,7 @@ func TestATraceSkipsThePrefixesAlreadySeen(t *testing.T) {
 func TestABadLineIsNamedEvenIfItIsNotUsed(t *testing.T) {
 	for line, want := range map[string]string{
 		`{"input_length": 10, "hash_ids": [1`:             "not one JSON object",
+		"{}\r{}":                                          "CR alone",
 		`null`:                                            "not one JSON object",
 		`{"input_length": 10}`:                            "needs both",
 		`{"input_length": 0, "hash_ids": []}`:             "input_length is 0",

@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	sliceBytes = 4 << 20
+	sliceBytes = 2 << 20
 	maxThreads = 256
 	grantTime  = 5 * time.Second
 )
