@@ -103,7 +103,10 @@ func Parse(text []byte) (*yaml.Node, *Error) {
 // IsNull reports whether n is null or was left empty.
 func IsNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.ShortTag() == "!!null" }
 
-var yamlError = regexp.MustCompile(`(?s)^(?:yaml: )?(?:line (\d+): )?(.*)$`)
+var (
+	yamlError    = regexp.MustCompile(`(?s)^(?:yaml: )?(?:line (\d+): )?(.*)$`)
+	slashComment = regexp.MustCompile(`(?m)^[ \t]*(//|/\*)`)
+)
 
 // slips are the usual causes of a syntax error. The parser tends to blame an earlier line for them.
 var slips = []struct {
@@ -111,11 +114,16 @@ var slips = []struct {
 	advice  string
 }{
 	{regexp.MustCompile(`(?m)^ *\t[ \t]*[^#\s]`), "YAML is indented with spaces, and this line has a tab"},
+	{regexp.MustCompile(`(?m)^[^#"'\n]*\x{A0}`), "this line has a no-break space, as text from a web page may: type a plain one"},
+	{regexp.MustCompile("(?m)^```"), "this line is Markdown, and must be removed"},
 	{regexp.MustCompile(`(?m)^[^#\n]*: +\[[0-9a-fA-F:]+\]:\d`), `an IPv6 address needs quotes, as in "[::1]:5600"`},
 }
 
 func syntaxError(err error, text []byte) *Error {
 	lineAt := func(offset int) int { return 1 + bytes.Count(text[:offset], []byte("\n")) }
+	if at := slashComment.FindIndex(text); at != nil {
+		return &Error{lineAt(at[0]), "JSON has no comments, and those of YAML start with #"}
+	}
 	if bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")) {
 		if bad, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(text, new(any))); ok {
 			return &Error{lineAt(max(int(bad.Offset)-1, 0)), "this is not valid JSON: " + bad.Error()}

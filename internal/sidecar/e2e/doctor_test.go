@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/internal/doctor"
+	"github.com/kvhaul/kvhaul/internal/rogue"
 )
 
 // doctor returns the exit code and each finding as "status: detail; fix", by name.
@@ -82,6 +83,14 @@ func TestDoctorFindsEveryFault(t *testing.T) {
 	} {
 		assert.Regexp(t, want, findings[name], name)
 	}
+}
+
+func TestDoctorVerifiesTheBytes(t *testing.T) {
+	t.Parallel()
+	plugin := rogue.New(t, "tcp", rogue.FlipBit)
+	code, findings := configure(t, object{"transports": []object{{"name": "tcp", "path": plugin.Path, "env": plugin.Env}}}).doctor()
+	assert.Equal(t, 1, code)
+	assert.Regexp(t, `^fail: .*started, but .*kvhaul conform`, findings["transport tcp"])
 }
 
 func TestDoctorOnSecrets(t *testing.T) {

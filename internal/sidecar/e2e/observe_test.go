@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/kvhaul/kvhaul/internal/rogue"
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
 	"github.com/kvhaul/kvhaul/internal/testbin"
 )
@@ -75,6 +76,15 @@ func TestAnExpiredLeaseIsCounted(t *testing.T) {
 	assert.Equal(t, "lease_expired", n.event().Code)
 	_, metrics := n.get("/metrics")
 	assert.Contains(t, metrics, "kvhaul_leases_expired_total 1\n")
+}
+
+func TestAFenceIsCounted(t *testing.T) {
+	t.Parallel()
+	plugin := rogue.New(t, "shm", rogue.NotStopped)
+	consumer := start(t, object{"transports": []object{{"name": "shm", "path": plugin.Path, "env": plugin.Env}}})
+	assert.False(t, consumer.pull("r", start(t, only("shm")).offer("r")).OK())
+	_, metrics := consumer.get("/metrics")
+	assert.Contains(t, metrics, "kvhaul_fences_total{transport=\"shm\"} 1\n")
 }
 
 // wrappedPlugin returns a tcp plugin that first runs a line of shell.
