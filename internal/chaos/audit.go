@@ -47,7 +47,7 @@ func (c *campaign) auditProcesses() {
 		c.auditRetired(n)
 		var now usage
 		if !c.settles(n, func() (err error) {
-			if _, err = c.findPlugin(n, 0); err == nil {
+			if err = c.findPlugins(nil); err == nil {
 				now, err = usageOf(n)
 			}
 			return errors.Join(err, exceeds("host", now.host, n.usual.host), exceeds("plugin", now.plugin, n.usual.plugin))

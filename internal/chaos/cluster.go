@@ -6,6 +6,7 @@ import (
 	"os"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -38,6 +39,7 @@ type node struct {
 	// The rest belongs to the goroutine that injects faults.
 	produces bool
 	plugin   *os.Process // the last one that was seen ready
+	seen     time.Time   // and when
 	retired  []int       // the pids of those before it, until an audit has seen them gone
 	usual    usage
 }
@@ -74,6 +76,9 @@ func (c *campaign) startCluster() error {
 		starts.Go(func() (err error) {
 			if n.layout, err = pattern.New(pattern.Cache(n.config.Cache)); err != nil {
 				return err
+			}
+			if n.produces {
+				n.layout = n.layout.WithPoison(^byte(pattern.PoisonByte))
 			}
 			return c.start(n)
 		})
@@ -126,7 +131,7 @@ func (c *campaign) findPlugin(n *node, old int) (replaced bool, err error) {
 		return false, fmt.Errorf("%s has no working plugin: %w", n.name(), err)
 	}
 	last := n.plugin
-	n.plugin = plugin
+	n.plugin, n.seen = plugin, time.Now()
 	if last == nil {
 		return false, nil
 	}
@@ -134,6 +139,24 @@ func (c *campaign) findPlugin(n *node, old int) (replaced bool, err error) {
 		n.retired = append(n.retired, last.Pid)
 	}
 	return replaced, last.Release()
+}
+
+// findPlugins waits until every host has a plugin ready. A producer's is never fenced on purpose,
+// so unless it was the target, one that has been replaced has crashed by itself, as a backend may
+// when its reader dies. That is a fault like any other, which its host has to contain.
+func (c *campaign) findPlugins(target *node) error {
+	for _, n := range c.nodes {
+		lastSeen := n.seen
+		replaced, err := c.findPlugin(n, 0)
+		if err != nil {
+			return err
+		}
+		if replaced && n.produces && n != target {
+			c.tally.crashedByItself()
+			c.blame.fault(n, lastSeen.Add(-c.Stall))() // a host takes a while to notice a plugin that hangs
+		}
+	}
+	return nil
 }
 
 // stopCluster shuts every host down as an operator would.

@@ -23,9 +23,9 @@ type pool struct {
 }
 
 func newPool(layout *pattern.Layout, arena []byte, blocks int, written func(error)) *pool {
-	pattern.PoisonAll(arena)
 	p := &pool{layout: layout, arena: arena, written: written, free: rand.Perm(blocks)}
 	p.changed.L = &p.mu
+	layout.Poison(arena, layout.Whole(p.free))
 	return p
 }
 

@@ -55,7 +55,7 @@ func (s *strike) run() error {
 	for _, q := range bystanders {
 		q.wait()
 	}
-	err = s.findPlugins(began)
+	err = s.findPlugins(s.target)
 	repaired()
 	if err != nil {
 		return err
@@ -66,7 +66,7 @@ func (s *strike) run() error {
 
 	pull := s.pull()
 	s.tally.struck(s.kind, midRead, pull.event, max(pull.endedAt.Sub(struck), 0), time.Since(struck))
-	s.blame.judge(began)
+	s.blame.judge(began.Add(-s.Stall))
 	return nil
 }
 
@@ -102,23 +102,6 @@ func (s *strike) freezeOnlyTarget() {
 func (s *strike) awaitNewPlugin() error {
 	_, err := s.findPlugin(s.target, s.target.plugin.Pid)
 	return err
-}
-
-// findPlugins waits until every host has a plugin ready. A producer's is never fenced on purpose,
-// so one that has been replaced without our doing has crashed by itself, as a backend may when its
-// reader dies. That is a fault like any other, which its host has to contain.
-func (s *strike) findPlugins(since time.Time) error {
-	for _, n := range s.nodes {
-		replaced, err := s.findPlugin(n, 0)
-		if err != nil {
-			return err
-		}
-		if replaced && n.produces && n != s.target {
-			s.tally.crashedByItself()
-			s.blame.fault(n, since.Add(-s.Stall))()
-		}
-	}
-	return nil
 }
 
 var errHostDown = errors.New("a host is down")

@@ -72,14 +72,8 @@ func TestAPullWhoseLeaseExpiresInMidReadIsNeverOK(t *testing.T) {
 
 	rig.Freeze(consumer.sidecar.Process)
 	offer.failsAs(host.CodeLeaseExpired, "renewed")
-	// Poison that is copied over poison would not show, so the last token is marked first.
-	marked := pull.place
-	marked.Seed, marked.SkipTokens = 0, marked.Tokens-1
-	consumer.layout.Fill(consumer.Arena(), marked)
 	director.Set(rogue.Honest)
-	eventually(t, "the plugin has read the overwritten blocks", func() bool {
-		return consumer.layout.VerifyPoison(consumer.Arena(), marked) == nil
-	})
+	eventually(t, "the plugin has read the overwritten blocks", func() bool { return consumer.layout.Progress(consumer.Arena(), pull.place) == 1 })
 	rig.Thaw(consumer.sidecar.Process)
 	pull.failsAs(host.CodeLeaseExpired, "before the pull was confirmed")
 	works(producer, consumer)

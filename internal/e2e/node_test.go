@@ -4,7 +4,9 @@ import (
 	"context"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/hashicorp/go-hclog"
@@ -36,6 +38,7 @@ type node struct {
 	t       testing.TB
 	config  host.Config
 	layout  *pattern.Layout
+	whole   pattern.Request
 	log     func() string
 	pumping sync.WaitGroup
 
@@ -47,6 +50,8 @@ type node struct {
 	free []int
 	live map[string]*request
 }
+
+var nodes atomic.Uint64
 
 // open starts a host in this process, until the end of the test.
 func open(t testing.TB, name string, options ...option) *node {
@@ -83,8 +88,10 @@ func (n *node) run() {
 	var err error
 	n.layout, err = pattern.New(pattern.Cache(n.config.Cache))
 	require.NoError(n.t, err)
+	n.layout = n.layout.WithPoison(byte(1 + nodes.Add(1)%255)) // unlike its peers', and never a rogue's zeros
 	n.free, n.live = rand.Perm(n.config.Cache.Blocks), map[string]*request{}
-	pattern.PoisonAll(n.Arena())
+	n.whole = n.layout.Whole(slices.Clone(n.free))
+	n.layout.Poison(n.Arena(), n.whole)
 
 	n.pumping.Go(func() {
 		for {
@@ -103,7 +110,7 @@ func (n *node) run() {
 }
 
 func (n *node) checkPoison() {
-	assert.Equal(n.t, -1, pattern.FirstUnpoisoned(n.Arena()), "a byte of %s was written that no live request owned", n.config.Name)
+	assert.NoError(n.t, n.layout.VerifyPoison(n.Arena(), n.whole), "a byte of %s was written that no live request owned", n.config.Name)
 }
 
 // plugin returns the host's first plugin, once that is ready.

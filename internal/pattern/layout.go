@@ -26,6 +26,7 @@ type Cache struct {
 // A Layout knows where one rank's cache keeps each vector. Its methods may run side by side.
 type Layout struct {
 	layers, kvs, blockSize, heads, firstHead int
+	poison                                   series
 
 	// The rest is in bytes.
 	layerStride, kvStride, blockStride, tokenStride, headStride int
@@ -39,6 +40,7 @@ var valueBytes = map[string]int{
 // New returns the layout of c.
 func New(c Cache) (*Layout, error) {
 	l := &Layout{layers: c.Layers, kvs: 2, blockSize: cmp.Or(c.BlockSize, 16), vector: c.HeadSize * valueBytes[c.DType]}
+	l.poison = poison
 	if c.MLA {
 		l.kvs = 1
 	}

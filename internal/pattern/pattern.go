@@ -50,18 +50,26 @@ func (l *Layout) Verify(arena []byte, r Request) error {
 	return nil
 }
 
-// Poison sets every byte of r's tokens to PoisonByte.
+// WithPoison returns the same layout with another poison than PoisonByte. A producer that poisons
+// its blocks needs one: a late read of them would otherwise put poison on poison, and go unseen.
+func (l *Layout) WithPoison(b byte) *Layout {
+	other := *l
+	other.poison = repeated(b)
+	return &other
+}
+
+// Poison sets every byte of r's tokens to the poison.
 func (l *Layout) Poison(arena []byte, r Request) {
 	for v := range l.vectors(r) {
-		write(arena[v.offset:][:l.vector], poison)
+		write(arena[v.offset:][:l.vector], l.poison)
 	}
 }
 
 // VerifyPoison returns a *Mismatch unless r's tokens hold only poison.
 func (l *Layout) VerifyPoison(arena []byte, r Request) error {
 	for v := range l.vectors(r) {
-		if !holds(arena[v.offset:][:l.vector], poison) {
-			return l.mismatch(arena, v, poison)
+		if !holds(arena[v.offset:][:l.vector], l.poison) {
+			return l.mismatch(arena, v, l.poison)
 		}
 	}
 	return nil
@@ -79,7 +87,7 @@ func (l *Layout) Progress(arena []byte, r Request) float64 {
 		for j := range side {
 			layer, token := i*(l.layers-1)/(side-1), r.SkipTokens+j*(r.Tokens-r.SkipTokens-1)/(side-1)
 			offset := layer*l.layerStride + j%l.kvs*l.kvStride + l.tokenOffset(r, token) + (i+j)%l.heads*l.headStride
-			if !holds(arena[offset:][:l.vector], poison) {
+			if !holds(arena[offset:][:l.vector], l.poison) {
 				landed++
 			}
 		}

@@ -77,6 +77,10 @@ func TestEveryCoveredByteIsChecked(t *testing.T) {
 	l.Poison(arena, r)
 	require.Equal(t, bytes.Repeat([]byte{PoisonByte}, len(arena)), arena)
 	require.Equal(t, -1, FirstUnpoisoned(arena))
+
+	l.WithPoison(1).Poison(arena, r)
+	require.NoError(t, l.WithPoison(1).VerifyPoison(arena, r))
+	require.Error(t, l.VerifyPoison(arena, r))
 }
 
 func TestBadCachesAreRefused(t *testing.T) {

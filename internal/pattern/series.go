@@ -9,7 +9,9 @@ const PoisonByte = 0xA5
 // one addition a word, which keeps up with memory.
 type series struct{ first, step uint64 }
 
-var poison = series{first: PoisonByte * 0x0101010101010101}
+var poison = repeated(PoisonByte)
+
+func repeated(b byte) series { return series{first: uint64(b) * 0x0101010101010101} }
 
 // at returns the series' byte i.
 func (s series) at(i int) byte { return byte((s.first + uint64(i/8)*s.step) >> (i % 8 * 8)) }
