@@ -1,11 +1,10 @@
-package conform_test
+package examples_test
 
 import (
 	"bytes"
 	"crypto/rand"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"testing"
 
 	"github.com/hashicorp/go-hclog"
@@ -20,7 +19,7 @@ func TestAHostLoadsTheExampleByConfigAlone(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
 	build := exec.Command("go", "build", "-buildvcs=false", "-o", dir+"/", ".")
-	build.Dir, build.Env = filepath.Join("..", "..", "examples", "transport"), append(os.Environ(), "CGO_ENABLED=0")
+	build.Dir, build.Env = "transport", append(os.Environ(), "CGO_ENABLED=0")
 	out, err := build.CombinedOutput()
 	require.NoError(t, err, "%s", out)
 
