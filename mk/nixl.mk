@@ -1,7 +1,8 @@
 .PHONY: test-nixl test-rdma bench-nixl
 
+# Over TCP, UCX 1.22 aborts a source whose reader dies, so that one check cannot pass there.
 test-nixl: ## test the nixl plugin on the real NIXL, and fail if that is not installed
-	$(GO) test $(RACE) -count=1 ./plugins/nixl -need-nixl
+	$(GO) test $(RACE) -count=1 ./plugins/nixl -need-nixl -skip 'TestRealConformance/tcp/reader-killed'
 
 test-rdma: ## test the nixl plugin over Soft-RoCE in QEMU (needs NIXL; see docs/nixl.md)
 	CGO_ENABLED=0 $(GO) build -o $(TOOLS)/rdma/ ./cmd/kvhaul-plugin-nixl

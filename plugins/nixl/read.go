@@ -78,10 +78,10 @@ func (p *peer) classify(err error, posted bool) error {
 }
 
 // disconnectStops reports whether a disconnect is the end of all writes from
-// that peer. It is where UCX stores the bytes itself: it drops an endpoint's
-// requests in the step in which it fails the endpoint, and it holds its worker's
-// lock for that step, which releasing the transfer and the metadata then takes.
-// A device, though, drains its queues in its own time.
+// that peer. It is where UCX stores the bytes itself: it stops receiving for an
+// endpoint in the step in which it fails it, and holds its worker's lock for that
+// step, which releasing the transfer and the metadata then takes. A device,
+// though, drains its queues in its own time.
 func (t *transport) disconnectStops() bool {
 	routes := t.ucx.seenRoutes()
 	return t.oneWorker && len(routes) > 0 &&

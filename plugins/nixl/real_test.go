@@ -15,13 +15,27 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/pattern"
+	"github.com/kvhaul/kvhaul/internal/testbin"
 	"github.com/kvhaul/kvhaul/plugins/nixl/internal/nixltest"
+	"github.com/kvhaul/kvhaul/sdk/conformance"
 )
 
 var (
 	overTCP     = settings{"UCX_TLS": "tcp"}
 	ucxSettings = map[string]settings{"defaults": nil, "tcp": overTCP}
 )
+
+func TestRealConformance(t *testing.T) {
+	realNIXL(t)
+	for name, env := range ucxSettings {
+		t.Run(name, func(t *testing.T) {
+			if env != nil && !*needNIXL {
+				t.Skip("the suite is slow over TCP: run make test-nixl")
+			}
+			conformance.Test(t, conformance.Plugin{Path: testbin.Build(t, "cmd/kvhaul-plugin-nixl"), Env: env})
+		})
+	}
+}
 
 func TestRealPulls(t *testing.T) {
 	realNIXL(t)

@@ -25,6 +25,9 @@ func ucxEnvironment(o options, bindHost string, getenv func(string) string) (map
 	// NIXL connects with its agent locked, so a blocking connect to a host that
 	// drops packets would hold up the reads from every other peer.
 	byDefault("UCX_TCP_CONN_NB", "y")
+	// UCX patches mmap and its kin to keep a cache of registrations. That is most
+	// of a start, and so of a fence, and of no use to memory registered once.
+	byDefault("UCX_MEM_EVENTS", "n")
 
 	if len(o.Devices) > 0 {
 		env["UCX_NET_DEVICES"] = strings.Join(o.Devices, ",")
