@@ -95,7 +95,10 @@ func (p *peer) start(command *pluginpb.Read) error {
 		return fmt.Errorf("connection %d is not open", command.Conn)
 	}
 	limits := p.session.limits
-	r := &read{id: command.Id, peer: p, rest: checked, slice: sliceBytes(checked.Bytes, limits)}
+	r := &read{id: command.Id, peer: p, rest: checked, slice: limits.SliceBytes}
+	if p.workers == 0 { // on a busy connection, more slices would only mean more turns to wait for
+		r.slice = sliceBytes(checked.Bytes, limits)
+	}
 	r.ctx, r.stop = context.WithCancel(p.ctx)
 	p.session.reads.Store(r.id, r)
 	p.queue = append(p.queue, r)
@@ -116,10 +119,14 @@ func sliceBytes(size int, limits Limits) int {
 }
 
 func (p *peer) work(conn Conn) {
-	for {
+	var others yielder
+	for first := true; ; first = false {
 		r, slice := p.next()
 		if r == nil {
 			return
+		}
+		if !first {
+			others.yield()
 		}
 		err := r.ctx.Err()
 		if err == nil {

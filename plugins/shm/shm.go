@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	sliceBytes = 2 << 20
+	sliceBytes = 1 << 20
 	maxThreads = 256
 	grantTime  = 5 * time.Second
 )
