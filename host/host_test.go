@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -190,4 +191,38 @@ func TestOpenReportsEveryProblemOfAConfig(t *testing.T) {
 	for _, want := range []string{"set advertise", "the least is 16", `cache.dtype is "int4"`} {
 		assert.ErrorContains(t, err, want)
 	}
+}
+
+func TestTheLastPullOfADrainStillGetsItsAnswer(t *testing.T) {
+	consumer := openHost(t, smallConfig(t))
+	for range 10 {
+		cfg := smallConfig(t)
+		cfg.Timeouts.Drain = patience
+		producer := openHost(t, cfg)
+		ticket, err := producer.Offer(host.Offer{ID: "r", Blocks: []int{0}, Tokens: 16})
+		require.NoError(t, err)
+		require.NoError(t, consumer.Pull(host.Pull{ID: "r", Tickets: []host.Ticket{ticket}, Blocks: []int{0}}))
+		require.NoError(t, producer.Close())
+		require.Empty(t, nextEvent(t, consumer).Cause)
+	}
+}
+
+// A stuckLog takes no line until it is released, like a pipe that nobody reads.
+type stuckLog chan struct{}
+
+func (s stuckLog) Write(line []byte) (int, error) {
+	<-s
+	return len(line), nil
+}
+
+func TestALogThatBlocksDoesNotHoldUpARestart(t *testing.T) {
+	stuck := make(stuckLog)
+	defer close(stuck)
+	cfg := smallConfig(t)
+	cfg.Logger = hclog.New(&hclog.LoggerOptions{Output: stuck})
+	h := openHost(t, cfg)
+
+	// SIGQUIT makes a Go program print its stacks as it dies.
+	require.NoError(t, syscall.Kill(h.Status().Transports[0].PID, syscall.SIGQUIT))
+	require.Eventually(t, func() bool { return h.Status().Transports[0].Restarts == 1 }, patience/4, time.Millisecond)
 }

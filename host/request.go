@@ -144,6 +144,8 @@ func (h *Host) Probe(ctx context.Context, address string) (transport string, err
 			return "", fmt.Errorf("%s: %s", e.Code, e.Cause)
 		}
 		return e.Transport, nil
+	case <-h.world.ctx.Done():
+		return "", ErrShutdown
 	case <-ctx.Done():
 		return "", ctx.Err()
 	}

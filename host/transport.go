@@ -12,7 +12,6 @@ import (
 	"github.com/kvhaul/kvhaul/internal/arena"
 	"github.com/kvhaul/kvhaul/internal/launch"
 	"github.com/kvhaul/kvhaul/internal/pluginpb"
-	"github.com/kvhaul/kvhaul/internal/safelog"
 )
 
 // A transport passes one supervisor's news to the ledger.
@@ -21,7 +20,6 @@ type transport struct {
 	world      *world
 	index      int
 	supervisor *supervise.Supervisor
-	output     *safelog.Limiter // of the plugin
 
 	// Only the supervisor's calls use these.
 	first       chan<- firstStart // nil once the first start has been reported
@@ -40,11 +38,11 @@ func (w *world) startPlugins(ctx context.Context, cfg Config, bindHost string) e
 	advertiseHost, _, _ := splitAddress(w.host.address)
 	starts := make(chan firstStart, len(cfg.Transports))
 	for i, config := range cfg.Transports {
-		t := &transport{Transport: config, world: w, index: i, first: starts, output: safelog.NewLimiter(w.logger.Named(config.Name))}
+		t := &transport{Transport: config, world: w, index: i, first: starts}
 		t.supervisor = supervise.New(launch.Spec{
 			Name: t.Name, Path: t.Path, SHA256: t.SHA256, Env: t.Env, Options: t.Options,
 			Regions: []*arena.Arena{w.host.arena}, BindHost: bindHost, AdvertiseHost: advertiseHost,
-			Timeout: cfg.Timeouts.Start, Log: t.output,
+			Timeout: cfg.Timeouts.Start, Log: w.logs.limiter(cfg.Logger.Named(t.Name)),
 		}, cfg.Timeouts.Stall, t)
 		w.transports = append(w.transports, t)
 	}
@@ -79,7 +77,7 @@ func (w *world) Fence(transport int, f ledger.Fence) {
 	t := w.transports[transport]
 	t.supervisor.Fence(f.Deliberate)
 	w.host.metrics.Fences.WithLabelValues(t.Name).Inc()
-	w.log(hclog.Warn, "fencing the "+t.Name+" plugin", "reason", f.Reason)
+	w.log.Log(hclog.Warn, "fencing the "+t.Name+" plugin", "reason", f.Reason)
 }
 
 func (t *transport) reportFirst(err error) {
@@ -93,7 +91,7 @@ func (t *transport) Up(p *launch.Plugin) {
 	t.world.host.step(func(l *ledger.Ledger) {
 		t.epoch = l.PluginUp(t.index, ledger.PluginInfo{PID: p.PID(), Version: p.Version, Detail: p.Detail, Address: p.Address})
 	})
-	t.world.log(hclog.Info, "the "+t.Name+" plugin is ready", "pid", p.PID(), "version", p.Version, "epoch", t.epoch)
+	t.world.log.Log(hclog.Info, "the "+t.Name+" plugin is ready", "pid", p.PID(), "version", p.Version, "epoch", t.epoch)
 	t.lastFailure = ""
 	t.reportFirst(nil)
 }
@@ -104,7 +102,7 @@ func (t *transport) Report(r *pluginpb.Report) {
 
 func (t *transport) Down(how string, unfenced bool) {
 	t.world.host.step(func(l *ledger.Ledger) { l.PluginDown(t.index, how, unfenced) })
-	t.world.log(hclog.Warn, "the "+t.Name+" plugin ended and will be restarted", "how", how)
+	t.world.log.Log(hclog.Warn, "the "+t.Name+" plugin ended and will be restarted", "how", how)
 }
 
 func (t *transport) Failed(err error) {
@@ -112,7 +110,7 @@ func (t *transport) Failed(err error) {
 	t.world.host.metrics.FailedStarts.WithLabelValues(t.Name).Inc()
 	// An optional plugin may fail the same way for ever. If Open fails, its error says why.
 	if err.Error() != t.lastFailure && (t.Optional || t.first == nil) {
-		t.world.log(hclog.Warn, "the "+t.Name+" plugin cannot start, and will be tried again", "error", err)
+		t.world.log.Log(hclog.Warn, "the "+t.Name+" plugin cannot start, and will be tried again", "error", err)
 	}
 	t.lastFailure = err.Error()
 	t.reportFirst(fmt.Errorf("starting the %s plugin: %w", t.Name, err))

@@ -12,7 +12,6 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 	"github.com/kvhaul/kvhaul/host/internal/side"
-	"github.com/kvhaul/kvhaul/internal/outbox"
 	"github.com/kvhaul/kvhaul/internal/safelog"
 )
 
@@ -29,14 +28,12 @@ type world struct {
 	transports []*transport
 	woken      chan struct{} // closed at the next event, if anyone waits for it
 
-	logger  hclog.Logger
-	limiter *safelog.Limiter
-	lines   *outbox.Outbox[func()] // a log that blocks must not hold the lock
+	logs *logQueue
+	log  *safelog.Limiter
 
 	ctx     context.Context // ends when the host closes
 	cancel  context.CancelFunc
 	running sync.WaitGroup
-	logging sync.WaitGroup
 	summing chan struct{} // one slot for each checksum that may run
 }
 
@@ -44,13 +41,11 @@ func newWorld(h *Host, g *cache.Geometry, trust *side.Trust, logger hclog.Logger
 	w := &world{
 		host: h, geometry: g, trust: trust,
 		links: map[uint64]*side.Link{}, clients: map[uint64]*side.Client{},
-		logger: logger, limiter: safelog.NewLimiter(logger), lines: outbox.New[func()](),
+		logs:    newLogQueue(),
 		summing: make(chan struct{}, min(runtime.GOMAXPROCS(0), 4)),
 	}
 	w.ctx, w.cancel = context.WithCancel(context.Background())
-	w.logging.Go(func() {
-		_ = w.lines.Run(context.Background(), func(write func()) error { write(); return nil }) // a full log has nowhere to say so
-	})
+	w.log = w.logs.limiter(logger)
 	return w
 }
 
@@ -60,18 +55,9 @@ func (w *world) stop() (err error) {
 	w.running.Wait()
 	for _, t := range w.transports {
 		err = errors.Join(err, t.stopErr)
-		t.output.Flush()
 	}
-	w.lines.Close()
-	w.logging.Wait()
-	w.limiter.Flush()
+	w.logs.close()
 	return err
-}
-
-func (w *world) log(level hclog.Level, msg string, args ...any) {
-	if level >= w.logger.GetLevel() {
-		w.lines.Put(func() { w.limiter.Log(level, msg, args...) })
-	}
 }
 
 // Links to producers.
@@ -176,14 +162,14 @@ func (w *world) Ended(e ledger.Event) {
 		level = hclog.Error
 	}
 	// The code is in the message so that a flood of one failure does not hide another.
-	w.log(level, e.Op+" failed: "+e.Code, "id", safelog.Text(e.ID), "cause", e.Cause)
+	w.log.Log(level, e.Op+" failed: "+e.Code, "id", safelog.Text(e.ID), "cause", e.Cause)
 }
 
 func (w *world) Late() { w.host.metrics.Late.Inc() }
 
 func (w *world) FellBack(address, transport, why string) {
 	w.host.metrics.Fallbacks.WithLabelValues(transport).Inc()
-	w.log(hclog.Warn, "falling back to another transport", "peer", address, "transport", transport, "reason", why)
+	w.log.Log(hclog.Warn, "falling back to another transport", "peer", address, "transport", transport, "reason", why)
 }
 
 func (w *world) nextEvent() <-chan struct{} {

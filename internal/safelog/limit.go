@@ -60,7 +60,7 @@ func (l *Limiter) Flush() {
 
 func (l *Limiter) flush() {
 	if l.dropped > 0 {
-		l.log.Warn("repeated log lines were left out", "count", l.dropped)
+		l.log.Log(hclog.Warn, "repeated log lines were left out", "count", l.dropped)
 		l.dropped = 0
 	}
 }

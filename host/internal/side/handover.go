@@ -29,10 +29,7 @@ func (h *handover) offer(c net.Conn) {
 	lent := &lentConn{Conn: c, socket: c.(*tls.Conn).NetConn(), giveBack: sync.OnceFunc(func() { close(done) })}
 	select {
 	case h.conns <- lent:
-		select {
-		case <-done:
-		case <-h.closed:
-		}
+		<-done
 	case <-h.closed:
 	}
 }

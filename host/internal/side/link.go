@@ -96,7 +96,7 @@ func (l *Link) Run(t *Trust, address string, receive func(*peerpb.Reply)) error 
 	for {
 		reply, err := stream.Recv()
 		if errors.Is(err, io.EOF) {
-			return errors.New("it closed the link, as it does when it has too many")
+			return errors.New("it closed the link")
 		} else if err != nil {
 			return errors.New(status.Convert(err).Message())
 		}

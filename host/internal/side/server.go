@@ -1,6 +1,8 @@
 package side
 
 import (
+	"context"
+	"errors"
 	"net"
 	"sync"
 	"time"
@@ -41,6 +43,8 @@ type Server struct {
 	gate    *gate.Server
 	grpc    *grpc.Server
 	serving sync.WaitGroup
+	closing context.Context
+	close   context.CancelFunc
 }
 
 // Serve starts to accept links from l, which it then owns. A connection gets to gRPC only after
@@ -52,6 +56,7 @@ func Serve(l net.Listener, t *Trust, stall time.Duration, h Handler) *Server {
 		grpc.ConnectionTimeout(max(stall, time.Second)),
 		grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: max(stall, time.Second)}),
 	)}
+	s.closing, s.close = context.WithCancel(context.Background())
 	peerpb.RegisterPeerServer(s.grpc, s)
 
 	proven := newHandover(l.Addr())
@@ -60,37 +65,42 @@ func Serve(l net.Listener, t *Trust, stall time.Duration, h Handler) *Server {
 	return s
 }
 
-// Close ends every link and waits for the handler's last calls.
+// Close ends every link and waits for the handler's last calls. It first delivers the replies
+// that are queued, since the last of them may be the confirm that a drain was waiting for.
 func (s *Server) Close() error {
-	var stopping sync.WaitGroup
-	stopping.Go(s.grpc.Stop) // it waits for handshakes, which the gate cuts short
-	err := s.gate.Close()
-	stopping.Wait()
+	s.close()
+	stopped := make(chan struct{})
+	s.serving.Go(func() {
+		defer close(stopped)
+		s.grpc.GracefulStop()
+	})
+	select {
+	case <-stopped:
+	case <-time.After(flushTime):
+	}
+	err := s.gate.Close() // this ends whatever gRPC is still waiting for
 	s.serving.Wait()
 	return err
 }
 
-// Link serves one consumer.
+// Link serves one consumer. gRPC sends all that it has been given once this returns.
 func (s *Server) Link(stream peerpb.Peer_LinkServer) error {
 	c := &Client{replies: outbox.New[*peerpb.Reply](), socket: socketOf(stream.Context())}
-	var sending sync.WaitGroup
-	sending.Go(func() {
-		if c.replies.Run(stream.Context(), stream.Send) != nil {
-			c.Dismiss()
+	defer context.AfterFunc(s.closing, c.replies.Close)()
+	s.handler.Arrived(c)
+	s.serving.Go(func() {
+		defer s.handler.Gone(c)
+		defer c.replies.Close()
+		for {
+			m, err := stream.Recv()
+			if err != nil {
+				return
+			}
+			s.handler.Request(c, m)
 		}
 	})
-	s.handler.Arrived(c)
-	for {
-		m, err := stream.Recv()
-		if err != nil {
-			break
-		}
-		s.handler.Request(c, m)
+	if err := c.replies.Run(stream.Context(), stream.Send); errors.Is(err, outbox.ErrFull) {
+		c.Dismiss()
 	}
-	// The consumer has said all that it will. Its socket's end tells it that we have heard.
-	c.Dismiss()
-	s.handler.Gone(c)
-	c.replies.Close()
-	sending.Wait()
 	return nil
 }

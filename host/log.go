@@ -1,0 +1,65 @@
+package host
+
+import (
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/kvhaul/kvhaul/internal/safelog"
+)
+
+const (
+	queuedLines = 1024
+	// logFlushTime is how long Close waits for a log that takes no more lines.
+	logFlushTime = time.Second
+)
+
+// A logQueue stands between the host and its logger. A log can block, as a pipe does that nobody
+// reads, and must then lose lines and not hold up the ledger or a fence.
+type logQueue struct {
+	lines    chan func()
+	written  chan struct{}
+	limiters []*safelog.Limiter
+}
+
+func newLogQueue() *logQueue {
+	q := &logQueue{lines: make(chan func(), queuedLines), written: make(chan struct{})}
+	go func() {
+		defer close(q.written)
+		for write := range q.lines {
+			write()
+		}
+	}()
+	return q
+}
+
+// limiter returns a rate-limited way to log through the queue.
+func (q *logQueue) limiter(logger hclog.Logger) *safelog.Limiter {
+	l := safelog.NewLimiter(queuedLogger{logger, q})
+	q.limiters = append(q.limiters, l)
+	return l
+}
+
+// close writes what is queued. Nothing may log afterwards.
+func (q *logQueue) close() {
+	for _, l := range q.limiters {
+		l.Flush()
+	}
+	close(q.lines)
+	select {
+	case <-q.written:
+	case <-time.After(logFlushTime):
+	}
+}
+
+type queuedLogger struct {
+	hclog.Logger
+	queue *logQueue
+}
+
+func (l queuedLogger) Log(level hclog.Level, msg string, args ...any) {
+	select {
+	case l.queue.lines <- func() { l.Logger.Log(level, msg, args...) }:
+	default:
+	}
+}
