@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := build
-.PHONY: help build demo test test-go soak lint lint-go generate clean
+.PHONY: help build demo test test-go soak lint lint-go generate api dist clean
 
 GO ?= go
 TOOLS := $(CURDIR)/.tools
@@ -33,6 +33,12 @@ lint-go: $(TOOLS)/golangci-lint
 
 generate: $(TOOLS)/buf ## regenerate the Go code of proto/
 	cd proto && $(TOOLS)/buf lint && PATH="$(TOOLS):$$PATH" $(TOOLS)/buf generate
+
+api: ## add what is newly exported to the lists in api/
+	$(GO) test ./internal/guard -run TestReleasedAPIIsKept -count=1 -record
+
+dist: build ## put release archives, the Python wheel and checksums in dist/
+	GO=$(GO) PYTHON=$(PYTHON) scripts/dist.sh
 
 clean: ## remove what the other targets built
 	rm -rf bin dist $(TOOLS)
