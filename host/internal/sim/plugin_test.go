@@ -202,10 +202,11 @@ func (p *plugin) later(r *read) {
 func (p *plugin) advance(r *read) {
 	h, b := p.host, p.host.backends[p.transport]
 	source := r.from.host
-	switch {
-	case p.reads[r.id] == nil:
+	switch hang := h.active(readsHang, h.node, source.node); {
+	case p.reads[r.id] == nil, r.from.dead && b.orphan == hangs:
 		return
-	case r.from.dead && b.orphan == hangs, h.active(readsHang, h.node, source.node) != nil:
+	case hang != nil:
+		hang.felt = h.now + longTimeout // pulls that queue behind this read stall with it
 		return
 	case r.from.dead && b.orphan == fails:
 		p.finish(r, &pluginpb.Error{Kind: pluginpb.Error_KIND_PEER_GONE, Message: "reset"})
