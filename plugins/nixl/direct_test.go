@@ -21,7 +21,7 @@ import (
 type directSetup struct {
 	Name         string
 	Arena, Piece int
-	Spin         bool         // whether the progress thread never sleeps
+	Spin         bool         // each side keeps one core busy, where otherwise it has the plugin's threads
 	Source       *directHello // nil for the source itself
 }
 
@@ -79,8 +79,10 @@ func (s *directSide) open(setup directSetup) (any, error) {
 	}
 	s.data, hello.Arena = memory.Data, capi.SpanOf(memory.Data)
 	idle := 100 * time.Millisecond
-	if s.Spin {
+	if s.Spin && s.Source == nil {
 		idle = 0
+	} else if s.Spin {
+		idle = capi.NoThread
 	}
 	if s.agent, err = lib.NewAgent(s.Name, idle); err != nil {
 		return nil, err

@@ -46,15 +46,18 @@ type Agent struct {
 	handle uintptr
 }
 
+// NoThread, as an agent's idle time, leaves out its progress thread and its
+// locks. Such an agent can only read, and from one goroutine at a time.
+const NoThread time.Duration = -1
+
 // NewAgent creates an agent with a progress thread, which serves peers' reads
 // where no hardware does. With nothing to do, that thread sleeps for up to idle
 // at a time; with an idle of zero it spins.
 func (l *Library) NewAgent(name string, idle time.Duration) (*Agent, error) {
-	config := agentConfig{
-		progressThread:  true,
-		threadSync:      threadSyncRW,
-		workers:         1,
-		progressDelayUS: uint64(idle.Microseconds()),
+	config := agentConfig{workers: 1}
+	if idle != NoThread {
+		config.progressThread, config.threadSync = true, threadSyncRW
+		config.progressDelayUS = uint64(idle.Microseconds())
 	}
 	a := &Agent{lib: l}
 	err := l.createAgent.call(uintptr(cString(name)), uintptr(unsafe.Pointer(&config)), uintptr(unsafe.Pointer(&a.handle)))
