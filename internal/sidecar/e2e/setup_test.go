@@ -62,7 +62,7 @@ func TestRefusedStarts(t *testing.T) {
 		"too little memory":     {object{"cache": huge}, 1, `needs 24 TiB .* has [\d.]+ [KMGT]iB .*available`},
 		"a missing plugin":      {only("absent"), 1, "kvhaul-plugin-absent was not found"},
 		"an unknown option":     {object{"transports": []object{{"name": "tcp", "options": object{"steams": 4}}}}, 1, `unknown option "steams"`},
-		"two errors in a file":  {object{"attemps": 2, "timeouts": object{"pull": 30}}, 2, `(?s)did you mean attempts.*such as 30s`},
+		"two errors in a file":  {object{"atempts": 2, "timeouts": object{"pull": 30}}, 2, `(?s)did you mean attempts.*such as 30s`},
 		"a list of no plugins":  {object{"transports": []string{}}, 2, "transports is an empty list"},
 		"an option's bad value": {object{"transports": []object{{"name": "tcp", "options": object{"streams": true}}}}, 1, "must be a whole number"},
 	} {
