@@ -32,7 +32,7 @@ func usageOf(n *node) (u usage, err error) {
 // settles counts a leak unless check passes within the time that a host has to tidy up.
 func (c *campaign) settles(n *node, check func() error) bool {
 	err := check()
-	for began := time.Now(); err != nil && time.Since(began) < 3*c.Stall; err = check() {
+	for began := time.Now(); err != nil && !c.blame.overdue(began, 3*c.Stall); err = check() {
 		time.Sleep(c.Stall / 50)
 	}
 	if err != nil {

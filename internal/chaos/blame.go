@@ -37,6 +37,8 @@ type failure struct {
 	span
 	needs []*node
 	what  string
+	// dawdled means that we took so long from its offer to its pull that the lease could run out.
+	dawdled bool
 }
 
 func newBlame(t *tally, stall time.Duration) *blame {
@@ -45,23 +47,37 @@ func newBlame(t *tally, stall time.Duration) *blame {
 	return b
 }
 
-// watchForPauses takes the delays that we suffer as a measure of those that the hosts do.
+// watchForPauses takes the delays that we suffer as a measure of those that the hosts do. They
+// are added up over a stall time, since a starved process loses its time in many small pieces.
 func (b *blame) watchForPauses() {
-	beat := b.stall / 30
-	for last := time.Now(); ; {
+	const beats = 30
+	beat := b.stall / beats
+	for recent := []time.Time{time.Now()}; ; recent = recent[max(len(recent)-beats, 0):] {
 		select {
 		case <-b.stop:
 			return
 		case <-time.After(beat):
 		}
 		now := time.Now()
-		if now.Sub(last) > beat+b.stall/5 {
+		if lost := now.Sub(recent[0]) - time.Duration(len(recent))*beat; lost > b.stall/3 {
 			b.mu.Lock()
-			b.pauses = append(b.pauses, span{last, now.Add(b.stall)}) // a timeout may fall some time after
+			b.pauses = append(b.pauses, span{recent[0], now.Add(b.stall)}) // a timeout may fall some time after
 			b.mu.Unlock()
+			recent = nil
 		}
-		last = now
+		recent = append(recent, now)
 	}
+}
+
+// overdue reports whether a wait has gone on for longer than its limit, which is ten times as
+// long if the machine has stood still meanwhile.
+func (b *blame) overdue(began time.Time, limit time.Duration) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if n := len(b.pauses); n > 0 && b.pauses[n-1].to.After(began) {
+		limit *= 10
+	}
+	return time.Since(began) > limit
 }
 
 // fault records that n, which may be nil, is broken from the given time until repaired is called.
@@ -77,11 +93,10 @@ func (b *blame) fault(n *node, from time.Time) (repaired func()) {
 	}
 }
 
-// failed records a request that failed after living for the given span.
-func (b *blame) failed(life span, needs []*node, what string) {
+func (b *blame) failed(f failure) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.failures = append(b.failures, failure{life, needs, what})
+	b.failures = append(b.failures, f)
 }
 
 // judge rules on the failures that came before a time up to which every fault is known.
@@ -93,7 +108,7 @@ func (b *blame) judge(before time.Time) {
 		case f.to.After(before):
 			return false
 		case slices.ContainsFunc(b.faults, func(o *outage) bool { return slices.Contains(f.needs, o.node) && o.overlaps(f.span) }):
-		case slices.ContainsFunc(b.pauses, f.overlaps):
+		case f.dawdled || slices.ContainsFunc(b.pauses, f.overlaps):
 			b.tally.excused()
 		default:
 			b.tally.broken(needlessFailure, "with no fault on a host that it needed, %s", f.what)

@@ -20,6 +20,7 @@ func TestOnlyAFaultOnAHostThatItNeededExplainsAFailure(t *testing.T) {
 		"ended before the fault": {failure: failure{span: seconds(5, 9), needs: []*node{struck}}, needless: 1},
 		"began after the repair": {failure: failure{span: seconds(21, 22), needs: []*node{struck}}, needless: 1},
 		"lived through a pause":  {failure: failure{span: seconds(29, 31), needs: []*node{spared}}, excused: 1},
+		"was submitted too late": {failure: failure{span: seconds(40, 42), needs: []*node{spared}, dawdled: true}, excused: 1},
 		"cannot be judged yet":   {failure: failure{span: seconds(50, 70), needs: []*node{spared}}},
 	} {
 		b := &blame{

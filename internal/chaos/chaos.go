@@ -65,7 +65,18 @@ func (c *campaign) pullTimeout() time.Duration { return 8 * c.Stall }
 // bounded returns the context for one such wait. An interrupt does not end it: a campaign stops
 // between faults, so that its report is still true.
 func (c *campaign) bounded() (context.Context, context.CancelFunc) {
-	return context.WithTimeout(context.Background(), c.patience())
+	ctx, cancel := context.WithCancelCause(context.Background())
+	go func(began time.Time) {
+		for !c.blame.overdue(began, c.patience()) {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(c.Stall):
+			}
+		}
+		cancel(fmt.Errorf("gave up after %s", time.Since(began).Round(time.Second)))
+	}(time.Now())
+	return ctx, func() { cancel(nil) }
 }
 
 // Run injects the faults and reports what came of them. It stops early if ctx ends or a host

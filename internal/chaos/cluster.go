@@ -108,7 +108,7 @@ func (c *campaign) start(n *node) error {
 	ctx, cancel := c.bounded()
 	defer cancel()
 	h, err := rig.Start(ctx, c.Program, c.dir, n.config)
-	if err != nil && n.life.Load() != nil {
+	if err != nil && ctx.Err() == nil && n.life.Load() != nil {
 		n.config.Listen = "127.0.0.1:0" // the kernel may have given the port to someone else
 		h, err = rig.Start(ctx, c.Program, c.dir, n.config)
 	}

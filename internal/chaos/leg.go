@@ -1,6 +1,7 @@
 package chaos
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"sync"
@@ -77,7 +78,10 @@ func (c *campaign) conclude(q *request, l *leg) {
 		if !pull {
 			needs = q.route.nodes()
 		}
-		c.blame.failed(span{q.began, l.endedAt}, needs, fmt.Sprintf("%s failed as %s: %s", what, e.Code, e.Cause))
+		c.blame.failed(failure{
+			span: span{q.began, l.endedAt}, needs: needs, what: fmt.Sprintf("%s failed as %s: %s", what, e.Code, e.Cause),
+			dawdled: cmp.Or(q.submitted.Load(), &l.endedAt).Sub(q.began) > c.Stall/3,
+		})
 	}
 
 	if e.Code == string(host.CodeUnfenced) {

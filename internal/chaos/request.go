@@ -21,8 +21,9 @@ type request struct {
 
 	timeoutMS int
 	// doomed means that we are ending it ourselves, so it may fail with no fault to blame.
-	doomed atomic.Bool
-	began  time.Time
+	doomed    atomic.Bool
+	began     time.Time
+	submitted atomic.Pointer[time.Time] // when its last call returned
 }
 
 // newRequest takes blocks on every rank of a route and fills the producer's. It returns nil if
@@ -49,6 +50,7 @@ func (c *campaign) newRequest(r route, skip, tokens int) *request {
 // submit makes the request's calls. Each leg then ends by itself.
 func (c *campaign) submit(q *request) {
 	q.began = time.Now()
+	defer func() { q.submitted.Store(new(time.Now())) }()
 	var tickets []api.Ticket
 	for i, l := range q.offers {
 		accepted := c.call(q, l, func(ctx context.Context) error {

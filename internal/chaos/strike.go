@@ -116,7 +116,7 @@ func (c *campaign) probe(r route, tokens int) error {
 		if c.submit(q); q.wait() {
 			return nil
 		}
-		if time.Since(began) > c.pullTimeout() {
+		if c.blame.overdue(began, c.pullTimeout()) {
 			l := q.pulls[slices.IndexFunc(q.pulls, func(l *leg) bool { return !l.event.OK() })]
 			return fmt.Errorf("pulls by %s failed for %s, the last as %s: %s", l.name(), c.pullTimeout(), l.event.Code, l.event.Cause)
 		}

@@ -109,7 +109,7 @@ func (h *Host) connect(ctx context.Context) error {
 		case <-h.exited:
 			return errors.New(strings.TrimPrefix(h.LastWords(), "kvhaul: "))
 		case <-ctx.Done():
-			return ctx.Err()
+			return context.Cause(ctx)
 		case <-time.After(5 * time.Millisecond):
 		}
 	}
@@ -174,7 +174,7 @@ func (h *Host) Stop(ctx context.Context) error {
 	case <-h.exited:
 		return h.exitErr
 	case <-ctx.Done():
-		return ctx.Err()
+		return context.Cause(ctx)
 	}
 }
 

@@ -27,7 +27,7 @@ func (h *Host) Plugin(ctx context.Context, old int) (*os.Process, error) {
 		}
 		select {
 		case <-ctx.Done():
-			return nil, fmt.Errorf("the %s plugin is %s (%s): %w", t.Name, t.State, t.Detail, ctx.Err())
+			return nil, fmt.Errorf("the %s plugin is %s (%s): %w", t.Name, t.State, t.Detail, context.Cause(ctx))
 		case <-time.After(5 * time.Millisecond):
 		}
 	}
