@@ -8,7 +8,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/host"
-	"github.com/kvhaul/kvhaul/internal/rig"
 	"github.com/kvhaul/kvhaul/internal/rogue"
 )
 
@@ -101,12 +100,9 @@ func TestAPluginThatCannotStartIsRetriedUntilItIsRepaired(t *testing.T) {
 
 func TestPluginsDieWithTheirHostAndAnotherTakesItsPlace(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
-		producer, consumer := spawn(t, "producer", on(transport)), open(t, "consumer", on(transport))
+		producer, consumer := spawn(t, "producer", directed(rogue.New(t, transport, rogue.Cling))), open(t, "consumer", on(transport))
 		works(producer, consumer)
-		plugin := producer.plugin()
-		rig.Freeze(plugin) // so that it cannot leave by itself
-		producer.sidecar.Kill()
-		awaitExit(t, plugin)
+		producer.killWhole()
 
 		successor := producer.respawn()
 		require.Equal(t, producer.sidecar.Address, successor.sidecar.Address)

@@ -135,9 +135,9 @@ func TestAPluginOutlivesTheThreadThatStartedIt(t *testing.T) {
 	require.False(t, p.Dying())
 }
 
-func TestAFrozenPluginDiesWithItsHost(t *testing.T) {
+func TestAPluginThatWouldStayDiesWithItsHost(t *testing.T) {
 	t.Parallel()
-	director := rogue.New(t, "tcp", rogue.Honest)
+	director := rogue.New(t, "tcp", rogue.Cling)
 	host := exec.CommandContext(t.Context(), os.Args[0])
 	host.Env = append(os.Environ(), hostVariable+"="+director.Path)
 	for name, value := range director.Env {
@@ -157,8 +157,6 @@ func TestAFrozenPluginDiesWithItsHost(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, pid, group, "a Ctrl-C meant for the host would reach the plugin")
 
-	require.NoError(t, syscall.Kill(pid, syscall.SIGSTOP))
-	eventually(t, "it did not freeze", func() bool { return procfs.Frozen(pid) })
 	require.NoError(t, host.Process.Kill())
 	require.Error(t, host.Wait())
 	eventually(t, "the plugin outlived its host", func() bool { return !procfs.Runs(pid) })

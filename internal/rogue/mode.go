@@ -68,6 +68,8 @@ const (
 	HugeMessage Mode = "huge-message"
 	// DropSession meets a read by ending the session, and writes its blocks over and over.
 	DropSession Mode = "drop-session"
+	// Cling takes no notice of its host's death.
+	Cling Mode = "cling"
 )
 
 // The plugin's environment.

@@ -20,7 +20,7 @@ func main() {
 		hang()
 	}
 	switch m := mode(); m {
-	case rogue.AnswerTwice, rogue.HugeMessage, rogue.DropSession:
+	case rogue.AnswerTwice, rogue.HugeMessage, rogue.DropSession, rogue.Cling:
 		serveRaw(m)
 	default:
 		misstart(m)

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"os"
+	"os/signal"
 	"strings"
+	"syscall"
 
 	"github.com/hashicorp/go-hclog"
 	"google.golang.org/protobuf/proto"
@@ -26,7 +28,10 @@ type rawServer struct {
 	stream pluginpb.Plugin_SessionServer
 }
 
-func serveRaw(m rogue.Mode) { serve(pluginpb.Set(&rawServer{mode: m})) }
+func serveRaw(m rogue.Mode) {
+	signal.Ignore(syscall.SIGPIPE) // or a line printed to a dead host would end it
+	serve(pluginpb.Set(&rawServer{mode: m}))
+}
 
 func (s *rawServer) Open(ctx context.Context, req *pluginpb.OpenRequest) (*pluginpb.OpenResponse, error) {
 	file := os.NewFile(uintptr(req.Regions[0].Fd), "arena")
@@ -47,7 +52,9 @@ func (s *rawServer) Session(stream pluginpb.Plugin_SessionServer) error {
 	var lastRead uint64
 	for {
 		command, err := stream.Recv()
-		if err != nil {
+		if err != nil && s.mode == rogue.Cling {
+			hang()
+		} else if err != nil {
 			os.Exit(0)
 		}
 		switch c := command.Kind.(type) {
