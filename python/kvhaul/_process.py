@@ -48,6 +48,7 @@ class Sidecar:
         self._config = json.loads(json.dumps(dict(config), default=os.fspath))
         self._log = log
         self._folder = tempfile.mkdtemp(prefix="kvhaul-")
+        self._remove_folder = weakref.finalize(self, _remove, self._folder, os.getpid())  # Also at exit.
         self._cwd = os.getcwd()
         self._config["socket"] = self._config.get("socket") or os.path.join(self._folder, "api")
         self.api = API(self._config["socket"], timeout)
@@ -101,7 +102,7 @@ class Sidecar:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_EXIT_SECONDS)
         self.kill()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._remove_folder()
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         os.makedirs(self._folder, 0o700, exist_ok=True)  # Old temporary folders get swept away.
@@ -133,6 +134,11 @@ class Sidecar:
                 last_lines.append(line)
                 alarming = "[WARN]" in line or "[ERROR]" in line
                 self._log.log(logging.WARNING if alarming else logging.INFO, "sidecar: %s", line)
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # Not in a forked child.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _describe(status: int) -> str:

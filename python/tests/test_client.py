@@ -208,6 +208,13 @@ class Starting(ClientCase):
                 process.kill()
                 wait_for(lambda: not any(map(is_running, pids)), "the sidecar and its plugin to end")
 
+    def test_an_engine_that_exits_without_closing_leaves_no_files(self):
+        engine = "import json, sys, kvhaul; kvhaul.Client.start(json.loads(sys.argv[1]), program=sys.argv[2])"
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-c", engine, json.dumps(config()), PROGRAM]
+            subprocess.run(command, cwd=ROOT / "python", env={**os.environ, "TMPDIR": folder}, check=True)
+            self.assertEqual(os.listdir(folder), [])
+
     def test_close_ends_the_requests_and_the_sidecar(self):
         client = self.start()
         pid = sidecar_pid(client.status())

@@ -44,7 +44,7 @@ class Completion:
 
 
 class Program:
-    """A process group that serves the completions API on a port."""
+    """A process group in vLLM's test environment, which may serve the completions API on a port."""
 
     def __init__(self, folder, name, port, command):
         self.name, self.port = name, port
@@ -59,6 +59,7 @@ class Program:
             "VLLM_HOST_IP": "127.0.0.1",
             "HF_HUB_OFFLINE": "1",
             "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_SLEEP_WHEN_IDLE": "1",
             "OMP_NUM_THREADS": "1",
             "VLLM_CPU_OMP_THREADS_BIND": "all|all",
             "VLLM_CPU_KVCACHE_SPACE": "1",

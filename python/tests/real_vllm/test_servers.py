@@ -27,7 +27,8 @@ from tests.support import ROOT, frozen, is_running, kill, plugin_pid, sidecar_pi
 # A server takes a while to start, so the tests share them, each started when first needed.
 SERVERS = {
     "alone": {},
-    "decode": {"transports": ["shm", "tcp"]},
+    "decode": {"transports": ["shm", "tcp", {"name": "nixl", "optional": True}]},
+    "nixl": {"transports": ["nixl"]},
     "shm": {"transports": ["shm"]},
     "tcp": {"transports": ["tcp"]},
     "tcp-block32": {"transports": ["tcp"], "block_size": 32},
@@ -112,6 +113,12 @@ class HandingOver(Case):
 
     def test_over_tcp(self):
         self.check(*servers("tcp", "decode"), "tcp")
+
+    def test_over_nixl(self):
+        (decode,) = servers("decode")
+        if decode.status()["transports"][-1]["state"] != "ready":
+            self.skipTest("NIXL is not installed")
+        self.check(*servers("nixl", "decode"), "nixl")
 
     def test_between_unequal_block_sizes(self):
         large, small = servers("tcp-block32", "decode")
@@ -239,6 +246,11 @@ class Faults(Case):
         wait_for(lambda: stranger.live() == 0, "its offers to end")
         self.assert_no_blocks_used(stranger)
         self.assert_nothing_held(prefill, decode)
+
+    def test_races_within_one_engine(self):
+        races = Program(folder, "races", None, [sys.executable, HERE / "one_engine.py", folder / "model"])
+        self.addCleanup(races.kill)
+        self.assertEqual(races.process.wait(START_PATIENCE), 0, races.log.read_text()[-8000:])
 
     def test_a_storm_of_aborts(self):
         for prefill, decode in (servers("shm", "decode"), servers("decode", "tp2")):
