@@ -52,7 +52,7 @@ class API:
             raise Unreachable(f"{self.path}: {error}") from error
         finally:
             connection.close()
-        raise Refused(code, message)
+        raise Refused(code, message.removeprefix(f"{code}: "))
 
     def events(self, arena: Arena, after: int, wait: float) -> tuple[list[Event], int]:
         """Acknowledges the events up to `after`, and returns later ones with the last one's number."""

@@ -119,9 +119,10 @@ class HandingOver(EngineCase):
         with self.assertLogs("vllm.kvhaul", "DEBUG") as logs:
             self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), 1)
             self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), 1)
+            self.assert_nothing_held()
+        self.assertNotIn("failed", "\n".join(logs.output), "an offer that is not needed ends ok")
         pulled = [record.args[0] for record in logs.records if record.msg.startswith("pulled")]
         self.assertEqual(pulled, [(24 - 8) * 2 * 2 * 4])  # Tokens, heads, K and V, bytes.
-        self.assert_nothing_held()
 
     def test_a_queued_request_holds_its_lease(self):
         producer, consumer = self.engine(), self.engine()
@@ -215,6 +216,8 @@ class FailedPulls(EngineCase):
                     request = self.start_pull(consumer, tokens, params)
                     kill(sidecar_pid(client(consumer, 1).status()))
                     self.run_until(lambda c=consumer: c.reports or not c.requests, "that rank to report")
+                    pool = consumer.connector._pool
+                    self.assertFalse(pool.has_room(pool.capacity), "the other rank may still write its slots")
                 if policy == "fail":
                     self.assertEqual(self.complete(request).status, RequestStatus.FINISHED_ERROR)
                 else:
