@@ -1,8 +1,17 @@
-.PHONY: bench
+.PHONY: bench fuzz-transports
 
 # TRACE names a trace in Mooncake's format. BENCH_OUT=docs/performance replaces the manual's figures.
 BENCH_OUT ?= bin/performance
+FUZZTIME ?= 1m
 
 bench: build ## measure every case against its bar (minutes, on an idle machine; TRACE=FILE adds a trace)
 	$(GO) run ./internal/bench/suite -kvhaul bin/kvhaul -trace "$(TRACE)" -out $(BENCH_OUT)
-	$(GO) test -run '^$$' -bench . -benchmem -p 1 ./plugins/shm ./plugins/tcp ./host/...
+	$(GO) test -p 1 -run '^$$' -bench . -benchmem ./plugins/shm ./plugins/tcp ./host/internal/cache ./host/internal/ledger
+
+fuzz-transports: ## fuzz the wire formats of shm and tcp and the trace reader, each for FUZZTIME
+	$(GO) test ./plugins/shm -run '^$$' -fuzz '^FuzzAddress$$' -fuzztime $(FUZZTIME)
+	$(GO) test ./plugins/shm -run '^$$' -fuzz '^FuzzGrant$$' -fuzztime $(FUZZTIME)
+	$(GO) test ./plugins/tcp -run '^$$' -fuzz '^FuzzAddress$$' -fuzztime $(FUZZTIME)
+	$(GO) test ./plugins/tcp -run '^$$' -fuzz '^FuzzRequest$$' -fuzztime $(FUZZTIME)
+	$(GO) test ./plugins/tcp -run '^$$' -fuzz '^FuzzAnswer$$' -fuzztime $(FUZZTIME)
+	$(GO) test ./internal/bench -run '^$$' -fuzz '^FuzzTrace$$' -fuzztime $(FUZZTIME)

@@ -30,20 +30,20 @@ const (
 
 	ours     = "--transport shm,tcp"
 	in4KiB   = " --tp 8 --tokens 32768"
-	onMemory = "--transport nixl --requests 10"
-	onTCP    = "--transport nixl --requests 6 --env UCX_TLS=tcp"
+	onMemory = "--transport nixl --requests 10 --env UCX_TLS=sysv,posix,self --env UCX_MM_SEG_SIZE=34K --env UCX_MM_ERROR_HANDLING=y"
+	onTCP    = "--transport nixl --requests 6 --env UCX_TLS=tcp --env UCX_TCP_TX_SEG_SIZE=72K --env UCX_TCP_RX_SEG_SIZE=72K"
 )
 
 // Cases that are compared with each other are neighbours, since a machine's speed drifts.
 var cases = []struct{ name, args string }{
 	{gather, ours + " --producer-tp 4"},
-	{large, ours + " --requests 40 --restarts 5"},
 	{reblock, ours + " --consumer-block-size 24"},
+	{large, ours + " --requests 40 --restarts 5"},
+	{small, ours + in4KiB + " --requests 40"},
 	{large + nixlMemory, onMemory},
 	{large + nixlTCP, onTCP},
-	{small, ours + in4KiB + " --requests 40"},
 	{small + nixlMemory, onMemory + in4KiB},
-	{small + nixlTCP, onTCP + in4KiB},
+	{small + nixlTCP, onTCP + in4KiB + " --env UCX_TCP_NODELAY=n"},
 	{spread, ours + " --consumer-tp 4"},
 	{checksums, ours + " --checksum"},
 	{traced, ours + " --trace " + traceFile + " --requests 100 --concurrency 8"},

@@ -8,8 +8,8 @@ import (
 
 const (
 	panelWidth = 400
-	barLeft    = 70
-	barWidth   = 270
+	barLeft    = 100
+	barWidth   = 245
 	rowHeight  = 22
 
 	limitColour, ourColour, nixlColour = "#c3c9d1", "#1f6feb", "#d9822b"
@@ -29,7 +29,7 @@ func chart(rs runs) string {
 	panel(&b, rs, 0, "Shared memory", "shm", nixlMemory)
 	panel(&b, rs, panelWidth, "TCP over loopback", "tcp", nixlTCP)
 	m := rs[0].Machine
-	fmt.Fprintf(&b, `<text x="16" y="%d" fill="#57606a">GB/s from the Pull call to its event, on %d cores of %s. Each panel has its own scale.</text>`+"\n</svg>\n",
+	fmt.Fprintf(&b, `<text x="16" y="%d" fill="#57606a">GB/s between two processes on %d cores of %s. Each panel has its own scale.</text>`+"\n</svg>\n",
 		height-12, m.Cores, html.EscapeString(m.CPU))
 	return b.String()
 }
@@ -41,8 +41,8 @@ func panel(b *strings.Builder, rs runs, x int, title, transport, nixl string) {
 		r := rs.result(name, transport)
 		rows[name] = []chartRow{
 			{"limit", limitColour, r.LimitGBps},
-			{transport, ourColour, r.GBps},
-			{"nixl", nixlColour, rs.result(name+nixl, "nixl").GBps},
+			{"kvhaul " + transport, ourColour, r.GBps},
+			{alone, nixlColour, rs.result(name+nixl, alone).GBps},
 		}
 		for _, row := range rows[name] {
 			most = max(most, row.gbps)

@@ -39,7 +39,7 @@ func (rs runs) result(name, transport string) bench.Result {
 func main() {
 	program := flag.String("kvhaul", "", "the `program` to run; without it, the figures are read from the JSON file")
 	trace := flag.String("trace", "", "a trace `file` in Mooncake's format")
-	out := flag.String("out", "bin/performance", "the `path` of the JSON and SVG files, without the extension")
+	out := flag.String("out", "bin/performance", "the `path` of the JSON and SVG files, and of any page to update, without the extension")
 	flag.Parse()
 	if err := suite(*program, *trace, *out); err != nil {
 		fmt.Fprintln(os.Stderr, "suite:", err)
@@ -62,7 +62,12 @@ func suite(program, trace, out string) error {
 	if err != nil {
 		return err
 	}
-	fmt.Print(barTable(rs), "\n", figureTable(rs))
+	fmt.Print(nixlTable(rs), "\n", barTable(rs), "\n", figureTable(rs))
+	if page, err := os.ReadFile(out + ".md"); err == nil {
+		if err := os.WriteFile(out+".md", []byte(withTables(string(page), rs)), 0o644); err != nil {
+			return err
+		}
+	}
 	return os.WriteFile(out+".svg", []byte(chart(rs)), 0o644)
 }
 
@@ -105,6 +110,13 @@ func measure(program, trace string) (rs runs, err error) {
 			return nil, fmt.Errorf("%s: %w", command, err)
 		}
 		rs = append(rs, r)
+		if c.name == small && hasNIXL { // as close in time as can be to the two cases that it is held against
+			direct, err := measureDirect()
+			if err != nil {
+				return nil, err
+			}
+			rs = append(rs, direct...)
+		}
 	}
 	return rs, nil
 }

@@ -2,8 +2,36 @@ package main
 
 import (
 	"fmt"
+	"regexp"
 	"strings"
 )
+
+// withTables returns page with new tables between each <!-- NAME --> and the next <!-- end -->.
+func withTables(page string, rs runs) string {
+	for name, table := range map[string]string{"nixl": nixlTable(rs), "bars": barTable(rs), "figures": figureTable(rs)} {
+		section := regexp.MustCompile(`(?s)<!-- ` + name + ` -->.*?<!-- end -->`)
+		page = section.ReplaceAllLiteralString(page, "<!-- "+name+" -->\n"+table+"<!-- end -->")
+	}
+	return page
+}
+
+// nixlTable holds the large cases against NIXL on the same medium, in Markdown.
+func nixlTable(rs runs) string {
+	var b strings.Builder
+	b.WriteString("| GB/s | shm or tcp | Limit | NIXL alone | Ratio to NIXL alone | The nixl plugin |\n|---|--:|--:|--:|--:|--:|\n")
+	for _, medium := range [][2]string{{"shm", nixlMemory}, {"tcp", nixlTCP}} {
+		for _, name := range []string{large, small} {
+			r, row := rs.result(name, medium[0]), name+medium[1]
+			fmt.Fprintf(&b, "| %s | %.1f | %.1f |", row, r.GBps, r.LimitGBps)
+			if direct := rs.result(row, alone).GBps; direct > 0 {
+				fmt.Fprintf(&b, " %.1f | %.1f | %.1f |\n", direct, r.GBps/direct, rs.result(row, "nixl").GBps)
+			} else {
+				b.WriteString(" not run | | |\n")
+			}
+		}
+	}
+	return b.String()
+}
 
 // barTable holds each figure against its bar, in Markdown.
 func barTable(rs runs) string {
@@ -26,13 +54,16 @@ func barTable(rs runs) string {
 	return b.String()
 }
 
-// figureTable lists every result, in Markdown.
+// figureTable lists every result of `kvhaul bench`, in Markdown.
 func figureTable(rs runs) string {
 	var b strings.Builder
 	b.WriteString("| Case | Transport | GB/s | Limit | p50 ms | p99 ms | CPU s/GB |\n|---|---|--:|--:|--:|--:|--:|\n")
 	for _, run := range rs {
 		name := run.Case
 		for _, r := range run.Results {
+			if r.Transport == alone {
+				continue
+			}
 			fmt.Fprintf(&b, "| %s | %s | %.1f | %.1f | %.2f | %.2f | %.2f |\n", name, r.Transport, r.GBps, r.LimitGBps, r.P50, r.P99, r.CPUPerGB)
 			name = ""
 		}
