@@ -26,7 +26,8 @@ type world struct {
 	clients    map[uint64]*side.Client
 	lastClient uint64
 	transports []*transport
-	woken      chan struct{} // closed at the next event, if anyone waits for it
+	sums       map[uint64]context.CancelFunc // by job
+	woken      chan struct{}                 // closed at the next event, if anyone waits for it
 
 	logs *logQueue
 	log  *safelog.Limiter
@@ -41,6 +42,7 @@ func newWorld(h *Host, g *cache.Geometry, trust *side.Trust, logger hclog.Logger
 	w := &world{
 		host: h, geometry: g, trust: trust,
 		links: map[uint64]*side.Link{}, clients: map[uint64]*side.Client{},
+		sums:    map[uint64]context.CancelFunc{},
 		logs:    newLogQueue(),
 		summing: make(chan struct{}, min(runtime.GOMAXPROCS(0), 4)),
 	}
@@ -136,14 +138,30 @@ func (w *world) Dismiss(id uint64) {
 }
 
 func (w *world) Checksum(job uint64, t cache.Table, span cache.Span, heads cache.Heads) {
+	ctx, cancel := context.WithCancel(w.ctx)
+	w.sums[job] = cancel
 	w.running.Go(func() {
-		w.summing <- struct{}{}
-		crc, err := w.geometry.Checksum(w.ctx, w.host.arena.Data, t, span, heads)
+		select {
+		case w.summing <- struct{}{}:
+		case <-ctx.Done():
+			return
+		}
+		crc, err := w.geometry.Checksum(ctx, w.host.arena.Data, t, span, heads)
 		<-w.summing
 		if err == nil {
-			w.host.step(func(l *ledger.Ledger) { l.Summed(job, crc) })
+			w.host.step(func(l *ledger.Ledger) {
+				w.DropChecksum(job)
+				l.Summed(job, crc)
+			})
 		}
 	})
+}
+
+func (w *world) DropChecksum(job uint64) {
+	if cancel := w.sums[job]; cancel != nil {
+		delete(w.sums, job)
+		cancel()
+	}
 }
 
 // Events, metrics and the log.

@@ -17,6 +17,7 @@ const maxEarlyWait = 10 * time.Minute
 type client struct {
 	id    uint64
 	heard time.Duration
+	used  time.Duration // when it last said more than a heartbeat
 	idle  timer
 
 	// From its hello.
@@ -27,13 +28,13 @@ type client struct {
 	settles           bool        // it is one of them
 }
 
-// ClientArrived takes a consumer's new link. The caller numbers these.
+// ClientArrived takes a consumer's new link. The caller numbers these. Consumers keep idle links
+// for ever, so at the limit the least used one makes room. Its owner links again when it needs to.
 func (l *Ledger) ClientArrived(id uint64) {
 	if len(l.clients) >= MaxPeers {
-		l.world.Dismiss(id)
-		return
+		l.dismiss(slices.MinFunc(inOrder(l.clients), func(a, b *client) int { return cmp.Compare(a.used, b.used) }))
 	}
-	c := &client{id: id, heard: l.now}
+	c := &client{id: id, heard: l.now, used: l.now}
 	c.idle.fire = func() {
 		if left := c.heard + l.cfg.Stall - l.now; left > 0 {
 			l.set(&c.idle, left)
@@ -65,6 +66,9 @@ func (l *Ledger) ClientRequest(id uint64, request *peerpb.Request) {
 		return
 	}
 	c.heard = l.now
+	if renew := request.GetRenew(); renew == nil || len(renew.Refs) > 0 {
+		c.used = l.now
+	}
 	switch m := request.Kind.(type) {
 	case *peerpb.Request_Hello:
 		l.greet(c, m.Hello)

@@ -62,6 +62,8 @@ type World interface {
 
 	// Checksum sums part of the arena. Summed follows.
 	Checksum(job uint64, t cache.Table, span cache.Span, heads cache.Heads)
+	// DropChecksum says that a job's result is not wanted any more.
+	DropChecksum(job uint64)
 
 	Observer
 }
@@ -131,12 +133,20 @@ func (l *Ledger) newID() uint64 {
 	return l.lastID
 }
 
-// checksum starts a job. Deleting it from l.sums drops its result.
+// checksum starts a job.
 func (l *Ledger) checksum(t cache.Table, span cache.Span, heads cache.Heads, then func(crc uint32)) (job uint64) {
 	job = l.newID()
 	l.sums[job] = then
 	l.world.Checksum(job, t, span, heads)
 	return job
+}
+
+// dropChecksum ends a job, if it is still under way, so that the live ones do not queue behind it.
+func (l *Ledger) dropChecksum(job uint64) {
+	if _, ok := l.sums[job]; ok {
+		delete(l.sums, job)
+		l.world.DropChecksum(job)
+	}
 }
 
 // Summed takes the result of World.Checksum.

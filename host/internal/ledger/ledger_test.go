@@ -29,15 +29,19 @@ type loop struct {
 	replies []*peerpb.Reply
 	fences  []Fence
 	late    int
+	summing map[uint64]bool
+	mute    bool // the first plugin answers no dial
 	tamper  func(*peerpb.Reply)
 }
 
-func newLoop(t testing.TB, blocks int) *loop {
+func newLoop(t testing.TB, blocks int, otherTransports ...string) *loop {
 	g, problems := cache.New(cache.Spec{Model: "m", DType: "int8", Layers: 2, KVHeads: 1, HeadSize: 4, Blocks: blocks, BlockSize: 4, Order: cache.Axes, TPSize: 1})
 	require.Empty(t, problems)
-	w := &loop{}
-	w.Ledger = New(Config{Name: "self", Incarnation: "i", Cache: g, Transports: []string{"t"}, Stall: testStall, Lease: testLease, Attempts: 1, Window: DefaultWindow}, w)
-	w.PluginUp(0, PluginInfo{})
+	w := &loop{summing: map[uint64]bool{}}
+	w.Ledger = New(Config{Name: "self", Incarnation: "i", Cache: g, Transports: append([]string{"t"}, otherTransports...), Stall: testStall, Lease: testLease, Attempts: 1, Window: DefaultWindow}, w)
+	for i := range w.plugins {
+		w.PluginUp(i, PluginInfo{})
+	}
 	return w
 }
 
@@ -63,9 +67,13 @@ func (w *loop) Dismiss(link uint64)                 { w.later(func() { w.LinkDow
 func (w *loop) Fence(_ int, f Fence)                { w.fences = append(w.fences, f) }
 func (w *loop) Late()                               { w.late++ }
 
-func (*loop) Checksum(uint64, cache.Table, cache.Span, cache.Heads) {}
-func (*loop) Ended(Event)                                           {}
-func (*loop) FellBack(_, _, _ string)                               {}
+func (w *loop) Checksum(job uint64, _ cache.Table, _ cache.Span, _ cache.Heads) {
+	w.summing[job] = true
+}
+func (w *loop) DropChecksum(job uint64) { delete(w.summing, job) }
+
+func (*loop) Ended(Event)             {}
+func (*loop) FellBack(_, _, _ string) {}
 
 func (w *loop) Reply(link uint64, m *peerpb.Reply) {
 	if w.tamper != nil {
@@ -74,21 +82,26 @@ func (w *loop) Reply(link uint64, m *peerpb.Reply) {
 	w.later(func() { w.LinkReply(link, m) })
 }
 
-func (w *loop) report(r *pluginpb.Report) { w.later(func() { w.PluginReport(0, 1, r) }) }
+func (w *loop) report(transport int, r *pluginpb.Report) {
+	epoch := w.plugins[transport].epoch
+	w.later(func() { w.PluginReport(transport, epoch, r) })
+}
 
-func (w *loop) Command(_ int, c *pluginpb.Command) {
+func (w *loop) Command(transport int, c *pluginpb.Command) {
 	switch m := c.Kind.(type) {
 	case *pluginpb.Command_Dial:
-		w.report(&pluginpb.Report{Kind: &pluginpb.Report_Dialed{Dialed: &pluginpb.Dialed{Conn: m.Dial.Conn}}})
+		if transport > 0 || !w.mute {
+			w.report(transport, &pluginpb.Report{Kind: &pluginpb.Report_Dialed{Dialed: &pluginpb.Dialed{Conn: m.Dial.Conn}}})
+		}
 	case *pluginpb.Command_Ping:
-		w.report(&pluginpb.Report{Kind: &pluginpb.Report_Pong{Pong: &pluginpb.Pong{Seq: m.Ping.Seq}}})
+		w.report(transport, &pluginpb.Report{Kind: &pluginpb.Report_Pong{Pong: &pluginpb.Pong{Seq: m.Ping.Seq}}})
 	case *pluginpb.Command_Read:
 		w.reads = append(w.reads, m.Read.Id)
 	}
 }
 
 func (w *loop) finish(read uint64) {
-	w.report(&pluginpb.Report{Kind: &pluginpb.Report_Done{Done: &pluginpb.Done{Id: read}}})
+	w.report(0, &pluginpb.Report{Kind: &pluginpb.Report_Done{Done: &pluginpb.Done{Id: read}}})
 	w.flush()
 }
 
@@ -297,24 +310,83 @@ func TestAPauseOfTheHostItselfIsNotBlamedOnOthers(t *testing.T) {
 }
 
 func TestABacklogWaitsItsTurnButASmallPullDoesNot(t *testing.T) {
-	const large = DefaultWindow / 2
-	w := newLoop(t, 4*large+1)
-	blocks := make([]int, 4*large+1)
+	const large = DefaultWindow / 2 // and counts as a quarter
+	w := newLoop(t, 6*large+1)
+	blocks := make([]int, 6*large+1)
 	for i := range blocks {
 		blocks[i] = i
 	}
-	for i, n := range []int{large, large, large, 1} {
+	for i, n := range []int{large, large, large, large, large, 1} {
 		id := fmt.Sprint(i)
 		require.NoError(t, w.Offer("o"+id, id, blocks[:n], tokens(4*n)))
 		require.NoError(t, w.Pull("p"+id, ticket(id), blocks[(i+1)*large:][:n], tokens(4*n), time.Minute))
 		w.flush()
 	}
-	require.Len(t, w.reads, 3)
-	w.finish(w.reads[2])
-	assert.Equal(t, []string{"o3=", "p3="}, w.codes(t))
-	require.Len(t, w.reads, 3)
+	require.Len(t, w.reads, 5)
+	w.finish(w.reads[4])
+	assert.Equal(t, []string{"o5=", "p5="}, w.codes(t))
+	require.Len(t, w.reads, 5)
 	w.finish(w.reads[0])
-	assert.Len(t, w.reads, 4)
+	assert.Len(t, w.reads, 6)
+}
+
+func TestTheChecksumOfAnEndedRequestIsDropped(t *testing.T) {
+	for _, id := range []string{"p", "o"} {
+		w := newLoop(t, 2)
+		w.cfg.Checksum = true
+		w.start(t)
+		w.finish(w.reads[0])
+		if id == "o" { // the producer sums after the consumer
+			job := w.ids["p"].pull.sources[0].job
+			delete(w.summing, job)
+			w.Summed(job, 0)
+			w.flush()
+		}
+		require.Len(t, w.summing, 1, id)
+		w.Cancel(id)
+		assert.Empty(t, w.summing, id)
+	}
+}
+
+func TestAnIdleConsumerMakesRoomForANewOne(t *testing.T) {
+	w := newLoop(t, 2)
+	const idle = 1 << 32
+	for id := range uint64(MaxPeers) {
+		w.ClientArrived(idle + id)
+	}
+	w.Advance(time.Second)
+	w.ClientRequest(idle, &peerpb.Request{Kind: &peerpb.Request_Hello{Hello: w.hello}})
+	w.start(t)
+	assert.Len(t, w.reads, 1)
+	assert.Len(t, w.clients, MaxPeers)
+	assert.Contains(t, w.clients, uint64(idle))
+}
+
+func TestADialThatCrashesThePluginGivesWayToTheNextTransport(t *testing.T) {
+	w := newLoop(t, 2, "next")
+	w.mute = true
+	// The producer here is the same ledger, whose plugin must not seem to restart with ours.
+	w.tamper = func(m *peerpb.Reply) {
+		if m.GetWelcome() == nil && m.GetClaimed() == nil {
+			m.Kind = &peerpb.Reply_Renewed{Renewed: &peerpb.Renewed{}}
+		}
+	}
+	w.start(t)
+	for range 2 {
+		w.PluginDown(0, "died", false)
+		w.PluginUp(0, PluginInfo{})
+		w.flush()
+	}
+	require.Equal(t, []string{"p=plugin_crashed", "o=abandoned"}, w.codes(t))
+	w.start(t)
+	assert.Len(t, w.plugins[1].reads, 1)
+	assert.Empty(t, w.plugins[0].conns)
+
+	w.mute = false
+	w.wait(redialStalls * testStall)
+	require.NoError(t, w.Probe(address, time.Minute, func(Event) {}))
+	w.flush()
+	assert.Len(t, w.plugins[0].conns, 1, "it is tried again later")
 }
 
 func TestDrainingStillTakesThePullOfAHold(t *testing.T) {

@@ -90,7 +90,7 @@ func (l *Ledger) Offer(id, key string, blocks []int, span cache.Span) error {
 func (l *Ledger) endOffer(o *offer, f failure) {
 	for i := range o.shares {
 		if s := &o.shares[i]; s.job != 0 {
-			delete(l.sums, s.job) // the engine may change the blocks under it
+			l.dropChecksum(s.job) // the engine may change the blocks under it
 			l.answerConfirm(s.client, s.owner.claim, peerpb.Confirmed_VERDICT_MISSING)
 		}
 	}
@@ -157,7 +157,7 @@ func (o *offer) owned(c *client, claim uint64) *share {
 
 // settle closes a share, and the offer with the last of them.
 func (l *Ledger) settle(o *offer, s *share, verdict peerpb.Confirmed_Verdict, f failure) {
-	delete(l.sums, s.job)
+	l.dropChecksum(s.job)
 	s.job, s.settled, s.verdict = 0, true, verdict
 	if o.outcome.code == "" {
 		o.outcome = f

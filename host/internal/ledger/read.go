@@ -36,7 +36,7 @@ func (l *Ledger) startRead(s *source, c *conn) {
 	if len(c.reads) == 0 {
 		c.quiet = 0
 	}
-	c.load += len(p.table.Blocks)
+	c.load += l.load(p)
 	// A plan is several times the size of its block tables, so it is made anew and not kept.
 	plan := cache.Plan(s.producer.cache, l.cfg.Cache, s.table, p.table, p.span)
 	s.bytes = plan.Bytes
@@ -102,7 +102,7 @@ func (l *Ledger) readStopped(r *read) bool {
 	l.hangUpIfRetired(r.conn)
 	r.source.read = nil
 	p := r.source.pull
-	r.conn.load -= len(p.table.Blocks)
+	r.conn.load -= l.load(p)
 	if p.doomed() {
 		l.endPull(p)
 	}

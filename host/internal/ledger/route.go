@@ -18,15 +18,21 @@ const redialStalls = 6
 type way struct {
 	conn    *conn // being dialed, or open for new reads
 	refusal *refusal
+	crashes int // of our plugin while it was dialing, since a dial last worked
 }
 
-// A refusal is a dial that failed although both plugins were alive.
+// A refusal is a dial that failed although both plugins were alive, or that keeps crashing ours.
+// It holds until either plugin restarts.
 type refusal struct {
-	why                  string
-	id                   uint64
-	at                   time.Duration
-	final                bool // the plugin says that it will never work
-	ourEpoch, theirEpoch uint64
+	why        string
+	id         uint64        // 0 if every pull may dial again as its last resort
+	redialAt   time.Duration // 0 if the plugin says that it will never work
+	ourEpoch   uint64        // 0 if it holds for all of ours
+	theirEpoch uint64
+}
+
+func (r *refusal) outlived(ours *plugin, theirs *peerpb.Transport) bool {
+	return r.ourEpoch != 0 && r.ourEpoch != ours.epoch || r.theirEpoch != theirs.GetEpoch()
 }
 
 // routing is a source's history with the transports.
@@ -51,7 +57,7 @@ type conn struct {
 	reads    map[uint64]*read
 	quiet    time.Duration
 
-	load  int       // the blocks of its reads
+	load  int       // how much of its window its reads take
 	queue []*source // those that wait for room in its window, and some that no longer do
 }
 
@@ -153,7 +159,7 @@ func (l *Ledger) choose(s *source) {
 		reasons = reasons[:0]
 		for _, ours := range l.plugins {
 			w, theirs := &p.ways[ours.index], p.theirs(ours.name)
-			if r := w.refusal; r != nil && (r.ourEpoch != ours.epoch || r.theirEpoch != theirs.GetEpoch()) {
+			if w.refusal != nil && w.refusal.outlived(ours, theirs) {
 				w.refusal = nil
 			}
 			both := ours.state == ready && theirs.GetState() == ready
@@ -167,7 +173,7 @@ func (l *Ledger) choose(s *source) {
 			case theirs.State == down:
 				why = "the peer's plugin cannot start"
 			case r != nil && (!lastResort || r.id > s.since):
-				if why = r.why; both && w.conn == nil && !r.final && l.now-r.at >= redialStalls*l.cfg.Stall {
+				if why = r.why; both && w.conn == nil && r.redialAt != 0 && l.now >= r.redialAt {
 					l.dial(p, ours, theirs)
 				}
 			case s.failedOn == ours && !lastResort:
@@ -218,7 +224,7 @@ func (l *Ledger) dialed(c *conn, err *pluginpb.Error) {
 	case err != nil:
 		l.dialFailed(c, safelog.Text(err.Message), err.Kind == pluginpb.Error_KIND_UNREACHABLE)
 	default:
-		c.open, c.way().refusal = true, nil
+		c.open, *c.way() = true, way{conn: c}
 		l.dispatch(c.peer)
 	}
 }
@@ -231,15 +237,24 @@ func (l *Ledger) dialFailed(c *conn, why string, final bool) {
 	l.doubt(c, func() {
 		if w := c.way(); w.conn == c {
 			w.conn = nil
-			w.refusal = &refusal{why: why, id: l.newID(), at: l.now, final: final, ourEpoch: ourEpoch, theirEpoch: c.theirEpoch}
+			w.refusal = &refusal{why: why, id: l.newID(), ourEpoch: ourEpoch, theirEpoch: c.theirEpoch}
+			if !final {
+				w.refusal.redialAt = l.now + redialStalls*l.cfg.Stall
+			}
 			l.dispatch(c.peer)
 		}
 	})
 }
 
-// crashedDialing keeps a dial that crashes the plugin from being repeated until the deadline.
-// The first crash may be chance, and costs the waiting pulls nothing.
+// crashedDialing keeps a dial that crashes the plugin from being repeated until the deadline, and
+// sends later pulls to the next transport. The first crash may be chance, and costs nothing.
 func (l *Ledger) crashedDialing(c *conn, crash failure) {
+	w := c.way()
+	if w.crashes++; w.crashes > 1 {
+		// Each further try may cost the plugin's other pulls, so they grow rare.
+		pause := redialStalls * l.cfg.Stall << min(w.crashes-2, 7)
+		w.refusal = &refusal{why: "our plugin crashes when it dials this peer", redialAt: l.now + pause, theirEpoch: c.theirEpoch}
+	}
 	for _, s := range inOrder(c.peer.sources) {
 		if s.phase == waiting && s.awaits == c {
 			if s.dialCrashes++; s.dialCrashes > 1 {

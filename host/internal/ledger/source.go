@@ -167,5 +167,5 @@ func (l *Ledger) abandonSource(s *source) {
 func (l *Ledger) detach(s *source) {
 	s.phase, s.queuedOn = settled, nil
 	delete(s.peer.sources, s.claim)
-	delete(l.sums, s.job)
+	l.dropChecksum(s.job)
 }

@@ -8,6 +8,9 @@ const DefaultWindow = 1 << 16
 // smallShare is the part of the window under which a pull never waits for room.
 const smallShare = 4096
 
+// load is how much of a window a pull takes. No one pull fills it, however large.
+func (l *Ledger) load(p *pull) int { return min(len(p.table.Blocks), max(l.cfg.Window/4, 1)) }
+
 // enqueue starts a read on an open connection, now or when its window has room.
 func (l *Ledger) enqueue(s *source, c *conn) {
 	switch {

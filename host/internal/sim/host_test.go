@@ -122,6 +122,9 @@ func (h *host) Checksum(job uint64, t cache.Table, span cache.Span, heads cache.
 	})
 }
 
+// DropChecksum comes too late here: the result still arrives.
+func (*host) DropChecksum(uint64) {}
+
 func (*host) Ended(ledger.Event) {}
 func (h *host) Late()            { h.outcomes["late completion"]++ }
 
