@@ -52,6 +52,23 @@ func nextEvent(t *testing.T, h *host.Host) host.Event {
 	return e
 }
 
+func TestARestartIgnoresWhatTheEngineChangedSinceOpen(t *testing.T) {
+	cfg := smallConfig(t)
+	tcp := &cfg.Transports[0]
+	t.Chdir(filepath.Dir(tcp.Path))
+	tcp.Path, tcp.Options = ".", map[string]string{}
+	h := openHost(t, cfg)
+	t.Chdir(t.TempDir())
+	tcp.Options["unknown"] = "1"
+
+	require.NoError(t, syscall.Kill(h.Status().Transports[0].PID, syscall.SIGKILL))
+	require.Eventually(t, func() bool {
+		now := h.Status().Transports[0]
+		return now.State == "down" || now.State == "ready" && now.Restarts == 1
+	}, patience, time.Millisecond)
+	assert.EqualValues(t, "ready", h.Status().Transports[0].State)
+}
+
 func TestConcurrentCallersGetOneEventForEachRequest(t *testing.T) {
 	const callers, each, blockBytes = 8, 25, 64
 	producer, consumer := openHost(t, smallConfig(t)), openHost(t, smallConfig(t))
@@ -153,7 +170,9 @@ func TestOnlyHostsWithTheSameSecretMeet(t *testing.T) {
 			assert.NoError(t, err)
 			assert.Equal(t, "tcp", transport)
 		} else {
-			assert.ErrorContains(t, err, "unauthorized")
+			var probe *host.ProbeError
+			require.ErrorAs(t, err, &probe)
+			assert.Equal(t, host.CodeUnauthorized, probe.Code)
 		}
 	}
 

@@ -125,8 +125,16 @@ func (h *Host) Cancel(id string) {
 	h.step(func(l *ledger.Ledger) { l.Cancel(id) })
 }
 
+// A ProbeError is the failure that a pull from a probed host would have had.
+type ProbeError struct {
+	Code  Code
+	Cause string
+}
+
+func (e *ProbeError) Error() string { return string(e.Code) + ": " + e.Cause }
+
 // Probe greets the host at address as a pull would, and returns the transport that connects to
-// it. The error of a peer that cannot be pulled from starts with the failure code.
+// it. If that host cannot be pulled from, the error is a *ProbeError.
 func (h *Host) Probe(ctx context.Context, address string) (transport string, err error) {
 	if err := checkAddress(address); err != nil {
 		return "", err
@@ -141,7 +149,7 @@ func (h *Host) Probe(ctx context.Context, address string) (transport string, err
 	select {
 	case e := <-ended:
 		if e.Code != "" {
-			return "", fmt.Errorf("%s: %s", e.Code, e.Cause)
+			return "", &ProbeError{Code(e.Code), e.Cause}
 		}
 		return e.Transport, nil
 	case <-h.world.ctx.Done():

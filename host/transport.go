@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"path/filepath"
 
 	"github.com/hashicorp/go-hclog"
 
@@ -38,6 +40,11 @@ func (w *world) startPlugins(ctx context.Context, cfg Config, bindHost string) e
 	advertiseHost, _, _ := splitAddress(w.host.address)
 	starts := make(chan firstStart, len(cfg.Transports))
 	for i, config := range cfg.Transports {
+		// A restart must not depend on what the engine does later with its maps or its working folder.
+		config.Env, config.Options = maps.Clone(config.Env), maps.Clone(config.Options)
+		if path, err := filepath.Abs(config.Path); err == nil && config.Path != "" {
+			config.Path = path
+		}
 		t := &transport{Transport: config, world: w, index: i, first: starts}
 		t.supervisor = supervise.New(launch.Spec{
 			Name: t.Name, Path: t.Path, SHA256: t.SHA256, Env: t.Env, Options: t.Options,

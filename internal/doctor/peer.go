@@ -3,7 +3,7 @@ package doctor
 import (
 	"cmp"
 	"context"
-	"strings"
+	"errors"
 
 	"github.com/kvhaul/kvhaul/host"
 )
@@ -32,8 +32,11 @@ func (e exam) peer(ctx context.Context, address string) Check {
 
 	transport, err := h.Probe(ctx, address)
 	if err != nil {
-		code, _, _ := strings.Cut(err.Error(), ":")
-		return finding(Fail, "%v", err).withFix("%s", cmp.Or(peerFixes[host.Code(code)], unreachableFix))
+		fix := unreachableFix
+		if probe, ok := errors.AsType[*host.ProbeError](err); ok {
+			fix = cmp.Or(peerFixes[probe.Code], fix)
+		}
+		return finding(Fail, "%v", err).withFix("%s", fix)
 	}
 	check := finding(Pass, "reachable and compatible; pulls will use %s", transport)
 	for _, p := range h.Status().Peers {
