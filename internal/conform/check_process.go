@@ -9,6 +9,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/kvhaul/kvhaul/internal/procfs"
 )
 
 var processChecks = []Check{
@@ -80,7 +82,7 @@ func checkIdle(r *rig) {
 		var slept [2]bool
 		began := time.Now()
 		for i, n := range nodes {
-			before[i] = n.process().stat().cpu
+			before[i] = n.process().stat().CPU
 		}
 		for range looks {
 			r.pause(window / looks)
@@ -90,7 +92,7 @@ func checkIdle(r *rig) {
 		}
 		for i, n := range nodes {
 			// On a busy machine a thread that spins gets little time, but it is always asking for more.
-			if share := float64(n.process().stat().cpu-before[i]) / float64(time.Since(began)); share >= 0.1 || !slept[i] {
+			if share := float64(n.process().stat().CPU-before[i]) / float64(time.Since(began)); share >= 0.1 || !slept[i] {
 				return fmt.Errorf("%s keeps running with nothing to do (%.0f%% of a core)", n, 100*share)
 			}
 		}
@@ -135,7 +137,7 @@ func checkNoChild(r *rig) {
 	// A command that a library runs to find something out is soon gone, and does no harm.
 	r.eventually(r.Grace, func() error {
 		if others := r.offspring(); len(others) > 0 {
-			return fmt.Errorf("it started process %d (%s), which runs", others[0], others[0].stat().name)
+			return fmt.Errorf("it started process %d (%s), which runs", others[0], others[0].stat().Name)
 		}
 		return nil
 	})
@@ -153,12 +155,13 @@ func (r *rig) offspring() (found []process) {
 	isPlugin := func(p process) bool {
 		return slices.ContainsFunc(r.nodes, func(n *node) bool { return n.process() == p && !closed(n.plugin.Exited()) })
 	}
-	for _, p := range processes() {
+	for _, pid := range procfs.Processes() {
+		p := process(pid)
 		s := p.stat()
-		if s.born < born || s.state == 'Z' || s.state == 'X' || isPlugin(p) {
+		if s.Born < born || s.State == 'Z' || s.State == 'X' || isPlugin(p) {
 			continue
 		}
-		if isPlugin(s.parent) || isPlugin(s.group) || p.hasVariable(markVariable+"="+r.mark) {
+		if isPlugin(process(s.Parent)) || isPlugin(process(s.Group)) || p.hasVariable(markVariable+"="+r.mark) {
 			found = append(found, p)
 		}
 	}

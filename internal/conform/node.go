@@ -81,7 +81,7 @@ func (r *rig) tryStart(options map[string]string, memories ...*memory) ([]*node,
 			err = fmt.Errorf("%s did not start: %w", n, errs[i])
 			continue
 		}
-		n.born = n.process().stat().born
+		n.born = n.process().stat().Born
 		r.nodes = append(r.nodes, n)
 		go n.listen()
 	}

@@ -11,23 +11,12 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/kvhaul/kvhaul/internal/procfs"
 )
 
 // A process is a process id, looked up in /proc. One that has gone holds nothing.
 type process int
-
-// tick is the unit of the times in /proc, on every architecture that we run on.
-const tick = 10 * time.Millisecond
-
-func processes() (all []process) {
-	entries, _ := os.ReadDir("/proc")
-	for _, entry := range entries {
-		if pid, err := strconv.Atoi(entry.Name()); err == nil {
-			all = append(all, process(pid))
-		}
-	}
-	return all
-}
 
 func (p process) path(name string) string { return fmt.Sprintf("/proc/%d/%s", p, name) }
 
@@ -52,35 +41,11 @@ func number(s string) int {
 	return n
 }
 
-type stat struct {
-	name          string
-	state         byte // X if it is gone
-	parent, group process
-	cpu           time.Duration
-	born          int // in ticks since boot
-}
-
-func (p process) stat() stat { return readStat(p.path("stat")) }
-
-func readStat(path string) stat {
-	text, _ := os.ReadFile(path)
-	open, end := bytes.IndexByte(text, '('), bytes.LastIndexByte(text, ')') // the name may hold anything
-	f := strings.Fields(string(text[end+1:]))
-	if open < 0 || len(f) < 20 {
-		return stat{state: 'X'}
-	}
-	return stat{
-		name: string(text[open+1 : end]), state: f[0][0],
-		parent: process(number(f[1])), group: process(number(f[2])),
-		cpu: time.Duration(number(f[11])+number(f[12])) * tick, born: number(f[19]),
-	}
-}
+func (p process) stat() procfs.Stat { return procfs.StatOf(int(p)) }
 
 // hasThread reports whether a thread is in one of the given states.
 func (p process) hasThread(states string) bool {
-	return slices.ContainsFunc(p.list("task"), func(task string) bool {
-		return strings.IndexByte(states, readStat(task+"/stat").state) >= 0
-	})
+	return strings.ContainsAny(procfs.Threads(int(p)), states)
 }
 
 func (p process) hasVariable(entry string) bool {

@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"context"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
@@ -51,6 +52,26 @@ func executable(path string) (string, error) {
 		return "", fmt.Errorf("%s is not executable: try chmod +x", path)
 	}
 	return filepath.Abs(path)
+}
+
+// locate finds and verifies a plugin's program. A file system that hangs cannot be interrupted,
+// so when ctx ends its goroutine is left to finish by itself.
+func locate(ctx context.Context, spec Spec) (string, error) {
+	var path string
+	located := make(chan error, 1)
+	go func() {
+		var err error
+		if path, err = Find(spec.Name, spec.Path); err == nil {
+			err = verify(path, spec.SHA256)
+		}
+		located <- err
+	}()
+	select {
+	case err := <-located:
+		return path, err
+	case <-ctx.Done():
+		return "", fmt.Errorf("its program could not be read within %s: check the file system that holds it", spec.Timeout)
+	}
 }
 
 // verify checks the program against the operator's SHA-256, if there is one.

@@ -5,6 +5,7 @@
 package launch
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -68,12 +69,11 @@ type Plugin struct {
 
 // Start launches a plugin and opens it. If it fails, no process is left.
 func Start(ctx context.Context, spec Spec) (*Plugin, error) {
-	path, err := Find(spec.Name, spec.Path)
+	launch, cancel := context.WithTimeout(ctx, spec.Timeout)
+	defer cancel()
+	path, err := locate(launch, spec)
 	if err != nil {
-		return nil, err
-	}
-	if err := verify(path, spec.SHA256); err != nil {
-		return nil, err
+		return nil, cmp.Or(ctx.Err(), err)
 	}
 	if spec.Log == nil {
 		spec.Log = safelog.NewLimiter(hclog.NewNullLogger())
@@ -84,8 +84,6 @@ func Start(ctx context.Context, spec Spec) (*Plugin, error) {
 		stopped:  make(chan struct{}),
 	}
 
-	launch, cancel := context.WithTimeout(ctx, spec.Timeout)
-	defer cancel()
 	err = p.open(launch)
 	if err == nil {
 		return p, nil

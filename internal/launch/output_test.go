@@ -5,6 +5,7 @@ import (
 	"os"
 	"runtime"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -36,7 +37,9 @@ func TestAFloodOfOutputIsNotKept(t *testing.T) {
 			before := liveHeap()
 			p := start(t, spec)
 			eventually(t, "the flood was not drained", func() bool { return bytesWritten(p.PID()) > volume })
-			require.Less(t, liveHeap()-before, volume/2+512<<10)
+			// While the flood goes on, what is allocated during a collection counts as live.
+			require.NoError(t, syscall.Kill(p.PID(), syscall.SIGSTOP))
+			eventually(t, "the flood was kept", func() bool { return liveHeap()-before < volume/2+512<<10 })
 			stop(t, p)
 			require.Less(t, strings.Count(log.String(), "\n"), 500)
 			require.Less(t, len(log.String()), 64<<10)

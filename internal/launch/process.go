@@ -1,18 +1,17 @@
 package launch
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"runtime"
-	"strconv"
 	"sync"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/kvhaul/kvhaul/internal/procfs"
 )
 
 // FenceTime is how long a killed plugin's processes get to be gone.
@@ -81,55 +80,35 @@ func (p *process) kill() {
 	}
 }
 
-// fence kills the group and waits until no process of it runs.
+// fence kills the group and waits until no process of it runs. It looks once more after its time
+// is up, since that may be only because we were paused ourselves.
 func (p *process) fence() error {
 	p.kill()
-	deadline := time.After(FenceTime)
+	deadline := time.Now().Add(FenceTime)
 	select {
 	case <-p.exited:
-	case <-deadline:
-		return ErrUnfenced
-	}
-	for groupRuns(p.pid) {
-		select {
-		case <-time.After(2 * time.Millisecond):
-		case <-deadline:
+		defer p.reapOrphans()
+	case <-time.After(FenceTime):
+		if procfs.Runs(p.pid) {
 			return ErrUnfenced
 		}
+	}
+	for late := false; procfs.GroupRuns(p.pid); time.Sleep(2 * time.Millisecond) {
+		if late {
+			return ErrUnfenced
+		}
+		late = time.Now().After(deadline)
 	}
 	return nil
 }
 
-// groupRuns reports whether any thread of a process group is left, zombies aside: in a
-// container with no init, nobody ever reaps a plugin's orphans.
-func groupRuns(pgid int) bool {
-	if errors.Is(unix.Kill(-pgid, 0), unix.ESRCH) {
-		return false
-	}
-	processes, _ := filepath.Glob("/proc/[0-9]*")
-	for _, dir := range processes {
-		if _, group := stat(dir); group != pgid {
-			continue
-		}
-		threads, _ := filepath.Glob(dir + "/task/*")
-		for _, dir := range threads {
-			if state, _ := stat(dir); state != 'Z' && state != 'X' {
-				return true
-			}
+// reapOrphans is for a host that is a container's first process, and so inherits the group.
+func (p *process) reapOrphans() {
+	for {
+		if pid, _ := unix.Wait4(-p.pid, nil, unix.WNOHANG, nil); pid <= 0 {
+			return
 		}
 	}
-	return len(processes) == 0 // without /proc, only the signal's answer counts
-}
-
-// stat returns a task's state and process group. A task that is gone has the state X.
-func stat(dir string) (state byte, pgid int) {
-	text, _ := os.ReadFile(dir + "/stat")
-	fields := bytes.Fields(text[bytes.LastIndexByte(text, ')')+1:]) // the name before it may hold anything
-	if len(fields) < 3 {
-		return 'X', 0
-	}
-	pgid, _ = strconv.Atoi(string(fields[2]))
-	return fields[0][0], pgid
 }
 
 // ending says how the leader ended.

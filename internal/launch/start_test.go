@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -38,6 +39,15 @@ func TestFailedStartsAreToldApart(t *testing.T) {
 			require.Regexp(t, want, err.Error())
 		})
 	}
+}
+
+func TestTheDeadlineCoversAFileThatHangs(t *testing.T) {
+	t.Parallel()
+	pipe := filepath.Join(t.TempDir(), "plugin")
+	require.NoError(t, syscall.Mkfifo(pipe, 0o700))
+	_, err := Start(t.Context(), Spec{Path: pipe, SHA256: "00", Timeout: 10 * time.Millisecond})
+	require.ErrorContains(t, err, "could not be read within 10ms")
+	require.NoError(t, os.WriteFile(pipe, nil, 0)) // lets the reader go
 }
 
 func TestOneDeadlineCoversTheWholeStart(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/kvhaul/kvhaul/internal/arena"
 	"github.com/kvhaul/kvhaul/internal/pluginpb"
@@ -67,6 +68,17 @@ func TestAChildDiesWithItsPlugin(t *testing.T) {
 			require.False(t, procfs.Runs(child), "the child outlived the fence")
 		})
 	}
+}
+
+func TestAHostThatInheritsOrphansReapsThem(t *testing.T) {
+	leavesNothing(t)
+	require.NoError(t, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
+	defer func() { require.NoError(t, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)) }()
+	spec, _ := rogueSpec(t, rogue.LeaveChild)
+	p := start(t, spec)
+	child := childOf(t, p.PID())
+	stop(t, p)
+	require.NotContains(t, procfs.Children(os.Getpid()), child)
 }
 
 func TestAnEscapedChildThatHoldsThePipesHidesNoDeath(t *testing.T) {

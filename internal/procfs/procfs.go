@@ -1,14 +1,17 @@
-// Package procfs says what a process holds and whether it runs, for the checks that nothing is
-// left behind.
+// Package procfs says what a process holds and whether it runs, for the fence and for the checks
+// that nothing is left behind.
 package procfs
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
+	"syscall"
+	"time"
 )
 
 // Usage is what a process holds.
@@ -16,8 +19,6 @@ type Usage struct {
 	Descriptors int
 	// Arenas counts the mapped arenas: its host's, and any of its peers'.
 	Arenas int
-	// Heap is the resident memory, in bytes, that is neither shared nor a file's.
-	Heap int
 }
 
 // UsageOf returns what a process holds now.
@@ -39,59 +40,87 @@ func UsageOf(pid int) (u Usage, err error) {
 			u.Arenas++
 		}
 	}
-
-	status, err := os.ReadFile(dir + "/status")
-	if err != nil {
-		return u, err
-	}
-	_, rest, _ := strings.Cut(string(status), "RssAnon:")
-	if _, err := fmt.Sscan(rest, &u.Heap); err != nil {
+	if len(maps) == 0 {
 		return u, fmt.Errorf("process %d has no memory: it has ended", pid)
 	}
-	u.Heap <<= 10
 	return u, nil
 }
 
 // Runs reports whether any thread of a process is left. A zombie does not run: in a container
 // with no init, nobody ever reaps an orphan.
-func Runs(pid int) bool { return strings.Trim(threadStates(pid), "ZX") != "" }
+func Runs(pid int) bool { return strings.Trim(Threads(pid), "ZX") != "" }
 
 // Frozen reports whether a signal has stopped every thread of a process.
 func Frozen(pid int) bool {
-	states := threadStates(pid)
+	states := Threads(pid)
 	return states != "" && strings.Trim(states, "T") == ""
 }
 
-// Children returns the processes that pid has started and not reaped.
-func Children(pid int) (children []int) {
-	dirs, _ := filepath.Glob("/proc/[0-9]*")
-	for _, dir := range dirs {
-		if _, parent := stat(dir); parent == pid {
-			child, _ := strconv.Atoi(filepath.Base(dir))
-			children = append(children, child)
-		}
+// GroupRuns is Runs for any process of a group.
+func GroupRuns(pgid int) bool {
+	if errors.Is(syscall.Kill(-pgid, 0), syscall.ESRCH) {
+		return false
 	}
-	return children
+	pids := Processes()
+	return len(pids) == 0 || // without /proc, only the signal's answer counts
+		slices.ContainsFunc(pids, func(pid int) bool { return StatOf(pid).Group == pgid && Runs(pid) })
 }
 
-// threadStates returns a letter for each thread.
-func threadStates(pid int) string {
+// Processes lists every process.
+func Processes() []int { return ids("/proc") }
+
+// Children returns the processes that pid has started and not reaped.
+func Children(pid int) []int {
+	return slices.DeleteFunc(Processes(), func(other int) bool { return StatOf(other).Parent != pid })
+}
+
+// Threads returns the state of each of a process's threads, as a letter.
+func Threads(pid int) string {
 	var states []byte
-	dirs, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*", pid))
-	for _, dir := range dirs {
-		state, _ := stat(dir)
-		states = append(states, state)
+	dir := fmt.Sprintf("/proc/%d/task", pid)
+	for _, thread := range ids(dir) {
+		states = append(states, stat(fmt.Sprint(dir, "/", thread)).State)
 	}
 	return string(states)
 }
 
-// stat returns a task's state and parent. A task that is gone has the state X.
-func stat(dir string) (state byte, parent int) {
+// Stat is part of /proc/PID/stat. A process that is gone has the state X.
+type Stat struct {
+	Name          string
+	State         byte
+	Parent, Group int
+	CPU           time.Duration // in user and kernel mode
+	Born          int           // in ticks since boot
+}
+
+// StatOf returns a process's Stat.
+func StatOf(pid int) Stat { return stat(fmt.Sprint("/proc/", pid)) }
+
+func stat(dir string) Stat {
+	const tick = 10 * time.Millisecond // on every Linux that Go runs on
 	text, _ := os.ReadFile(dir + "/stat")
-	fields := bytes.Fields(text[bytes.LastIndexByte(text, ')')+1:])
-	if len(fields) < 2 {
-		return 'X', 0
+	open, end := bytes.IndexByte(text, '('), bytes.LastIndexByte(text, ')') // the name may hold anything
+	fields := bytes.Fields(text[end+1:])
+	if open < 0 || len(fields) < 20 {
+		return Stat{State: 'X'}
 	}
-	parent, _ = strconv.Atoi(string(fields[1]))
-	return fields[0][0], parent
+	number := func(i int) int {
+		n, _ := strconv.Atoi(string(fields[i]))
+		return n
+	}
+	return Stat{
+		Name: string(text[open+1 : end]), State: fields[0][0], Parent: number(1), Group: number(2),
+		CPU: time.Duration(number(11)+number(12)) * tick, Born: number(19),
+	}
+}
+
+// ids returns the numbered entries of a folder, which has none if it cannot be read.
+func ids(dir string) (ids []int) {
+	entries, _ := os.ReadDir(dir)
+	for _, e := range entries {
+		if id, err := strconv.Atoi(e.Name()); err == nil {
+			ids = append(ids, id)
+		}
+	}
+	return ids
 }

@@ -1,13 +1,13 @@
 package nixl_test
 
 import (
-	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/host"
+	"github.com/kvhaul/kvhaul/internal/procfs"
 	"github.com/kvhaul/kvhaul/internal/testbin"
 	"github.com/kvhaul/kvhaul/plugins/nixl/internal/nixltest"
 )
@@ -41,8 +41,8 @@ func TestAHostSurvivesTheDoublesFaults(t *testing.T) {
 			event := c.event(t)
 			assert.Equal(t, want.code, event.Code, event.Cause)
 			assert.Contains(t, event.Cause, want.cause)
-			if stat := procStat(strconv.Itoa(pid)); want.killed {
-				require.True(t, stat == nil || stat[0] == "Z", "the event came while the plugin could still write")
+			if want.killed {
+				require.False(t, procfs.Runs(pid), "the event came while the plugin could still write")
 			} else {
 				assert.Equal(t, pid, c.plugin(t).PID)
 			}

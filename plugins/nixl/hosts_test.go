@@ -3,9 +3,7 @@ package nixl_test
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"math/rand/v2"
-	"os"
 	"strconv"
 	"strings"
 	"syscall"
@@ -16,6 +14,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/pattern"
+	"github.com/kvhaul/kvhaul/internal/procfs"
 	"github.com/kvhaul/kvhaul/internal/testbin"
 	"github.com/kvhaul/kvhaul/plugins/nixl/internal/nixltest"
 )
@@ -203,24 +202,5 @@ func (c consumer) pullOK(t testing.TB, from producer, tokens int) host.Event {
 func freeze(t testing.TB, pid int) {
 	t.Helper()
 	require.NoError(t, syscall.Kill(pid, syscall.SIGSTOP))
-	nixltest.Eventually(t, "the process to stop", func() bool {
-		threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
-		require.NoError(t, err)
-		for _, thread := range threads {
-			if stat := procStat(fmt.Sprintf("%d/task/%s", pid, thread.Name())); stat != nil && stat[0] != "T" {
-				return false
-			}
-		}
-		return true
-	})
-}
-
-// procStat returns the fields of a stat file in /proc from the state on, or nil
-// if the process has gone.
-func procStat(dir string) []string {
-	stat, err := os.ReadFile("/proc/" + dir + "/stat")
-	if err != nil {
-		return nil
-	}
-	return strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:]))
+	nixltest.Eventually(t, "the process to stop", func() bool { return procfs.Frozen(pid) })
 }

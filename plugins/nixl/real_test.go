@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/pattern"
+	"github.com/kvhaul/kvhaul/internal/procfs"
 	"github.com/kvhaul/kvhaul/internal/testbin"
 	"github.com/kvhaul/kvhaul/plugins/nixl/internal/nixltest"
 	"github.com/kvhaul/kvhaul/sdk/conformance"
@@ -140,13 +140,8 @@ func TestRealPluginsRestWhenIdle(t *testing.T) {
 	for _, pid := range []int{p.plugin(t).PID, c.plugin(t).PID} {
 		quiet := 0
 		nixltest.Eventually(t, "all threads to be asleep, ten times in a row", func() bool {
-			threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
-			require.NoError(t, err)
-			quiet++
-			for _, thread := range threads {
-				if stat := procStat(strconv.Itoa(pid) + "/task/" + thread.Name()); stat != nil && stat[0] == "R" {
-					quiet = 0
-				}
+			if quiet++; strings.Contains(procfs.Threads(pid), "R") {
+				quiet = 0
 			}
 			return quiet == 10
 		})
