@@ -20,17 +20,31 @@ type Arena struct {
 
 // New returns a zeroed arena whose memory is already there, so that running out of it is an
 // error now and not a kill later.
-func New(size int) (*Arena, error) {
-	if err := fits(size); err != nil {
+func New(size int) (*Arena, error) { return allocate(size, Available) }
+
+// allocate takes the memory in steps, and looks before each at what is left. An engine's ranks
+// start together, and at first each would find room for itself.
+func allocate(size int, available func() (int, string)) (*Arena, error) {
+	const step = 16 * hugePage
+	if err := fits(size, 0, available); err != nil {
 		return nil, err
 	}
 	a, err := NewSparse(size)
 	if err != nil {
 		return nil, err
 	}
-	a.HugeErr = a.collapse()
-	if err := retry(func() error { return unix.Fallocate(int(a.File.Fd()), 0, 0, int64(size)) }); err != nil {
-		return nil, errors.Join(fmt.Errorf("allocating an arena of %s: %w", Size(size), err), a.Close())
+	a.HugeErr = nil
+	for at := 0; at < size; at += step {
+		end := min(at+step, size)
+		a.collapse(at, end)
+		if err = retry(func() error { return unix.Fallocate(int(a.File.Fd()), 0, int64(at), int64(end-at)) }); err != nil {
+			err = fmt.Errorf("allocating an arena of %s: %w", Size(size), err)
+		} else {
+			err = fits(size, end, available)
+		}
+		if err != nil {
+			return nil, errors.Join(err, a.Close())
+		}
 	}
 	return a, nil
 }
@@ -54,26 +68,24 @@ func NewSparse(size int) (*Arena, error) {
 	return a, nil
 }
 
-// collapse moves the arena onto huge pages. Every process that maps it afterwards takes one
+// collapse moves part of the arena onto huge pages. Every process that maps it afterwards takes one
 // fault for each 2 MiB and not 512, which is what makes a plugin's restart cheap. Unlike
 // MADV_HUGEPAGE, MADV_COLLAPSE works where shared huge pages are set to "never".
-func (a *Arena) collapse() error {
-	var first error
-	for at := 0; at+hugePage <= len(a.Data); at += hugePage {
+func (a *Arena) collapse(at, end int) {
+	for ; at+hugePage <= end; at += hugePage {
 		page := a.Data[at : at+hugePage]
 		page[0] = 0 // the kernel will not collapse a range with nothing in it
 		err := unix.Madvise(page, unix.MADV_COLLAPSE)
 		for try := 0; try < 3 && errors.Is(err, unix.EAGAIN); try++ {
 			err = unix.Madvise(page, unix.MADV_COLLAPSE)
 		}
-		if err != nil && first == nil {
-			first = fmt.Errorf("MADV_COLLAPSE (Linux 6.1 or later) failed after %s: %w", Size(at), err)
+		if err != nil && a.HugeErr == nil {
+			a.HugeErr = fmt.Errorf("MADV_COLLAPSE (Linux 6.1 or later) failed after %s: %w", Size(at), err)
 		}
 		if err != nil && !errors.Is(err, unix.EAGAIN) {
-			break
+			return
 		}
 	}
-	return first
 }
 
 // Close unmaps the arena and closes its descriptor. Other processes' mappings live on.

@@ -73,3 +73,12 @@ func TestAvailableTakesTheTightestLimit(t *testing.T) {
 		assert.Contains(t, where, c.where, name)
 	}
 }
+
+func TestAnArenaIsRefusedWhenOthersTakeTheRoomMeanwhile(t *testing.T) {
+	free := 96 << 20
+	_, err := allocate(80<<20, func() (int, string) {
+		defer func() { free -= 64 << 20 }()
+		return free, "the group"
+	})
+	assert.ErrorContains(t, err, "needs 80 MiB (83886080 bytes), but the group has 64 MiB")
+}

@@ -25,8 +25,10 @@ func (s Size) String() string {
 	return strings.TrimSuffix(fmt.Sprintf("%.1f", v), ".0") + " " + units[0]
 }
 
-func fits(size int) error {
-	if free, where := Available(); size > free {
+// fits returns an error unless there is room for the rest of an arena that has taken some already.
+func fits(size, taken int, available func() (int, string)) error {
+	if free, where := available(); size-taken > free {
+		free += taken
 		return fmt.Errorf("the arena needs %s (%d bytes), but %s has %s (%d bytes) available: lower cache.blocks or add memory",
 			Size(size), size, where, Size(free), free)
 	}
