@@ -33,7 +33,7 @@ func (l *pipeListener) Accept() (net.Conn, error) {
 	case accept := <-l.accepts:
 		return accept()
 	case <-l.closed:
-		return nil, net.ErrClosed
+		return nil, errors.New("a listener's own word for closed")
 	}
 }
 
@@ -110,7 +110,7 @@ func TestARecordedProofIsWorthNothing(t *testing.T) {
 		require.NoError(t, key.Answer(stream{io.TeeReader(c, &fromListener), io.MultiWriter(c, &fromDialer)}))
 		assert.False(t, bytes.Contains(fromListener.Bytes(), key[:]) || bytes.Contains(fromDialer.Bytes(), key[:]), "the key was sent")
 
-		assert.ErrorIs(t, key.Challenge(stream{&fromDialer, io.Discard}), ErrWrongKey)
+		assert.ErrorIs(t, key.challenge(stream{&fromDialer, io.Discard}), ErrWrongKey)
 		assert.ErrorIs(t, key.Answer(stream{&fromListener, io.Discard}), ErrWrongKey)
 	})
 }
@@ -148,8 +148,11 @@ func TestSilentStrangersPushOutOnlyEachOther(t *testing.T) {
 		const extra = 10
 		strangers := make([]net.Conn, maxUnproven+extra)
 		for i := range strangers {
-			strangers[i] = l.connect()
+			if strangers[i] = l.connect(); i == maxUnproven {
+				require.False(t, hungUp(strangers[0]), "it may be a peer, one of a burst")
+			}
 		}
+		synctest.Wait()
 		for i, c := range strangers {
 			assert.Equal(t, i < extra, hungUp(c), "stranger %d", i)
 		}

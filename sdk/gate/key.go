@@ -42,8 +42,8 @@ func (k Key) proof(role string, listener, dialer []byte) []byte {
 	return mac.Sum(nil)
 }
 
-// Challenge is the listener's half of the proof. The caller sets the deadline.
-func (k Key) Challenge(conn io.ReadWriter) error {
+// challenge is the listener's half of the proof. The caller sets the deadline.
+func (k Key) challenge(conn io.ReadWriter) error {
 	nonce := NewKey()
 	if _, err := conn.Write(nonce[:]); err != nil {
 		return err
@@ -60,7 +60,8 @@ func (k Key) Challenge(conn io.ReadWriter) error {
 	return err
 }
 
-// Answer is the dialer's half of the proof. The caller sets the deadline.
+// Answer is the dialer's half of the proof, for a connection that Dial cannot make. The caller
+// sets the deadline.
 func (k Key) Answer(conn io.ReadWriter) error {
 	challenge, proof, nonce := make([]byte, size), make([]byte, size), NewKey()
 	if _, err := io.ReadFull(conn, challenge); err != nil {

@@ -11,12 +11,13 @@ import (
 const (
 	proofTime   = 5 * time.Second
 	maxUnproven = 256
+	proofGrace  = 250 * time.Millisecond // keeps a burst of peers from closing each other's connections
 )
 
 // A Server accepts connections and serves those that prove themselves.
 //
 // A connection has 5 s for its proof. At most 256 are unproven at once: one more closes the
-// oldest, so strangers who say nothing cannot lock out a peer.
+// oldest once that has had 250 ms, so strangers who say nothing cannot lock out a peer.
 type Server struct {
 	listener net.Listener
 	prove    func(net.Conn) (net.Conn, error)
@@ -24,21 +25,21 @@ type Server struct {
 	running  sync.WaitGroup
 
 	mu       sync.Mutex
-	conns    map[net.Conn]struct{}
-	unproven []net.Conn // oldest first
+	conns    map[net.Conn]time.Time // when each was admitted
+	unproven []net.Conn             // oldest first
 	closed   bool
 }
 
 // Serve starts to accept from l, which it then owns. It calls serve, on a goroutine of its own,
 // for each connection that knows key, and closes the connection when serve returns.
 func Serve(l net.Listener, key Key, serve func(net.Conn)) *Server {
-	return ServeFunc(l, func(c net.Conn) (net.Conn, error) { return c, key.Challenge(c) }, serve)
+	return ServeFunc(l, func(c net.Conn) (net.Conn, error) { return c, key.challenge(c) }, serve)
 }
 
 // ServeFunc is Serve with a proof of the caller's own, such as a TLS handshake.
 // The connection that prove returns is the one served.
 func ServeFunc(l net.Listener, prove func(net.Conn) (net.Conn, error), serve func(net.Conn)) *Server {
-	s := &Server{listener: l, prove: prove, serve: serve, conns: map[net.Conn]struct{}{}}
+	s := &Server{listener: l, prove: prove, serve: serve, conns: map[net.Conn]time.Time{}}
 	s.running.Go(s.accept)
 	return s
 }
@@ -60,7 +61,7 @@ func (s *Server) accept() {
 	for {
 		c, err := s.listener.Accept()
 		switch {
-		case errors.Is(err, net.ErrClosed):
+		case errors.Is(err, net.ErrClosed) || err != nil && s.isClosed():
 			return
 		case err != nil:
 			time.Sleep(50 * time.Millisecond) // out of descriptors, most likely, which passes
@@ -72,9 +73,20 @@ func (s *Server) accept() {
 	}
 }
 
+func (s *Server) isClosed() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.closed
+}
+
 func (s *Server) admit(c net.Conn) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	for len(s.unproven) == maxUnproven && time.Since(s.conns[s.unproven[0]]) < proofGrace {
+		s.mu.Unlock()
+		time.Sleep(time.Millisecond) // meanwhile the kernel's backlog holds the rest
+		s.mu.Lock()
+	}
 	if s.closed {
 		return false
 	}
@@ -83,7 +95,7 @@ func (s *Server) admit(c net.Conn) bool {
 		s.unproven = slices.Delete(s.unproven, 0, 1)
 	}
 	s.unproven = append(s.unproven, c)
-	s.conns[c] = struct{}{}
+	s.conns[c] = time.Now()
 	return true
 }
 
