@@ -171,7 +171,7 @@ func TestAFileThatCanShrinkIsRefused(t *testing.T) {
 	fd, err := unix.MemfdCreate("unsealed", unix.MFD_CLOEXEC)
 	require.NoError(t, err)
 	file := os.NewFile(uintptr(fd), "unsealed")
-	defer file.Close()
+	t.Cleanup(func() { file.Close() }) // after the server that sends it
 	require.NoError(t, file.Truncate(4096))
 	_, err = start(t, 4096, nil).Dial(t.Context(), fake(t, func(c *net.UnixConn) {
 		assert.NoError(t, sendGrant(c, []sdk.Region{{File: file}}))

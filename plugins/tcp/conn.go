@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"syscall"
 	"time"
 
@@ -36,9 +37,9 @@ func (t *transport) Dial(ctx context.Context, data []byte) (sdk.Conn, error) {
 	}
 	c := &conn{regions: t.regions, peer: peer, idle: make(chan *stream, t.Streams)}
 	first := &stream{}
-	if err := c.connect(ctx, first); err != nil {
-		var dns *net.DNSError
-		if isAny(err, syscall.ENETUNREACH, syscall.EAFNOSUPPORT) || errors.As(err, &dns) && dns.IsNotFound {
+	if failures := c.connect(ctx, first); failures != nil {
+		err := errors.Join(failures...)
+		if !slices.ContainsFunc(failures, mayPass) {
 			return nil, fmt.Errorf("%w: %w", sdk.ErrUnreachable, err)
 		}
 		return nil, explain(ctx, err)
@@ -50,38 +51,42 @@ func (t *transport) Dial(ctx context.Context, data []byte) (sdk.Conn, error) {
 	return c, nil
 }
 
-// connect opens s, on another endpoint if its own does not answer.
-func (c *conn) connect(ctx context.Context, s *stream) (err error) {
-	for left := len(c.peer.Endpoints); left > 0 && ctx.Err() == nil; left-- {
-		var dialer net.Dialer
-		if left > 1 {
-			dialer.Timeout = detourAfter
-		}
-		if s.socket, err = dial(ctx, &dialer, c.peer.Endpoints[s.endpoint], gate.Key(c.peer.Key)); err == nil {
+// connect opens s, on another endpoint if its own does not answer. It returns each one's failure.
+func (c *conn) connect(ctx context.Context, s *stream) (failures []error) {
+	for left := len(c.peer.Endpoints); left > 0; left-- {
+		var err error
+		if s.socket, err = dial(ctx, c.peer.Endpoints[s.endpoint], gate.Key(c.peer.Key), left > 1); err == nil {
 			return nil
 		}
-		if ctx.Err() == nil {
-			s.endpoint = (s.endpoint + 1) % len(c.peer.Endpoints)
+		if failures = append(failures, err); ctx.Err() != nil {
+			break
 		}
+		s.endpoint = (s.endpoint + 1) % len(c.peer.Endpoints)
 	}
-	return errors.Join(err, ctx.Err())
+	return failures
 }
 
-func dial(ctx context.Context, dialer *net.Dialer, endpoint string, key gate.Key) (*socket, error) {
-	c, err := dialer.DialContext(ctx, "tcp", endpoint)
+func dial(ctx context.Context, endpoint string, key gate.Key, detour bool) (*socket, error) {
+	if detour {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, detourAfter)
+		defer cancel()
+	}
+	c, err := key.Dial(ctx, "tcp", endpoint)
 	if err != nil {
 		return nil, err
 	}
-	stop := context.AfterFunc(ctx, func() { c.Close() })
 	s, err := newSocket(c)
-	if err == nil {
-		err = key.Answer(c)
-	}
-	if !stop() || err != nil {
-		c.Close()
-		return nil, fmt.Errorf("proving the key to %s: %w", endpoint, errors.Join(err, ctx.Err()))
+	if err != nil {
+		return nil, errors.Join(err, c.Close())
 	}
 	return s, nil
+}
+
+// mayPass reports whether an endpoint that failed so could work later.
+func mayPass(err error) bool {
+	dns, _ := errors.AsType[*net.DNSError](err)
+	return !isAny(err, syscall.ENETUNREACH, syscall.EAFNOSUPPORT) && (dns == nil || !dns.IsNotFound)
 }
 
 func (c *conn) Read(ctx context.Context, plan sdk.Plan) error {
@@ -96,8 +101,8 @@ func (c *conn) Read(ctx context.Context, plan sdk.Plan) error {
 	}
 	defer func() { c.idle <- s }()
 	if s.socket == nil {
-		if err := c.connect(ctx, s); err != nil {
-			return explain(ctx, err)
+		if failures := c.connect(ctx, s); failures != nil {
+			return explain(ctx, errors.Join(failures...))
 		}
 	}
 

@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"cmp"
 	"io"
 	"net"
 	"os"
@@ -46,11 +47,16 @@ func newSocket(c net.Conn) (*socket, error) {
 
 // sendHeader leaves header to go out with the data that follows it.
 func (s *socket) sendHeader(header []byte) error {
-	return s.raw.Write(func(fd uintptr) bool {
-		n, err := unix.SendmsgN(int(fd), header, nil, nil, unix.MSG_MORE|unix.MSG_NOSIGNAL)
-		header = header[max(n, 0):]
-		return len(header) == 0 || err != nil && err != unix.EAGAIN // sending the data meets the error again
+	var failure error
+	err := s.raw.Write(func(fd uintptr) bool {
+		for failure = nil; len(header) > 0 && (failure == nil || failure == unix.EINTR); {
+			var n int
+			n, failure = unix.SendmsgN(int(fd), header, nil, nil, unix.MSG_MORE|unix.MSG_NOSIGNAL)
+			header = header[max(n, 0):]
+		}
+		return failure != unix.EAGAIN
 	})
+	return cmp.Or(err, os.NewSyscallError("sendmsg", failure))
 }
 
 // send sends all of pieces, through p unless that is nil.
