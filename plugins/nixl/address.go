@@ -10,9 +10,12 @@ import (
 	"github.com/kvhaul/kvhaul/plugins/nixl/internal/capi"
 )
 
+const addressVersion = 1
+
 // address is what peers dial. It travels as JSON behind a CRC-32, since UCX
 // parses the metadata without checks and a damaged copy could crash it.
 type address struct {
+	Version  int      `json:"version"`
 	Agent    string   `json:"agent"`
 	Backend  string   `json:"backend"`
 	Regions  []region `json:"regions"`
@@ -30,6 +33,7 @@ func (r region) span(offset, length int) capi.Span {
 }
 
 func (a address) marshal() ([]byte, error) {
+	a.Version = addressVersion
 	body, err := json.Marshal(a)
 	if err != nil {
 		return nil, err
@@ -44,6 +48,9 @@ func parseAddress(data []byte) (address, error) {
 	}
 	if err := json.Unmarshal(data[crc32.Size:], &a); err != nil {
 		return a, fmt.Errorf("the address is not a nixl plugin's: %w", err)
+	}
+	if a.Version != addressVersion {
+		return a, fmt.Errorf("the peer's nixl plugin speaks version %d, and ours speaks %d", a.Version, addressVersion)
 	}
 	if a.Agent == "" || len(a.Regions) == 0 {
 		return a, errors.New("the address names no agent or no memory")

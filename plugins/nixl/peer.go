@@ -43,7 +43,7 @@ func (t *transport) Dial(ctx context.Context, encoded []byte) (sdk.Conn, error) 
 	}
 	p, err := t.join(addr)
 	if err != nil {
-		return nil, fmt.Errorf("%w: %w", sdk.ErrUnreachable, t.explain(err))
+		return nil, t.explain(err) // NIXL gives no reason, so it may be one that passes
 	}
 	if err = p.probe(ctx); err == nil {
 		err = t.checkRoutes()
@@ -129,7 +129,7 @@ func (p *peer) probe(ctx context.Context) error {
 	case p.disconnected():
 		return fmt.Errorf("%w: NIXL could not connect: %w", sdk.ErrPeerGone, p.t.explain(err))
 	}
-	return fmt.Errorf("%w: its first read: %w", sdk.ErrUnreachable, p.t.explain(err))
+	return fmt.Errorf("its first read: %w", p.t.explain(err))
 }
 
 // disconnected reports whether NIXL has lost its connection to the peer.

@@ -3,6 +3,8 @@ package nixl
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
+	"hash/crc32"
 	"testing"
 	"time"
 
@@ -65,7 +67,9 @@ func TestFailedDialsLeaveNothing(t *testing.T) {
 
 	damaged := bytes.Clone(source.Address())
 	damaged[len(damaged)/2] ^= 1
-	for _, address := range [][]byte{nil, []byte("{}"), damaged, source.Address()[:40], other.Address()} {
+	newer := bytes.Replace(source.Address(), []byte(`"version":1`), []byte(`"version":2`), 1)
+	binary.BigEndian.PutUint32(newer, crc32.ChecksumIEEE(newer[crc32.Size:]))
+	for _, address := range [][]byte{nil, newer, []byte("{}"), damaged, source.Address()[:40], other.Address()} {
 		_, err := reader.Dial(t.Context(), address)
 		require.ErrorIs(t, err, sdk.ErrUnreachable)
 	}

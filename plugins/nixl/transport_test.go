@@ -49,6 +49,11 @@ func TestStartFailuresSayWhy(t *testing.T) {
 	}
 }
 
+func TestALibraryIsLoadedWithItsNeighbours(t *testing.T) {
+	_, err := loadLibrary(nixltest.Wrapped(t))
+	require.NoError(t, err)
+}
+
 func TestDescribeNamesTheRoute(t *testing.T) {
 	source, reader := open(t, nil, nil), open(t, nil, settings{"route": "software emulation | tcp/eth0"})
 	assert.Contains(t, reader.Describe(), "read from no peer yet")

@@ -50,7 +50,7 @@ type function struct {
 // has no slash. UCX reads parts of its environment as it is loaded, so set that
 // first.
 func Load(path string) (*Library, error) {
-	handle, err := purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_LOCAL)
+	handle, err := dlopen(path, maxDepth)
 	if err != nil {
 		return nil, err
 	}
