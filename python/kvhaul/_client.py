@@ -179,14 +179,16 @@ class Client:
         with self._lock:
             self._closing.set()
             self._arena = None
-            self._ledger.fail_all("shutdown" if self._sidecar else "unfenced", "the client was closed")
-            self._ledger.close()
             self._lock.notify_all()
+        code = "unfenced"
         if self._sidecar:
-            self._sidecar.ask_to_exit()
+            # An event gives blocks back, so it must wait until the plugins have been stopped.
+            code = "shutdown" if self._sidecar.stop() else "sidecar_lost"
+        self._ledger.fail_all(code, "the client was closed")
+        self._ledger.close()
         self._thread.join()
         if self._sidecar:
-            self._sidecar.close()
+            self._sidecar.close()  # Only now is it certain that the thread starts no other.
 
     def _submit(self, route: str, id: str, arena: Arena | None, body: dict[str, Any]) -> Any:
         with self._lock:

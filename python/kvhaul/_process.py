@@ -91,17 +91,20 @@ class Sidecar:
             process.stdin.close()
         return how
 
-    def ask_to_exit(self) -> None:
+    def stop(self) -> bool:
+        """Ends the sidecar, and reports whether it exited in order, having stopped its plugins."""
         process = self._process
-        if process and process.stdin:
+        if not process:
+            return True
+        if process.stdin:
             process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_EXIT_SECONDS)
+        self.kill()
+        return process.returncode == 0
 
     def close(self) -> None:
-        self.ask_to_exit()
-        if self._process:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_EXIT_SECONDS)
-        self.kill()
+        self.stop()
         self._remove_folder()
 
     def _spawn(self) -> subprocess.Popen[bytes]:

@@ -22,7 +22,11 @@ class Arena:
 
 @dataclass(frozen=True)
 class Event:
-    """How a request ended. Each accepted request has exactly one, and it gives the blocks back."""
+    """How a request ended. Each accepted request has exactly one, and it gives the blocks back.
+
+    After `sidecar_lost` or `unfenced`, a plugin may still write to a pull's blocks. Never use those
+    blocks of that arena again. A restarted sidecar's arena is new memory, and all of it is free.
+    """
 
     id: str
     op: str

@@ -11,8 +11,9 @@ import sys
 import tempfile
 import unittest
 from pathlib import Path
+from unittest import mock
 
-from kvhaul import Client, Refused, StartError
+from kvhaul import Client, Refused, StartError, _process
 from tests.support import (
     PATIENCE,
     PROGRAM,
@@ -224,6 +225,24 @@ class Starting(ClientCase):
         self.assertEqual(self.outcomes(client, 1), [("r", "offer", "shutdown")])
         self.assertEqual(client.events(None), [])
         self.assert_refused("shutdown", client.arena)
+
+    def test_close_gives_no_blocks_back_while_the_sidecar_runs(self):
+        client = self.start()
+        pid = sidecar_pid(client.status())
+        self.offer(client, "r")
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            with frozen(pid):
+                thread.submit(client.close)
+                self.assertEqual(client.events(0.2), [])
+            self.assertEqual(self.outcomes(client, 1), [("r", "offer", "shutdown")])
+            self.assertFalse(is_running(pid))
+
+    def test_a_sidecar_that_close_has_to_kill_is_lost(self):
+        client = self.start()
+        self.offer(client, "r")
+        with frozen(sidecar_pid(client.status())), mock.patch.object(_process, "_EXIT_SECONDS", 0.2):
+            client.close()
+        self.assertEqual(self.outcomes(client, 1), [("r", "offer", "sidecar_lost")])
 
 
 class LosingAStartedSidecar(ClientCase):
