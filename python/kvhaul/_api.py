@@ -26,7 +26,7 @@ class API:
     """
 
     def __init__(self, path: str, timeout: float) -> None:
-        self.path = path
+        self.path = os.path.abspath(path)  # The engine may change its folder.
         self.timeout = timeout
 
     def call(

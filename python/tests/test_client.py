@@ -189,6 +189,14 @@ class Starting(ClientCase):
         with tempfile.TemporaryDirectory() as folder, self.start(socket=Path(folder, "s")):
             self.assertRaisesRegex(StartError, "listening", self.start, socket=Path(folder, "s"))
 
+    def test_a_relative_socket_outlasts_a_change_of_folder(self):
+        self.addCleanup(os.chdir, os.getcwd())
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            with self.start(socket="api") as client:
+                os.chdir("/")
+                client.status()
+
     def test_the_sidecar_dies_with_its_engine_even_if_that_has_forked(self):
         engine = (
             "import json, os, sys, kvhaul\n"
@@ -340,6 +348,14 @@ class Attaching(ClientCase):
     def test_without_a_sidecar_it_gives_up(self):
         with self.assertRaisesRegex(StartError, str(self.socket)):
             Client.attach(self.socket, timeout=0.05)
+
+    def test_a_relative_socket_outlasts_a_change_of_folder(self):
+        self.serve()
+        self.addCleanup(os.chdir, os.getcwd())
+        os.chdir(self.socket.parent)
+        with Client.attach(self.socket.name, timeout=PATIENCE) as client:
+            os.chdir("/")
+            client.status()
 
     def test_it_awaits_the_next_sidecar(self):
         first, client = self.serve(), self.attach()
