@@ -80,7 +80,7 @@ class API:
     def is_listening(self) -> bool:
         try:
             _connect(self.path, self.timeout).close()
-        except OSError:
+        except (OSError, Refused):
             return False
         return True
 
@@ -98,7 +98,10 @@ class API:
 
 
 def _connect(path: str, timeout: float) -> socket.socket:
-    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock = socket.socket(socket.AF_UNIX)
+    except OSError as error:  # A shortage of our own, which says nothing about the sidecar.
+        raise Refused("busy", f"this process cannot open a socket: {error}") from error
     try:
         sock.settimeout(timeout)
         sock.connect(path)

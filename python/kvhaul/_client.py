@@ -19,6 +19,7 @@ from ._process import Sidecar
 from ._types import Arena, Event, Refused, StartError, Ticket
 
 _POLL_SECONDS = 0.5
+_BUSY_SECONDS = 0.05
 _MAX_BACKOFF_SECONDS = 5.0
 _STABLE_SECONDS = 30.0  # A sidecar that lived this long is replaced without a pause.
 
@@ -81,7 +82,8 @@ class Client:
         self._lock = threading.Condition(threading.RLock())
         self._arena: Arena | None = arena
         self._outage = Refused("sidecar_lost", "")  # Why there is no arena, while there is none.
-        self._orphans: list[str] = []  # Given up for lost, at a sidecar that may still be running them.
+        # Cancels yet to be sent. They go before any new request, which might have the same id.
+        self._cancels: list[str] = []
         self._thread = threading.Thread(target=self._run, name="kvhaul-events", daemon=True)
         self._thread.start()
 
@@ -147,11 +149,10 @@ class Client:
 
     def cancel(self, id: str) -> None:
         """Asks for a request to end, if it has not. Its blocks are free only at its event."""
-        with self._lock, contextlib.suppress(Refused):  # A lost sidecar's requests have all ended.
+        with self._lock, contextlib.suppress(Refused):  # It is sent later, or the sidecar is lost.
             if self._arena:
-                # With its dots escaped, an id such as ".." is not taken for a step in the path.
-                segment = urllib.parse.quote(id, safe="").replace(".", "%2E")
-                self._call("DELETE", f"/v1/requests/{segment}", self._arena)
+                self._cancels.append(id)
+                self._send_cancels(self._arena)
 
     def events(self, timeout: float | None = 0) -> list[Event]:
         """Takes the events that have arrived, waiting up to `timeout` seconds for the first."""
@@ -197,6 +198,7 @@ class Client:
                 raise Refused("restarted", "this arena's sidecar has ended; take the new one from arena()")
             if self._ledger.has_ended(id):
                 raise Refused("conflict", f"request {id!r} has ended, and its event has not been taken")
+            self._send_cancels(current)
             fields = {name: value for name, value in body.items() if value is not None}
             try:
                 answer = self._api.call("POST", f"/v1/{route}", current, {"id": id, **fields})
@@ -205,6 +207,20 @@ class Client:
             writes = body["blocks"] if route == "pulls" else ()
             self._ledger.open(id, "offer" if route == "offers" else "pull", writes)
             return answer
+
+    def _send_cancels(self, arena: Arena) -> None:
+        """Raises Refused, and keeps the rest, if they cannot be sent now."""
+        with self._lock:
+            while self._cancels and arena is self._arena:
+                id = self._cancels.pop(0)
+                # With its dots escaped, an id such as ".." is not taken for a step in the path.
+                segment = urllib.parse.quote(id, safe="").replace(".", "%2E")
+                try:
+                    self._call("DELETE", f"/v1/requests/{segment}", arena)
+                except Refused as error:
+                    if _is_busy(error) or arena is not self._arena:
+                        self._cancels.append(id)
+                        raise
 
     def _call(self, method: str, target: str, arena: Arena) -> Any:
         try:
@@ -233,7 +249,7 @@ class Client:
         else:
             # It is not ours to kill, so it may wake up and go on writing.
             self._outage = Refused("unfenced", f"the sidecar does not answer: {symptom}")
-            self._orphans += [*self._ledger.open_ids(), *unanswered]
+            self._cancels += [*self._ledger.open_ids(), *unanswered]
         self._log.warning("%s", self._outage.message)
         self._ledger.fail_all(self._outage.code, self._outage.message)
 
@@ -254,11 +270,15 @@ class Client:
         arena, acknowledged = self._arena, 0
         while arena and arena is self._arena:
             try:
+                self._send_cancels(arena)
                 events, last = self._api.events(arena, acknowledged, _POLL_SECONDS)
                 if events:
                     self._deliver(arena, events, last)
                     acknowledged = last
             except (Unreachable, Refused) as error:
+                if _is_busy(error):
+                    self._closing.wait(_BUSY_SECONDS)
+                    continue
                 with self._lock:
                     self._lose(arena, str(error))
 
@@ -267,8 +287,11 @@ class Client:
             if arena is self._arena:
                 try:
                     self._api.events(arena, last, 0)  # First, so that the caller may use the ids again.
-                finally:
-                    self._ledger.end(events)
+                except (Unreachable, Refused) as error:
+                    if not _is_busy(error):  # Else they will be fetched again.
+                        self._ledger.end(events)
+                    raise
+                self._ledger.end(events)
 
     def _reconnect(self) -> None:
         try:
@@ -282,11 +305,12 @@ class Client:
             if self._closing.is_set():
                 return
             self._arena = arena
-            orphans, self._orphans = self._orphans, []
-            for id in orphans:
-                self.cancel(id)
             self._lock.notify_all()
         self._log.info("the sidecar at %s is up again", self._api.path)
+
+
+def _is_busy(error: Exception) -> bool:
+    return isinstance(error, Refused) and error.code == "busy"
 
 
 def _ints(values: Sequence[int]) -> list[int]:

@@ -1,11 +1,13 @@
 """The client, against real sidecars from bin/."""
 
 import concurrent.futures
+import contextlib
 import gc
 import json
 import logging
 import os
 import random
+import resource
 import subprocess
 import sys
 import tempfile
@@ -325,6 +327,48 @@ class LosingAStartedSidecar(ClientCase):
                 client.restart()
                 client.arena(PATIENCE)
         wait_for(lambda: all(now <= then for now, then in zip(held(), before)), "descriptors and maps to go")
+
+
+@contextlib.contextmanager
+def no_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+class RunningOutOfDescriptors(ClientCase):
+    def test_calls_are_busy_and_neither_the_sidecar_nor_a_cancel_is_lost(self):
+        client = self.start()
+        arena = client.arena()
+        self.offer(client, "r")
+        with no_descriptors():
+            self.assert_refused("busy", self.offer, client, "s", 1)
+            client.cancel("r")
+            self.assertEqual(client.events(1), [])  # Long enough for a poll to end and the next to fail.
+        self.assertEqual(self.outcomes(client, 1), [("r", "offer", "cancelled")])
+        self.assertIs(client.arena(), arena)
+
+    def test_a_delayed_cancel_spares_a_later_request_with_its_id(self):
+        client = self.start()
+        with no_descriptors():
+            client.cancel("r")
+        self.offer(client, "r")
+        self.assertEqual(client.events(1), [])
+
+    def test_an_event_waits_until_it_can_be_acknowledged(self):
+        client = self.start()
+        self.offer(client, "r")
+        with contextlib.ExitStack() as shortage:
+            with client._lock:  # The event is fetched meanwhile, but not acknowledged.
+                client.cancel("r")
+                self.assertEqual(client.events(0.2), [])
+                shortage.enter_context(no_descriptors())
+            self.assertEqual(client.events(0.2), [])
+        self.assertEqual(self.outcomes(client, 1), [("r", "offer", "cancelled")])
+        self.offer(client, "r")
 
 
 class Attaching(ClientCase):

@@ -11,7 +11,7 @@ import unittest
 from types import SimpleNamespace as Fields
 from unittest import mock
 
-from kvhaul import Event, StartError
+from kvhaul import Event, Refused, StartError
 from tests.standin_engine import (
     Engine,
     FullAttentionSpec,
@@ -243,6 +243,14 @@ class FailedPulls(EngineCase):
         tokens = prompt()
         with mock.patch.object(consumer.workers[0]._worker._staging, "load", side_effect=MemoryError):
             self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), len(tokens))
+        self.assert_nothing_held()
+
+    def test_a_lease_is_let_go_even_if_its_release_is_refused(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt(5)
+        self.complete(consumer.add(tokens))
+        with mock.patch.object(client(consumer), "pull", side_effect=Refused("busy", "")):
+            self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), 1)
         self.assert_nothing_held()
 
     def test_unfenced_slots_are_reused_only_in_a_new_arena(self):

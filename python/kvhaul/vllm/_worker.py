@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -113,9 +112,11 @@ class Worker:
             return
         tokens = release.tokens
         table = [-1] * -(-tokens // self._block_size)
-        with contextlib.suppress(Refused):  # The lease then runs out by itself.
+        try:
             arena = self._client.arena()
             self._client.pull(release.id, release.tickets, arena, table, tokens, skip_tokens=tokens)
+        except Refused:
+            self._client.cancel(release.id)  # Or its hold would go on renewing the lease.
 
     def _cancel(self, id: str) -> None:
         if id in self._pulls:
