@@ -204,9 +204,22 @@ class Client:
                 answer = self._api.call("POST", f"/v1/{route}", current, {"id": id, **fields})
             except (Unreachable, Refused) as error:
                 raise self._refusal(current, error, id) from error
-            writes = body["blocks"] if route == "pulls" else ()
+            writes = (
+                self._to_write(body["blocks"], body["skip_tokens"], body["tokens"])
+                if route == "pulls"
+                else ()
+            )
             self._ledger.open(id, "offer" if route == "offers" else "pull", writes)
             return answer
+
+    def _to_write(self, blocks: list[int], skip: int, tokens: int | None) -> list[int]:
+        """Picks the blocks that a pull covers. An attached sidecar does not tell its block size."""
+        size = self._sidecar.block_size if self._sidecar else None
+        if not size:
+            return blocks
+        if tokens and tokens == skip:
+            return []
+        return blocks[skip // size : -(-tokens // size) if tokens else None]
 
     def _send_cancels(self, arena: Arena) -> None:
         """Raises Refused, and keeps the rest, if they cannot be sent now."""

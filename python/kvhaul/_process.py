@@ -24,6 +24,7 @@ from ._types import Arena, Refused, StartError
 # and leaves time to fill a very large arena.
 _START_SECONDS = 300
 _EXIT_SECONDS = 5
+_DEFAULT_BLOCK_SIZE = 16
 
 _lifelines: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
@@ -53,6 +54,12 @@ class Sidecar:
         self._config["socket"] = self._config.get("socket") or os.path.join(self._folder, "api")
         self.api = API(self._config["socket"], timeout)
         self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def block_size(self) -> int | None:
+        """The tokens in a block, unless the config gives them as something other than an integer."""
+        size = self._config["cache"].get("block_size", _DEFAULT_BLOCK_SIZE)
+        return size if isinstance(size, int) else None
 
     def start(self, closing: threading.Event) -> Arena:
         """Returns the arena of a sidecar that is ready, or raises StartError and leaves none running."""

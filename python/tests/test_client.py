@@ -283,6 +283,19 @@ class LosingAStartedSidecar(ClientCase):
         self.assert_moves(producer, consumer)
         self.assert_moves(consumer, producer)
 
+    def test_the_invalid_blocks_are_those_that_the_pull_was_to_write(self):
+        producer, consumer = self.start(), self.start()
+        ticket = producer.offer("r", producer.arena(), [0, 1, 2], 3 * TOKENS)
+        with frozen(sidecar_pid(producer.status())):
+            for id, blocks, tokens in (
+                ("a", [1, 2, 3, 4], 2 * TOKENS + 1),
+                ("b", [5, 6, 7], None),
+                ("c", [8, 9], TOKENS + 1),
+            ):
+                consumer.pull(id, [ticket], consumer.arena(), blocks, tokens, skip_tokens=TOKENS + 1)
+            consumer.restart()
+        self.assertEqual([event.invalid_blocks for event in self.take(consumer, 3)], [(2, 3), (6, 7), ()])
+
     def test_what_was_written_to_the_old_arena_cannot_be_offered(self):
         client = self.start()
         old = client.arena()
