@@ -376,3 +376,15 @@ class Starting(EngineCase):
                 Settings(config).sidecar_config(1),
                 {"listen": "[::]:7003", "advertise": "[::1]:7003", "metrics": ":9003", "socket": "/run/k.3"},
             )
+
+    def test_each_worker_has_a_tcp_port_of_its_own(self):
+        for name, port, expected in [
+            ("tcp", 7100, [7100, 7101]),
+            ("TCP", "7100", [7100, 7101]),
+            ("tcp", 0, [0, 0]),
+            ("tcp", "http", ["http", "http"]),
+            ("other", 7100, [7100, 7100]),
+        ]:
+            settings = Settings(vllm_config(tp=2, transports=[{"name": name, "options": {"port": port}}]))
+            configs = [settings.sidecar_config(rank) for rank in range(2)]
+            self.assertEqual([config["transports"][0]["options"]["port"] for config in configs], expected)

@@ -52,7 +52,7 @@ class Settings:
         if self._socket:
             config["socket"] = f"{self._socket}.{worker}"
         if isinstance(config.get("transports"), list):
-            config["transports"] = [{"name": t} if isinstance(t, str) else t for t in config["transports"]]
+            config["transports"] = [_transport(entry, worker) for entry in config["transports"]]
         return config
 
     def _take(self, key: str, default: object, *kinds: type) -> Any:
@@ -60,6 +60,17 @@ class Settings:
         if type(value) not in kinds:
             raise _invalid(key, f"must be of type {kinds[-1].__name__}, not {value!r}")
         return value
+
+
+def _transport(entry: object, worker: int) -> object:
+    """Returns a worker's own entry of `transports`. What is malformed is for the sidecar to refuse."""
+    if isinstance(entry, str):
+        return {"name": entry}
+    if isinstance(entry, dict) and str(entry.get("name")).lower() == "tcp":
+        options = entry.get("options")
+        if isinstance(options, dict) and (port := str(options.get("port"))).isdecimal() and int(port):
+            return {**entry, "options": {**options, "port": int(port) + worker}}
+    return entry
 
 
 def _has_port(address: str) -> bool:
