@@ -1,6 +1,5 @@
 """The connector's paths for current vLLM, with real sidecars and a STAND-IN for the engine."""
 
-import copy
 import dataclasses
 import itertools
 import logging
@@ -16,6 +15,7 @@ from tests.standin_engine import (
     Engine,
     FullAttentionSpec,
     KvhaulConnector,
+    Request,
     answer,
     cache_config,
     vllm_config,
@@ -23,6 +23,7 @@ from tests.standin_engine import (
 from tests.standin_vllm import KVConnectorRole, RequestStatus
 from tests.support import PATIENCE, frozen, kill, plugin_pid, sidecar_pid, wait_for
 
+from kvhaul.vllm._handoff import Handoff  # isort: skip (needs the stand-in to be installed)
 from kvhaul.vllm._settings import Settings  # isort: skip (needs the stand-in to be installed)
 
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_block_ids": None}
@@ -315,12 +316,38 @@ class UntrustedParameters(EngineCase):
         self.assert_right(consumer.add(tokens, good), 1)
         self.assert_nothing_held()
 
-    def test_an_address_that_the_sidecar_refuses_fails_the_request_alone(self):
+    def test_a_malformed_address_is_recomputed(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt(3)
+        good = self.prefill(producer, tokens)
+        bad = [
+            "127.0.0.1",
+            ":1",
+            "127.0.0.1:0",
+            "127.0.0.1:65536",
+            "127.0.0.1:1\n",
+            "::1:1",
+            "[:::]:1",
+            "a b:1",
+        ]
+        for addresses in [*([address] for address in bad), good["kvhaul"]["addresses"] * 129]:
+            with self.subTest(addresses[0]):
+                params = {**good, "kvhaul": {**good["kvhaul"], "addresses": addresses}}
+                self.assert_right(consumer.add(tokens, params), len(tokens))
+        self.assert_right(consumer.add(tokens, good), 1)
+
+    def test_any_address_of_a_sidecar_is_accepted(self):
+        addresses = ["127.0.0.1:1", "prefill-0.kv_haul.test:65535", "[::1]:5600", "[fe80::1%eth0]:5600"]
+        request = Request(prompt(), None)
+        request.kv_transfer_params = Handoff.create(request, 4, addresses).params()
+        self.assertEqual(Handoff.parse(request).addresses, addresses)
+
+    def test_a_pull_that_the_sidecar_refuses_fails_the_request_alone(self):
         producer, consumer = self.engine(), self.engine()
         tokens = prompt()
-        params = copy.deepcopy(self.prefill(producer, tokens))
-        params["kvhaul"]["addresses"] = ["not an address"]
-        self.assertEqual(self.complete(consumer.add(tokens, params)).status, RequestStatus.FINISHED_ERROR)
+        with mock.patch.object(client(consumer), "pull", side_effect=Refused("invalid", "")):
+            request = self.complete(consumer.add(tokens, self.prefill(producer, tokens)))
+        self.assertEqual(request.status, RequestStatus.FINISHED_ERROR)
         self.assert_hands_over(producer, consumer)
 
     def test_the_kv_of_one_input_cannot_be_passed_off_as_anothers(self):

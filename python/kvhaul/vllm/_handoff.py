@@ -9,7 +9,9 @@ its own prompt: with any other prompt, there is no such lease.
 from __future__ import annotations
 
 import hashlib
+import ipaddress
 import json
+import re
 import secrets
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -19,8 +21,9 @@ from .._types import Ticket
 if TYPE_CHECKING:
     from vllm.v1.request import Request
 
-_MAX_RANKS = 1024
+_MAX_RANKS = 128
 _MAX_TEXT = 300
+_ADDRESS = re.compile(r"(?:[\w.-]{1,253}|\[(?P<ipv6>[\w:.%-]+)\]):(?P<port>\d{1,5})", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,10 @@ class Handoff:
         addresses, tokens, nonce = fields.get("addresses"), fields.get("tokens"), fields.get("nonce")
         if not (isinstance(addresses, list) and 0 < len(addresses) <= _MAX_RANKS):
             raise ValueError("`addresses` is not a list with an entry for each rank")
-        if not (isinstance(nonce, str) and all(map(_is_text, [nonce, *addresses]))):
-            raise ValueError("`nonce` or an address is not a short string")
+        if not all(map(_is_address, addresses)):
+            raise ValueError("an address is not host:port")
+        if not (isinstance(nonce, str) and 0 < len(nonce) <= _MAX_TEXT and nonce.isascii()):
+            raise ValueError("`nonce` is not a short string")
         if type(tokens) is not int or not 0 < tokens <= len(request.prompt_token_ids or ()):
             raise ValueError("`tokens` is not a number of tokens within the prompt")
         key = _key(request, tokens, nonce)
@@ -76,5 +81,13 @@ def _key(request: Request, tokens: int, nonce: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and 0 < len(value) <= _MAX_TEXT and value.isascii()
+def _is_address(value: object) -> bool:
+    match = _ADDRESS.fullmatch(value) if isinstance(value, str) and len(value) <= _MAX_TEXT else None
+    if not match:
+        return False
+    if match["ipv6"]:
+        try:
+            ipaddress.IPv6Address(match["ipv6"])
+        except ValueError:
+            return False
+    return 0 < int(match["port"]) < 1 << 16
