@@ -114,7 +114,8 @@ class PlainCache(collections.defaultdict):
 class Request:
     numbers = itertools.count()
 
-    def __init__(self, prompt, params):
+    def __init__(self, prompt, params, abort_immediately=False):
+        self.abort_immediately = abort_immediately
         self.request_id = f"request-{next(self.numbers)}"
         self.prompt_token_ids, self.num_prompt_tokens = prompt, len(prompt)
         self.kv_transfer_params = params
@@ -158,11 +159,17 @@ class Engine:
         for connector in (self.connector, *self.workers):
             connector.shutdown()
 
-    def add(self, prompt, params=None):
-        request = Request(prompt, params)
+    def add(self, prompt, params=None, abort_immediately=False):
+        request = Request(prompt, params, abort_immediately)
         self.requests[request.request_id] = request
         self.connector.on_new_request(request)
+        if abort_immediately:
+            self.abort(request)
         return request
+
+    def reject(self, params):
+        """What vLLM's notify_kv_transfer_request_rejected does."""
+        self.add([0], params, abort_immediately=True)
 
     def abort(self, request):
         if not request.finished:

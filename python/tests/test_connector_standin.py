@@ -300,6 +300,23 @@ class Aborts(EngineCase):
         self.assert_nothing_held()
         self.assertEqual([consumer.caches[0][block, 0, 0] for block in request.blocks], before)
 
+    def test_a_request_rejected_before_admission_frees_its_lease(self):
+        producer, consumer = self.engine(), self.engine(tp=2)
+        consumer.reject(self.prefill(producer, prompt()))
+        self.assert_nothing_held()
+
+    def test_only_a_rejection_frees_a_lease_without_its_prompt_and_not_one_in_use(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt()
+        params = self.prefill(producer, tokens)
+        consumer.abort(consumer.add([0], params))
+        consumer.reject({**params, "kvhaul": {**params["kvhaul"], "key": []}})
+        consumer.step()
+        request = consumer.add(tokens, params)
+        consumer.reject(params)
+        self.assert_right(request, 1)
+        self.assert_nothing_held()
+
 
 class UntrustedParameters(EngineCase):
     def test_nonsense_is_ignored(self):

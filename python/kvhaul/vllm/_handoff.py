@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _MAX_RANKS = 128
 _MAX_TEXT = 300
+_KEY = re.compile(r"[0-9a-f]{64}")
 _ADDRESS = re.compile(r"(?:[\w.-]{1,253}|\[(?P<ipv6>[\w:.%-]+)\]):(?P<port>\d{1,5})", re.ASCII)
 
 
@@ -53,6 +54,11 @@ class Handoff:
             raise ValueError("an address is not host:port")
         if not (isinstance(nonce, str) and 0 < len(nonce) <= _MAX_TEXT and nonce.isascii()):
             raise ValueError("`nonce` is not a short string")
+        if is_rejected(request):  # There is no prompt to check the key by, and so nothing may be pulled.
+            key = fields.get("key")
+            if not (isinstance(key, str) and _KEY.fullmatch(key)):
+                raise ValueError("`key` is not a hash")
+            return cls(addresses, 0, nonce, key)
         if type(tokens) is not int or not 0 < tokens <= len(request.prompt_token_ids or ()):
             raise ValueError("`tokens` is not a number of tokens within the prompt")
         key = _key(request, tokens, nonce)
@@ -72,6 +78,14 @@ class Handoff:
 def is_transferable(request: Request) -> bool:
     """Reports whether the key covers all that the request's KV depends on."""
     return request.prompt_token_ids is not None and getattr(request, "prompt_embeds", None) is None
+
+
+def is_rejected(request: Request) -> bool:
+    """Reports whether this only stands for a request that the API server turned away.
+
+    vLLM gives such a placeholder the parameters but not the prompt, and aborts it at once.
+    """
+    return bool(getattr(request, "abort_immediately", False))
 
 
 def _key(request: Request, tokens: int, nonce: str) -> str:
