@@ -10,6 +10,7 @@ from tests.standin_engine import HAS_TORCH, vllm_config
 
 if HAS_TORCH:
     import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
 
     from kvhaul.vllm import _staging
 
@@ -88,6 +89,21 @@ class Copies(unittest.TestCase):
                 mock.patch.object(_staging, "_BATCH_BYTES", batch),
             ):
                 self.check(shape, name in MLA_SHAPES, dtype, device)
+
+    def test_a_load_allocates_nothing_on_the_device(self):
+        class Allocations(TorchDispatchMode):
+            def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+                result = operator(*args, **(kwargs or {}))
+                if result.is_meta and not any(r.alias_info for r in operator._schema.returns):
+                    made.append(operator)
+                return result
+
+        made = []
+        copies = staging([torch.zeros(BLOCKS, HEADS, TOKENS, 2 * SIZE, device="meta")])
+        arena = Arena(memoryview(bytearray(2 * HEADS * TOKENS * 2 * SIZE * 4)), "")
+        with Allocations():
+            copies.load(arena, [0, 1], [4, 2], 2 * TOKENS)
+        self.assertEqual(made, [])
 
     def test_what_cannot_be_read_with_certainty_is_refused_by_name(self):
         good = torch.zeros(BLOCKS, HEADS, TOKENS, 2 * SIZE)

@@ -15,7 +15,7 @@ from ._limits import Unsupported
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-# The most device memory that a copy borrows, beyond one layer's share of it.
+# The device memory that is kept for copies. A store also borrows one layer's share of it.
 _BATCH_BYTES = 64 << 20
 
 
@@ -41,7 +41,11 @@ class Staging:
         self._dtype, self._device = self._layers[0].dtype, self._layers[0].device
         self._block_size = block_size
         self._slot = (heads, len(caches), 1 if geometry.mla else 2, block_size, geometry.head_size)
-        self._batch = max(1, _BATCH_BYTES // (math.prod(self._slot) * self._dtype.itemsize))
+        fitting = _BATCH_BYTES // (math.prod(self._slot) * self._dtype.itemsize)
+        self._batch = max(1, min(fitting, len(self._layers[0])))
+        # Allocated once, because a vLLM that has been promised a load cannot be told that it failed.
+        self._buffer = torch.empty((self._batch, *self._slot), dtype=self._dtype, device=self._device)
+        self._index = torch.empty(self._batch, dtype=torch.int64, device=self._device)
 
         self.cache_config: dict[str, Any] = {
             "dtype": _dtype_name(kinds.pop()[0], config.cache_config.cache_dtype),
@@ -83,11 +87,10 @@ class Staging:
         """Yields each batch's block numbers and buffer on the device, and its runs of slots."""
         if len(blocks) != len(slots):
             raise ValueError(f"{len(blocks)} blocks do not match {len(slots)} slots")
-        size = min(self._batch, len(blocks))
-        buffer = torch.empty((size, *self._slot), dtype=self._dtype, device=self._device)
         for start in range(0, len(blocks), self._batch):
-            index = torch.tensor(blocks[start : start + size], device=self._device)
-            yield index, buffer[: len(index)], _runs(slots[start : start + size])
+            numbers = torch.tensor(blocks[start : start + self._batch], device="cpu")
+            size = len(numbers)
+            yield self._index[:size].copy_(numbers), self._buffer[:size], _runs(slots[start : start + size])
 
 
 def _runs(slots: list[int]) -> Iterator[tuple[slice, slice]]:
