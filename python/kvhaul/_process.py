@@ -24,6 +24,7 @@ from ._types import Arena, Refused, StartError
 # and leaves time to fill a very large arena.
 _START_SECONDS = 300
 _EXIT_SECONDS = 5
+_DEFAULT_BLOCK_SIZE = 16
 
 _lifelines: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
@@ -53,6 +54,12 @@ class Sidecar:
         self._config["socket"] = self._config.get("socket") or os.path.join(self._folder, "api")
         self.api = API(self._config["socket"], timeout)
         self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def block_size(self) -> int | None:
+        """The tokens in a block, unless the config gives them as something other than an integer."""
+        size = self._config["cache"].get("block_size", _DEFAULT_BLOCK_SIZE)
+        return size if isinstance(size, int) else None
 
     def start(self, closing: threading.Event) -> Arena:
         """Returns the arena of a sidecar that is ready, or raises StartError and leaves none running."""
@@ -91,17 +98,20 @@ class Sidecar:
             process.stdin.close()
         return how
 
-    def ask_to_exit(self) -> None:
+    def stop(self) -> bool:
+        """Ends the sidecar, and reports whether it exited in order, having stopped its plugins."""
         process = self._process
-        if process and process.stdin:
+        if not process:
+            return True
+        if process.stdin:
             process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_EXIT_SECONDS)
+        self.kill()
+        return process.returncode == 0
 
     def close(self) -> None:
-        self.ask_to_exit()
-        if self._process:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_EXIT_SECONDS)
-        self.kill()
+        self.stop()
         self._remove_folder()
 
     def _spawn(self) -> subprocess.Popen[bytes]:

@@ -1,18 +1,21 @@
 """The client, against real sidecars from bin/."""
 
 import concurrent.futures
+import contextlib
 import gc
 import json
 import logging
 import os
 import random
+import resource
 import subprocess
 import sys
 import tempfile
 import unittest
 from pathlib import Path
+from unittest import mock
 
-from kvhaul import Client, Refused, StartError
+from kvhaul import Client, Refused, StartError, _process
 from tests.support import (
     PATIENCE,
     PROGRAM,
@@ -188,6 +191,14 @@ class Starting(ClientCase):
         with tempfile.TemporaryDirectory() as folder, self.start(socket=Path(folder, "s")):
             self.assertRaisesRegex(StartError, "listening", self.start, socket=Path(folder, "s"))
 
+    def test_a_relative_socket_outlasts_a_change_of_folder(self):
+        self.addCleanup(os.chdir, os.getcwd())
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            with self.start(socket="api") as client:
+                os.chdir("/")
+                client.status()
+
     def test_the_sidecar_dies_with_its_engine_even_if_that_has_forked(self):
         engine = (
             "import json, os, sys, kvhaul\n"
@@ -225,6 +236,24 @@ class Starting(ClientCase):
         self.assertEqual(client.events(None), [])
         self.assert_refused("shutdown", client.arena)
 
+    def test_close_gives_no_blocks_back_while_the_sidecar_runs(self):
+        client = self.start()
+        pid = sidecar_pid(client.status())
+        self.offer(client, "r")
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            with frozen(pid):
+                thread.submit(client.close)
+                self.assertEqual(client.events(0.2), [])
+            self.assertEqual(self.outcomes(client, 1), [("r", "offer", "shutdown")])
+            self.assertFalse(is_running(pid))
+
+    def test_a_sidecar_that_close_has_to_kill_is_lost(self):
+        client = self.start()
+        self.offer(client, "r")
+        with frozen(sidecar_pid(client.status())), mock.patch.object(_process, "_EXIT_SECONDS", 0.2):
+            client.close()
+        self.assertEqual(self.outcomes(client, 1), [("r", "offer", "sidecar_lost")])
+
 
 class LosingAStartedSidecar(ClientCase):
     def test_each_request_fails_once_and_the_next_works(self):
@@ -253,6 +282,19 @@ class LosingAStartedSidecar(ClientCase):
         self.take(producer, 2)
         self.assert_moves(producer, consumer)
         self.assert_moves(consumer, producer)
+
+    def test_the_invalid_blocks_are_those_that_the_pull_was_to_write(self):
+        producer, consumer = self.start(), self.start()
+        ticket = producer.offer("r", producer.arena(), [0, 1, 2], 3 * TOKENS)
+        with frozen(sidecar_pid(producer.status())):
+            for id, blocks, tokens in (
+                ("a", [1, 2, 3, 4], 2 * TOKENS + 1),
+                ("b", [5, 6, 7], None),
+                ("c", [8, 9], TOKENS + 1),
+            ):
+                consumer.pull(id, [ticket], consumer.arena(), blocks, tokens, skip_tokens=TOKENS + 1)
+            consumer.restart()
+        self.assertEqual([event.invalid_blocks for event in self.take(consumer, 3)], [(2, 3), (6, 7), ()])
 
     def test_what_was_written_to_the_old_arena_cannot_be_offered(self):
         client = self.start()
@@ -300,6 +342,48 @@ class LosingAStartedSidecar(ClientCase):
         wait_for(lambda: all(now <= then for now, then in zip(held(), before)), "descriptors and maps to go")
 
 
+@contextlib.contextmanager
+def no_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+class RunningOutOfDescriptors(ClientCase):
+    def test_calls_are_busy_and_neither_the_sidecar_nor_a_cancel_is_lost(self):
+        client = self.start()
+        arena = client.arena()
+        self.offer(client, "r")
+        with no_descriptors():
+            self.assert_refused("busy", self.offer, client, "s", 1)
+            client.cancel("r")
+            self.assertEqual(client.events(1), [])  # Long enough for a poll to end and the next to fail.
+        self.assertEqual(self.outcomes(client, 1), [("r", "offer", "cancelled")])
+        self.assertIs(client.arena(), arena)
+
+    def test_a_delayed_cancel_spares_a_later_request_with_its_id(self):
+        client = self.start()
+        with no_descriptors():
+            client.cancel("r")
+        self.offer(client, "r")
+        self.assertEqual(client.events(1), [])
+
+    def test_an_event_waits_until_it_can_be_acknowledged(self):
+        client = self.start()
+        self.offer(client, "r")
+        with contextlib.ExitStack() as shortage:
+            with client._lock:  # The event is fetched meanwhile, but not acknowledged.
+                client.cancel("r")
+                self.assertEqual(client.events(0.2), [])
+                shortage.enter_context(no_descriptors())
+            self.assertEqual(client.events(0.2), [])
+        self.assertEqual(self.outcomes(client, 1), [("r", "offer", "cancelled")])
+        self.offer(client, "r")
+
+
 class Attaching(ClientCase):
     def setUp(self):
         folder = tempfile.TemporaryDirectory()
@@ -321,6 +405,14 @@ class Attaching(ClientCase):
     def test_without_a_sidecar_it_gives_up(self):
         with self.assertRaisesRegex(StartError, str(self.socket)):
             Client.attach(self.socket, timeout=0.05)
+
+    def test_a_relative_socket_outlasts_a_change_of_folder(self):
+        self.serve()
+        self.addCleanup(os.chdir, os.getcwd())
+        os.chdir(self.socket.parent)
+        with Client.attach(self.socket.name, timeout=PATIENCE) as client:
+            os.chdir("/")
+            client.status()
 
     def test_it_awaits_the_next_sidecar(self):
         first, client = self.serve(), self.attach()

@@ -1,6 +1,5 @@
 """The connector's paths for current vLLM, with real sidecars and a STAND-IN for the engine."""
 
-import copy
 import dataclasses
 import itertools
 import logging
@@ -11,11 +10,12 @@ import unittest
 from types import SimpleNamespace as Fields
 from unittest import mock
 
-from kvhaul import Event, StartError
+from kvhaul import Event, Refused, StartError
 from tests.standin_engine import (
     Engine,
     FullAttentionSpec,
     KvhaulConnector,
+    Request,
     answer,
     cache_config,
     vllm_config,
@@ -23,6 +23,7 @@ from tests.standin_engine import (
 from tests.standin_vllm import KVConnectorRole, RequestStatus
 from tests.support import PATIENCE, frozen, kill, plugin_pid, sidecar_pid, wait_for
 
+from kvhaul.vllm._handoff import Handoff  # isort: skip (needs the stand-in to be installed)
 from kvhaul.vllm._settings import Settings  # isort: skip (needs the stand-in to be installed)
 
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_block_ids": None}
@@ -245,6 +246,14 @@ class FailedPulls(EngineCase):
             self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), len(tokens))
         self.assert_nothing_held()
 
+    def test_a_lease_is_let_go_even_if_its_release_is_refused(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt(5)
+        self.complete(consumer.add(tokens))
+        with mock.patch.object(client(consumer), "pull", side_effect=Refused("busy", "")):
+            self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), 1)
+        self.assert_nothing_held()
+
     def test_unfenced_slots_are_reused_only_in_a_new_arena(self):
         engine = self.engine()
         old = client(engine).arena()
@@ -291,6 +300,23 @@ class Aborts(EngineCase):
         self.assert_nothing_held()
         self.assertEqual([consumer.caches[0][block, 0, 0] for block in request.blocks], before)
 
+    def test_a_request_rejected_before_admission_frees_its_lease(self):
+        producer, consumer = self.engine(), self.engine(tp=2)
+        consumer.reject(self.prefill(producer, prompt()))
+        self.assert_nothing_held()
+
+    def test_only_a_rejection_frees_a_lease_without_its_prompt_and_not_one_in_use(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt()
+        params = self.prefill(producer, tokens)
+        consumer.abort(consumer.add([0], params))
+        consumer.reject({**params, "kvhaul": {**params["kvhaul"], "key": []}})
+        consumer.step()
+        request = consumer.add(tokens, params)
+        consumer.reject(params)
+        self.assert_right(request, 1)
+        self.assert_nothing_held()
+
 
 class UntrustedParameters(EngineCase):
     def test_nonsense_is_ignored(self):
@@ -307,12 +333,38 @@ class UntrustedParameters(EngineCase):
         self.assert_right(consumer.add(tokens, good), 1)
         self.assert_nothing_held()
 
-    def test_an_address_that_the_sidecar_refuses_fails_the_request_alone(self):
+    def test_a_malformed_address_is_recomputed(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt(3)
+        good = self.prefill(producer, tokens)
+        bad = [
+            "127.0.0.1",
+            ":1",
+            "127.0.0.1:0",
+            "127.0.0.1:65536",
+            "127.0.0.1:1\n",
+            "::1:1",
+            "[:::]:1",
+            "a b:1",
+        ]
+        for addresses in [*([address] for address in bad), good["kvhaul"]["addresses"] * 129]:
+            with self.subTest(addresses[0]):
+                params = {**good, "kvhaul": {**good["kvhaul"], "addresses": addresses}}
+                self.assert_right(consumer.add(tokens, params), len(tokens))
+        self.assert_right(consumer.add(tokens, good), 1)
+
+    def test_any_address_of_a_sidecar_is_accepted(self):
+        addresses = ["127.0.0.1:1", "prefill-0.kv_haul.test:65535", "[::1]:5600", "[fe80::1%eth0]:5600"]
+        request = Request(prompt(), None)
+        request.kv_transfer_params = Handoff.create(request, 4, addresses).params()
+        self.assertEqual(Handoff.parse(request).addresses, addresses)
+
+    def test_a_pull_that_the_sidecar_refuses_fails_the_request_alone(self):
         producer, consumer = self.engine(), self.engine()
         tokens = prompt()
-        params = copy.deepcopy(self.prefill(producer, tokens))
-        params["kvhaul"]["addresses"] = ["not an address"]
-        self.assertEqual(self.complete(consumer.add(tokens, params)).status, RequestStatus.FINISHED_ERROR)
+        with mock.patch.object(client(consumer), "pull", side_effect=Refused("invalid", "")):
+            request = self.complete(consumer.add(tokens, self.prefill(producer, tokens)))
+        self.assertEqual(request.status, RequestStatus.FINISHED_ERROR)
         self.assert_hands_over(producer, consumer)
 
     def test_the_kv_of_one_input_cannot_be_passed_off_as_anothers(self):
@@ -368,3 +420,15 @@ class Starting(EngineCase):
                 Settings(config).sidecar_config(1),
                 {"listen": "[::]:7003", "advertise": "[::1]:7003", "metrics": ":9003", "socket": "/run/k.3"},
             )
+
+    def test_each_worker_has_a_tcp_port_of_its_own(self):
+        for name, port, expected in [
+            ("tcp", 7100, [7100, 7101]),
+            ("TCP", "7100", [7100, 7101]),
+            ("tcp", 0, [0, 0]),
+            ("tcp", "http", ["http", "http"]),
+            ("other", 7100, [7100, 7100]),
+        ]:
+            settings = Settings(vllm_config(tp=2, transports=[{"name": name, "options": {"port": port}}]))
+            configs = [settings.sidecar_config(rank) for rank in range(2)]
+            self.assertEqual([config["transports"][0]["options"]["port"] for config in configs], expected)
