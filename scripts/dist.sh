@@ -28,7 +28,7 @@ licences() {
 for arch in amd64 arm64; do
   name=kvhaul_${version}_linux_$arch
   mkdir -p "$work/$name/examples"
-  GOARCH=$arch "$go" build -trimpath -o "$work/$name/" ./cmd/...
+  GOARCH=$arch "$go" build -trimpath -o "$work/$name/bin/" ./cmd/...
   GOARCH=$arch licences >"$work/$name/THIRD_PARTY_LICENSES"
   cp -r LICENSE README.md docs "$work/$name/"
   cp -r examples/{configs,curl,kubernetes,systemd} "$work/$name/examples/"
