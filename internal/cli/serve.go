@@ -22,7 +22,7 @@ func serveCommand() *cobra.Command {
 
 SIGTERM or SIGINT refuses new requests, serves the live ones for up to
 timeouts.drain, and exits 0. A further SIGINT ends the drain at once.`,
-		Example: "  kvhaul init --model llama-3.1-8b\n  kvhaul serve --config kvhaul.yaml",
+		Example: "  kvhaul init --model llama-3.1-8b -o kvhaul.yaml\n  kvhaul serve --config kvhaul.yaml",
 		Args:    cobra.NoArgs,
 		RunE:    func(cmd *cobra.Command, _ []string) error { return serve(cmd, path, exitWithStdin) },
 	}
