@@ -8,7 +8,8 @@ bench: build ## measure every case against its bar (minutes, on an idle machine;
 	$(GO) run ./internal/bench/suite -kvhaul bin/kvhaul -trace "$(TRACE)" -out $(BENCH_OUT)
 	$(GO) test -p 1 -run '^$$' -bench . -benchmem ./plugins/shm ./plugins/tcp ./host/internal/cache ./host/internal/ledger
 
-fuzz-transports: ## fuzz the wire formats of shm and tcp and the trace reader, each for FUZZTIME
+fuzz-transports: ## fuzz the wire formats of plans, shm and tcp and the trace reader, each for FUZZTIME
+	$(GO) test ./internal/plan -run '^$$' -fuzz '^FuzzFromProto$$' -fuzztime $(FUZZTIME)
 	$(GO) test ./plugins/shm -run '^$$' -fuzz '^FuzzAddress$$' -fuzztime $(FUZZTIME)
 	$(GO) test ./plugins/shm -run '^$$' -fuzz '^FuzzGrant$$' -fuzztime $(FUZZTIME)
 	$(GO) test ./plugins/tcp -run '^$$' -fuzz '^FuzzAddress$$' -fuzztime $(FUZZTIME)
