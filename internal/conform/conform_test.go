@@ -99,8 +99,10 @@ func TestEachBugIsCaught(t *testing.T) {
 		t.Run(p.check+"/"+p.bug, func(t *testing.T) {
 			t.Parallel()
 			config := plant(t, p.bug)
+			// Some bugs are caught only when the grace runs out, so it is kept short. But close-fails
+			// is caught by its exit status, and must have time to exit on a busy machine.
 			if p.bug != "close-fails" {
-				config.Grace = 100 * time.Millisecond // of those that meet it, the others are to use it up
+				config.Grace = 100 * time.Millisecond
 			}
 			result := run(t, config, p.check)
 			assert.Equal(t, Fail, result.Status)
