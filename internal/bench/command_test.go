@@ -133,13 +133,11 @@ func TestBadUsage(t *testing.T) {
 		"--peers 4 --concurrency 2":    "--concurrency is 2",
 		"--serve 0.0.0.0:0":            "KVHAUL_SECRET",
 		"--serve 127.0.0.1:0 --tp 2":   "--tp belongs to",
+		"--transport shm,absent":       "kvhaul-plugin-absent was not found",
 		"--trace command_test.go":      "command_test.go: line 1: ",
 	} {
 		_, stderr, exit := run(t, args)
 		require.Equal(t, 2, exit, args)
 		require.Contains(t, stderr, want)
 	}
-	_, stderr, exit := run(t, "--transport absent --arena 8MiB")
-	require.Equal(t, 1, exit)
-	require.Contains(t, stderr, "kvhaul-plugin-absent was not found")
 }

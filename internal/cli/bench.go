@@ -80,8 +80,8 @@ func runBench(cmd *cobra.Command, f *benchFlags, options bench.Options, workload
 		switch {
 		case cmd.Context().Err() != nil:
 			return errors.New("interrupted")
-		case transport == "nixl" && !cmd.Flags().Changed("transport") && errors.Is(err, bench.ErrStart):
-			fmt.Fprintln(cmd.ErrOrStderr(), "nixl does not start here and is left out: --transport nixl says why")
+		case optionalTransport(cmd, transport) && errors.Is(err, bench.ErrStart):
+			fmt.Fprintln(cmd.ErrOrStderr(), "nixl does not start and is left out: --transport nixl says why")
 		case err != nil:
 			failures = errors.Join(failures, fmt.Errorf("%s: %w", transport, err))
 		}

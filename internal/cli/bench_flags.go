@@ -155,12 +155,22 @@ func (f *benchFlags) pickTransports(cmd *cobra.Command, local bench.Local) error
 	if len(f.transports) == 0 || slices.Contains(f.transports, "") {
 		return fmt.Errorf("--transport needs names, such as shm,tcp")
 	}
+	for _, name := range f.transports {
+		if _, err := launch.Find(name, ""); err != nil && !optionalTransport(cmd, name) {
+			return err
+		}
+	}
 	for _, s := range slices.Concat(local.PluginOptions, local.PluginEnv) {
 		if s.Transport != "" && !slices.Contains(f.transports, s.Transport) {
 			return fmt.Errorf("%s is set for %s, which is not among the transports (%s)", s.Key, s.Transport, strings.Join(f.transports, ", "))
 		}
 	}
 	return nil
+}
+
+// optionalTransport reports whether a run goes on without this transport if it does not start.
+func optionalTransport(cmd *cobra.Command, name string) bool {
+	return name == "nixl" && !cmd.Flags().Changed("transport")
 }
 
 func (f *benchFlags) readRequests(cmd *cobra.Command) ([]bench.Request, error) {
