@@ -23,6 +23,7 @@ paths:
         "409": {$ref: "#/components/responses/Conflict"}
         "413": {$ref: "#/components/responses/TooLarge"}
         "429": {$ref: "#/components/responses/Busy"}
+        "500": {$ref: "#/components/responses/Internal"}
         "503": {$ref: "#/components/responses/Shutdown"}
   /v1/holds:
     post:
@@ -38,6 +39,7 @@ paths:
         "409": {$ref: "#/components/responses/Conflict"}
         "413": {$ref: "#/components/responses/TooLarge"}
         "429": {$ref: "#/components/responses/Busy"}
+        "500": {$ref: "#/components/responses/Internal"}
         "503": {$ref: "#/components/responses/Shutdown"}
   /v1/pulls:
     post:
@@ -53,6 +55,7 @@ paths:
         "409": {$ref: "#/components/responses/Conflict"}
         "413": {$ref: "#/components/responses/TooLarge"}
         "429": {$ref: "#/components/responses/Busy"}
+        "500": {$ref: "#/components/responses/Internal"}
         "503": {$ref: "#/components/responses/Shutdown"}
   /v1/requests/{id}:
     delete:
@@ -65,6 +68,7 @@ paths:
         "204": {description: "Noted, whether or not the id is live. The blocks come back only with the event."}
         "400": {$ref: "#/components/responses/Invalid"}
         "409": {$ref: "#/components/responses/Restarted"}
+        "500": {$ref: "#/components/responses/Internal"}
   /v1/events:
     get:
       operationId: events
@@ -85,6 +89,7 @@ paths:
           content: {application/json: {schema: {$ref: "#/components/schemas/Events"}}}
         "400": {$ref: "#/components/responses/Invalid"}
         "409": {$ref: "#/components/responses/Restarted"}
+        "500": {$ref: "#/components/responses/Internal"}
   /v1/status:
     get:
       operationId: status
@@ -93,6 +98,7 @@ paths:
         "200":
           description: The status.
           content: {application/json: {schema: {$ref: "#/components/schemas/Status"}}}
+        "500": {$ref: "#/components/responses/Internal"}
 
 components:
   parameters:
@@ -118,6 +124,9 @@ components:
       content: {application/json: {schema: {$ref: "#/components/schemas/Refusal"}}}
     Busy:
       description: "`busy`: 65,536 ids are live, or 1,024 peers are in use."
+      content: {application/json: {schema: {$ref: "#/components/schemas/Refusal"}}}
+    Internal:
+      description: "`internal`: a bug in the sidecar."
       content: {application/json: {schema: {$ref: "#/components/schemas/Refusal"}}}
     Shutdown:
       description: "`shutdown`: the sidecar is draining."
@@ -264,5 +273,5 @@ components:
       type: object
       required: [code, message]
       properties:
-        code: {type: string, description: "invalid, conflict, restarted, too_large, busy or shutdown."}
+        code: {type: string, description: "invalid, conflict, restarted, too_large, busy, internal or shutdown."}
         message: {type: string}

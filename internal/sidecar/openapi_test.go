@@ -210,6 +210,14 @@ func TestEveryDescribedAnswerIsGiven(t *testing.T) {
 	postAll("503 shutdown", "3")
 	assert.JSONEq(t, `{"events": []}`, w.expect("200", "GET", "/v1/events?after=65538&wait_ms=600000", ""))
 
+	// No call is known to meet a bug, so an answer that cannot be encoded stands in for one.
+	buggy := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { reply(w, http.StatusOK, func() {}) }))
+	defer buggy.Close()
+	w.url = buggy.URL
+	for _, r := range routes {
+		w.expect("500 internal", r.method, r.path, "")
+	}
+
 	for path, item := range w.doc.Paths.Map() {
 		for method, operation := range item.Operations() {
 			for status := range operation.Responses.Map() {

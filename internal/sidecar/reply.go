@@ -67,7 +67,7 @@ func reply(w http.ResponseWriter, status int, answer any) {
 	}
 	body, err := json.Marshal(answer)
 	if err != nil {
-		http.Error(w, err.Error(), http.StatusInternalServerError)
+		reply(w, http.StatusInternalServerError, api.Refusal{Error: refusalOf(err)})
 		return
 	}
 	w.Header().Set("Content-Type", "application/json")
