@@ -49,16 +49,21 @@ func Run(ctx context.Context, transport string, o Options) (result Result, err e
 
 	ours, err := openHalf(ctx, "consumer", c.producer.ip, HalfConfig{transport, s.consumer, 1, o.Checksum}, o.Local)
 	if err != nil {
-		return result, err
+		return result, fmt.Errorf("%w: %w", ErrStart, err)
 	}
 	c.engine = ours[0]
 	c.listen()
 	defer c.listening.Wait()
 	defer func() { err = firstOf(err, ours.close()) }()
 
-	if err := c.producer.call(ctx, "Open", HalfConfig{transport, s.producer, o.Peers, o.Checksum}, &c.yardsticks); err != nil {
+	var theirs Opened
+	if err := c.producer.call(ctx, "Open", HalfConfig{transport, s.producer, o.Peers, o.Checksum}, &theirs); err != nil {
 		return result, err
 	}
+	if theirs.StartError != "" {
+		return result, fmt.Errorf("the producer: %w: %s", ErrStart, theirs.StartError)
+	}
+	c.yardsticks = theirs.Yardsticks
 	return c.measure(ctx)
 }
 

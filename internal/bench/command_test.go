@@ -94,15 +94,25 @@ func TestWrongBytesFailTheRun(t *testing.T) {
 	require.Contains(t, stdout, `"verified": false`)
 }
 
-func TestTwoHalves(t *testing.T) {
-	t.Setenv("KVHAUL_SECRET", "a secret for both halves")
-	server := command(t, "--serve 127.0.0.1:0")
+// serve starts a producer's half until the end of the test, and returns its address.
+func serve(t *testing.T, args string) string {
+	server := command(t, "--serve 127.0.0.1:0 "+args)
+	server.Cancel = func() error { return server.Process.Signal(syscall.SIGTERM) }
 	log, err := server.StderrPipe()
 	require.NoError(t, err)
 	require.NoError(t, server.Start())
+	t.Cleanup(func() {
+		_ = server.Wait() // the exit code tells
+		require.Zero(t, server.ProcessState.ExitCode())
+	})
 	line, err := bufio.NewReader(log).ReadString('\n')
 	require.NoError(t, err)
-	args := "--transport tcp --tokens 40 --requests 2 --connect " + regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(line)
+	return regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(line)
+}
+
+func TestTwoHalves(t *testing.T) {
+	t.Setenv("KVHAUL_SECRET", "a secret for both halves")
+	args := "--transport tcp --tokens 40 --requests 2 --connect " + serve(t, "")
 
 	stdout, stderr, exit := run(t, "--arena 16MiB "+args)
 	require.Zero(t, exit, stderr)
@@ -112,9 +122,25 @@ func TestTwoHalves(t *testing.T) {
 	_, stderr, exit = run(t, args)
 	require.Equal(t, 1, exit)
 	require.Contains(t, stderr, "the same secret")
+}
 
-	require.NoError(t, server.Process.Signal(syscall.SIGTERM))
-	require.NoError(t, server.Wait())
+func TestNIXLIsLeftOutIfOnlyTheConsumerHasIt(t *testing.T) {
+	consumer := command(t, "--json --tokens 40 --requests 1 --arena 16MiB --connect "+serve(t, "--option nixl:unknown=1"))
+
+	// The consumer runs from a folder in which the tcp plugin also goes by the name of nixl.
+	dir := t.TempDir()
+	program, err := os.ReadFile(consumer.Path)
+	require.NoError(t, err)
+	consumer.Path = filepath.Join(dir, "kvhaul")
+	require.NoError(t, os.WriteFile(consumer.Path, program, 0o700))
+	for _, name := range []string{"tcp", "nixl"} {
+		require.NoError(t, os.Symlink(testbin.Build(t, "cmd/kvhaul-plugin-tcp"), filepath.Join(dir, "kvhaul-plugin-"+name)))
+	}
+
+	out, err := consumer.CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	require.Contains(t, string(out), "nixl does not start and is left out")
+	require.Contains(t, string(out), `"transport": "tcp"`)
 }
 
 func TestBadUsage(t *testing.T) {

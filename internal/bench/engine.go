@@ -21,7 +21,7 @@ import (
 // patience bounds every wait. It lets a whole round cross a slow network.
 const patience = 5 * time.Minute
 
-// ErrStart wraps the error of a transport that could not be started.
+// ErrStart wraps the error of a transport that could not be started, by either half.
 var ErrStart = errors.New("it could not start")
 
 // A rank is one host, and where its cache keeps things.
@@ -51,7 +51,7 @@ type HalfConfig struct {
 func openHalf(ctx context.Context, name, ip string, c HalfConfig, local Local) (h half, err error) {
 	defer func() {
 		if err != nil {
-			err = errors.Join(fmt.Errorf("%w: %w", ErrStart, err), h.close())
+			err = errors.Join(err, h.close())
 		}
 	}()
 	for i := range c.Engines {

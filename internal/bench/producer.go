@@ -14,7 +14,7 @@ import (
 )
 
 // service names the calls between the halves. It changes whenever they do.
-const service = "kvhaul-bench-1"
+const service = "kvhaul-bench-2"
 
 // A producer is the half that offers. Its exported methods are the consumer's calls, for net/rpc.
 type producer struct {
@@ -62,8 +62,16 @@ type Yardsticks struct {
 	Sends      []string // its ways to send on a bare stream
 }
 
+// Opened is the answer to Open.
+type Opened struct {
+	Yardsticks
+	// StartError is why the hosts did not start. As the call's error it would arrive as mere text,
+	// and could not be told from any other.
+	StartError string
+}
+
 // Open starts the hosts.
-func (p *producer) Open(c HalfConfig, y *Yardsticks) error {
+func (p *producer) Open(c HalfConfig, o *Opened) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	stopProfile, err := p.local.profile("producer", c.Transport)
@@ -73,7 +81,8 @@ func (p *producer) Open(c HalfConfig, y *Yardsticks) error {
 	p.closers = append(p.closers, stopProfile)
 	h, err := openHalf(p.ctx, "producer", p.ip, c, p.local)
 	if err != nil {
-		return err
+		o.StartError = err.Error()
+		return nil
 	}
 	p.half, p.closers = h, append(p.closers, h.close)
 
@@ -83,9 +92,9 @@ func (p *producer) Open(c HalfConfig, y *Yardsticks) error {
 	}
 	stop := limit.ServeEmptyCalls(l)
 	p.closers = append(p.closers, func() error { stop(); return nil })
-	*y = Yardsticks{EmptyCalls: l.Addr().String(), Sends: []string{"writev"}}
+	o.Yardsticks = Yardsticks{EmptyCalls: l.Addr().String(), Sends: []string{"writev"}}
 	if limit.CanSplice() {
-		y.Sends = append(y.Sends, "vmsplice")
+		o.Sends = append(o.Sends, "vmsplice")
 	}
 	return nil
 }
