@@ -9,6 +9,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/rogue"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 func TestAPluginsDeathFailsItsPullsAndNothingElse(t *testing.T) {
@@ -86,7 +87,7 @@ func TestAPluginThatCannotStartIsRetriedUntilItIsRepaired(t *testing.T) {
 	require.NoError(t, plugin.Kill())
 
 	// The pauses before the second and third tries are a fiftieth of the stall time, and twice that.
-	eventually(t, "three starts have failed", func() bool { return consumer.count("kvhaul_plugin_failed_starts_total") >= 3 })
+	testkit.Eventually(t, "three starts have failed", func() bool { return consumer.count("kvhaul_plugin_failed_starts_total") >= 3 })
 	require.GreaterOrEqual(t, time.Since(killed), 3*consumer.config.Timeouts.Stall/50)
 	status := consumer.Status().Transports[0]
 	require.Equal(t, "down", status.State)

@@ -11,6 +11,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/procfs"
 	"github.com/kvhaul/kvhaul/internal/rig"
 	"github.com/kvhaul/kvhaul/internal/rogue"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 func TestAFrozenPluginIsFencedBeforeItsPullsEnd(t *testing.T) {
@@ -74,7 +75,7 @@ func TestAPluginThatKeepsWritingIsFencedBeforeTheEvent(t *testing.T) {
 		pull := consumer.pull(producer.offer())
 		if mode == rogue.Scribble {
 			// Zeros are the plugin's own, so it is past the point where it would heed a cancel.
-			eventually(t, "the plugin scribbles", func() bool { return bytes.Contains(consumer.Arena(), make([]byte, 64)) })
+			testkit.Eventually(t, "the plugin scribbles", func() bool { return bytes.Contains(consumer.Arena(), make([]byte, 64)) })
 			pull.cancel()
 		}
 		pull.failsAs(endings[mode].code, endings[mode].cause)

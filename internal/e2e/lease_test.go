@@ -12,6 +12,7 @@ import (
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/rig"
 	"github.com/kvhaul/kvhaul/internal/rogue"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 func TestACancelThatRacesTheFinishGivesOneEvent(t *testing.T) {
@@ -73,7 +74,7 @@ func TestAPullWhoseLeaseExpiresInMidReadIsNeverOK(t *testing.T) {
 	rig.Freeze(consumer.sidecar.Process)
 	offer.failsAs(host.CodeLeaseExpired, "renewed")
 	director.Set(rogue.Honest)
-	eventually(t, "the plugin has read the overwritten blocks", func() bool { return consumer.layout.Progress(consumer.Arena(), pull.place) == 1 })
+	testkit.Eventually(t, "the plugin has read the overwritten blocks", func() bool { return consumer.layout.Progress(consumer.Arena(), pull.place) == 1 })
 	rig.Thaw(consumer.sidecar.Process)
 	pull.failsAs(host.CodeLeaseExpired, "before the pull was confirmed")
 	works(producer, consumer)

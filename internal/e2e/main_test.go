@@ -1,15 +1,12 @@
 package e2e
 
 import (
-	"bytes"
 	"flag"
 	"fmt"
 	"os"
-	"sync"
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
 	"github.com/kvhaul/kvhaul/internal/procfs"
@@ -49,29 +46,4 @@ func each[T any](t *testing.T, values []T, test func(*testing.T, T)) {
 			test(t, v)
 		})
 	}
-}
-
-func eventually(t testing.TB, what string, condition func() bool) {
-	t.Helper()
-	for began := time.Now(); !condition(); time.Sleep(5 * time.Millisecond) {
-		require.Less(t, time.Since(began), patience, "still waiting until %s", what)
-	}
-}
-
-// A transcript is a log that may be read while it is written.
-type transcript struct {
-	mu   sync.Mutex
-	text bytes.Buffer
-}
-
-func (l *transcript) Write(b []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.Write(b)
-}
-
-func (l *transcript) String() string {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.String()
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/procfs"
 	"github.com/kvhaul/kvhaul/internal/rig"
 	"github.com/kvhaul/kvhaul/internal/rogue"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 // calls is the part of host.Host that a sidecar has too.
@@ -56,7 +57,7 @@ var nodes atomic.Uint64
 // open starts a host in this process, until the end of the test.
 func open(t testing.TB, name string, options ...option) *node {
 	t.Helper()
-	config, log := configOf(t, name, options...), &transcript{}
+	config, log := configOf(t, name, options...), &testkit.Transcript{}
 	config.Logger = hclog.New(&hclog.LoggerOptions{Output: log})
 	h, err := host.Open(t.Context(), config)
 	require.NoError(t, err)
@@ -120,7 +121,7 @@ func (n *node) plugin() *os.Process { return n.pluginAfter(&os.Process{}) }
 func (n *node) pluginAfter(old *os.Process) *os.Process {
 	n.t.Helper()
 	var s host.TransportStatus
-	eventually(n.t, "a plugin is ready", func() bool {
+	testkit.Eventually(n.t, "a plugin is ready", func() bool {
 		s = n.Status().Transports[0]
 		return s.State == "ready" && s.PID != old.Pid
 	})

@@ -11,6 +11,7 @@ import (
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/procfs"
 	"github.com/kvhaul/kvhaul/internal/rogue"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 func TestANoisyPluginWorksAndTheLogStaysShort(t *testing.T) {
@@ -19,7 +20,7 @@ func TestANoisyPluginWorksAndTheLogStaysShort(t *testing.T) {
 		for range 5 {
 			works(producer, consumer)
 		}
-		eventually(t, "the noise is logged", func() bool { return consumer.log() != "" })
+		testkit.Eventually(t, "the noise is logged", func() bool { return consumer.log() != "" })
 		require.Less(t, len(consumer.log()), 64<<10)
 	})
 }
@@ -63,7 +64,7 @@ func TestAHundredThousandFailuresAreAFewLinesAndACounter(t *testing.T) {
 	const rounds, each = 20, 5000
 	stranger := open(t, "stranger", with(func(c *host.Config) { c.Cache.Model = "another" }))
 	tickets := stranger.offer().tickets
-	config, log := configOf(t, "consumer"), &transcript{}
+	config, log := configOf(t, "consumer"), &testkit.Transcript{}
 	config.Logger = hclog.New(&hclog.LoggerOptions{Output: log})
 	h, err := host.Open(t.Context(), config)
 	require.NoError(t, err)

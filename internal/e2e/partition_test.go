@@ -11,6 +11,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/rogue"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 func TestAPartitionStallsOnlyThePullsAcrossIt(t *testing.T) {
@@ -30,7 +31,7 @@ func TestAPartitionStallsOnlyThePullsAcrossIt(t *testing.T) {
 	pull.failsAs(host.CodeStalled, "far")
 
 	// Over a link that still seemed open, a new pull would wait for TCP to retransmit.
-	eventually(t, "the peer has been dropped", func() bool { return len(consumer.Status().Peers) == 1 })
+	testkit.Eventually(t, "the peer has been dropped", func() bool { return len(consumer.Status().Peers) == 1 })
 	run(t, "nft", "delete table ip cut")
 	works(far, consumer)
 }

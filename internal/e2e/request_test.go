@@ -14,6 +14,7 @@ import (
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/pattern"
 	"github.com/kvhaul/kvhaul/internal/procfs"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 // A prompt is the tokens of a request, wherever they are.
@@ -130,7 +131,7 @@ func (r *request) cancel() { r.node.Cancel(r.id) }
 // inMidRead waits until a pull's first bytes have landed. A rogue plugin's mode keeps the rest away.
 func (r *request) inMidRead() *request {
 	r.node.t.Helper()
-	eventually(r.node.t, "the read has begun", func() bool {
+	testkit.Eventually(r.node.t, "the read has begun", func() bool {
 		r.isLive()
 		return r.node.layout.VerifyPoison(r.node.Arena(), r.place) != nil
 	})
@@ -180,5 +181,5 @@ func works(producer, consumer *node) {
 
 func awaitExit(t testing.TB, p *os.Process) {
 	t.Helper()
-	eventually(t, "the process has ended", func() bool { return !procfs.Runs(p.Pid) })
+	testkit.Eventually(t, "the process has ended", func() bool { return !procfs.Runs(p.Pid) })
 }

@@ -1,9 +1,7 @@
 package launch
 
 import (
-	"bytes"
 	"os"
-	"sync"
 	"testing"
 	"time"
 
@@ -16,6 +14,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/procfs"
 	"github.com/kvhaul/kvhaul/internal/rogue"
 	"github.com/kvhaul/kvhaul/internal/safelog"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 // patience bounds every wait for something that must happen, on however busy a machine.
@@ -28,31 +27,13 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
-// A transcript is a log that may be read while it is written.
-type transcript struct {
-	mu   sync.Mutex
-	text bytes.Buffer
-}
-
-func (l *transcript) Write(b []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.Write(b)
-}
-
-func (l *transcript) String() string {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.String()
-}
-
 // rogueSpec returns the spec of a plugin in the given mode, and its log.
-func rogueSpec(t *testing.T, mode rogue.Mode) (Spec, *transcript) {
+func rogueSpec(t *testing.T, mode rogue.Mode) (Spec, *testkit.Transcript) {
 	director := rogue.New(t, "tcp", mode)
 	memory, err := arena.NewSparse(1 << 20)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, memory.Close()) })
-	log := &transcript{}
+	log := &testkit.Transcript{}
 	return Spec{
 		Name: "rogue", Path: director.Path, Env: director.Env,
 		Regions: []*arena.Arena{memory}, BindHost: "127.0.0.1", AdvertiseHost: "127.0.0.1",
@@ -91,10 +72,7 @@ func receive[T any](t *testing.T, c <-chan T) T {
 	}
 }
 
-func eventually(t *testing.T, what string, condition func() bool) {
-	t.Helper()
-	require.Eventually(t, condition, patience, 5*time.Millisecond, what)
-}
+var eventually = testkit.Eventually
 
 // leavesNothing checks, when the test ends, that it has left no process, descriptor or socket.
 // Such a test cannot be parallel.

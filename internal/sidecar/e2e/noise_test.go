@@ -18,6 +18,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 // A port is something that a sidecar or one of its plugins listens on.
@@ -104,7 +106,7 @@ func TestACrowdOfStrangersLocksNobodyOut(t *testing.T) {
 		}
 		consumer, before := start(t, only(transport)), len(descriptors(p.pid))
 		var conns []net.Conn
-		await(t, "room in the backlog of "+p.name, func() bool {
+		testkit.Eventually(t, "room in the backlog of "+p.name, func() bool {
 			for len(conns) < crowd {
 				conn, err := net.Dial(p.network, p.address)
 				if err != nil {
@@ -126,6 +128,6 @@ func TestACrowdOfStrangersLocksNobodyOut(t *testing.T) {
 		for _, conn := range conns {
 			conn.Close()
 		}
-		await(t, "the descriptors of "+p.name, func() bool { return len(descriptors(p.pid)) < before+20 })
+		testkit.Eventually(t, "the descriptors of "+p.name, func() bool { return len(descriptors(p.pid)) < before+20 })
 	}
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/rogue"
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
 	"github.com/kvhaul/kvhaul/internal/testbin"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 func (n *node) series() []string {
@@ -108,7 +109,7 @@ func TestProbes(t *testing.T) {
 	n.launch()
 	awaitReadiness := func(want int, says string) {
 		t.Helper()
-		await(t, "/readyz to say "+says, func() bool {
+		testkit.Eventually(t, "/readyz to say "+says, func() bool {
 			status, body, _ := get(address, "/readyz")
 			return status == want && body == says+"\n"
 		})

@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"io"
@@ -12,7 +11,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -23,6 +21,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
 	"github.com/kvhaul/kvhaul/internal/sidecar/client"
 	"github.com/kvhaul/kvhaul/internal/testbin"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 // patience bounds every wait, with room for a machine that is busy with other work.
@@ -40,15 +39,6 @@ func program(t testing.TB) string {
 	return testbin.Build(t, "cmd/kvhaul")
 }
 
-func await(t testing.TB, what string, done func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(patience); !done(); time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting for %s", what)
-		}
-	}
-}
-
 type object = map[string]any
 
 var smallCache = pattern.Cache{Model: "tiny", DType: "float16", Layers: 3, KVHeads: 4, HeadSize: 32, Blocks: 64}
@@ -62,7 +52,7 @@ type node struct {
 
 	cmd    *exec.Cmd
 	stdin  io.Closer
-	stderr *lockedBuffer
+	stderr *testkit.Transcript
 	exited chan struct{}
 
 	*client.Client
@@ -120,7 +110,7 @@ func (n *node) run(args ...string) (code int, stdout, stderr string) {
 
 // launch starts the sidecar, which ends with the test however that ends.
 func (n *node) launch() {
-	cmd, stderr, exited := n.command(context.Background(), "serve", "--exit-with-stdin"), &lockedBuffer{}, make(chan struct{})
+	cmd, stderr, exited := n.command(context.Background(), "serve", "--exit-with-stdin"), &testkit.Transcript{}, make(chan struct{})
 	cmd.Stderr = stderr
 	stdin, err := cmd.StdinPipe()
 	require.NoError(n.t, err)
@@ -143,7 +133,7 @@ func (n *node) start() *node {
 	n.t.Helper()
 	n.launch()
 	var engine *client.Client
-	await(n.t, "the arena socket", func() bool {
+	testkit.Eventually(n.t, "the arena socket", func() bool {
 		require.True(n.t, n.running(), "the sidecar did not start")
 		engine, _ = client.Connect(n.t.Context(), n.socket)
 		return engine != nil
@@ -166,7 +156,7 @@ func (n *node) signal(s syscall.Signal) { require.NoError(n.t, n.cmd.Process.Sig
 
 func (n *node) exitCode() int {
 	n.t.Helper()
-	await(n.t, "the sidecar's exit", func() bool { return !n.running() })
+	testkit.Eventually(n.t, "the sidecar's exit", func() bool { return !n.running() })
 	return n.cmd.ProcessState.ExitCode()
 }
 
@@ -205,7 +195,7 @@ func (n *node) logged() (lines []object) {
 
 func (n *node) metricsAddress() (address string) {
 	n.t.Helper()
-	await(n.t, "the line that names the metrics port", func() bool {
+	testkit.Eventually(n.t, "the line that names the metrics port", func() bool {
 		for _, line := range n.logged() {
 			if line["@message"] == "sidecar ready" {
 				address = line["metrics"].(string)
@@ -288,21 +278,4 @@ func move(producer, consumer *node, id string) string {
 	offered := producer.event()
 	require.Equal(t, api.Event{Seq: offered.Seq, ID: id, Op: "offer", Status: "ok"}, offered)
 	return pulled.Transport
-}
-
-type lockedBuffer struct {
-	mu   sync.Mutex
-	text bytes.Buffer
-}
-
-func (b *lockedBuffer) Write(p []byte) (int, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.text.Write(p)
-}
-
-func (b *lockedBuffer) String() string {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.text.String()
 }

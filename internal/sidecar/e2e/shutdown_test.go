@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 func draining(timeout string) object {
@@ -22,7 +23,7 @@ func draining(timeout string) object {
 
 func (n *node) terminate() {
 	n.signal(syscall.SIGTERM)
-	await(n.t, "the drain", func() bool { return n.status().Draining })
+	testkit.Eventually(n.t, "the drain", func() bool { return n.status().Draining })
 }
 
 // poll has asked for events by the time it returns, so a slow test cannot miss a sidecar's last second.

@@ -11,6 +11,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/pattern"
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
 	"github.com/kvhaul/kvhaul/internal/testbin"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 func (n *node) killPlugin() {
@@ -18,7 +19,7 @@ func (n *node) killPlugin() {
 	before := n.status().Transports[0]
 	require.Positive(n.t, before.PID)
 	require.NoError(n.t, syscall.Kill(before.PID, syscall.SIGKILL))
-	await(n.t, "the plugin's restart", func() bool {
+	testkit.Eventually(n.t, "the plugin's restart", func() bool {
 		now := n.status().Transports[0]
 		return now.State == "ready" && now.Restarts == before.Restarts+1
 	})
@@ -31,7 +32,7 @@ func TestEachTransportSurvivesKills(t *testing.T) {
 			testbin.Build(t, "cmd/kvhaul-plugin-"+transport)
 			config := object{"transports": []object{{"name": transport, "optional": transport == "nixl"}}}
 			producer := start(t, config)
-			await(t, "the plugin's first start", func() bool { return producer.status().Transports[0].State != "starting" })
+			testkit.Eventually(t, "the plugin's first start", func() bool { return producer.status().Transports[0].State != "starting" })
 			if plugin := producer.status().Transports[0]; plugin.State == "down" && strings.Contains(plugin.Detail, "libnixl") {
 				t.Skip("NIXL is not installed: ", plugin.Detail)
 			}
