@@ -12,47 +12,9 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
-
-// isolated reports whether the test is in user, network and mount namespaces of its own. If not, it
-// runs the test again in new ones and passes on the verdict. They end with their last process.
-func isolated(t *testing.T) bool {
-	if os.Getenv(programVariable) != "" {
-		mustRun(t, "ip", "link", "set", "lo", "up")
-		return true
-	}
-	t.Parallel()
-	for _, tool := range []string{"ip", "nsenter"} {
-		if _, err := exec.LookPath(tool); err != nil {
-			t.Skip("this test needs iproute2 and util-linux: ", err)
-		}
-	}
-	inNamespaces := func(name string, args ...string) ([]byte, error) {
-		cmd := exec.CommandContext(t.Context(), name, args...)
-		cmd.Env = append(os.Environ(), programVariable+"="+program(t))
-		cmd.SysProcAttr = &syscall.SysProcAttr{
-			Cloneflags:  syscall.CLONE_NEWUSER | syscall.CLONE_NEWNET | syscall.CLONE_NEWNS,
-			UidMappings: []syscall.SysProcIDMap{{HostID: os.Getuid(), Size: 1}},
-			GidMappings: []syscall.SysProcIDMap{{HostID: os.Getgid(), Size: 1}},
-		}
-		return cmd.CombinedOutput()
-	}
-	if out, err := inNamespaces("ip", "link", "add", "near0", "type", "veth", "peer", "name", "far0"); err != nil {
-		t.Skipf("this test needs user namespaces and veth devices: %v %s", err, out)
-	}
-	out, err := inNamespaces(os.Args[0], "-test.v", "-test.timeout=5m", "-test.run=^"+t.Name()+"$")
-	require.NoError(t, err, "%s", out)
-	if !strings.Contains(string(out), "--- PASS: "+t.Name()+" ") {
-		t.Skipf("%s", out)
-	}
-	return false
-}
-
-func mustRun(t *testing.T, line ...string) {
-	t.Helper()
-	out, err := exec.Command(line[0], line[1:]...).CombinedOutput()
-	require.NoError(t, err, "%s: %s", line, out)
-}
 
 // secondMachine makes a network namespace at 192.0.2.2, joined to this one at 192.0.2.1.
 // It returns the command under which a program runs there.
@@ -68,13 +30,15 @@ func secondMachine(t *testing.T) []string {
 	})
 	pid := strconv.Itoa(holder.Process.Pid)
 	there := []string{"nsenter", "--target", pid, "--net"}
-	mustRun(t, "sh", "-ec", "ip link add near0 type veth peer name far0 netns "+pid+"; ip address add 192.0.2.1/24 dev near0; ip link set near0 up")
-	mustRun(t, append(there, "sh", "-ec", "ip address add 192.0.2.2/24 dev far0; ip link set far0 up; ip link set lo up")...)
+	testkit.Run(t, "sh", "-ec", "ip link add near0 type veth peer name far0 netns "+pid+"; ip address add 192.0.2.1/24 dev near0; ip link set near0 up")
+	testkit.Run(t, append(there, "sh", "-ec", "ip address add 192.0.2.2/24 dev far0; ip link set far0 up; ip link set lo up")...)
 	return there
 }
 
 func TestTwoMachines(t *testing.T) {
-	if !isolated(t) {
+	t.Parallel()
+	program(t)
+	if !testkit.Isolated(t, []string{"nsenter", "--version"}, strings.Fields("ip link add near0 type veth peer name far0")) {
 		return
 	}
 	far := configure(t, object{"listen": "0.0.0.0:5600", "advertise": "192.0.2.2"}).withSecret(secret)
@@ -133,7 +97,9 @@ func TestTwoMachines(t *testing.T) {
 
 // The limit is only written where the kernel would show it, in a mount that no other process sees.
 func TestArenaOverTheCgroupsLimit(t *testing.T) {
-	if !isolated(t) {
+	t.Parallel()
+	program(t)
+	if !testkit.Isolated(t) {
 		return
 	}
 	if err := syscall.Mount("none", "/sys/fs/cgroup", "tmpfs", 0, ""); err != nil {

@@ -27,13 +27,7 @@ import (
 // patience bounds every wait, with room for a machine that is busy with other work.
 const patience = time.Minute
 
-// programVariable passes the built program to a test that runs again in a namespace.
-const programVariable = "KVHAUL_TEST_PROGRAM"
-
 func program(t testing.TB) string {
-	if built := os.Getenv(programVariable); built != "" {
-		return built
-	}
 	testbin.Build(t, "cmd/kvhaul-plugin-shm")
 	testbin.Build(t, "cmd/kvhaul-plugin-tcp")
 	return testbin.Build(t, "cmd/kvhaul")
