@@ -39,6 +39,8 @@ type failure struct {
 	what  string
 	// dawdled means that we took so long from its offer to its pull that the lease could run out.
 	dawdled bool
+	// late means that its event, whatever it said, came after its deadline.
+	late bool
 }
 
 func newBlame(t *tally, stall time.Duration) *blame {
@@ -110,6 +112,8 @@ func (b *blame) judge(before time.Time) {
 		case slices.ContainsFunc(b.faults, func(o *outage) bool { return slices.Contains(f.needs, o.node) && o.overlaps(f.span) }):
 		case f.dawdled || slices.ContainsFunc(b.pauses, f.overlaps):
 			b.tally.excused()
+		case f.late:
+			b.tally.broken(lateEvent, "%s", f.what)
 		default:
 			b.tally.broken(needlessFailure, "with no fault on a host that it needed, %s", f.what)
 		}

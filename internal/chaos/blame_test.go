@@ -32,3 +32,30 @@ func TestOnlyAFaultOnAHostThatItNeededExplainsAFailure(t *testing.T) {
 		require.Equal(t, c.excused, b.tally.r.Excused, name)
 	}
 }
+
+func TestOnlyAPauseOrAFreezeOfItsHostExplainsALateEvent(t *testing.T) {
+	second := func(s int64) time.Time { return time.Unix(s, 0) }
+	for name, c := range map[string]struct {
+		timeoutMS               int
+		accepted, thawed, ended int64
+		late, excused           int
+	}{
+		"in time for a fence":     {accepted: 10, ended: 24},
+		"too late":                {accepted: 10, ended: 25, late: 1},
+		"a timeout of its own":    {timeoutMS: 1, accepted: 10, ended: 17, late: 1},
+		"its host was frozen":     {accepted: 10, thawed: 20, ended: 34},
+		"too long after the thaw": {accepted: 10, thawed: 20, ended: 35, late: 1},
+		"lived through a pause":   {accepted: 40, ended: 55, excused: 1},
+	} {
+		l := &leg{life: &life{node: &node{}}, acceptedAt: second(c.accepted), endedAt: second(c.ended)}
+		l.life.thawed.Store(new(second(c.thawed)))
+		b := &blame{
+			tally:  newTally(Options{Broken: func(string) {}}),
+			faults: []*outage{{span{second(10), second(60)}, l.life.node}}, pauses: []span{{second(45), second(46)}},
+		}
+		(&campaign{Options: Options{Stall: time.Second}, blame: b}).checkDeadline(&request{timeoutMS: c.timeoutMS}, l, name)
+		b.judge(second(60))
+		require.Equal(t, c.late, b.tally.r.LateEvents, name)
+		require.Equal(t, c.excused, b.tally.r.Excused, name)
+	}
+}

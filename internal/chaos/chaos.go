@@ -17,11 +17,15 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host"
+	"github.com/kvhaul/kvhaul/internal/launch"
 	"github.com/kvhaul/kvhaul/internal/rig"
 )
 
-// DefaultStall is above the second that a cancelled read is given, so that a fence for a cancel
-// and one for missed pings are tested apart.
+// cancelGrace is how long a host lets a cancelled read go on before it fences the plugin.
+const cancelGrace = time.Second
+
+// DefaultStall is above cancelGrace, so that a fence for a cancel and one for missed pings are
+// tested apart.
 const DefaultStall = 1500 * time.Millisecond
 
 // Options say what to run.
@@ -58,7 +62,7 @@ type campaign struct {
 
 // patience bounds every wait for something that a host has promised: a pull's timeout, a fence,
 // and as much again for a busy machine.
-func (c *campaign) patience() time.Duration { return 2 * (c.pullTimeout() + 5*time.Second) }
+func (c *campaign) patience() time.Duration { return 2 * (c.pullTimeout() + launch.FenceTime) }
 
 func (c *campaign) pullTimeout() time.Duration { return 8 * c.Stall }
 

@@ -1,6 +1,7 @@
 package chaos
 
 import (
+	"flag"
 	"math/rand/v2"
 	"os"
 	"strings"
@@ -17,7 +18,13 @@ import (
 	"github.com/kvhaul/kvhaul/internal/testbin"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	// The parallel campaigns mostly wait for timeouts, so all three fit on two cores.
+	if err := flag.Set("test.parallel", "3"); err != nil {
+		panic(err)
+	}
+	goleak.VerifyTestMain(m)
+}
 
 func options(t *testing.T, transport host.Transport, faults int, only ...string) Options {
 	kinds, err := Kinds(only...)
@@ -42,12 +49,18 @@ func run(t *testing.T, o Options) (*Report, string) {
 }
 
 func TestOneFaultOfEachKindBreaksNoPromise(t *testing.T) {
+	t.Parallel()
 	for _, name := range []string{"shm", "tcp"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			report, text := run(t, options(t, host.Transport{Name: name, Path: testbin.Build(t, "cmd/kvhaul-plugin-"+name)}, len(kinds)))
 			require.Empty(t, report.Broken, text)
 			require.Len(t, report.Kinds, len(kinds))
+			midRead := 0
+			for _, k := range report.Kinds {
+				midRead += k.MidRead
+			}
+			require.Positive(t, midRead, text) // on a busy machine, some reads outrun the freeze
 			require.Positive(t, report.OK)
 			require.Positive(t, report.Failed)
 			require.Equal(t, 6, strings.Count(text, "\nkept "), text)
@@ -71,6 +84,7 @@ func TestABackendThatBreaksPromisesIsFoundOut(t *testing.T) {
 }
 
 func TestALeakIsFoundOut(t *testing.T) {
+	t.Parallel()
 	director := rogue.New(t, "shm", rogue.Honest)
 	o := options(t, host.Transport{Name: "shm", Path: director.Path, Env: director.Env}, 2, "cancel-offer")
 	o.Progress = func(int) { director.Set(rogue.Leak) }

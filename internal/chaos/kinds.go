@@ -111,12 +111,12 @@ func killHost(s *strike) error {
 
 // freezeProducerHost is also what a network that drops everything looks like.
 func freezeProducerHost(s *strike) error {
-	host := s.target.life.Load().Process
-	rig.Freeze(host)
+	host := s.target.life.Load()
+	rig.Freeze(host.Process)
 	s.freezeOnlyTarget()
 	<-s.pull().ended
 	rig.Thaw(s.target.plugin)
-	rig.Thaw(host)
+	host.thaw()
 	return nil
 }
 
@@ -147,10 +147,10 @@ func cancelFrozen(s *strike) error {
 
 // expireLease is cancelOffer by way of a consumer that cannot renew.
 func expireLease(s *strike) error {
-	host := s.target.life.Load().Process
-	rig.Freeze(host)
+	host := s.target.life.Load()
+	rig.Freeze(host.Process)
 	<-s.offer().ended
 	rig.Thaw(s.consumer.plugin)
-	rig.Thaw(host)
+	host.thaw()
 	return nil
 }

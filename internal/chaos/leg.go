@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host"
+	"github.com/kvhaul/kvhaul/internal/launch"
 	"github.com/kvhaul/kvhaul/internal/pattern"
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
 )
@@ -18,6 +19,8 @@ type leg struct {
 	layout *pattern.Layout
 	tokens pattern.Request
 	blocks []int // its block table, less the entries that are -1
+
+	acceptedAt time.Time // when its call returned
 
 	ended   chan struct{} // closed when its blocks have been poisoned and given back
 	event   api.Event     // zero if it has had none
@@ -57,6 +60,7 @@ func (c *campaign) conclude(q *request, l *leg) {
 	what := fmt.Sprintf("the %s %s on %s", e.Op, q.id, l.name())
 	if pull {
 		c.tally.pulled(e.OK())
+		c.checkDeadline(q, l, what)
 	}
 
 	switch {
@@ -88,6 +92,22 @@ func (c *campaign) conclude(q *request, l *leg) {
 		l.abandon()
 	} else {
 		l.release()
+	}
+}
+
+// checkDeadline holds a pull's event to its timeout, and the time that stopping its read may take.
+// No fault excuses a delay, but a host that we have frozen has that long from its thaw.
+func (c *campaign) checkDeadline(q *request, l *leg, what string) {
+	timeout := cmp.Or(time.Duration(q.timeoutMS)*time.Millisecond, c.pullTimeout())
+	from := l.acceptedAt
+	if thawed := l.life.thawed.Load(); thawed != nil && thawed.After(from) {
+		from = *thawed
+	}
+	if took := l.endedAt.Sub(from); took > timeout+cancelGrace+launch.FenceTime {
+		c.blame.failed(failure{
+			span: span{from, l.endedAt}, late: true,
+			what: fmt.Sprintf("%s ended after %s, with a timeout of %s", what, took.Round(time.Millisecond), timeout),
+		})
 	}
 }
 

@@ -3,6 +3,7 @@ package chaos
 import (
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/kvhaul/kvhaul/internal/rig"
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
@@ -13,7 +14,8 @@ type life struct {
 	*rig.Host
 	node    *node
 	blocks  *pool
-	mayExit atomic.Bool // we have told it to
+	mayExit atomic.Bool               // we have told it to
+	thawed  atomic.Pointer[time.Time] // when we last let it go on after a freeze
 
 	mu       sync.Mutex
 	expected map[string]chan api.Event // by id
@@ -61,6 +63,11 @@ func (l *life) deliver(e api.Event) bool {
 		to <- e
 	}
 	return ok
+}
+
+func (l *life) thaw() {
+	l.thawed.Store(new(time.Now()))
+	rig.Thaw(l.Process)
 }
 
 func (l *life) over() bool {

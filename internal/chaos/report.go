@@ -27,11 +27,13 @@ type Report struct {
 	MissingEvents    int `json:"missing_events"`
 	DuplicateEvents  int `json:"duplicate_events"`
 	Leaks            int `json:"leaks"`
+	LateEvents       int `json:"late_events"`       // of pulls, after their timeout and a fence
 	WrongEvents      int `json:"wrong_events"`      // with no cause, or the wrong blocks or size
 	NeedlessFailures int `json:"needless_failures"` // of requests that depended on no faulted part
 	Unrecovered      int `json:"unrecovered"`       // a host that did not work again, which ends the run
 
-	// Excused counts failures that would have been needless, had the machine not stood still.
+	// Excused counts failures that would have been needless and events that would have been late,
+	// had the machine not stood still.
 	Excused int `json:"excused"`
 	// UnprovokedCrashes counts producers' plugins that died although no fault was aimed at them.
 	UnprovokedCrashes int `json:"unprovoked_crashes"`
@@ -79,7 +81,11 @@ func (r *Report) Print(w io.Writer) {
 		name, counts string
 		breaches     int
 	}{
-		{"One ending", fmt.Sprintf("%d missing events, %d duplicates", r.MissingEvents, r.DuplicateEvents), r.MissingEvents + r.DuplicateEvents},
+		{
+			"One ending",
+			fmt.Sprintf("%d missing events, %d duplicates, %d late", r.MissingEvents, r.DuplicateEvents, r.LateEvents),
+			r.MissingEvents + r.DuplicateEvents + r.LateEvents,
+		},
 		{"ok means the right bytes", fmt.Sprintf("%d pulls with wrong bytes", r.WrongBytes), r.WrongBytes},
 		{"An event gives the blocks back", fmt.Sprintf("%d late writes", r.LateWrites), r.LateWrites},
 		{
@@ -101,7 +107,7 @@ func (r *Report) Print(w io.Writer) {
 		fmt.Fprintf(w, "\nProducers' plugins that died with no fault aimed at them: %d. Their hosts restarted them.\n", r.UnprovokedCrashes)
 	}
 	if r.Excused > 0 {
-		fmt.Fprintf(w, "\nFailures put down to pauses of this machine: %d. A longer --stall avoids them.\n", r.Excused)
+		fmt.Fprintf(w, "\nFailures and delays put down to pauses of this machine: %d. A longer --stall avoids them.\n", r.Excused)
 	}
 	if r.Logs != "" {
 		fmt.Fprintf(w, "\nThe hosts' logs are in %s.\n", r.Logs)

@@ -84,6 +84,7 @@ func (c *campaign) call(q *request, l *leg, do func(context.Context) error) bool
 	ctx, cancel := c.bounded()
 	event := l.life.expect(q.id)
 	err := do(ctx)
+	l.acceptedAt = time.Now()
 	c.running.Go(func() {
 		defer cancel()
 		defer close(l.ended)

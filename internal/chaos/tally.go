@@ -21,6 +21,7 @@ func wrongBytes(r *Report) *int      { return &r.WrongBytes }
 func lateWrite(r *Report) *int       { return &r.LateWrites }
 func missingEvent(r *Report) *int    { return &r.MissingEvents }
 func duplicateEvent(r *Report) *int  { return &r.DuplicateEvents }
+func lateEvent(r *Report) *int       { return &r.LateEvents }
 func wrongEvent(r *Report) *int      { return &r.WrongEvents }
 func needlessFailure(r *Report) *int { return &r.NeedlessFailures }
 func unrecovered(r *Report) *int     { return &r.Unrecovered }
