@@ -42,6 +42,9 @@ const (
 	EscapedChild Mode = "escaped-child" // the same, in a process group of the child's own
 )
 
+// Unreachable starts properly, and meets every dial with Complaint as an ErrUnreachable.
+const Unreachable Mode = "unreachable"
+
 // These act when a slice of a read has been copied.
 const (
 	// Pause waits until the read is cancelled or the mode changes, and then acts on the new one.

@@ -32,6 +32,9 @@ func (t *transport) Address() []byte {
 }
 
 func (t *transport) Dial(ctx context.Context, address []byte) (sdk.Conn, error) {
+	if mode() == rogue.Unreachable {
+		return nil, fmt.Errorf("%w: %s", sdk.ErrUnreachable, rogue.Complaint)
+	}
 	inner, err := t.Transport.Dial(ctx, address)
 	return conn{inner, t}, err
 }

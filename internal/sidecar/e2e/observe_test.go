@@ -88,6 +88,34 @@ func TestAFenceIsCounted(t *testing.T) {
 	assert.Contains(t, metrics, "kvhaul_fences_total{transport=\"shm\"} 1\n")
 }
 
+func TestAFallBackShowsEverywhereAndWarnsOnce(t *testing.T) {
+	t.Parallel()
+	plugin := rogue.New(t, "shm", rogue.Unreachable)
+	producer := start(t, nil)
+	consumer := start(t, object{"transports": []object{{"name": "shm", "path": plugin.Path, "env": plugin.Env}, {"name": "tcp"}}})
+	for i := range 5 {
+		assert.Equal(t, "tcp", move(producer, consumer, fmt.Sprint("r", i)))
+	}
+
+	address, peers := producer.status().Address, consumer.status().Peers
+	require.Len(t, peers, 1)
+	assert.Equal(t, []string{address, "tcp"}, []string{peers[0].Address, peers[0].Transport})
+	assert.Regexp(t, "shm.*"+rogue.Complaint, peers[0].Detail)
+	_, metrics := consumer.get("/metrics")
+	assert.Contains(t, metrics, "kvhaul_fallbacks_total{transport=\"tcp\"} 1\n")
+
+	require.NoError(t, consumer.stdin.Close())
+	consumer.exitCode() // only now is the log whole
+	var warnings []string
+	for _, line := range consumer.logged() {
+		if text := fmt.Sprint(line); line["@level"] == "warn" && strings.Contains(text, address) {
+			warnings = append(warnings, text)
+		}
+	}
+	require.Len(t, warnings, 1)
+	assert.Contains(t, warnings[0], rogue.Complaint)
+}
+
 // wrappedPlugin returns a tcp plugin that first runs a line of shell.
 func wrappedPlugin(t *testing.T, line string) object {
 	path := filepath.Join(t.TempDir(), "plugin")
