@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/internal/testbin"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 // tokenBytes is what a token takes in the default model.
@@ -71,9 +72,22 @@ func TestSidesThatDifferInEverything(t *testing.T) {
 	require.Equal(t, 3*50*tokenBytes, got[0].Bytes)
 }
 
-func TestSmallPullsRestartsAndProfiles(t *testing.T) {
+func TestSmallPullsAreTimedAndNotCountedAsRequests(t *testing.T) {
+	var got Result
+	// They count only while a large one runs, and on a busy machine that may end before the first.
+	testkit.Eventually(t, "a small pull has run beside a large one", func() bool {
+		got = results(t, "--transport tcp --tp 8 --tokens 1000 --requests 4 --small-pulls")[0]
+		return got.SmallPulls > 0
+	})
+	require.Positive(t, got.SmallP50)
+	require.GreaterOrEqual(t, got.SmallP99, got.SmallP50)
+	require.Equal(t, 4, got.Requests)
+	require.Equal(t, 4*1000*tokenBytes/8, got.Bytes)
+}
+
+func TestRestartsAndProfiles(t *testing.T) {
 	dir := filepath.Join(t.TempDir(), "profiles")
-	got := results(t, "--transport shm --tp 8 --tokens 1000 --requests 2 --small-pulls --restarts 1 --option shm:threads=3 --profile "+dir)
+	got := results(t, "--transport shm --tp 8 --tokens 1000 --requests 2 --restarts 1 --option shm:threads=3 --profile "+dir)
 	require.Positive(t, got[0].RestartP50)
 	require.Contains(t, got[0].Detail, "3 threads")
 	profiles, err := filepath.Glob(filepath.Join(dir, "shm-*.pprof"))

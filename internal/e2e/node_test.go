@@ -4,7 +4,6 @@ import (
 	"context"
 	"math/rand/v2"
 	"os"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -39,7 +38,6 @@ type node struct {
 	t       testing.TB
 	config  host.Config
 	layout  *pattern.Layout
-	whole   pattern.Request
 	log     func() string
 	pumping sync.WaitGroup
 
@@ -91,8 +89,7 @@ func (n *node) run() {
 	require.NoError(n.t, err)
 	n.layout = n.layout.WithPoison(byte(1 + nodes.Add(1)%255)) // unlike its peers', and never a rogue's zeros
 	n.free, n.live = rand.Perm(n.config.Cache.Blocks), map[string]*request{}
-	n.whole = n.layout.Whole(slices.Clone(n.free))
-	n.layout.Poison(n.Arena(), n.whole)
+	n.layout.Poison(n.Arena(), n.layout.Whole(n.free))
 
 	n.pumping.Go(func() {
 		for {
@@ -110,8 +107,9 @@ func (n *node) run() {
 	})
 }
 
+// checkPoison checks the blocks that no request owns, once the host gives no more events.
 func (n *node) checkPoison() {
-	assert.NoError(n.t, n.layout.VerifyPoison(n.Arena(), n.whole), "a byte of %s was written that no live request owned", n.config.Name)
+	assert.NoError(n.t, n.layout.VerifyPoison(n.Arena(), n.layout.Whole(n.free)), "a byte of %s was written that no live request owned", n.config.Name)
 }
 
 // plugin returns the host's first plugin, once that is ready.

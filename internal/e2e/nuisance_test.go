@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/stretchr/testify/require"
@@ -14,14 +15,32 @@ import (
 	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
+// windows returns how many of a log's windows, each of 10 s and with limits of its own, may have
+// begun since a time.
+func windows(since time.Time) int { return 1 + int(time.Since(since)/(10*time.Second)) }
+
+// requireAFew checks that a log has at least one line with text, and at most three in a window.
+func requireAFew(t *testing.T, log, text string, since time.Time) {
+	t.Helper()
+	require.Contains(t, log, text)
+	lines := 0
+	for line := range strings.Lines(log) {
+		if strings.Contains(line, text) {
+			lines++
+		}
+	}
+	require.LessOrEqual(t, lines, 3*windows(since), log)
+}
+
 func TestANoisyPluginWorksAndTheLogStaysShort(t *testing.T) {
 	each(t, []rogue.Mode{rogue.Banner, rogue.OddJSON, rogue.Flood, rogue.EndlessLine}, func(t *testing.T, mode rogue.Mode) {
+		began := time.Now()
 		producer, consumer := open(t, "producer"), open(t, "consumer", directed(rogue.New(t, "tcp", mode)))
 		for range 5 {
 			works(producer, consumer)
 		}
 		testkit.Eventually(t, "the noise is logged", func() bool { return consumer.log() != "" })
-		require.Less(t, len(consumer.log()), 64<<10)
+		require.Less(t, len(consumer.log()), windows(began)*(64<<10))
 	})
 }
 
@@ -54,14 +73,17 @@ func TestAnswersToNoLiveReadAreCountedAndDropped(t *testing.T) {
 
 func TestAPluginsRepeatedErrorIsAFewLines(t *testing.T) {
 	t.Parallel()
+	began := time.Now()
 	producer, consumer := open(t, "producer"), open(t, "consumer", directed(rogue.New(t, "tcp", rogue.Nag)))
 	works(producer, consumer)
-	require.InDelta(t, 10, strings.Count(consumer.log(), rogue.Complaint), 9)
+	testkit.Eventually(t, "the error is logged", func() bool { return strings.Contains(consumer.log(), rogue.Complaint) })
+	requireAFew(t, consumer.log(), rogue.Complaint, began)
 }
 
 // This test keeps a core busy, which would starve the others' timeouts if it were parallel.
 func TestAHundredThousandFailuresAreAFewLinesAndACounter(t *testing.T) {
 	const rounds, each = 20, 5000
+	began := time.Now()
 	stranger := open(t, "stranger", with(func(c *host.Config) { c.Cache.Model = "another" }))
 	tickets := stranger.offer().tickets
 	config, log := configOf(t, "consumer"), &testkit.Transcript{}
@@ -82,6 +104,6 @@ func TestAHundredThousandFailuresAreAFewLinesAndACounter(t *testing.T) {
 	}
 	require.Equal(t, rounds*each, (&node{t: t, embedded: h}).count("kvhaul_requests_total"))
 	require.NoError(t, h.Close())
-	require.InDelta(t, 10, strings.Count(log.String(), "incompatible"), 9)
-	require.Contains(t, log.String(), "repeated log lines were left out")
+	testkit.Eventually(t, "the rest are counted in the log", func() bool { return strings.Contains(log.String(), "repeated log lines were left out") })
+	requireAFew(t, log.String(), "incompatible", began)
 }

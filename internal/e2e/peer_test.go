@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"sync"
 	"testing"
 	"time"
 
@@ -114,11 +115,11 @@ func tradeUntil(done <-chan struct{}, a, b *node) {
 
 // This test is not parallel, since it counts what the whole process holds.
 func TestPeersThatComeAndGoLeaveNothing(t *testing.T) {
-	const peers = 200
+	const peers, atOnce = 200, 4
 	consumer := open(t, "consumer", on("shm", "tcp"))
 	visit := func(i int) {
 		t.Run(fmt.Sprint(i), func(t *testing.T) {
-			producer := spawn(t, "producer", on(transports[i%2]))
+			producer := spawn(t, "producer", on(transports[i%2]), with(func(c *host.Config) { c.Cache.Blocks = 8 }))
 			consumer.pull(producer.offer()).endsOK()
 		}) // at whose end the producer is killed
 	}
@@ -136,9 +137,15 @@ func TestPeersThatComeAndGoLeaveNothing(t *testing.T) {
 	}
 
 	before := held()
-	for i := range peers {
-		visit(i)
+	var visitors sync.WaitGroup
+	for first := range atOnce {
+		visitors.Go(func() {
+			for i := first; i < peers; i += atOnce {
+				visit(i)
+			}
+		})
 	}
+	visitors.Wait()
 	after := held()
 	for began := time.Now(); !atMost(after, before) && time.Since(began) < patience; after = held() {
 		time.Sleep(10 * time.Millisecond)

@@ -44,6 +44,7 @@ func spawnIn(t testing.TB, dir string, config host.Config) *node {
 	t.Cleanup(func() {
 		h.Kill()
 		n.pumping.Wait()
+		n.checkPoison()
 		assert.NoError(t, h.Close())
 	})
 	return n

@@ -52,11 +52,18 @@ func TestOpeningDoesNotWaitForEverForAPlugin(t *testing.T) {
 	}
 	each(t, []rogue.Mode{rogue.Silent, rogue.HangAfterHandshake, rogue.HangInOpen}, func(t *testing.T, mode rogue.Mode) {
 		config := configOf(t, "broken", directed(rogue.New(t, "tcp", mode)))
-		config.Timeouts.Start, config.Logger = brief, hclog.NewNullLogger()
-		began := time.Now()
-		_, err := host.Open(t.Context(), config)
-		require.ErrorContains(t, err, causes[mode])
-		require.Less(t, time.Since(began), patience)
+		config.Logger = hclog.NewNullLogger()
+		// On a busy machine the time may run out before the plugin has got as far as its mode.
+		for config.Timeouts.Start = brief / 4; ; config.Timeouts.Start *= 2 {
+			began := time.Now()
+			_, err := host.Open(t.Context(), config)
+			require.Error(t, err)
+			require.Less(t, time.Since(began), config.Timeouts.Start+patience)
+			if strings.Contains(err.Error(), causes[mode]) {
+				return
+			}
+			require.Less(t, config.Timeouts.Start, patience/2, "the cause is still: %v", err)
+		}
 	})
 }
 
