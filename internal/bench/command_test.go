@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/internal/testbin"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 // tokenBytes is what a token takes in the default model.
@@ -71,9 +72,22 @@ func TestSidesThatDifferInEverything(t *testing.T) {
 	require.Equal(t, 3*50*tokenBytes, got[0].Bytes)
 }
 
-func TestSmallPullsRestartsAndProfiles(t *testing.T) {
+func TestSmallPullsAreTimedAndNotCountedAsRequests(t *testing.T) {
+	var got Result
+	// They count only while a large one runs, and on a busy machine that may end before the first.
+	testkit.Eventually(t, "a small pull has run beside a large one", func() bool {
+		got = results(t, "--transport tcp --tp 8 --tokens 1000 --requests 4 --small-pulls")[0]
+		return got.SmallPulls > 0
+	})
+	require.Positive(t, got.SmallP50)
+	require.GreaterOrEqual(t, got.SmallP99, got.SmallP50)
+	require.Equal(t, 4, got.Requests)
+	require.Equal(t, 4*1000*tokenBytes/8, got.Bytes)
+}
+
+func TestRestartsAndProfiles(t *testing.T) {
 	dir := filepath.Join(t.TempDir(), "profiles")
-	got := results(t, "--transport shm --tp 8 --tokens 1000 --requests 2 --small-pulls --restarts 1 --option shm:threads=3 --profile "+dir)
+	got := results(t, "--transport shm --tp 8 --tokens 1000 --requests 2 --restarts 1 --option shm:threads=3 --profile "+dir)
 	require.Positive(t, got[0].RestartP50)
 	require.Contains(t, got[0].Detail, "3 threads")
 	profiles, err := filepath.Glob(filepath.Join(dir, "shm-*.pprof"))
@@ -94,15 +108,25 @@ func TestWrongBytesFailTheRun(t *testing.T) {
 	require.Contains(t, stdout, `"verified": false`)
 }
 
-func TestTwoHalves(t *testing.T) {
-	t.Setenv("KVHAUL_SECRET", "a secret for both halves")
-	server := command(t, "--serve 127.0.0.1:0")
+// serve starts a producer's half until the end of the test, and returns its address.
+func serve(t *testing.T, args string) string {
+	server := command(t, "--serve 127.0.0.1:0 "+args)
+	server.Cancel = func() error { return server.Process.Signal(syscall.SIGTERM) }
 	log, err := server.StderrPipe()
 	require.NoError(t, err)
 	require.NoError(t, server.Start())
+	t.Cleanup(func() {
+		_ = server.Wait() // the exit code tells
+		require.Zero(t, server.ProcessState.ExitCode())
+	})
 	line, err := bufio.NewReader(log).ReadString('\n')
 	require.NoError(t, err)
-	args := "--transport tcp --tokens 40 --requests 2 --connect " + regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(line)
+	return regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(line)
+}
+
+func TestTwoHalves(t *testing.T) {
+	t.Setenv("KVHAUL_SECRET", "a secret for both halves")
+	args := "--transport tcp --tokens 40 --requests 2 --connect " + serve(t, "")
 
 	stdout, stderr, exit := run(t, "--arena 16MiB "+args)
 	require.Zero(t, exit, stderr)
@@ -112,9 +136,25 @@ func TestTwoHalves(t *testing.T) {
 	_, stderr, exit = run(t, args)
 	require.Equal(t, 1, exit)
 	require.Contains(t, stderr, "the same secret")
+}
 
-	require.NoError(t, server.Process.Signal(syscall.SIGTERM))
-	require.NoError(t, server.Wait())
+func TestNIXLIsLeftOutIfOnlyTheConsumerHasIt(t *testing.T) {
+	consumer := command(t, "--json --tokens 40 --requests 1 --arena 16MiB --connect "+serve(t, "--option nixl:unknown=1"))
+
+	// The consumer runs from a folder in which the tcp plugin also goes by the name of nixl.
+	dir := t.TempDir()
+	program, err := os.ReadFile(consumer.Path)
+	require.NoError(t, err)
+	consumer.Path = filepath.Join(dir, "kvhaul")
+	require.NoError(t, os.WriteFile(consumer.Path, program, 0o700))
+	for _, name := range []string{"tcp", "nixl"} {
+		require.NoError(t, os.Symlink(testbin.Build(t, "cmd/kvhaul-plugin-tcp"), filepath.Join(dir, "kvhaul-plugin-"+name)))
+	}
+
+	out, err := consumer.CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	require.Contains(t, string(out), "nixl does not start and is left out")
+	require.Contains(t, string(out), `"transport": "tcp"`)
 }
 
 func TestBadUsage(t *testing.T) {
@@ -133,13 +173,11 @@ func TestBadUsage(t *testing.T) {
 		"--peers 4 --concurrency 2":    "--concurrency is 2",
 		"--serve 0.0.0.0:0":            "KVHAUL_SECRET",
 		"--serve 127.0.0.1:0 --tp 2":   "--tp belongs to",
+		"--transport shm,absent":       "kvhaul-plugin-absent was not found",
 		"--trace command_test.go":      "command_test.go: line 1: ",
 	} {
 		_, stderr, exit := run(t, args)
 		require.Equal(t, 2, exit, args)
 		require.Contains(t, stderr, want)
 	}
-	_, stderr, exit := run(t, "--transport absent --arena 8MiB")
-	require.Equal(t, 1, exit)
-	require.Contains(t, stderr, "kvhaul-plugin-absent was not found")
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"math/rand/v2"
 	"os"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -19,6 +18,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/procfs"
 	"github.com/kvhaul/kvhaul/internal/rig"
 	"github.com/kvhaul/kvhaul/internal/rogue"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 // calls is the part of host.Host that a sidecar has too.
@@ -38,7 +38,6 @@ type node struct {
 	t       testing.TB
 	config  host.Config
 	layout  *pattern.Layout
-	whole   pattern.Request
 	log     func() string
 	pumping sync.WaitGroup
 
@@ -56,7 +55,7 @@ var nodes atomic.Uint64
 // open starts a host in this process, until the end of the test.
 func open(t testing.TB, name string, options ...option) *node {
 	t.Helper()
-	config, log := configOf(t, name, options...), &transcript{}
+	config, log := configOf(t, name, options...), &testkit.Transcript{}
 	config.Logger = hclog.New(&hclog.LoggerOptions{Output: log})
 	h, err := host.Open(t.Context(), config)
 	require.NoError(t, err)
@@ -90,8 +89,7 @@ func (n *node) run() {
 	require.NoError(n.t, err)
 	n.layout = n.layout.WithPoison(byte(1 + nodes.Add(1)%255)) // unlike its peers', and never a rogue's zeros
 	n.free, n.live = rand.Perm(n.config.Cache.Blocks), map[string]*request{}
-	n.whole = n.layout.Whole(slices.Clone(n.free))
-	n.layout.Poison(n.Arena(), n.whole)
+	n.layout.Poison(n.Arena(), n.layout.Whole(n.free))
 
 	n.pumping.Go(func() {
 		for {
@@ -109,8 +107,9 @@ func (n *node) run() {
 	})
 }
 
+// checkPoison checks the blocks that no request owns, once the host gives no more events.
 func (n *node) checkPoison() {
-	assert.NoError(n.t, n.layout.VerifyPoison(n.Arena(), n.whole), "a byte of %s was written that no live request owned", n.config.Name)
+	assert.NoError(n.t, n.layout.VerifyPoison(n.Arena(), n.layout.Whole(n.free)), "a byte of %s was written that no live request owned", n.config.Name)
 }
 
 // plugin returns the host's first plugin, once that is ready.
@@ -120,7 +119,7 @@ func (n *node) plugin() *os.Process { return n.pluginAfter(&os.Process{}) }
 func (n *node) pluginAfter(old *os.Process) *os.Process {
 	n.t.Helper()
 	var s host.TransportStatus
-	eventually(n.t, "a plugin is ready", func() bool {
+	testkit.Eventually(n.t, "a plugin is ready", func() bool {
 		s = n.Status().Transports[0]
 		return s.State == "ready" && s.PID != old.Pid
 	})
