@@ -29,6 +29,7 @@ lint: lint-go lint-python ## run the linters
 
 lint-go: $(TOOLS)/golangci-lint
 	$(GO) vet ./...
+	GOARCH=arm64 $(GO) vet ./plugins/shm ./plugins/tcp
 	$(TOOLS)/golangci-lint run ./...
 
 generate: $(TOOLS)/buf ## regenerate the Go code of proto/

@@ -44,7 +44,8 @@ type Env struct {
 // Serve is a plugin's whole main. It does not return: the process exits when its host closes it
 // or dies. The plugin must leave standard input alone, since its end is how that death shows.
 //
-// If the variable KVHAUL_PROFILE_DIR names a folder, the plugin leaves its CPU profile there.
+// If the variable KVHAUL_PROFILE_DIR names a folder, the plugin leaves its CPU profile there, which
+// is how `kvhaul bench --profile` sees into a vendor's plugin.
 func Serve(p Plugin) {
 	if os.Getenv(pluginpb.Handshake.MagicCookieKey) != pluginpb.Handshake.MagicCookieValue {
 		fmt.Fprintf(os.Stderr, "This is the kvhaul transport plugin %q, version %s. A host starts it:\n"+

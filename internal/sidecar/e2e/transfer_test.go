@@ -25,18 +25,24 @@ func (n *node) killPlugin() {
 	})
 }
 
+func skipWithoutNIXL(t *testing.T) {
+	t.Helper()
+	probe := start(t, object{"transports": []object{{"name": "nixl", "optional": true}, {"name": "tcp"}}})
+	testkit.Eventually(t, "the plugin's first start", func() bool { return probe.status().Transports[0].State != "starting" })
+	if plugin := probe.status().Transports[0]; plugin.State == "down" && strings.Contains(plugin.Detail, "libnixl") {
+		t.Skip("NIXL is not installed: ", plugin.Detail)
+	}
+}
+
 func TestEachTransportSurvivesKills(t *testing.T) {
 	t.Parallel()
 	for _, transport := range []string{"shm", "tcp", "nixl"} {
 		t.Run(transport, func(t *testing.T) {
 			testbin.Build(t, "cmd/kvhaul-plugin-"+transport)
-			config := object{"transports": []object{{"name": transport, "optional": transport == "nixl"}}}
-			producer := start(t, config)
-			testkit.Eventually(t, "the plugin's first start", func() bool { return producer.status().Transports[0].State != "starting" })
-			if plugin := producer.status().Transports[0]; plugin.State == "down" && strings.Contains(plugin.Detail, "libnixl") {
-				t.Skip("NIXL is not installed: ", plugin.Detail)
+			if transport == "nixl" {
+				skipWithoutNIXL(t)
 			}
-			consumer := start(t, only(transport))
+			producer, consumer := start(t, only(transport)), start(t, only(transport))
 			assert.Equal(t, transport, move(producer, consumer, "first"))
 
 			consumer.killPlugin()
