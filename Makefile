@@ -29,7 +29,7 @@ lint: lint-go lint-python ## run the linters
 
 lint-go: $(TOOLS)/golangci-lint
 	$(GO) vet ./...
-	GOARCH=arm64 $(GO) vet ./plugins/shm ./plugins/tcp
+	GOARCH=arm64 $(GO) vet ./plugins/shm ./plugins/tcp # the portable twins of the assembly
 	$(TOOLS)/golangci-lint run ./...
 
 generate: $(TOOLS)/buf ## regenerate the Go code of proto/
