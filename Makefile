@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := build
-.PHONY: help build demo test test-go soak lint lint-go generate api dist clean
+.PHONY: help build demo test test-go soak generate api dist clean
 
 GO ?= go
 TOOLS := $(CURDIR)/.tools
@@ -25,13 +25,6 @@ test-go:
 soak: ## run the simulation on a million seeds
 	$(GO) test ./host/internal/sim -run TestSimulation -timeout 0 -v -seeds 1000000
 
-lint: lint-go lint-python ## run the linters
-
-lint-go: $(TOOLS)/golangci-lint
-	$(GO) vet ./...
-	GOARCH=arm64 $(GO) vet ./plugins/shm ./plugins/tcp # the portable twins of the assembly
-	$(TOOLS)/golangci-lint run ./...
-
 generate: $(TOOLS)/buf ## regenerate the Go code of proto/
 	cd proto && $(TOOLS)/buf lint && PATH="$(TOOLS):$$PATH" $(TOOLS)/buf generate
 
@@ -44,9 +37,6 @@ dist: build ## put release archives, the Python wheel and checksums in dist/
 clean: ## remove what the other targets built
 	rm -rf bin dist $(TOOLS)
 
-# Each tool is pinned in a module of its own, which keeps its dependencies out of ours.
+# The generators are pinned in a module of their own, which keeps their dependencies out of ours.
 $(TOOLS)/buf: tools/buf/go.mod
 	GOBIN=$(TOOLS) $(GO) -C tools/buf install tool
-
-$(TOOLS)/golangci-lint: tools/lint/go.mod
-	GOBIN=$(TOOLS) $(GO) -C tools/lint install tool

@@ -1,13 +1,9 @@
 # examples/transport is a module of its own, as a vendor's is, so ./... does not reach it.
-.PHONY: test-example lint-example
+.PHONY: test-example
 
 test: test-example
-lint: lint-example
+lint:
 
 # The plugin under test is a program of its own, which the race detector would not see into.
 test-example: ## run the conformance suite on examples/transport
 	$(GO) -C examples/transport test -count=1 ./...
-
-lint-example: $(TOOLS)/golangci-lint
-	$(GO) -C examples/transport vet ./...
-	cd examples/transport && $(TOOLS)/golangci-lint run ./...

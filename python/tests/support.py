@@ -37,7 +37,9 @@ def plugin_pid(status, name="tcp"):
 
 
 def sidecar_pid(status):
-    return int(_stat(status["transports"][0]["pid"])[1])
+    parent = int(_stat(status["transports"][0]["pid"])[1])
+    assert parent > 1, "the plugin has lost its sidecar"
+    return parent
 
 
 def kill(pid):
