@@ -2,7 +2,6 @@
 .PHONY: test-example
 
 test: test-example
-lint:
 
 # The plugin under test is a program of its own, which the race detector would not see into.
 test-example: ## run the conformance suite on examples/transport
