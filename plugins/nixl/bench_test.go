@@ -1,6 +1,7 @@
 package nixl_test
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -31,11 +32,15 @@ type race struct {
 func (r *race) lap(b *testing.B, read directRead) {
 	if r.times == nil {
 		r.times = map[shape][]time.Duration{}
-		r.read(b, directRead{To: read.To, From: read.From, Batch: 256, Depth: 2, Verify: true})
+		r.read(b, directRead{To: read.To, From: read.From, Batch: len(read.To), Depth: 1, Verify: true})
 	}
 	for _, s := range shapes {
 		read.Batch, read.Depth = s.batch, s.depth
-		r.times[s] = append(r.times[s], r.read(b, read))
+		took := r.read(b, read)
+		r.times[s] = append(r.times[s], took)
+		// Small requests can take minutes under Nagle's algorithm. One that gives up is slower
+		// than the first shape in that lap, so its median cannot win.
+		read.GiveUp = cmp.Or(read.GiveUp, 2*took)
 	}
 }
 

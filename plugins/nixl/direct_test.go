@@ -37,6 +37,7 @@ type directRead struct {
 	To, From     []int32
 	Batch, Depth int
 	Verify       bool
+	GiveUp       time.Duration // if set, nothing more is posted after this long
 }
 
 // direct is the test's end of a reader that has a source.
@@ -139,7 +140,10 @@ func (s *directSide) handle(r directRead) (any, error) {
 
 func (s *directSide) read(r directRead) error {
 	var flying []*capi.Transfer
-	for next := 0; next < len(r.To) || len(flying) > 0; {
+	for next, start := 0, time.Now(); next < len(r.To) || len(flying) > 0; {
+		if r.GiveUp > 0 && time.Since(start) > r.GiveUp {
+			next = len(r.To)
+		}
 		if next < len(r.To) && len(flying) < r.Depth {
 			end := min(next+r.Batch, len(r.To))
 			transfer, err := s.agent.NewPreparedRead(s.local, r.To[next:end], s.remote, r.From[next:end])
