@@ -6,12 +6,15 @@ import (
 	"github.com/kvhaul/kvhaul/sdk"
 )
 
-// minStream is the shortest segment that is worth copying around the cache.
+// minStream is the shortest segment that is worth copying around the cache. It is no less
+// than what prefetch asks for.
 const minStream = 256
 
 // copyPlan carries out plan. The SDK has checked it against the size that the peer's host
 // announced, but src is what the peer's plugin granted, so that side is checked again.
 func copyPlan(dst, src []byte, plan sdk.Plan, nonTemporal bool) error {
+	// A streamed segment waits for one turn, so that the next is on its way while it is copied.
+	var waiting struct{ to, from []byte }
 	if nonTemporal {
 		defer storeFence()
 	}
@@ -21,10 +24,13 @@ func copyPlan(dst, src []byte, plan sdk.Plan, nonTemporal bool) error {
 		}
 		to, from := dst[s.Dst:s.Dst+s.Len], src[s.Src:s.Src+s.Len]
 		if nonTemporal && s.Len >= minStream {
-			stream(to, from)
+			prefetch(&from[0])
+			stream(waiting.to, waiting.from)
+			waiting.to, waiting.from = to, from
 		} else {
 			copy(to, from)
 		}
 	}
+	stream(waiting.to, waiting.from)
 	return nil
 }

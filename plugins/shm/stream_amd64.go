@@ -31,4 +31,9 @@ func stream(dst, src []byte) {
 //go:noescape
 func streamLines(dst, src *byte, n int)
 
+// prefetch asks for the 256 bytes at src, which is enough to set the processor's own prefetcher going.
+//
+//go:noescape
+func prefetch(src *byte)
+
 func storeFence()

@@ -18,6 +18,15 @@ line:
 	VZEROUPPER
 	RET
 
+// func prefetch(src *byte)
+TEXT ·prefetch(SB), NOSPLIT, $0-8
+	MOVQ       src+0(FP), SI
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	PREFETCHT0 128(SI)
+	PREFETCHT0 192(SI)
+	RET
+
 // func storeFence()
 TEXT ·storeFence(SB), NOSPLIT, $0-0
 	SFENCE
