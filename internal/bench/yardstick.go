@@ -123,8 +123,10 @@ func (p *producer) SendBare(order Streams, _ *int) error {
 	}
 	var streams []*net.TCPConn
 	defer func() { closeStreams(streams) }()
+	dialing, cancel := context.WithTimeout(p.ctx, dialTime)
+	defer cancel()
 	for range order.Count {
-		conn, err := (&net.Dialer{Timeout: dialTime}).DialContext(p.ctx, "tcp", order.Address)
+		conn, err := limit.Dial(dialing, order.Address)
 		if err != nil {
 			return err
 		}

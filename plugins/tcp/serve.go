@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"errors"
 	"net"
+	"syscall"
 	"time"
 )
 
@@ -15,7 +16,9 @@ func (t *transport) serve(c net.Conn) {
 		return
 	}
 	s.patience = t.Timeout
-	s.stopPacing()
+	if remote := c.RemoteAddr().(*net.TCPAddr).IP; remote.IsLoopback() || remote.Equal(c.LocalAddr().(*net.TCPAddr).IP) {
+		useReno(c.(syscall.Conn))
+	}
 	in := bufio.NewReaderSize(c, 512)
 	for err == nil {
 		err = t.answer(s, in)

@@ -126,13 +126,13 @@ func (s *socket) consume(n uint64) {
 	}
 }
 
-// stopPacing is for a stream that stays within this machine. No network can be congested there,
-// and BBR's timers cost a quarter of the speed. Reno has none, and every user may choose it.
-func (s *socket) stopPacing() {
-	local, remote := s.LocalAddr().(*net.TCPAddr).IP, s.RemoteAddr().(*net.TCPAddr).IP
-	if remote.IsLoopback() || remote.Equal(local) {
-		_ = s.raw.Control(func(fd uintptr) {
-			_ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") // the stream works without it
+// useReno is for streams that stay within this machine. No network can be congested there, and
+// BBR's timers cost a quarter of the speed. Reno has none, and every user may choose it. It is best
+// set on the listener, because Linux goes on pacing a socket that has begun with BBR.
+func useReno(c syscall.Conn) {
+	if raw, err := c.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			_ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") // streams work without it
 		})
 	}
 }

@@ -101,7 +101,11 @@ func (t *transport) listen(bind, advertise string) error {
 	if err != nil {
 		return err
 	}
-	port := strconv.Itoa(l.Addr().(*net.TCPAddr).Port)
+	bound := l.Addr().(*net.TCPAddr)
+	if bound.IP.IsLoopback() {
+		useReno(l.(*net.TCPListener))
+	}
+	port := strconv.Itoa(bound.Port)
 	t.address.Endpoints = append(t.address.Endpoints, net.JoinHostPort(advertise, port))
 	t.servers = append(t.servers, gate.Serve(l, gate.Key(t.address.Key), t.serve))
 	return nil

@@ -1,10 +1,13 @@
 package limit
 
 import (
+	"context"
 	"errors"
 	"io"
 	"net"
+	"net/netip"
 	"slices"
+	"syscall"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -15,9 +18,6 @@ import (
 // vmsplice if splice is set, and otherwise with writev. It consumes pieces.
 func Send(streams []*net.TCPConn, pieces [][]byte, splice bool) error {
 	return share(streams, pieces, func(c *net.TCPConn, batches [][][]byte) error {
-		if err := unpace(c); err != nil {
-			return err
-		}
 		if _, err := c.Read(make([]byte, 1)); err != nil {
 			return err
 		}
@@ -33,13 +33,15 @@ func Send(streams []*net.TCPConn, pieces [][]byte, splice bool) error {
 	})
 }
 
-// unpace gives a stream within one machine the congestion control that costs least, where it can.
-func unpace(c *net.TCPConn) error {
-	raw, err := c.SyscallConn()
-	if err != nil || !c.LocalAddr().(*net.TCPAddr).IP.Equal(c.RemoteAddr().(*net.TCPAddr).IP) {
-		return err
-	}
-	return raw.Control(func(fd uintptr) { _ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") })
+// Dial opens a stream for Send. On loopback it has the congestion control that costs least.
+func Dial(ctx context.Context, address string) (net.Conn, error) {
+	d := net.Dialer{Control: func(_, to string, raw syscall.RawConn) error {
+		if peer, err := netip.ParseAddrPort(to); err != nil || !peer.Addr().IsLoopback() {
+			return err
+		}
+		return raw.Control(func(fd uintptr) { _ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") })
+	}}
+	return d.DialContext(ctx, "tcp", address)
 }
 
 // Receive times the other end of Send, whose pieces have the same size and number.

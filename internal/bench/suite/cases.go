@@ -43,7 +43,7 @@ var cases = []struct{ name, args string }{
 	{large + nixlMemory, onMemory},
 	{large + nixlTCP, onTCP},
 	{small + nixlMemory, onMemory + in4KiB},
-	{small + nixlTCP, onTCP + in4KiB + " --env UCX_TCP_NODELAY=n"},
+	{small + nixlTCP, onTCP + in4KiB + " --env UCX_TCP_NODELAY=n --option window=1024 --option parallel=16"},
 	{spread, ours + " --consumer-tp 4"},
 	{checksums, ours + " --checksum"},
 	{traced, ours + " --trace " + traceFile + " --requests 100 --concurrency 8"},
