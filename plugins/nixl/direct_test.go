@@ -21,7 +21,7 @@ import (
 type directSetup struct {
 	Name         string
 	Arena, Piece int
-	Spin         bool         // each side keeps one core busy, where otherwise it has the plugin's threads
+	Spin         bool         // the source keeps a core busy, where otherwise it has the plugin's progress thread
 	Source       *directHello // nil for the source itself
 }
 
@@ -80,10 +80,10 @@ func (s *directSide) open(setup directSetup) (any, error) {
 	}
 	s.data, hello.Arena = memory.Data, capi.SpanOf(memory.Data)
 	idle := 100 * time.Millisecond
-	if s.Spin && s.Source == nil {
-		idle = 0
-	} else if s.Spin {
+	if s.Source != nil {
 		idle = capi.NoThread
+	} else if s.Spin {
+		idle = 0
 	}
 	if s.agent, err = lib.NewAgent(s.Name, idle); err != nil {
 		return nil, err

@@ -104,7 +104,7 @@ func (p *peer) prepareIfDue(ctx context.Context, w *window) {
 
 // prepare lists the cells of r. That can take most of a second, so it heeds ctx.
 func (t *transport) prepare(ctx context.Context, agent string, r region, cell int) (*capi.List, error) {
-	list, err := t.agent.Prepare(agent, func(yield func(capi.Span) bool) {
+	list, err := t.reader.Prepare(agent, func(yield func(capi.Span) bool) {
 		for i := range int(r.Len) / cell {
 			if !yield(r.span(i*cell, cell)) || ctx.Err() != nil {
 				return

@@ -60,7 +60,7 @@ func (t *transport) join(addr address) (*peer, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	p := t.peers[addr.Agent]
-	if p != nil && !t.agent.HasPeer(p.name) {
+	if p != nil && !t.reader.HasPeer(p.name) {
 		p.mu.Lock()
 		p.replaced = true
 		p.mu.Unlock()
@@ -79,11 +79,8 @@ func (t *transport) join(addr address) (*peer, error) {
 }
 
 func (t *transport) loadMetadata(addr address) error {
-	if addr.Agent == t.self.Agent {
-		return nil // an agent is its own peer from the start
-	}
-	if _, err := t.agent.AddPeer(addr.Metadata); err != nil {
-		t.agent.RemovePeer(addr.Agent) // NIXL keeps the part that it got through
+	if _, err := t.reader.AddPeer(addr.Metadata); err != nil {
+		t.reader.RemovePeer(addr.Agent) // NIXL keeps the part that it got through
 		return err
 	}
 	return nil
@@ -99,9 +96,7 @@ func (t *transport) leave(p *peer) {
 	p.setGrid(nil)
 	if t.peers[p.name] == p {
 		delete(t.peers, p.name)
-		if p.name != t.self.Agent {
-			t.agent.RemovePeer(p.name)
-		}
+		t.reader.RemovePeer(p.name)
 	}
 }
 
@@ -134,7 +129,7 @@ func (p *peer) probe(ctx context.Context) error {
 
 // disconnected reports whether NIXL has lost its connection to the peer.
 func (p *peer) disconnected() bool {
-	if !p.t.agent.HasPeer(p.name) {
+	if !p.t.reader.HasPeer(p.name) {
 		return true
 	}
 	p.mu.RLock()

@@ -18,16 +18,27 @@ import (
 	"github.com/kvhaul/kvhaul/sdk"
 )
 
-// progressIdle is how long NIXL's progress thread sleeps when it has nothing to
-// do. Traffic wakes it sooner.
-const progressIdle = 100 * time.Millisecond
+const (
+	// progressIdle is how long the source's progress thread sleeps when it has
+	// nothing to do. Traffic wakes it sooner.
+	progressIdle = 100 * time.Millisecond
+
+	// tidyEvery is how often the reader gets to finish closing its connections.
+	tidyEvery = 250 * time.Millisecond
+)
 
 type transport struct {
 	options options
 	log     hclog.Logger
 	ucx     *ucxLog
 	lib     *capi.Library
-	agent   *capi.Agent
+
+	// Peers read from source, which needs a progress thread to answer them. Our
+	// own reads have an agent with none: in NIXL 1.4 that thread frees a dead
+	// peer's endpoint even while a post uses it, which crashes all peers' reads.
+	source, reader *capi.Agent
+	closing        chan struct{}
+	tidying        sync.WaitGroup
 
 	self    address
 	encoded []byte
@@ -52,15 +63,12 @@ func openTransport(ctx context.Context, env sdk.Env) (sdk.Transport, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &transport{options: o, oneWorker: o.oneWorker(), log: env.Logger, peers: map[string]*peer{}}
+	t := &transport{options: o, oneWorker: o.oneWorker(), log: env.Logger, peers: map[string]*peer{}, closing: make(chan struct{})}
 	if err := t.load(env.BindHost); err != nil {
 		return nil, err
 	}
 	// NIXL refuses new metadata under a name that it knows, so each start has its own.
 	t.self = address{Agent: "kvhaul-" + rand.Text(), Backend: o.Backend}
-	if t.agent, err = t.lib.NewAgent(t.self.Agent, progressIdle); err != nil {
-		return nil, fmt.Errorf("creating a NIXL agent with %s: %w", t.lib.Path, err)
-	}
 	if err := t.start(ctx, env.Regions); err != nil {
 		return nil, errors.Join(err, t.Close())
 	}
@@ -86,14 +94,24 @@ func (t *transport) load(bindHost string) error {
 }
 
 func (t *transport) start(ctx context.Context, regions []sdk.Region) error {
-	err := t.startBackend()
+	scratch, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
+		return fmt.Errorf("mapping a page: %w", err)
+	}
+	t.scratch = capi.SpanOf(scratch)
+	var spans []capi.Span
+	for _, r := range regions {
+		span := capi.SpanOf(r.Data)
+		spans, t.self.Regions = append(spans, span), append(t.self.Regions, region(span))
+	}
+	if t.source, err = t.newAgent(t.self.Agent, progressIdle, spans); err != nil {
 		return err
 	}
-	if err = t.register(regions); err != nil {
+	if t.reader, err = t.newAgent(t.self.Agent+"-reader", capi.NoThread, append(spans, t.scratch)); err != nil {
 		return err
 	}
-	if t.self.Metadata, err = t.agent.Metadata(); err != nil {
+	t.tidying.Go(t.tidy)
+	if t.self.Metadata, err = t.source.Metadata(); err != nil {
 		return fmt.Errorf("NIXL's %s backend cannot be read by peers: %w", t.options.Backend, t.explain(err))
 	}
 	if t.encoded, err = t.self.marshal(); err != nil {
@@ -111,9 +129,24 @@ func (t *transport) start(ctx context.Context, regions []sdk.Region) error {
 	return nil
 }
 
-func (t *transport) startBackend() error {
+func (t *transport) newAgent(name string, idle time.Duration, memory []capi.Span) (*capi.Agent, error) {
+	agent, err := t.lib.NewAgent(name, idle)
+	if err != nil {
+		return nil, fmt.Errorf("creating a NIXL agent with %s: %w", t.lib.Path, err)
+	}
+	if err := t.startBackend(agent); err != nil {
+		return nil, errors.Join(err, agent.Close())
+	}
+	if err := agent.Register(memory...); err != nil {
+		err = fmt.Errorf("registering the arena with NIXL (RDMA pins it twice, so check ulimit -l): %w", t.explain(err))
+		return nil, errors.Join(err, agent.Close())
+	}
+	return agent, nil
+}
+
+func (t *transport) startBackend(agent *capi.Agent) error {
 	backend := t.options.Backend
-	have, err := t.agent.Backends()
+	have, err := agent.Backends()
 	if err != nil {
 		return err
 	}
@@ -121,7 +154,7 @@ func (t *transport) startBackend() error {
 		return fmt.Errorf("the NIXL at %s has no %s backend, only [%s]. It looks in NIXL_PLUGIN_DIR, or else in the folder plugins "+
 			"beside libnixl.so. %s", t.lib.Path, backend, strings.Join(have, ", "), howToGetIt)
 	}
-	if err := t.agent.StartBackend(backend, t.options.Params); err != nil {
+	if err := agent.StartBackend(backend, t.options.Params); err != nil {
 		advice := "check the options params and devices, and NIXL's lines in the log"
 		if t.options.RequireRDMA {
 			advice = "require_rdma is set, so check that ibv_devinfo shows an active device"
@@ -131,22 +164,21 @@ func (t *transport) startBackend() error {
 	return nil
 }
 
-func (t *transport) register(regions []sdk.Region) error {
-	scratch, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	if err != nil {
-		return fmt.Errorf("mapping a page: %w", err)
+// tidy moves the reader along between reads. NIXL keeps that apart from posts.
+func (t *transport) tidy() {
+	tick := time.NewTicker(tidyEvery)
+	defer tick.Stop()
+	for {
+		select {
+		case <-t.closing:
+			return
+		case <-tick.C:
+			if err := t.reader.Progress(); err != nil {
+				t.log.Debug("the backend moves only during reads", "error", err)
+				return
+			}
+		}
 	}
-	t.scratch = capi.SpanOf(scratch)
-	spans := []capi.Span{t.scratch}
-	for _, r := range regions {
-		span := capi.SpanOf(r.Data)
-		spans = append(spans, span)
-		t.self.Regions = append(t.self.Regions, region(span))
-	}
-	if err := t.agent.Register(spans...); err != nil {
-		return fmt.Errorf("registering the arena with NIXL (RDMA pins it, so check ulimit -l): %w", t.explain(err))
-	}
-	return nil
 }
 
 // readLog takes in all that UCX has logged so far.
@@ -179,4 +211,13 @@ func (t *transport) Describe() string {
 	return fmt.Sprintf("%s %s; NIXL is %s", t.options.Backend, how, t.lib.Path)
 }
 
-func (t *transport) Close() error { return t.agent.Close() }
+func (t *transport) Close() (err error) {
+	close(t.closing)
+	t.tidying.Wait()
+	for _, agent := range []*capi.Agent{t.reader, t.source} {
+		if agent != nil {
+			err = errors.Join(err, agent.Close())
+		}
+	}
+	return err
+}

@@ -65,12 +65,12 @@ func (w *window) post() error {
 		return errReplaced
 	}
 	if len(w.to) > 0 {
-		if err := w.start(p.t.agent.NewPreparedRead(p.grid.local, w.to, p.grid.remote, w.from)); err != nil {
+		if err := w.start(p.t.reader.NewPreparedRead(p.grid.local, w.to, p.grid.remote, w.from)); err != nil {
 			return err
 		}
 	}
 	if len(w.local) > 0 {
-		return w.start(p.t.agent.NewRead(p.name, w.local, w.remote))
+		return w.start(p.t.reader.NewRead(p.name, w.local, w.remote))
 	}
 	return nil
 }
@@ -88,8 +88,7 @@ func (w *window) start(transfer *capi.Transfer, err error) error {
 }
 
 // wait polls until the transfers have finished, or one has failed, or ctx has
-// been over for the time of grace. NIXL has no call that blocks, but its
-// progress thread works on while we sleep.
+// been over for the time of grace. NIXL has no call that blocks.
 func (w *window) wait(ctx context.Context, grace time.Duration) error {
 	start := time.Now()
 	var giveUp time.Time
@@ -116,9 +115,9 @@ func (w *window) wait(ctx context.Context, grace time.Duration) error {
 	return nil
 }
 
-// drive makes a call that has UCX's worker move data. With a single worker such
-// calls take turns anyway, on a lock that spins. Waiting here leaves the core
-// to the engine, and is faster too.
+// drive makes a call that has UCX's worker move data, and so may close a dead
+// peer's endpoint under a post. With a single worker such calls would take turns
+// anyway, on a lock that spins, so keeping them apart costs nothing.
 func (t *transport) drive(call func() (done bool, err error)) (done bool, err error) {
 	if t.oneWorker {
 		t.driving.Lock()
@@ -137,7 +136,7 @@ func pause(d time.Duration) {
 // release frees the transfers and reports whether there were any.
 func (w *window) release() (posted bool) {
 	for _, transfer := range w.transfers {
-		transfer.Release()
+		_, _ = w.peer.t.drive(func() (bool, error) { transfer.Release(); return true, nil })
 	}
 	posted = len(w.transfers) > 0
 	w.transfers, w.pending = nil, nil

@@ -46,17 +46,17 @@ type Agent struct {
 	handle uintptr
 }
 
-// NoThread, as an agent's idle time, leaves out its progress thread and its
-// locks. Such an agent can only read, and from one goroutine at a time.
+// NoThread, as an agent's idle time, leaves out its progress thread. Such an
+// agent can only read, and moves only within calls on it or on its transfers.
 const NoThread time.Duration = -1
 
 // NewAgent creates an agent with a progress thread, which serves peers' reads
 // where no hardware does. With nothing to do, that thread sleeps for up to idle
 // at a time; with an idle of zero it spins.
 func (l *Library) NewAgent(name string, idle time.Duration) (*Agent, error) {
-	config := agentConfig{workers: 1}
+	config := agentConfig{workers: 1, threadSync: threadSyncRW}
 	if idle != NoThread {
-		config.progressThread, config.threadSync = true, threadSyncRW
+		config.progressThread = true
 		config.progressDelayUS = uint64(idle.Microseconds())
 	}
 	a := &Agent{lib: l}
@@ -70,6 +70,17 @@ func (l *Library) NewAgent(name string, idle time.Duration) (*Agent, error) {
 // Close destroys the agent with its backends and registrations.
 func (a *Agent) Close() error {
 	return a.lib.destroyAgent.call(a.handle)
+}
+
+// Progress does what a progress thread would. NIXL's only call for that with no
+// transfer at hand is the one that collects notifications, which are dropped.
+func (a *Agent) Progress() error {
+	var notifs uintptr
+	if err := a.lib.createNotifs.call(uintptr(unsafe.Pointer(&notifs))); err != nil {
+		return err
+	}
+	defer a.lib.destroyNotifs.release(notifs)
+	return a.lib.getNotifs.call(a.handle, notifs, 0)
 }
 
 // Backends lists the backends that this install of NIXL has.

@@ -38,6 +38,7 @@ type Library struct {
 	prepareList, releasePrepared                    function
 	createRequest, makeRequest, post, requestStatus function
 	releaseRequest, destroyRequest                  function
+	createNotifs, getNotifs, destroyNotifs          function
 }
 
 // function is an entry point that returns a nixl_capi_status_t.
@@ -124,6 +125,9 @@ func (l *Library) symbols() []symbol {
 		{"get_xfer_status", &l.requestStatus},
 		{"release_xfer_req", &l.releaseRequest},
 		{"destroy_xfer_req", &l.destroyRequest},
+		{"create_notif_map", &l.createNotifs},
+		{"get_notifs", &l.getNotifs},
+		{"destroy_notif_map", &l.destroyNotifs},
 	}
 }
 

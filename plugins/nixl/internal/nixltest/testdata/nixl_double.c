@@ -7,6 +7,8 @@
  *   - a disconnect unloads the peer, and other transfers then fail unexamined;
  *   - releasing a transfer succeeds and stops nothing;
  *   - a list prepared before its peer was loaded again is a dangling pointer;
+ *   - a post on an agent with a progress thread crashes, which NIXL's does only
+ *     when the peer dies at that moment;
  *   - the route is a table in UCX's buffered log, printed once.
  *
  * Backend parameters:
@@ -53,6 +55,7 @@ struct agent {
 	struct metadata md;
 	struct params params;
 	FILE *log;
+	bool has_thread;
 	pthread_mutex_t lock; /* for what follows */
 	struct peer peers[MAX_PEERS];
 	int generations;
@@ -107,6 +110,7 @@ int nixl_capi_create_configured_agent(const char *name, const void *config, stru
 	struct agent *a = *out = make(sizeof *a);
 	snprintf(a->md.name, TEXT, "%s", name);
 	a->md.pid = getpid();
+	a->has_thread = *(const bool *)config;
 	pthread_mutex_init(&a->lock, NULL);
 	a->peers[0] = (struct peer){a->md, ++a->generations};
 	a->log = fopen(getenv("UCX_LOG_FILE"), "w");
@@ -157,6 +161,10 @@ int nixl_capi_create_reg_dlist(int type, void **out) { *out = make(1); return OK
 int nixl_capi_reg_dlist_add_desc(void *list, uintptr_t addr, size_t len, uint64_t device, const void *md, size_t md_len) { return OK; }
 int nixl_capi_destroy_reg_dlist(void *list) { return drop(list); }
 int nixl_capi_register_mem(struct agent *a, void *list, void *options) { return OK; }
+
+int nixl_capi_create_notif_map(void **out) { *out = malloc(1); return OK; }
+int nixl_capi_get_notifs(struct agent *a, void *map, void *options) { return OK; }
+int nixl_capi_destroy_notif_map(void *map) { free(map); return OK; }
 
 /* Peers */
 
@@ -350,6 +358,8 @@ int nixl_capi_post_xfer_req(struct agent *a, struct request *r, void *options)
 	struct transfer *t = r->transfer;
 	if (!find(a, t->peer.md.name).generation)
 		return FAILED;
+	if (a->has_thread)
+		abort();
 	print_route(a);
 	if ((long)t->to.count > most_spans)
 		most_spans = t->to.count;
