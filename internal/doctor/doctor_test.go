@@ -39,7 +39,7 @@ func TestRDMA(t *testing.T) {
 }
 
 func TestMemlock(t *testing.T) {
-	assert.Equal(t, Fail, memlock(8<<20, 1<<30, true).Status)
+	assert.Equal(t, Fail, memlock(3<<29, 1<<30, true).Status)
 	assert.Equal(t, Skip, memlock(8<<20, 1<<30, false).Status)
 	assert.Equal(t, Pass, memlock(math.MaxInt, 1<<30, true).Status)
 }

@@ -92,8 +92,8 @@ func memlock(limit, need int, usesRDMA bool) Check {
 	switch {
 	case !usesRDMA:
 		return finding(Skip, "%s; only RDMA locks memory", allowed)
-	case limit < need:
-		return finding(Fail, "%s, and RDMA locks the whole arena of %s", allowed, arena.Size(need)).withFix(
+	case limit < 2*need:
+		return finding(Fail, "%s, and RDMA through nixl locks the whole arena of %s twice", allowed, arena.Size(need)).withFix(
 			"use `ulimit -l unlimited`, systemd's LimitMEMLOCK=infinity, or the capability IPC_LOCK in a container")
 	}
 	return finding(Pass, "%s", allowed)
