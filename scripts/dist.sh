@@ -36,7 +36,7 @@ for arch in amd64 arm64; do
 done
 
 # The wheel is built from a copy, because setuptools leaves its work in the source folder.
-if "$python" -c 'import pip, setuptools, sys; sys.exit(int(setuptools.__version__.split(".")[0]) < 77)' 2>/dev/null; then
+if "$python" -c 'import setuptools, pip, sys; sys.exit(int(setuptools.__version__.split(".")[0]) < 77)' 2>/dev/null; then
   mkdir "$work/python"
   cp -r python/kvhaul python/pyproject.toml LICENSE "$work/python/"
   "$python" -m pip wheel --quiet --no-deps --no-index --no-build-isolation --wheel-dir dist "$work/python"
