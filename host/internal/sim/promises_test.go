@@ -132,7 +132,8 @@ func (q *request) explained(code string) bool {
 	case ledger.Timeout:
 		return q.impatient || at(others, lossy) || at(q.sources(), readsHang)
 	case ledger.LeaseExpired:
-		return q.contested || q.unoffered || at(others, hostKilled, hostClosed, hostFrozen) || slices.ContainsFunc(q.offers, failed)
+		// A consumer that was frozen may repeat a confirm after the producer has forgotten the lease.
+		return q.contested || q.unoffered || here(hostFrozen) || at(others, hostKilled, hostClosed, hostFrozen) || slices.ContainsFunc(q.offers, failed)
 	}
 	return false
 }
