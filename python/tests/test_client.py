@@ -345,7 +345,8 @@ class LosingAStartedSidecar(ClientCase):
 @contextlib.contextmanager
 def no_descriptors():
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    # The standard streams fill this. Under a limit of 0, poll fails even on a socket that is open.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
     try:
         yield
     finally:
