@@ -13,6 +13,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/procfs"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 	"github.com/kvhaul/kvhaul/internal/rig"
 	"github.com/kvhaul/kvhaul/internal/rogue"
 )
@@ -136,6 +137,10 @@ func TestPeersThatComeAndGoLeaveNothing(t *testing.T) {
 		return append(counts, runtime.NumGoroutine(), len(consumer.Status().Peers))
 	}
 
+	// A host's last goroutine may start just after Open returns, so count once it has done some work.
+	visit(peers)
+	visit(peers + 1)
+	testkit.Eventually(t, "the first peers to be forgotten", func() bool { return len(consumer.Status().Peers) == 0 })
 	before := held()
 	var visitors sync.WaitGroup
 	for first := range atOnce {
