@@ -13,9 +13,9 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/procfs"
-	"github.com/kvhaul/kvhaul/internal/testkit"
 	"github.com/kvhaul/kvhaul/internal/rig"
 	"github.com/kvhaul/kvhaul/internal/rogue"
+	"github.com/kvhaul/kvhaul/internal/testkit"
 )
 
 func TestAProducersDeathFailsOnlyItsOwnPulls(t *testing.T) {
