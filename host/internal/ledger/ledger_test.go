@@ -254,6 +254,30 @@ func TestARepeatedConfirmGetsTheSameAnswerForOneLeaseTime(t *testing.T) {
 	assert.Zero(t, w.Remembered())
 }
 
+func TestAnAbandonOutlivesARefusedAttemptThatBeganBeforeItsPull(t *testing.T) {
+	w := newLoop(t, 2)
+	refuse := func() {
+		w.queue = nil
+		w.LinkDown(w.peers[address].link, PeerLost, "refused")
+	}
+	cancelEarly := func() {
+		require.NoError(t, w.Hold("older", ticket("other"), time.Minute))
+		require.NoError(t, w.Pull("p", ticket("k"), []int{1}, tokens(4), time.Minute))
+		w.Cancel("p")
+		refuse()
+	}
+	cancelEarly()
+	require.Contains(t, w.peers, address)
+	refuse()
+	require.Empty(t, w.peers, "it gets one attempt of its own and no more")
+	w.codes(t)
+
+	require.NoError(t, w.Offer("o", "k", []int{0}, tokens(4)))
+	cancelEarly()
+	w.flush()
+	assert.Equal(t, []string{"p=cancelled", "older=peer_lost", "o=abandoned"}, w.codes(t))
+}
+
 func TestAKeyOfferedAgainDoesNotConfirmTheOldRead(t *testing.T) {
 	w := newLoop(t, 3)
 	w.start(t)

@@ -133,7 +133,7 @@ func (l *Ledger) LinkDown(link uint64, code, cause string) {
 	l.disconnect(p)
 	if refused {
 		// A request that came after this attempt began may hold a ticket of a host that has
-		// started since, and gets an attempt of its own.
+		// started since, and gets an attempt of its own. So does its abandon.
 		f := failf(code, "%s cannot be reached: %s", p, safelog.Text(cause))
 		for _, s := range inOrder(p.sources) {
 			if s.claim < link {
@@ -141,10 +141,12 @@ func (l *Ledger) LinkDown(link uint64, code, cause string) {
 			}
 		}
 		l.forget(p)
-		p.farewells = nil
+		p.farewells = slices.DeleteFunc(p.farewells, func(m *peerpb.Request) bool {
+			return m.GetAbandon().GetClaim().GetRef().GetClaim() < link
+		})
 	}
 	switch {
-	case len(p.sources) == 0:
+	case len(p.sources) == 0 && len(p.farewells) == 0:
 		l.drop(p)
 	case refused:
 		p.quiet = 0

@@ -109,8 +109,7 @@ func (q *request) explained(code string) bool {
 		case ledger.Abandoned:
 			return slices.ContainsFunc(q.pulls, func(o *request) bool { return o.cancelled || failed(o) || o.reads > 0 && !o.ended })
 		case ledger.LeaseExpired:
-			// An abandon is lost with a connection that this host's predecessor refused.
-			return cutOff || here(hostFrozen, hostKilled, hostClosed) || at(others, linksReset) || q.unpulled || q.unoffered || q.badTickets
+			return cutOff || here(hostFrozen) || at(others, linksReset) || q.unpulled || q.unoffered || q.badTickets
 		}
 		return false
 	}
