@@ -79,13 +79,15 @@ func (s *directSide) open(setup directSetup) (any, error) {
 		return nil, err
 	}
 	s.data, hello.Arena = memory.Data, capi.SpanOf(memory.Data)
-	idle := 100 * time.Millisecond
-	if s.Source != nil {
-		idle = capi.NoThread
-	} else if s.Spin {
-		idle = 0
+	switch {
+	case s.Source != nil:
+		s.agent, err = lib.NewBareAgent(s.Name)
+	case s.Spin:
+		s.agent, err = lib.NewAgent(s.Name, 0)
+	default:
+		s.agent, err = lib.NewAgent(s.Name, 100*time.Millisecond)
 	}
-	if s.agent, err = lib.NewAgent(s.Name, idle); err != nil {
+	if err != nil {
 		return nil, err
 	}
 	if err := errors.Join(s.agent.StartBackend("UCX", nil), s.agent.Register(hello.Arena)); err != nil {

@@ -33,15 +33,29 @@ func Send(streams []*net.TCPConn, pieces [][]byte, splice bool) error {
 	})
 }
 
-// Dial opens a stream for Send. On loopback it has the congestion control that costs least.
+// Dial opens a stream for Send. Within one machine it has the congestion control that costs least,
+// which is best chosen before connecting, where the address already tells.
 func Dial(ctx context.Context, address string) (net.Conn, error) {
 	d := net.Dialer{Control: func(_, to string, raw syscall.RawConn) error {
 		if peer, err := netip.ParseAddrPort(to); err != nil || !peer.Addr().IsLoopback() {
 			return err
 		}
-		return raw.Control(func(fd uintptr) { _ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") })
+		useReno(raw)
+		return nil
 	}}
-	return d.DialContext(ctx, "tcp", address)
+	c, err := d.DialContext(ctx, "tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	if raw, err := c.(*net.TCPConn).SyscallConn(); err == nil && c.LocalAddr().(*net.TCPAddr).IP.Equal(c.RemoteAddr().(*net.TCPAddr).IP) {
+		useReno(raw)
+	}
+	return c, nil
+}
+
+// useReno may fail, as it may in the tcp plugin: a stream works without it.
+func useReno(raw syscall.RawConn) {
+	_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") })
 }
 
 // Receive times the other end of Send, whose pieces have the same size and number.

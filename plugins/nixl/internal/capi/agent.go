@@ -59,6 +59,16 @@ func (l *Library) NewAgent(name string, idle time.Duration) (*Agent, error) {
 		config.progressThread = true
 		config.progressDelayUS = uint64(idle.Microseconds())
 	}
+	return l.newAgent(name, config)
+}
+
+// NewBareAgent creates the fastest agent that NIXL has, to measure against: it
+// has no progress thread and no locks, so its methods must not run concurrently.
+func (l *Library) NewBareAgent(name string) (*Agent, error) {
+	return l.newAgent(name, agentConfig{workers: 1})
+}
+
+func (l *Library) newAgent(name string, config agentConfig) (*Agent, error) {
 	a := &Agent{lib: l}
 	err := l.createAgent.call(uintptr(cString(name)), uintptr(unsafe.Pointer(&config)), uintptr(unsafe.Pointer(&a.handle)))
 	if err != nil {
