@@ -4,7 +4,7 @@
 BENCH_OUT ?= bin/performance
 FUZZTIME ?= 1m
 
-bench: build ## measure every case against its bar (minutes, on an idle machine; TRACE=FILE adds a trace)
+bench: build ## measure every case against its bar (ten minutes, on an idle machine; TRACE=FILE adds a trace)
 	$(GO) run ./internal/bench/suite -kvhaul bin/kvhaul -trace "$(TRACE)" -out $(BENCH_OUT)
 	$(GO) test -p 1 -run '^$$' -bench . -benchmem ./plugins/shm ./plugins/tcp ./host/internal/cache ./host/internal/ledger
 

@@ -18,19 +18,25 @@ func withTables(page string, rs runs) string {
 // nixlTable holds the large cases against NIXL on the same medium, in Markdown.
 func nixlTable(rs runs) string {
 	var b strings.Builder
-	b.WriteString("| GB/s | shm or tcp | Limit | NIXL alone | Ratio to NIXL alone | The nixl plugin |\n|---|--:|--:|--:|--:|--:|\n")
+	b.WriteString("| GB/s | shm or tcp | Limit | NIXL alone | The nixl plugin | Ratio to the faster NIXL |\n|---|--:|--:|--:|--:|--:|\n")
 	for _, medium := range [][2]string{{"shm", nixlMemory}, {"tcp", nixlTCP}} {
 		for _, name := range []string{large, small} {
 			r, row := rs.result(name, medium[0]), name+medium[1]
 			fmt.Fprintf(&b, "| %s | %.1f | %.1f |", row, r.GBps, r.LimitGBps)
 			if direct := rs.result(row, alone).GBps; direct > 0 {
-				fmt.Fprintf(&b, " %.1f | %.1f | %.1f |\n", direct, r.GBps/direct, rs.result(row, "nixl").GBps)
+				fmt.Fprintf(&b, " %.1f | %.1f | %.1f |\n", direct, rs.result(row, "nixl").GBps, r.GBps/rs.bestNIXL(row))
 			} else {
 				b.WriteString(" not run | | |\n")
 			}
 		}
 	}
 	return b.String()
+}
+
+// bestNIXL is the faster of NIXL alone and NIXL behind kvhaul. They are measured a minute apart, and
+// a slow moment of the machine's must not count in our favour.
+func (rs runs) bestNIXL(name string) float64 {
+	return max(rs.result(name, alone).GBps, rs.result(name, "nixl").GBps)
 }
 
 // barTable holds each figure against its bar, in Markdown.
