@@ -122,8 +122,6 @@ func (p *Plugin) open(ctx context.Context) error {
 	if _, err := p.client.Start(); err != nil {
 		return err
 	}
-	// The socket is dialed only once. Removing it now leaves no file behind if we are killed.
-	defer os.RemoveAll(r.dir)
 
 	// The library connects with no deadline, so ours works by taking the plugin away.
 	inTime := context.AfterFunc(ctx, r.process.kill)
@@ -132,6 +130,9 @@ func (p *Plugin) open(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	// Client has dialed the socket, and nothing dials it again. Open may be slow, and if we are
+	// killed meanwhile no file should stay behind.
+	_ = os.RemoveAll(r.dir) // Stop tries again
 	p.conn = protocol.(*plugin.GRPCClient).Conn
 	service, err := protocol.Dispense(pluginpb.SetKey)
 	if err != nil {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/kvhaul/kvhaul/internal/procfs"
 	"github.com/kvhaul/kvhaul/internal/rogue"
 )
 
@@ -88,6 +89,28 @@ func TestAStartCanBeCancelled(t *testing.T) {
 		failed <- err
 	}()
 	eventually(t, "the plugin never ran", func() bool { return strings.Contains(log.String(), rogue.Complaint) })
+	cancel()
+	require.ErrorIs(t, receive(t, failed), context.Canceled)
+}
+
+func TestAHostKilledDuringOpenWouldLeaveNoSocket(t *testing.T) {
+	leavesNothing(t)
+	spec, _ := rogueSpec(t, rogue.HangInOpen)
+	spec.Timeout = time.Hour
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	failed := make(chan error, 1)
+	go func() {
+		_, err := Start(ctx, spec)
+		failed <- err
+	}()
+	// The folder is made before the plugin runs.
+	eventually(t, "the plugin never ran", func() bool { return len(procfs.Children(os.Getpid())) > 0 })
+	eventually(t, "the socket's folder stayed", func() bool {
+		files, err := os.ReadDir(os.TempDir())
+		return err == nil && len(files) == 0
+	})
+	require.Empty(t, failed, "the start should still be waiting")
 	cancel()
 	require.ErrorIs(t, receive(t, failed), context.Canceled)
 }
