@@ -106,11 +106,6 @@ func startChild(t testing.TB, role string, env map[string]string) child {
 	t.Helper()
 	cmd := command(role, env)
 	cmd.Stderr = os.Stderr
-	// It may be killed just as it restarts a plugin. The path of t.TempDir is too long for a socket.
-	temporary, err := os.MkdirTemp("", "nixl")
-	require.NoError(t, err)
-	t.Cleanup(func() { _ = os.RemoveAll(temporary) }) // its plugin may still be dying in it
-	cmd.Env = append(cmd.Env, "TMPDIR="+temporary)
 	in, err := cmd.StdinPipe()
 	require.NoError(t, err)
 	out, err := cmd.StdoutPipe()

@@ -85,7 +85,8 @@ func only(transport string) object { return object{"transports": []object{{"name
 func (n *node) command(ctx context.Context, args ...string) *exec.Cmd {
 	line := slices.Concat(n.wrapper, []string{program(n.t)}, args, []string{"--config", n.config})
 	cmd := exec.CommandContext(ctx, line[0], line[1:]...)
-	cmd.Dir, cmd.Env = n.dir, slices.Concat(os.Environ(), []string{"KVHAUL_SECRET="}, n.env)
+	// A sidecar that is killed as it launches a plugin leaves a folder in TMPDIR.
+	cmd.Dir, cmd.Env = n.dir, slices.Concat(os.Environ(), []string{"KVHAUL_SECRET=", "TMPDIR=" + n.dir}, n.env)
 	return cmd
 }
 
