@@ -77,17 +77,22 @@ func TestOneDeadlineCoversTheWholeStart(t *testing.T) {
 	}
 }
 
-func TestAStartCanBeCancelled(t *testing.T) {
-	leavesNothing(t)
-	spec, log := rogueSpec(t, rogue.Silent)
+// startUntilCancelled begins a start that does not time out, and returns where its error will arrive.
+func startUntilCancelled(t *testing.T, spec Spec) (context.CancelFunc, <-chan error) {
 	spec.Timeout = time.Hour
 	ctx, cancel := context.WithCancel(t.Context())
-	defer cancel()
 	failed := make(chan error, 1)
 	go func() {
 		_, err := Start(ctx, spec)
 		failed <- err
 	}()
+	return cancel, failed
+}
+
+func TestAStartCanBeCancelled(t *testing.T) {
+	leavesNothing(t)
+	spec, log := rogueSpec(t, rogue.Silent)
+	cancel, failed := startUntilCancelled(t, spec)
 	eventually(t, "the plugin never ran", func() bool { return strings.Contains(log.String(), rogue.Complaint) })
 	cancel()
 	require.ErrorIs(t, receive(t, failed), context.Canceled)
@@ -96,14 +101,7 @@ func TestAStartCanBeCancelled(t *testing.T) {
 func TestAHostKilledDuringOpenWouldLeaveNoSocket(t *testing.T) {
 	leavesNothing(t)
 	spec, _ := rogueSpec(t, rogue.HangInOpen)
-	spec.Timeout = time.Hour
-	ctx, cancel := context.WithCancel(t.Context())
-	defer cancel()
-	failed := make(chan error, 1)
-	go func() {
-		_, err := Start(ctx, spec)
-		failed <- err
-	}()
+	cancel, failed := startUntilCancelled(t, spec)
 	// The folder is made before the plugin runs.
 	eventually(t, "the plugin never ran", func() bool { return len(procfs.Children(os.Getpid())) > 0 })
 	eventually(t, "the socket's folder stayed", func() bool {
