@@ -1,7 +1,9 @@
-.PHONY: test-python test-vllm
+.PHONY: test-python test-vllm test-vllm-short demo-vllm
 
 PYTHON ?= python3
-VLLM_ENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvhaul/vllm-0.10.2
+VLLM_ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvhaul
+VLLM_NEWEST := 0.35.0
+VLLM ?= $(VLLM_NEWEST) 0.32.0 0.10.2
 
 test-python: build ## test the Python package against real sidecars
 	@if $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null; then \
@@ -10,7 +12,15 @@ test-python: build ## test the Python package against real sidecars
 		echo "SKIP the Python tests: they need $(PYTHON), 3.9 or later"; \
 	fi
 
-test-vllm: build ## install vLLM once (4 GB, with micromamba) and test the connector between real servers
-	python/tests/real_vllm/install.sh $(VLLM_ENV)
-	cd python && $(VLLM_ENV)/bin/python -m tests
-	python/tests/real_vllm/run.sh $(VLLM_ENV) $(TESTS)
+test-vllm: build ## install three versions of vLLM once (18 GB) and test the connector between real servers
+	set -e; for version in $(VLLM); do \
+		PYTHON=$(PYTHON) python/tests/real_vllm/install.sh $$version $(VLLM_ENVS)/vllm-$$version; \
+		python/tests/real_vllm/run.sh $$version $(VLLM_ENVS)/vllm-$$version $(TESTS); \
+	done
+
+test-vllm-short: ## the part of test-vllm that CI runs: staging, the scheduler and one real handover, on the newest vLLM
+	$(MAKE) test-vllm VLLM=$(VLLM_NEWEST) TESTS='-k test_staging -k test_scheduler -k BehindTheRouter.test_over_shm'
+
+demo-vllm: build ## install vLLM once (7 GB), serve a model from prefill and decode servers, and kill one on the way
+	@PYTHON=$(PYTHON) examples/vllm/install.sh $(VLLM_ENVS)/vllm-$(VLLM_NEWEST)
+	@examples/vllm/demo.sh $(VLLM_ENVS)/vllm-$(VLLM_NEWEST)

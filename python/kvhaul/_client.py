@@ -171,9 +171,17 @@ class Client:
             if self._arena:
                 self._lose(self._arena, "the engine asked for a restart")
 
-    def close(self) -> None:
-        """Ends all requests, and the sidecar if this client started it. Their events can still be taken."""
-        if not self._sidecar:
+    def close(self, *, drain: bool = False) -> None:
+        """Ends all requests, and the sidecar if this client started it. Their events can still be taken.
+
+        With `drain`, a started sidecar first serves its live requests for up to `timeouts.drain`.
+        """
+        if self._sidecar and drain:
+            with self._lock:
+                self._closing.set()  # Its events are still delivered, but it is not replaced.
+                self._sidecar.drain()
+            self._thread.join()  # That ends when the sidecar has exited, or has stopped answering.
+        elif not self._sidecar:
             for id in self._ledger.open_ids():
                 self.cancel(id)
             self._ledger.wait_until_idle(self._api.timeout)
@@ -263,7 +271,8 @@ class Client:
             # It is not ours to kill, so it may wake up and go on writing.
             self._outage = Refused("unfenced", f"the sidecar does not answer: {symptom}")
             self._cancels += [*self._ledger.open_ids(), *unanswered]
-        self._log.warning("%s", self._outage.message)
+        if not self._closing.is_set():
+            self._log.warning("%s", self._outage.message)
         self._ledger.fail_all(self._outage.code, self._outage.message)
 
     def _run(self) -> None:

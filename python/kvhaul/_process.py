@@ -10,14 +10,16 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from ._api import API, Unreachable
+from ._log import records
 from ._types import Arena, Refused, StartError
 
 # The sidecar bounds its own start and reports the cause. This only catches one that is stuck,
@@ -25,6 +27,8 @@ from ._types import Arena, Refused, StartError
 _START_SECONDS = 300
 _EXIT_SECONDS = 5
 _DEFAULT_BLOCK_SIZE = 16
+# With an OpenMP library preloaded, as vLLM has it on a CPU, these pin any program that links libc.
+_PINNING_VARIABLES = ("GOMP_CPU_AFFINITY", "KMP_AFFINITY", "OMP_PLACES", "OMP_PROC_BIND")
 
 _lifelines: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
@@ -98,6 +102,11 @@ class Sidecar:
             process.stdin.close()
         return how
 
+    def drain(self) -> None:
+        """Tells the sidecar to serve its live requests for up to `timeouts.drain`, and then exit."""
+        if process := self._process:
+            process.terminate()
+
     def stop(self) -> bool:
         """Ends the sidecar, and reports whether it exited in order, having stopped its plugins."""
         process = self._process
@@ -119,15 +128,17 @@ class Sidecar:
         path = os.path.join(self._folder, "config.json")
         with open(path, "w") as file:
             json.dump(self._config, file)
-        process = subprocess.Popen(
-            [self._program, "serve", "--config", path, "--exit-with-stdin"],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            cwd=self._cwd,
-            start_new_session=True,  # A terminal's Ctrl-C is for the engine to handle.
-        )
+        with _unpinned():
+            process = subprocess.Popen(
+                [self._program, "serve", "--config", path, "--exit-with-stdin"],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                cwd=self._cwd,
+                env=_environment(),
+                start_new_session=True,  # A terminal's Ctrl-C is for the engine to handle.
+            )
         if process.stdin:
             _lifelines.add(process.stdin)
         return process
@@ -140,10 +151,36 @@ class Sidecar:
 
     def _relay(self, stderr: IO[bytes], last_lines: collections.deque[str]) -> None:
         with stderr, open(stderr.fileno(), errors="replace", closefd=False) as lines:
-            for line in map(str.rstrip, lines):
-                last_lines.append(line)
-                alarming = "[WARN]" in line or "[ERROR]" in line
-                self._log.log(logging.WARNING if alarming else logging.INFO, "sidecar: %s", line)
+            for level, message in records(lines):
+                last_lines.append(message)
+                self._log.log(level, "%s", message)
+
+
+def _environment() -> dict[str, str]:
+    ours = {name: value for name, value in os.environ.items() if name not in _PINNING_VARIABLES}
+    # The nixl plugin looks for NIXL's wheel there, and an environment can be used without activating it.
+    return {"VIRTUAL_ENV": sys.prefix, **ours}
+
+
+@contextlib.contextmanager
+def _unpinned() -> Iterator[None]:
+    """Keeps a child off the one core to which this thread is bound, where it would compete with the engine.
+
+    It gets the cores of our parent, or all if that is pinned too. A wider binding, such as to a
+    NUMA node, is a placement that a sidecar should share.
+    """
+    own = cores = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):  # The parent may be gone, and a sandbox may forbid the change.
+        if len(cores) == 1:
+            cores = os.sched_getaffinity(os.getppid())
+        if len(cores) == 1:
+            cores = set(range(os.cpu_count() or 1))
+        os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, own)
 
 
 def _remove(folder: str, owner: int) -> None:

@@ -15,7 +15,7 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
-from kvhaul import Client, Refused, StartError, _process
+from kvhaul import Client, Refused, StartError, _log, _process
 from tests.support import (
     PATIENCE,
     PROGRAM,
@@ -246,6 +246,77 @@ class Starting(ClientCase):
                 self.assertEqual(client.events(0.2), [])
             self.assertEqual(self.outcomes(client, 1), [("r", "offer", "shutdown")])
             self.assertFalse(is_running(pid))
+
+    def test_close_can_first_serve_what_is_offered(self):
+        producer, consumer = self.start(timeouts={"drain": "10m", "lease": "10m"}), self.start()
+        pid, ticket = sidecar_pid(producer.status()), producer.offer("r", producer.arena(), [1], TOKENS)
+        with concurrent.futures.ThreadPoolExecutor() as threads, self.assertLogs("kvhaul") as logs:
+            closing = threads.submit(producer.close, drain=True)
+            wait_for(lambda: "shutting down" in str(logs.output), "the drain to begin")
+            consumer.pull("r", [ticket], consumer.arena(), [2])
+            closing.result(PATIENCE)
+        self.assertEqual(
+            [event.ok for client in (producer, consumer) for event in client.events(PATIENCE)], [True] * 2
+        )
+        self.assertFalse(is_running(pid))
+        self.assertEqual({record.levelname for record in logs.records}, {"INFO"})
+
+    def test_a_drain_ends_what_nobody_has_read_in_time(self):
+        client = self.start(timeouts={"drain": "50ms", "lease": "10m"})
+        self.offer(client, "r")
+        client.close(drain=True)
+        self.assertEqual(self.outcomes(client, 1), [("r", "offer", "shutdown")])
+
+    def test_a_sidecar_is_not_pinned_to_the_one_core_of_its_engine(self):
+        cores = os.sched_getaffinity(0)
+        if len(cores) < 2:
+            self.skipTest("it needs two cores")
+        self.addCleanup(os.sched_setaffinity, 0, cores)
+        os.sched_setaffinity(0, {min(cores)})
+        with mock.patch.dict(os.environ, GOMP_CPU_AFFINITY="0"):
+            status = self.start().status()
+        self.assertEqual(os.sched_getaffinity(0), {min(cores)})
+        for pid in (sidecar_pid(status), plugin_pid(status)):
+            self.assertGreater(len(os.sched_getaffinity(pid)), 1)
+            self.assertNotIn(b"GOMP_CPU_AFFINITY", Path(f"/proc/{pid}/environ").read_bytes())
+
+    def test_a_sidecars_lines_keep_their_level_and_lose_their_prefix(self):
+        for format, ready in (("text", "^kvhaul: sidecar ready"), ("json", '^{"@message": "sidecar ready"')):
+            with self.subTest(format), self.assertLogs("kvhaul", "DEBUG") as logs:
+                client = self.start(log={"format": format})
+                kill(plugin_pid(client.status()))
+                wait_for(lambda: "SIGKILL" in str(logs.output), "the plugin's death to be logged")
+                client.close()
+            first = {
+                words: next(r for r in logs.records if words in r.message)
+                for words in ("sidecar ready", "SIGKILL")
+            }
+            self.assertRegex(first["sidecar ready"].message, ready)
+            self.assertEqual([record.levelname for record in first.values()], ["INFO", "WARNING"])
+            self.assertNotRegex(
+                str([record.message for record in logs.records]), r"\d{4}-\d\d-\d\dT|\[INFO]|@level"
+            )
+
+    def test_each_kind_of_line_has_a_level(self):
+        time = "2026-01-02T03:04:05.678Z"
+        lines = [
+            f"{time} [DEBUG] a: [ERROR]",
+            f"{time} [WARN]  b:",
+            "  | more",
+            "",
+            "panic: c",
+            "{d",
+            '{"e": 1}',
+        ]
+        self.assertEqual(
+            [(logging.getLevelName(level), message) for level, message in _log.records(lines)],
+            [
+                ("DEBUG", "a: [ERROR]"),
+                ("WARNING", "b:"),
+                ("WARNING", "  | more"),
+                *(("ERROR", x) for x in lines[4:]),
+            ],
+        )
 
     def test_a_sidecar_that_close_has_to_kill_is_lost(self):
         client = self.start()

@@ -1,18 +1,20 @@
 """The torch copies, for every cache shape, on each device that is present."""
 
+import importlib.util
 import itertools
 import math
 import unittest
 from unittest import mock
 
 from kvhaul import Arena
-from tests.standin_engine import HAS_TORCH, vllm_config
 
+HAS_TORCH = importlib.util.find_spec("torch") is not None
 if HAS_TORCH:
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    from kvhaul.vllm import _staging
+    from kvhaul._engine import staging
+    from kvhaul.vllm import _layout
 
 LAYERS, BLOCKS, TOKENS, HEADS, SIZE = 3, 6, 4, 2, 8
 
@@ -30,14 +32,17 @@ def split(kv):
     return kv.unflatten(3, (2, -1)).flatten(2, 3)
 
 
+FOLDED = "heads folded into the values"
 # Each turns [layer, K or V, block, token, head, value] into one tensor of all layers' caches.
 SHAPES = {
     "K and V first": lambda kv: kv,
     "K and V first, heads before tokens": lambda kv: restrided(kv, [0, 1, 2, 4, 3, 5]),
     "blocks first": lambda kv: kv.transpose(1, 2).contiguous(),
-    "packed": lambda kv: packed(kv).contiguous(),
-    "packed, tokens before heads": lambda kv: restrided(packed(kv), [0, 1, 3, 2, 4]),
-    "packed, layers inside blocks": lambda kv: restrided(packed(kv), [1, 0, 2, 3, 4]),
+    **{
+        f"packed, {name}": lambda kv, name=name: restrided(packed(kv), list(map("LBHNC".index, name)))
+        for name in ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
+    },
+    FOLDED: lambda kv: kv.transpose(1, 2).flatten(4, 5),
     "packed, in smaller kernel blocks": lambda kv: packed(split(kv)).contiguous(),
 }
 MLA_SHAPES = {
@@ -47,73 +52,169 @@ MLA_SHAPES = {
 }
 
 
-def staging(caches, backend="FLASH_ATTN", mla=False, cache_dtype="auto"):
-    config = vllm_config()
-    config.cache_config.cache_dtype = cache_dtype
-    config.model_config.use_mla = mla
-    config.model_config.get_head_size = lambda: SIZE
-    config.model_config.get_num_kv_heads = lambda _: 1 if mla else HEADS
-    return _staging.Staging(config, TOKENS, {f"layers.{n}": (backend, c) for n, c in enumerate(caches)})
+def read(caches, backend="FLASH_ATTN", mla=False, form="", by_number=True, block_size=TOKENS, **layer):
+    layers = {f"layers.{n}": _layout.Layer(cache, backend, **layer) for n, cache in enumerate(caches)}
+    return _layout.read(layers, _layout.Geometry(block_size, 1 if mla else HEADS, SIZE, mla), form, by_number)
+
+
+def noise(size, dtype):
+    """Any bits, NaNs among them."""
+    return torch.randint(0, 256, (*size[:-1], size[-1] * dtype.itemsize), dtype=torch.uint8).view(dtype)
+
+
+def same(a, b):
+    return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+def empty_arena(layers=LAYERS):
+    return Arena(memoryview(bytearray(8 * layers * 2 * TOKENS * HEADS * SIZE * 4)), "")
+
+
+def pool(arena, layout, size, dtype):
+    """Views the arena, by the order in the sidecar's config, as [layer, K or V, slot, token, head, value]."""
+    axes = ["layer", "kv", "block", "token", "head"]
+    sizes = {**dict(zip(axes, size)), "block": 8}
+    shape = [*(sizes[axis] for axis in layout.staging.order), SIZE]
+    slots = torch.frombuffer(arena.buffer, dtype=dtype, count=math.prod(shape)).view(shape)
+    return slots.permute(*map(layout.staging.order.index, axes), 5)
+
+
+def writes(action):
+    """Returns the results of the operators that `action` ran, other than views."""
+    results = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            if not operator.is_view:
+                results.append(result)
+            return result
+
+    with Recorder():
+        action()
+    return results
 
 
 @unittest.skipUnless(HAS_TORCH, "torch is not installed; `make test-vllm` runs these")
 class Copies(unittest.TestCase):
-    def check(self, shape, mla, dtype, device):
-        size = (LAYERS, 1 if mla else 2, BLOCKS, TOKENS, 1 if mla else HEADS, SIZE)
-        source, target = (torch.randint(1, 200, size).to(dtype) for _ in range(2))
-        slot = (size[4], LAYERS, size[1], TOKENS, SIZE)
-        arena = Arena(memoryview(bytearray(8 * math.prod(slot) * dtype.itemsize)), "")
-        options = {"mla": mla, "cache_dtype": "fp8" if dtype == torch.uint8 else "auto"}
-        slots = [2, 3, 7, 0]
+    def setUp(self):
+        torch.manual_seed(0)
 
-        staging(shape(source.to(device)), **options).store(arena, [5, 0, 1, 3], slots)
-        pool = torch.frombuffer(arena.buffer, dtype=dtype).view(8, *slot)
-        self.assertTrue(torch.equal(pool[slots], source[:, :, [5, 0, 1, 3]].permute(2, 4, 0, 1, 3, 5)))
+    def check(self, name, dtype, device):
+        mla, shape = name in MLA_SHAPES, {**SHAPES, **MLA_SHAPES}[name]
+        size = (LAYERS, 1 if mla else 2, BLOCKS, TOKENS, 1 if mla else HEADS, SIZE)
+        source, target = noise(size, dtype), noise(size, dtype)
+        arena, slots, options = empty_arena(), [2, 3, 7, 0], {"mla": mla, "heads_folded": name == FOLDED}
+
+        layout = read(shape(source.to(device)), **options)
+        layout.staging.store(arena, [5, 0, 1, 3], slots)
+        self.assertTrue(same(pool(arena, layout, size, dtype)[:, :, slots], source[:, :, [5, 0, 1, 3]]))
 
         caches = shape(target.clone().to(device))
-        staging(caches, **options).load(arena, slots, [4, 2, 0, 1], 3 * TOKENS + 1)
+        read(caches, **options).staging.load(arena, slots, [4, 2, 0, 1], 3 * TOKENS + 1)
         target[:, :, [4, 2, 0, 1]] = source[:, :, [5, 0, 1, 3]]
         target[:, :, 1, 1:] = 0
-        self.assertTrue(torch.equal(caches.cpu(), shape(target)))
+        self.assertTrue(same(caches.cpu(), shape(target)))
 
-    def test_every_shape_has_the_same_bytes_in_the_pool_and_gets_them_back(self):
-        devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-        for (name, shape), dtype, device, batch in itertools.product(
-            {**SHAPES, **MLA_SHAPES}.items(),
-            (torch.float32, torch.bfloat16, torch.uint8),
-            devices,
-            (1, 2500, 1 << 20),
+    def test_every_shape_has_its_bytes_where_the_sidecar_expects_them_and_gets_them_back(self):
+        # With a batch size, a cache goes through a buffer as on a device, even if it is in host memory.
+        ways = [
+            ("cpu", None),
+            *itertools.product(["cpu", "cuda"][: 1 + torch.cuda.is_available()], (1, 2500, 1 << 20)),
+        ]
+        for name, dtype, (device, batch) in itertools.product(
+            {**SHAPES, **MLA_SHAPES}, (torch.float32, torch.bfloat16, torch.uint8), ways
         ):
             with (
-                self.subTest(name, dtype=dtype, device=device),
-                mock.patch.object(_staging, "_BATCH_BYTES", batch),
+                self.subTest(name, dtype=dtype, device=device, batch=batch),
+                mock.patch.multiple(staging, _BATCH_BYTES=batch, _on_host=lambda _, b=batch: not b),
             ):
-                self.check(shape, name in MLA_SHAPES, dtype, device)
+                self.check(name, dtype, device)
+
+    def test_host_memory_is_copied_straight_between_the_cache_and_the_pool(self):
+        caches, arena = torch.zeros(LAYERS, BLOCKS, HEADS, TOKENS, 2 * SIZE), empty_arena()
+        copies = read(caches).staging
+        in_pool = torch.frombuffer(arena.buffer, dtype=torch.uint8)
+        for action, destination in (
+            (lambda: copies.store(arena, [4, 2], [0, 1]), in_pool),
+            (lambda: copies.load(arena, [0, 1], [4, 2], 2 * TOKENS), caches),
+        ):
+            storages = [result.untyped_storage().data_ptr() for result in writes(action)]
+            self.assertEqual(storages, [destination.data_ptr()] * LAYERS)
 
     def test_a_load_allocates_nothing_on_the_device(self):
         class Allocations(TorchDispatchMode):
             def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
                 result = operator(*args, **(kwargs or {}))
-                if result.is_meta and not any(r.alias_info for r in operator._schema.returns):
+                if not any(r.alias_info for r in operator._schema.returns) and result.is_meta:
                     made.append(operator)
                 return result
 
         made = []
-        copies = staging([torch.zeros(BLOCKS, HEADS, TOKENS, 2 * SIZE, device="meta")])
-        arena = Arena(memoryview(bytearray(2 * HEADS * TOKENS * 2 * SIZE * 4)), "")
+        copies = read([torch.zeros(BLOCKS, HEADS, TOKENS, 2 * SIZE, device="meta")]).staging
         with Allocations():
-            copies.load(arena, [0, 1], [4, 2], 2 * TOKENS)
+            copies.load(empty_arena(), [0, 1], [4, 2], 2 * TOKENS)
         self.assertEqual(made, [])
+
+    def test_a_rearranged_block_moves_whole_and_each_head_by_itself(self):
+        # How each backend's kernels see the memory of [block, ...], with the head's axis.
+        for backend, shape, kernel_view, head_axis in (
+            ("CPU_ATTN", (HEADS, TOKENS, 2 * SIZE), (HEADS, -1), 1),
+            ("ROCM_ATTN", (2, TOKENS, HEADS * SIZE), (2, HEADS, -1), 2),
+        ):
+            with self.subTest(backend):
+                source, target = (noise((BLOCKS, *shape), torch.float32) for _ in range(2))
+                arena, options = empty_arena(1), {"backend": backend, "heads_folded": backend == "ROCM_ATTN"}
+                read([source], **options).staging.store(arena, [5, 1], [0, 1])
+                by_head = source.view(BLOCKS, *kernel_view).movedim(head_axis, 1).flatten(2)
+                in_pool = torch.frombuffer(arena.buffer, dtype=torch.float32).view(8, HEADS, -1)
+                self.assertTrue(same(in_pool[:2], by_head[[5, 1]]))
+
+                copies = read([target], **options).staging
+                self.assertEqual([copies.covering(n) for n in (4, 5)], [4, 8])
+                copies.load(arena, [0, 1], [2, 3], TOKENS + 1)
+                self.assertTrue(same(target[[2, 3]], source[[5, 1]]))
+
+    def test_all_that_decides_an_arrangement_must_be_agreed_on(self):
+        caches = [torch.zeros(BLOCKS, HEADS, TOKENS, 2 * SIZE)]
+        self.assertEqual(read(caches).traits, {})
+        self.assertEqual(read(caches, "NEW", form="plain").traits, {})
+        self.assertEqual(
+            read(caches, "CPU_ATTN", variant="amx").traits, {"arrangement": "CPU_ATTN/amx", "block_size": 4}
+        )
+        self.assertEqual(
+            read(caches, "NEW", form="opaque", variant="1", block_size=8).traits,
+            {"arrangement": "NEW/1", "block_size": 8, "kernel_block_size": 4},
+        )
+
+    def test_layers_go_by_number_and_that_is_declared_where_text_would_sort_otherwise(self):
+        for count, by_number, order, traits in (
+            (10, True, [*range(10)], {}),
+            (12, True, [*range(12)], {"layers": "by-number"}),
+            (12, False, [0, 1, 10, 11, *range(2, 10)], {}),
+        ):
+            caches = [torch.full((BLOCKS, HEADS, TOKENS, 2 * SIZE), float(n)) for n in range(count)]
+            layout, arena = read(caches, by_number=by_number), empty_arena(count)
+            layout.staging.store(arena, [0], [0])
+            slots = pool(arena, layout, (count, 2, BLOCKS, TOKENS, HEADS), torch.float32)
+            self.assertEqual((slots[:, 0, 0, 0, 0, 0].tolist(), layout.traits), (order, traits))
 
     def test_what_cannot_be_read_with_certainty_is_refused_by_name(self):
         good = torch.zeros(BLOCKS, HEADS, TOKENS, 2 * SIZE)
         for words, caches, options in [
-            ("backend CPU_ATTN", [good], {"backend": "CPU_ATTN"}),
+            ("backend NEW .*cache_form", [good], {"backend": "NEW"}),
+            ("plain.* with CPU_ATTN", [good], {"backend": "CPU_ATTN", "form": "plain"}),
             (r"shape \(6, 2, 4, 20\)", [good, torch.zeros(BLOCKS, HEADS, TOKENS, 20)], {}),
             (r"shape \(2, 2, 4, 2, 8\)", [torch.zeros(2, 2, TOKENS, HEADS, SIZE)], {}),
+            (
+                "shape .* of ROCM_ATTN",
+                [torch.zeros(2, BLOCKS, TOKENS, HEADS, SIZE)],
+                {"backend": "ROCM_ATTN"},
+            ),
             ("differ in type", [good, good.half()], {}),
             ("type list", [[good]], {}),
-            ("type nvfp4", [good.byte()], {"cache_dtype": "nvfp4"}),
         ]:
             with self.subTest(words), self.assertRaisesRegex(ValueError, words):
-                staging(caches, **options)
+                read(caches, **options)
+        self.assertRaisesRegex(ValueError, "type nvfp4", _layout.dtype_name, torch.uint8, "nvfp4")
+        self.assertEqual(_layout.dtype_name(torch.uint8, "fp8"), "fp8_e4m3")

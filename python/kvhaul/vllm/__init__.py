@@ -10,8 +10,28 @@ moves, and owns the numbering of the staging pool. Each worker's half runs a sid
 that pool, and carries out the scheduler's commands in order.
 """
 
-from . import _connector, _legacy
+from __future__ import annotations
 
-KvhaulConnector = _legacy.KvhaulConnector if _legacy.is_needed() else _connector.KvhaulConnector
+from typing import TYPE_CHECKING
+
+from . import _versions
+
+if TYPE_CHECKING:
+    from ._connector import KvhaulConnector
 
 __all__ = ["KvhaulConnector"]
+
+
+def __getattr__(name: str) -> object:
+    """Imports vLLM only when the connector is asked for, and only a version that it can serve."""
+    if name != "KvhaulConnector":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _versions.check(_versions.installed())
+    with _versions.interface():
+        if _versions.is_legacy():
+            from ._legacy import LegacyConnector
+
+            return LegacyConnector
+        from ._connector import KvhaulConnector
+
+        return KvhaulConnector

@@ -4,6 +4,9 @@ They may have passed through an end user's hands. Were a user able to pair one p
 tickets of another, the wrong KV would enter the decoder's prefix cache and reach other users. So
 the lease's key is a hash of a random nonce and the prompt, and the decoder works the key out from
 its own prompt: with any other prompt, there is no such lease.
+
+A prompt with images or other media has a second hash, of its tokens alone. By that the decoder
+knows a request that has lost its media on the way from one that is simply another prompt.
 """
 
 from __future__ import annotations
@@ -25,6 +28,10 @@ _MAX_RANKS = 128
 _MAX_TEXT = 300
 _KEY = re.compile(r"[0-9a-f]{64}")
 _ADDRESS = re.compile(r"(?:[\w.-]{1,253}|\[(?P<ipv6>[\w:.%-]+)\]):(?P<port>\d{1,5})", re.ASCII)
+# vLLM splits what a client sent into requests that only their ids relate. A sample's begins with
+# its number. A prompt's ends with its number, and then with 8 random digits in current versions.
+_SAMPLE_ID = re.compile(r"\d+_(?P<parent>.*)", re.DOTALL)
+_LATER_PROMPT_ID = re.compile(r"(\d+_)?cmpl-.*-[1-9]\d{0,6}(-[0-9a-f]{8})?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -35,11 +42,15 @@ class Handoff:
     tokens: int
     nonce: str
     key: str
+    media: int = 0
+    """How many images and the like the prompt had at the prefill server."""
+    text_key: str = ""
 
     @classmethod
     def create(cls, request: Request, tokens: int, addresses: list[str]) -> Handoff:
-        nonce = secrets.token_hex(16)
-        return cls(addresses, tokens, nonce, _key(request, tokens, nonce))
+        nonce, media = secrets.token_hex(16), _media(request)
+        text_key = _key(request, tokens, nonce, []) if media else ""
+        return cls(addresses, tokens, nonce, _key(request, tokens, nonce, media), len(media), text_key)
 
     @classmethod
     def parse(cls, request: Request) -> Handoff:
@@ -54,21 +65,36 @@ class Handoff:
             raise ValueError("an address is not host:port")
         if not (isinstance(nonce, str) and 0 < len(nonce) <= _MAX_TEXT and nonce.isascii()):
             raise ValueError("`nonce` is not a short string")
+        if not (isinstance(key := fields.get("key"), str) and _KEY.fullmatch(key)):
+            raise ValueError("`key` is not a hash")
         if is_rejected(request):  # There is no prompt to check the key by, and so nothing may be pulled.
-            key = fields.get("key")
-            if not (isinstance(key, str) and _KEY.fullmatch(key)):
-                raise ValueError("`key` is not a hash")
             return cls(addresses, 0, nonce, key)
         if type(tokens) is not int or not 0 < tokens <= len(request.prompt_token_ids or ()):
             raise ValueError("`tokens` is not a number of tokens within the prompt")
-        key = _key(request, tokens, nonce)
-        if fields.get("key") != key:
-            raise ValueError("they were made for another prompt, LoRA adapter or multimodal input")
-        return cls(addresses, tokens, nonce, key)
+        if key == _key(request, tokens, nonce, _media(request)):
+            return cls(addresses, tokens, nonce, key)
+        media = fields.get("media")
+        lacks_media = type(media) is int and media > len(_media(request))
+        if lacks_media and fields.get("text_key") == _key(request, tokens, nonce, []):
+            return cls(
+                addresses, 0, nonce, key, media=fields["media"]
+            )  # Nothing may be pulled for this either.
+        raise ValueError("they were made for another prompt, LoRA adapter or multimodal input")
 
     def params(self) -> dict[str, Any]:
         ours = {"addresses": self.addresses, "tokens": self.tokens, "nonce": self.nonce, "key": self.key}
+        if self.media:
+            ours.update(media=self.media, text_key=self.text_key)
         return {"do_remote_prefill": True, "do_remote_decode": False, "kvhaul": ours}
+
+    def missing_media(self, request: Request) -> str:
+        """Says why the request cannot be answered rightly, if it lacks some of its media."""
+        if self.media <= len(_media(request)):
+            return ""
+        return (
+            f"the prompt had {self.media} multimodal item(s) at the prefill server, "
+            f"and has {len(_media(request))} here. KvhaulConnector needs the decode request to have them too"
+        )
 
     @property
     def tickets(self) -> list[Ticket]:
@@ -88,9 +114,24 @@ def is_rejected(request: Request) -> bool:
     return bool(getattr(request, "abort_immediately", False))
 
 
-def _key(request: Request, tokens: int, nonce: str) -> str:
+def family(request: Request) -> str | None:
+    """Returns a name that the samples of one request with `n` above 1 have in common, if this is one."""
+    sample = _SAMPLE_ID.fullmatch(request.request_id)
+    return _key(request, request.num_prompt_tokens, sample["parent"], _media(request)) if sample else None
+
+
+def reaches_router(request: Request) -> bool:
+    """Reports whether vLLM will return this request's parameters: of a list of prompts, the first's."""
+    whole = request.sampling_params and request.sampling_params.output_kind.name == "FINAL_ONLY"
+    return not (whole and _LATER_PROMPT_ID.fullmatch(request.request_id))
+
+
+def _media(request: Request) -> list[str]:
+    return [feature.identifier for feature in request.mm_features or ()]
+
+
+def _key(request: Request, tokens: int, nonce: str, media: list[str]) -> str:
     adapter = request.lora_request.lora_name if request.lora_request else None
-    media = [feature.identifier for feature in request.mm_features or ()]
     text = json.dumps([nonce, adapter, media, list(request.prompt_token_ids[:tokens])])
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -1,6 +1,6 @@
-"""All that vLLM 0.10.2 needs, and any later one that lacks part of today's interface.
+"""All that vLLM 0.10.2 needs beyond today's path.
 
-Such a vLLM cannot be told that a load failed: it would decode from the unwritten blocks and put
+It cannot be told that a load failed: it would decode from the unwritten blocks and put
 them in its prefix cache. So a load is promised only when it can no longer fail. The request stays
 queued while its KV is pulled into the pool. If every worker has it, it is copied in just before
 the request's first step; if not, the request is computed as if nothing had been offered.
@@ -10,16 +10,16 @@ from __future__ import annotations
 
 import functools
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
-from . import _connector
-from ._commands import Cancel, Command, Pull
+from .._engine.commands import Cancel, Command, Pull
+from .._engine.worker import Worker
+from . import _connector, _layout, _versions
 from ._limits import Unsupported
 from ._scheduler import Scheduler
-from ._worker import Worker
 
 if TYPE_CHECKING:
     import torch
@@ -33,11 +33,6 @@ if TYPE_CHECKING:
 # passes on an entry once every worker has reported it. These prefixes mark entries that are ours.
 _ENDED = "\0kvhaul ended "
 _ARRIVED = "\0kvhaul arrived "
-
-
-def is_needed() -> bool:
-    hooks = ("get_block_ids_with_load_errors", "build_connector_worker_meta", "on_new_request")
-    return not all(hasattr(KVConnectorBase_V1, hook) for hook in hooks)
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,7 @@ class StagingScheduler(Scheduler):
             self._forget(pull.id, Cancel(pull.id))
         tokens, loading = super().match(request, cached)
         if progress and tokens and loading:
-            self._pulls[progress.pull_id] = self._pull(request, progress, tokens, [])
+            self._pulls[progress.pull_id] = self._pull(progress, tokens, [])
             return None, False
         return tokens, False
 
@@ -78,7 +73,9 @@ class StagingScheduler(Scheduler):
             )
         super().allocated(request, blocks, 0)
 
-    def finished(self, request: Request, blocks: list[int], completed: bool) -> dict[str, Any] | None:
+    def finished(
+        self, request: Request, blocks: list[int], completed: bool
+    ) -> tuple[bool, dict[str, Any] | None]:
         progress = self._requests.get(request.request_id)
         if progress and progress.pull_id in self._pulls:
             self._forget(progress.pull_id, Cancel(progress.pull_id))
@@ -90,7 +87,11 @@ class StagingScheduler(Scheduler):
             return
         if id in self._pulls:
             self._forget(id, Cancel(id))
-        self._pool.give_back(id)
+        self._ended_everywhere(id)
+
+    def end_step(self) -> list[Command]:
+        self.outcomes.clear()  # This vLLM has no metrics for connectors.
+        return super().end_step()
 
     def _forget(self, id: str, last_command: Command) -> None:
         del self._pulls[id]
@@ -104,6 +105,12 @@ class StagingWorker(Worker):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._staged: dict[str, tuple[Pull, Arena] | None] = {}  # None until it has arrived.
+
+    def poll(self, timeout: float) -> None:
+        super().poll(timeout)
+        self.results = replace(
+            self.results, missed=set(), invalid_blocks=set(), outcomes=[]
+        )  # Never collected.
 
     def _run(self, command: Command) -> None:
         if isinstance(command, Pull):
@@ -126,11 +133,13 @@ class StagingWorker(Worker):
         pass  # vLLM does not know of this load.
 
 
-class KvhaulConnector(_connector.KvhaulConnector):
+class LegacyConnector(_connector.KvhaulConnector):
+    _default_pairing = 1  # That of kvhaul's first release, whose connector may be at the other end.
     _scheduler_class = StagingScheduler
     _worker_class = StagingWorker
     _scheduler: StagingScheduler
 
+    @_versions.interface()
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: Any = None) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._sending: set[str] = set()
@@ -164,20 +173,23 @@ class KvhaulConnector(_connector.KvhaulConnector):
             marks.update(_ENDED + id for id in _connector.drain(self._worker.results.ended))
         return sent, marks
 
+    @_versions.interface()
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         layers = self._config.compilation_config.static_forward_context
         if all(getattr(layers[name], "sliding_window", None) for name in kv_caches):
             raise Unsupported("models whose layers all use a sliding window")
         super().register_kv_caches(kv_caches)
 
-    def _describe(self, layer: Any, cache: torch.Tensor) -> tuple[str, torch.Tensor]:
-        backend, _ = super()._describe(layer, cache)
-        if backend == "TORCH_SDPA_VLLM_V1" and sys.modules[layer.get_attn_backend().__module__]._use_ipex:
+    def _describe(self, name: str, cache: torch.Tensor) -> _layout.Layer:
+        layer = self._config.compilation_config.static_forward_context[name]
+        backend = layer.get_attn_backend().get_name().removesuffix("_VLLM_V1")
+        if backend == "TORCH_SDPA" and sys.modules[layer.get_attn_backend().__module__]._use_ipex:
             # With IPEX, its flat blocks are [head, token, value]: FlashAttention's, transposed.
-            return "FLASH_ATTN", cache.unflatten(2, (layer.num_kv_heads, -1, layer.head_size)).transpose(2, 3)
+            view = cache.unflatten(2, (layer.num_kv_heads, -1, layer.head_size)).transpose(2, 3)
+            return _layout.Layer(view, "FLASH_ATTN")
         if getattr(layer.impl, "force_prefill_decode_attn", False):
             raise Unsupported(f"{backend} with VLLM_V1_USE_PREFILL_DECODE_ATTENTION")
-        return backend.removesuffix("_VLLM_V1"), cache
+        return replace(super()._describe(name, cache), backend=backend)
 
     def _configured_addresses(self) -> list[str]:
         configs = map(self._settings.sidecar_config, range(self._config.parallel_config.tensor_parallel_size))
@@ -196,7 +208,7 @@ def _announce_new_requests() -> None:
 
     def add_and_announce(self: Any, request: Request) -> None:
         add_request(self, request)
-        if isinstance(self.connector, KvhaulConnector):
+        if isinstance(self.connector, LegacyConnector):
             self.connector.on_new_request(request)
 
     EngineScheduler.add_request = add_and_announce

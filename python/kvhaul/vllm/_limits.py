@@ -6,10 +6,6 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.v1.kv_cache_interface import KVCacheConfig
-
-# Caches that keep every token of a request, in one table of blocks.
-_PLAIN_SPECS = ("FullAttentionSpec", "MLAAttentionSpec")
 
 
 class Unsupported(ValueError):
@@ -30,12 +26,3 @@ def check_engine(config: VllmConfig) -> None:
         raise Unsupported("encoder-decoder models")
     if getattr(config.cache_config, "calculate_kv_scales", False):
         raise Unsupported("calculate_kv_scales, which gives each server scales of its own")
-
-
-def check_cache(cache: KVCacheConfig) -> None:
-    if len(cache.kv_cache_groups) != 1:
-        raise Unsupported(f"hybrid caches: this one has {len(cache.kv_cache_groups)} groups of layers")
-    spec = cache.kv_cache_groups[0].kv_cache_spec
-    for layer_spec in getattr(spec, "kv_cache_specs", {"": spec}).values():
-        if type(layer_spec).__name__ not in _PLAIN_SPECS:
-            raise Unsupported(f"caches of the kind {type(layer_spec).__name__}")

@@ -14,15 +14,22 @@ _WILDCARDS = ("", "0.0.0.0", "[::]")
 class Settings:
     """The connector's own keys. Any other is the sidecar's, which refuses by name those it does not know."""
 
-    def __init__(self, config: VllmConfig) -> None:
+    def __init__(self, config: VllmConfig, default_pairing: int = 2) -> None:
         self._sidecar = dict(config.kv_transfer_config.kv_connector_extra_config or {})
         if "cache" in self._sidecar:
             raise _invalid("cache", "cannot be set: it follows from the model")
         self.program: str = self._take("program", "kvhaul", str)
-        self.model: str = self._take("model", config.model_config.served_model_name, str)
+        self.model: str = self._take("model", "", str)
+        self.pairing: int = self._take("pairing", default_pairing, int)
+        """1 orders layers as text and knows a model by its name; 2, by number and by its files."""
+        self.cache_form: str = self._take("cache_form", "", str).strip().lower()
         self.format: str = self._take("format", "", str)
         self.pool_tokens: int = self._take("pool_tokens", 65536, int)
         self.pool_wait_seconds: float = self._take("pool_wait_seconds", 10.0, int, float)
+        if self.pairing not in (1, 2):
+            raise _invalid("pairing", f"must be 1 or 2, not {self.pairing}")
+        if self.cache_form not in ("", "plain", "opaque"):
+            raise _invalid("cache_form", f'must be "plain" or "opaque", not {self.cache_form!r}')
         if self.pool_tokens < 1:
             raise _invalid("pool_tokens", "must be at least 1")
         if not self.pool_wait_seconds >= 0:

@@ -1,12 +1,29 @@
 #!/bin/sh
-# Runs the tests of this folder with the vLLM in the folder $1. Further arguments go to unittest.
+# usage: run.sh VERSION FOLDER [arguments of unittest]
+# Runs the tests that need vLLM or torch, on a CPU, with the vLLM that install.sh put in FOLDER.
 # They get a network of their own with loopback alone, since vLLM would otherwise call out. Their
 # processes and /dev/shm are private too, so that killed servers leave nothing on the machine.
 set -eu
-env=$(realpath "$1")
-shift
+version=$1 env=$(realpath "$2")
+shift 2
 cd "$(dirname "$0")/../.."
+
+unset PYTHONDONTWRITEBYTECODE # vLLM takes four times as long to import without it.
+export PATH="$env/bin:$PWD/../bin:$PATH" PYTHONPATH="$PWD" KVHAUL_TEST_NETWORK=private
+export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo HF_HUB_OFFLINE=1
+export CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind TRITON_INTERPRET=1
+case $version in
+0.10.2)
+	PYTHONPATH=$PYTHONPATH:$PWD/tests/real_vllm/support-0.10.2
+	export VLLM_CPU_OMP_THREADS_BIND='all|all' VLLM_CPU_KVCACHE_SPACE=1 VLLM_SLEEP_WHEN_IDLE=1
+	;;
+0.32.0) export VLLM_TARGET_DEVICE=cpu ;;
+*) PYTHONPATH=$PYTHONPATH:$PWD/../examples/vllm/cpu ;;
+esac
+
+modules="tests.test_staging $(ls tests/real_vllm/test_*.py | sed 's/\.py$//; s,/,.,g')"
+# That one steps the scheduler of the later versions. test_faults has its like for 0.10.2.
+[ "$version" != 0.10.2 ] || modules=$(printf '%s\n' $modules | grep -v test_scheduler)
 [ "$(id -u)" = 0 ] || as_root=--map-root-user
-PATH=$env/bin:$PATH KVHAUL_TEST_NETWORK=private exec unshare ${as_root:-} --net --pid --mount-proc --kill-child \
-	sh -c 'mount -t tmpfs tmpfs /dev/shm && python -m unittest --verbose "$@"; exit $?' \
-	sh "$@" tests.real_vllm.test_servers
+exec unshare ${as_root:-} --net --pid --mount-proc --kill-child \
+	sh -c 'mount -t tmpfs tmpfs /dev/shm && python -m unittest --verbose --buffer "$@"; exit $?' sh "$@" $modules

@@ -1,126 +1,154 @@
 """Starts real vLLM servers on a CPU, and talks to them."""
 
 import contextlib
-import fcntl
 import http.client
+import importlib.metadata
 import itertools
 import json
 import os
 import re
 import signal
 import socket
-import struct
-import subprocess
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 from kvhaul._api import API, Unreachable
-from tests.support import PROGRAM, ROOT, wait_for
+from tests.real_vllm import launch
+from tests.support import wait_for
 
-HERE = Path(__file__).parent
+VERSION = importlib.metadata.version("vllm").partition("+")[0]
+LEGACY = VERSION == "0.10.2"
+OPAQUE = VERSION == "0.32.0"  # It runs on CPU_ATTN, and later versions on the backend of examples/vllm/cpu.
+BLOCK_SIZE = 32 if OPAQUE else 16
+
 START_PATIENCE = 600
 POOL_TOKENS = 1024
 LEASE_SECONDS = 8
-NEW_TOKENS = 8
+NEW_TOKENS = 4
 
 _ports = itertools.count(9000, 10)
 
 
-def bring_up_loopback():
-    if os.environ.get("KVHAUL_TEST_NETWORK") != "private":
-        sys.exit("run these tests with `make test-vllm`, which gives them a network of their own")
-    set_flags, up = 0x8914, 1
-    with socket.socket() as sock:
-        fcntl.ioctl(sock, set_flags, struct.pack("16sH22x", b"lo", up))
-
-
 @dataclass
 class Completion:
-    text: str
+    texts: list[str]
+    logprobs: list[float]
     params: dict
     prompt_tokens_run: int
-    """How many of the prompt's tokens went through this server's model."""
+    """How many of the prompt's tokens went through this server's model, for all samples together."""
+
+
+class Failed(AssertionError):
+    """A server's answer was an error."""
 
 
 class Program:
     """A process group in vLLM's test environment, which may serve the completions API on a port."""
 
-    def __init__(self, folder, name, port, command):
+    def __init__(self, folder, name, port, command, env=(), forked=False):
         self.name, self.port = name, port
         self.log, self.steps = folder / f"{name}.log", folder / f"{name}.steps"
-        env = {
-            **os.environ,
-            "PATH": f"{PROGRAM.parent}:{os.environ['PATH']}",
-            "PYTHONPATH": f"{ROOT / 'python'}:{HERE / 'cpu_support'}",
-            "TMPDIR": str(folder),
-            "KVHAUL_TEST_STEPS": str(self.steps),
-            "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_HOST_IP": "127.0.0.1",
-            "HF_HUB_OFFLINE": "1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "VLLM_SLEEP_WHEN_IDLE": "1",
-            "OMP_NUM_THREADS": "1",
-            "VLLM_CPU_OMP_THREADS_BIND": "all|all",
-            "VLLM_CPU_KVCACHE_SPACE": "1",
-        }
-        with open(self.log, "w") as log:
-            self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
+        self.steps.touch()
+        env = {"TMPDIR": str(folder), "KVHAUL_TEST_STEPS": str(self.steps), **dict(env)}
+        self.process = launch.start(command, env, self.log, forked)
 
     def kill(self):
-        if self.process.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
+        self.process.kill()  # It may not lead its group yet.
+        self.process.join()
+
+    def exit_code(self):
+        self.process.join(START_PATIENCE)
+        assert self.process.exitcode is not None, f"{self.name} has not exited"
+        return self.process.exitcode
 
     def ready(self):
-        def listening():
-            assert self.process.poll() is None, f"{self.name} has exited:\n{self.log.read_text()[-5000:]}"
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-                return True
+        def healthy():
+            assert self.process.is_alive(), f"{self.name} has exited:\n{self.log.read_text()[-8000:]}"
+            with contextlib.suppress(OSError, Failed), socket.create_connection(("127.0.0.1", self.port)):
+                return self.read(self.request("GET", "/health")) is not None
 
-        wait_for(listening, f"{self.name} to start", START_PATIENCE)
+        wait_for(healthy, f"{self.name} to start", START_PATIENCE)
         return self
 
-    def send(self, prompt, params=None, **options):
+    def request(self, method, path, body=None):
         """Sends a request, and returns its connection. Closing that aborts the request."""
-        body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, **options}
-        if params:
-            body["kv_transfer_params"] = params
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
-        connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        connection.request(method, path, body and json.dumps(body), {"Content-Type": "application/json"})
         return connection
 
-    def receive(self, connection):
+    def read(self, connection):
         with contextlib.closing(connection):
             response = connection.getresponse()
-            body = response.read()
-        assert response.status == 200, f"{self.name} answered {response.status}: {body}"
-        answer = json.loads(body)
-        run = sum(map(int, re.findall(rf"^{answer['id']}-0 (\d+)$", self.steps.read_text(), re.M)))
-        fed_back = answer["usage"]["completion_tokens"] - 1
-        return Completion(answer["choices"][0]["text"], answer["kv_transfer_params"], run - fed_back)
+            body = response.read().decode()
+        if response.status != 200:
+            raise Failed(f"{self.name} answered {response.status}: {body}")
+        return body
+
+    def send(self, prompt, params=None, **options):
+        body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0, **options}
+        if params:
+            body["kv_transfer_params"] = params
+        return self.request("POST", "/v1/completions", body)
+
+    def receive(self, connection):
+        answer = json.loads(self.read(connection))
+        choices = answer["choices"]
+        steps = re.findall(rf"^(?:\d+_)?{re.escape(answer['id'])}\S* (\d+)$", self.steps.read_text(), re.M)
+        fed_back = answer["usage"]["completion_tokens"] - len(choices)
+        return Completion(
+            [choice["text"] if "text" in choice else choice["message"]["content"] for choice in choices],
+            [value for choice in choices for value in _logprobs(choice["logprobs"])],
+            answer["kv_transfer_params"],
+            sum(map(int, steps)) - fed_back,
+        )
 
     def complete(self, prompt, params=None, **options):
         return self.receive(self.send(prompt, params, **options))
 
 
-def cpu_arguments(dtype="float32", block_size=16, tp=1):
+def _logprobs(logprobs):
+    return logprobs.get("token_logprobs") or [token["logprob"] for token in logprobs.get("content", ())]
+
+
+def cpu_arguments(dtype="float32", block_size=BLOCK_SIZE, tp=1):
+    compilation = {"level": 0, "custom_ops": ["none"]} if LEGACY else {"custom_ops": ["none"]}
     return [
         *("--dtype", dtype, "--block-size", str(block_size), "--tensor-parallel-size", str(tp)),
-        *("--num-gpu-blocks-override", "256", "--max-num-seqs", "4", "--worker-cls", "cpu_worker.Worker"),
-        *("--enforce-eager", "--compilation-config", '{"level": 0, "custom_ops": ["none"]}'),
+        *("--num-gpu-blocks-override", "256", "--max-num-seqs", "4", "--max-model-len", "1536"),
+        *("--enforce-eager", "--compilation-config", json.dumps(compilation)),
+        *("--worker-cls", "tests.real_vllm.counting_worker.Worker"),
+        *(() if LEGACY else ("--kv-cache-memory-bytes", str(1 << 29))),
     ]
 
 
 class Server(Program):
-    """One `vllm serve`. With `transports`, it has the connector."""
+    """One `vllm serve`. With `transports`, it has the connector, with `settings` added to its own."""
 
-    def __init__(self, folder, name, transports=None, tp=1, block_size=16, dtype="float32"):
+    def __init__(
+        self,
+        folder,
+        name,
+        transports=None,
+        *,
+        model="model",
+        tp=1,
+        dp=1,
+        block_size=BLOCK_SIZE,
+        dtype="float32",
+        layout=None,
+        policy="fail",
+        settings=(),
+        arguments=(),
+        env=(),
+        forked=True,
+    ):
         port, self.block_size = next(_ports), block_size
-        command = ["vllm", "serve", folder / "model", "--host", "127.0.0.1", "--port", str(port)]
-        command += cpu_arguments(dtype, block_size, tp)
+        path = folder / model if (folder / model).exists() else model
+        command = ["vllm", "serve", path, "--host", "127.0.0.1", "--port", port, "--data-parallel-size", dp]
+        command += [*cpu_arguments(dtype, block_size, tp), *arguments]
         self.address = f"127.0.0.1:{port + 1}"
-        self.sidecars = [API(f"{folder / name}.{rank}", 60) for rank in range(tp)]
+        self.sidecars = [API(f"{folder / name}.{worker}", 60) for worker in range(tp * dp)]
         if transports:
             extra = {
                 "listen": self.address,
@@ -129,21 +157,24 @@ class Server(Program):
                 "pool_tokens": POOL_TOKENS,
                 "pool_wait_seconds": 120,
                 "timeouts": {"start": "60s", "stall": "20s", "pull": "120s", "lease": f"{LEASE_SECONDS}s"},
+                **({} if LEGACY or OPAQUE else {"cache_form": "plain"}),
+                **dict(settings),
             }
             config = {"kv_connector": "KvhaulConnector", "kv_connector_module_path": "kvhaul.vllm"}
             config.update(kv_role="kv_both", kv_connector_extra_config=extra)
+            config.update({} if LEGACY else {"kv_load_failure_policy": policy})
             command += ["--kv-transfer-config", json.dumps(config)]
-        super().__init__(folder, name, port, command)
+        env = {**dict(env), **({"VLLM_KV_CACHE_LAYOUT": layout} if layout and not OPAQUE else {})}
+        super().__init__(folder, name, port, command, env, forked)
 
-    def send_prefill(self, prompt):
+    def send_prefill(self, prompt, **options):
         """Asks as the routers for NixlConnector do."""
         remote = dict.fromkeys(["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"])
-        return self.send(
-            prompt, {"do_remote_decode": True, "do_remote_prefill": False, **remote}, max_tokens=1
-        )
+        params = {"do_remote_decode": True, "do_remote_prefill": False, **remote}
+        return self.send(prompt, params, max_tokens=1, **options)
 
-    def prefill(self, prompt):
-        return self.receive(self.send_prefill(prompt)).params
+    def prefill(self, prompt, **options):
+        return self.receive(self.send_prefill(prompt, **options)).params
 
     def status(self, rank=0):
         def ask():
@@ -155,10 +186,25 @@ class Server(Program):
     def live(self):
         return sum(sum(self.status(rank)["live"].values()) for rank in range(len(self.sidecars)))
 
-    def metric(self, name):
-        with contextlib.closing(
-            http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
-        ) as connection:
-            connection.request("GET", "/metrics")
-            text = connection.getresponse().read().decode()
-        return float(re.search(rf"^vllm:{name}{{.*}} (\S+)$", text, re.M)[1])
+    def metric(self, name, *labels):
+        """Returns the sum of the series that have all these labels, each given as in the text format."""
+        series = re.findall(rf"^vllm:{name}{{(.*)}} (\S+)$", self.read(self.request("GET", "/metrics")), re.M)
+        assert series or "kvhaul" in name, f"{self.name} has no metric {name}"
+        return sum(float(value) for has, value in series if all(label in has for label in labels))
+
+
+class Router(Program):
+    """vllm-router, as its makers ship it."""
+
+    def __init__(self, folder, prefill, decode):
+        port = next(_ports)
+        command = ["vllm-router", "--vllm-pd-disaggregation", "--host", "127.0.0.1", "--port", port]
+        command += [
+            "--prefill",
+            f"http://127.0.0.1:{prefill.port}",
+            "--decode",
+            f"http://127.0.0.1:{decode.port}",
+        ]
+        command += ["--prometheus-port", port + 1, "--worker-startup-check-interval", 1]
+        super().__init__(folder, f"router-{prefill.name}", port, command)
+        self.steps = decode.steps

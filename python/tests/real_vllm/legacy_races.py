@@ -1,6 +1,6 @@
-"""Races that servers meet only by chance, brought about by stepping a real engine by hand.
+"""Races that servers meet only by chance, brought about by stepping vLLM 0.10.2 by hand.
 
-The engine hands requests over to itself. test_servers runs this in a process of its own.
+The engine hands requests over to itself. test_faults runs this in a process of its own.
 """
 
 import itertools

@@ -1,18 +1,19 @@
-"""vLLM 0.10.2's CPU worker, made to work with a connector and several ranks."""
+"""vLLM's CPU worker, which also records how many tokens really went through the model."""
 
 import os
 
+import vllm
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class Worker(CPUWorker):
     def init_device(self):
         super().init_device()
-        # Only a driver returns its output, and a connector needs every rank's.
-        self.is_driver_worker = True
+        if vllm.__version__.startswith("0.10."):
+            # Only a driver returns its output, and a connector needs every rank's.
+            self.is_driver_worker = True
 
     def execute_model(self, scheduler_output):
-        # The tests' evidence of how many tokens really went through the model.
         if self.rank == 0 and scheduler_output.num_scheduled_tokens:
             with open(os.environ["KVHAUL_TEST_STEPS"], "a") as steps:
                 for request, tokens in scheduler_output.num_scheduled_tokens.items():

@@ -1,35 +1,29 @@
-"""The connector's paths for current vLLM, with real sidecars and a STAND-IN for the engine."""
+"""The connector under vLLM's own scheduler, stepped by hand to bring about what is rare on servers."""
 
-import dataclasses
 import itertools
-import logging
-import os
 import random
 import time
 import unittest
 from types import SimpleNamespace as Fields
 from unittest import mock
 
-from kvhaul import Event, Refused, StartError
-from tests.standin_engine import (
-    Engine,
-    FullAttentionSpec,
-    KvhaulConnector,
-    Request,
-    answer,
-    cache_config,
-    vllm_config,
-)
-from tests.standin_vllm import KVConnectorRole, RequestStatus
-from tests.support import PATIENCE, frozen, kill, plugin_pid, sidecar_pid, wait_for
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.lora.request import LoRARequest
+from vllm.v1.request import RequestStatus
 
-from kvhaul.vllm._handoff import Handoff  # isort: skip (needs the stand-in to be installed)
-from kvhaul.vllm._settings import Settings  # isort: skip (needs the stand-in to be installed)
+from kvhaul import Event, Refused, StartError
+from kvhaul.vllm import KvhaulConnector
+from tests.real_vllm.fleet import bring_up_loopback
+from tests.real_vllm.stepped import Engine, answer, cache_config, cache_group, vllm_config
+from tests.support import PATIENCE, frozen, kill, plugin_pid, sidecar_pid, wait_for
 
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_block_ids": None}
 
-logging.getLogger("vllm").addHandler(logging.NullHandler())
 fresh = itertools.count()
+
+
+def setUpModule():
+    bring_up_loopback()
 
 
 def prompt(length=22):
@@ -41,11 +35,13 @@ def client(engine, rank=0):
 
 
 class EngineCase(unittest.TestCase):
+    overlap = False
+
     def setUp(self):
         self.engines = []
 
     def engine(self, **options):
-        self.engines.append(Engine(**options))
+        self.engines.append(Engine(overlap=self.overlap, **options))
         self.addCleanup(self.engines[-1].close)
         return self.engines[-1]
 
@@ -67,7 +63,7 @@ class EngineCase(unittest.TestCase):
 
     def assert_right(self, request, tokens_run):
         self.complete(request)
-        self.assertEqual(request.token, answer(request.prompt_token_ids))
+        self.assertEqual(request.token, answer(list(request.prompt_token_ids)))
         self.assertEqual(request.tokens_run, tokens_run)
 
     def assert_hands_over(self, producer, consumer, length=22):
@@ -83,12 +79,13 @@ class EngineCase(unittest.TestCase):
                 engine.requests,
                 engine.reports,
                 scheduler._requests,
-                scheduler._keys,
+                scheduler._readers,
+                scheduler.offers._families,
                 scheduler._endings,
             )
             yield not pool.has_room(pool.capacity)
             for worker in (connector._worker for connector in engine.workers):
-                yield from (worker._holds, worker._pulls, worker._using_slots)
+                yield from (worker._holds, worker._pulls, worker._transfers)
                 worker._client.arena(PATIENCE)
                 yield from worker._client.status()["live"].values()
 
@@ -102,9 +99,6 @@ class EngineCase(unittest.TestCase):
 
 
 class HandingOver(EngineCase):
-    def test_the_stand_in_takes_the_current_path(self):
-        self.assertEqual(KvhaulConnector.__module__, "kvhaul.vllm._connector")
-
     def test_any_length_between_unequal_blocks_and_ranks(self):
         one, two = self.engine(block_size=4), self.engine(block_size=8, tp=2)
         for length in (1, 2, 4, 5, 8, 9, 17, 22, 65):
@@ -123,7 +117,7 @@ class HandingOver(EngineCase):
             self.assert_nothing_held()
         self.assertNotIn("failed", "\n".join(logs.output), "an offer that is not needed ends ok")
         pulled = [record.args[0] for record in logs.records if record.msg.startswith("pulled")]
-        self.assertEqual(pulled, [(24 - 8) * 2 * 2 * 4])  # Tokens, heads, K and V, bytes.
+        self.assertEqual(pulled, [(24 - 8) * 2 * 2 * 2 * 4])  # Tokens, heads, K and V, values, bytes.
 
     def test_a_queued_request_holds_its_lease(self):
         producer, consumer = self.engine(), self.engine()
@@ -131,6 +125,7 @@ class HandingOver(EngineCase):
         consumer.admitting = False
         request = consumer.add(tokens, self.prefill(producer, tokens))
         consumer.step()
+        producer.step()
         self.assertEqual(client(consumer).status()["live"], {"offers": 0, "holds": 1, "pulls": 0})
         self.assertEqual(producer.requests, {}, "an offer needs no engine blocks once it is staged")
         consumer.admitting = True
@@ -142,7 +137,59 @@ class HandingOver(EngineCase):
         params = self.prefill(producer, tokens)
         first, second = consumer.add(tokens, params), consumer.add(tokens, params)
         self.assert_right(first, 1)
-        self.assert_right(second, len(tokens))
+        self.assert_right(second, len(tokens) % 4)
+        self.assert_nothing_held()
+
+    def test_a_sample_goes_on_if_the_one_with_the_lease_is_aborted(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt()
+        params = self.prefill(producer, tokens)
+        with frozen(plugin_pid(client(producer).status())):
+            first, second = self.start_pull(consumer, tokens, params), consumer.add(tokens, params)
+            consumer.step()
+            consumer.abort(first)
+            self.assert_right(second, len(tokens))
+        self.assert_nothing_held()
+
+    def test_a_spent_offer_is_recomputed_whatever_the_policy_and_the_prefix_cache_stays_clean(self):
+        producer, first = self.engine(), self.engine()
+        for policy, tp in (("fail", 1), ("fail", 2), ("recompute", 2)):
+            second = self.engine(policy=policy, tp=tp)
+            for cached in (0, 8):
+                tokens = prompt()
+                params = self.prefill(producer, tokens)
+                self.assert_right(first.add(tokens, params), 1)
+                self.complete(second.add(tokens[: cached + 1]))
+                self.assert_right(second.add(tokens, params), len(tokens) - cached)
+                self.assert_right(second.add(tokens), len(tokens) % 4)
+        self.assert_nothing_held()
+
+    def test_one_rank_of_two_finds_its_share_taken(self):
+        producer, rival, consumer = self.engine(), self.engine(tp=2), self.engine(tp=2)
+        tokens = prompt()
+        params = self.prefill(producer, tokens)
+        tickets = [{"address": params["kvhaul"]["addresses"][0], "key": params["kvhaul"]["key"]}]
+        client(rival, 1).pull("rival", tickets, client(rival, 1).arena(), range(6))
+        self.assertTrue(client(rival, 1).events(PATIENCE)[0].ok)
+        self.assert_right(consumer.add(tokens, params), len(tokens))
+        self.assert_nothing_held()
+
+    def test_samples_share_an_offer_while_it_lasts(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt(40)  # The pool has room for one.
+        together = [producer.add(tokens, PREFILL, id=f"{n}_parent") for n in range(3)]
+        producer.abort(together.pop(0))
+        params = [self.complete(request).params["kvhaul"] for request in together]
+        params.append(self.complete(producer.add(tokens, PREFILL, id="3_parent")).params["kvhaul"])
+        self.assertEqual(params, params[:1] * 3)
+        self.assert_right(consumer.add(tokens, together[0].params), 1)
+        self.assert_nothing_held()
+
+        late = self.complete(producer.add(tokens, PREFILL, id="4_parent"))
+        other = self.complete(producer.add(prompt(9), PREFILL, id="5_parent"))
+        self.assertNotEqual(late.params["kvhaul"], params[0])
+        for request in (late, other):
+            self.assert_right(self.engine().add(list(request.prompt_token_ids), request.params), 1)
         self.assert_nothing_held()
 
     def test_roles_are_kept_to(self):
@@ -162,7 +209,7 @@ class FullPools(EngineCase):
         self.assertEqual([large.status, small.status], [RequestStatus.WAITING] * 2)
         self.assert_right(consumer.add(tokens, params), 1)
         for request in (large, small):
-            self.assert_right(consumer.add(request.prompt_token_ids, self.complete(request).params), 1)
+            self.assert_right(consumer.add(list(request.prompt_token_ids), self.complete(request).params), 1)
         self.assert_nothing_held()
 
     def test_pulls_take_turns(self):
@@ -239,6 +286,23 @@ class FailedPulls(EngineCase):
         self.assert_hands_over(producer, consumer)
         self.assert_nothing_held()
 
+    def test_the_first_cause_is_logged_when_the_hold_fails_just_before_the_pull(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt()
+        params = self.prefill(producer, tokens)
+        self.engines.remove(producer)
+        producer.close()
+        pull = client(consumer).pull
+
+        def pull_late(id, *arguments, **options):
+            wait_for(lambda: client(consumer)._ledger.has_ended(id), "the hold to fail")
+            pull(id, *arguments, **options)
+
+        with mock.patch.object(client(consumer), "pull", pull_late), self.assertLogs("vllm.kvhaul") as logs:
+            self.assertEqual(self.complete(consumer.add(tokens, params)).status, RequestStatus.FINISHED_ERROR)
+        self.assertRegex("\n".join(logs.output), "the pull of .* failed: peer_lost")
+        self.assert_nothing_held()
+
     def test_a_copy_that_fails_is_a_failed_load(self):
         producer, consumer = self.engine(), self.engine(policy="recompute")
         tokens = prompt()
@@ -293,12 +357,13 @@ class Aborts(EngineCase):
         params = self.prefill(producer, tokens)
         with frozen(plugin_pid(client(producer).status())):
             request = self.start_pull(consumer, tokens, params)
-            before = [consumer.caches[0][block, 0, 0] for block in request.blocks]
+            before = consumer.caches[0].clone()
             consumer.abort(request)
-            consumer.step()
+            for _ in range(1 + self.overlap):
+                consumer.step()
             self.assertEqual(consumer.requests, {})
         self.assert_nothing_held()
-        self.assertEqual([consumer.caches[0][block, 0, 0] for block in request.blocks], before)
+        self.assertTrue(consumer.caches[0].equal(before))
 
     def test_a_request_rejected_before_admission_frees_its_lease(self):
         producer, consumer = self.engine(), self.engine(tp=2)
@@ -323,9 +388,9 @@ class UntrustedParameters(EngineCase):
         producer, consumer = self.engine(), self.engine()
         tokens = prompt(3)
         good = self.prefill(producer, tokens)
-        cases = ["text", [1], {"do_remote_prefill": True}, {"do_remote_prefill": True, "kvhaul": 7}]
+        cases = [{"do_remote_prefill": True}, {"do_remote_prefill": True, "kvhaul": 7}]
         for name in good["kvhaul"]:
-            for value in (None, True, -1, 10**30, 2.5, "", "\ud800", [], [7], {}):
+            for value in (None, True, -1, 10**18, 2.5, "", "\ud800", [], [7], {}):
                 cases.append({**good, "kvhaul": {**good["kvhaul"], name: value}})
         for params in cases:
             with self.subTest(params):
@@ -353,17 +418,15 @@ class UntrustedParameters(EngineCase):
                 self.assert_right(consumer.add(tokens, params), len(tokens))
         self.assert_right(consumer.add(tokens, good), 1)
 
-    def test_any_address_of_a_sidecar_is_accepted(self):
-        addresses = ["127.0.0.1:1", "prefill-0.kv_haul.test:65535", "[::1]:5600", "[fe80::1%eth0]:5600"]
-        request = Request(prompt(), None)
-        request.kv_transfer_params = Handoff.create(request, 4, addresses).params()
-        self.assertEqual(Handoff.parse(request).addresses, addresses)
-
     def test_a_pull_that_the_sidecar_refuses_fails_the_request_alone(self):
         producer, consumer = self.engine(), self.engine()
         tokens = prompt()
-        with mock.patch.object(client(consumer), "pull", side_effect=Refused("invalid", "")):
+        with (
+            mock.patch.object(client(consumer), "pull", side_effect=Refused("invalid", "no")),
+            self.assertLogs("vllm.kvhaul") as logs,
+        ):
             request = self.complete(consumer.add(tokens, self.prefill(producer, tokens)))
+        self.assertRegex("\n".join(logs.output), "failed: invalid: no")
         self.assertEqual(request.status, RequestStatus.FINISHED_ERROR)
         self.assert_hands_over(producer, consumer)
 
@@ -372,18 +435,24 @@ class UntrustedParameters(EngineCase):
         tokens = prompt(4)
         params = self.prefill(producer, tokens)
         self.assert_right(consumer.add(prompt(4), params), 4)
-        for name, value in (
-            ("lora_request", Fields(lora_name="x")),
-            ("mm_features", [Fields(identifier="x")]),
-        ):
-            consumer.connector.on_new_request = lambda request, n=name, v=value: setattr(request, n, v)
-            self.assert_right(consumer.add(tokens, params), 4)
+        self.assert_right(consumer.add(tokens, params, lora_request=LoRARequest("x", 1, "/x")), 4)
+
+
+class HandingOverWithOverlap(HandingOver):
+    overlap = True
+
+
+class FailedPullsWithOverlap(FailedPulls):
+    overlap = True
+
+
+class AbortsWithOverlap(Aborts):
+    overlap = True
 
 
 class Starting(EngineCase):
-    def make(self, config, *specs):
-        specs = specs or [FullAttentionSpec(block_size=4)]
-        return KvhaulConnector(config, KVConnectorRole.SCHEDULER, cache_config(*specs))
+    def make(self, config, *groups):
+        return KvhaulConnector(config, KVConnectorRole.SCHEDULER, cache_config(*groups or [cache_group()]))
 
     def test_what_is_not_supported_is_refused_by_name(self):
         for section, name, value, words in [
@@ -394,41 +463,20 @@ class Starting(EngineCase):
             ("cache_config", "calculate_kv_scales", True, "calculate_kv_scales"),
         ]:
             config = vllm_config()
-            setattr(getattr(config, section), name, value)
-            self.assertRaisesRegex(ValueError, words, self.make, config)
-        full, sliding = FullAttentionSpec(block_size=4), dataclasses.make_dataclass("SlidingWindowSpec", [])()
-        self.assertRaisesRegex(ValueError, "hybrid caches", self.make, vllm_config(), full, full)
-        self.assertRaisesRegex(ValueError, "SlidingWindowSpec", self.make, vllm_config(), sliding)
+            changed = property(lambda _, v=value: v)
+            with mock.patch.object(type(getattr(config, section)), name, changed, create=True):
+                self.assertRaisesRegex(ValueError, words, self.make, config)
+        self.assertRaisesRegex(
+            ValueError, "hybrid caches", self.make, vllm_config(), cache_group(), cache_group()
+        )
+        self.assertRaisesRegex(ValueError, "SlidingWindow", self.make, vllm_config(), cache_group(window=8))
 
-    def test_a_bad_setting_is_refused_by_name(self):
-        for name, value in [
-            ("pool_tokens", "9"),
-            ("pool_tokens", 0),
-            ("pool_wait_seconds", -1),
-            ("cache", {}),
-        ]:
-            self.assertRaisesRegex(ValueError, name, self.make, vllm_config(**{name: value}))
-        self.assertRaisesRegex(ValueError, "listen", self.engine, listen="5600")
+    def test_a_changed_interface_is_refused_with_the_tested_versions(self):
+        with self.assertRaisesRegex(
+            ValueError, "interface of vLLM .*tested with vLLM 0.10.2, 0.32.0 and 0.35.0"
+        ):
+            KvhaulConnector(vllm_config(), KVConnectorRole.SCHEDULER, Fields(kv_cache_groups=[Fields()]))
+
+    def test_a_setting_that_the_sidecar_refuses_ends_the_start(self):
         self.assertRaisesRegex(StartError, "pool_size", self.engine, pool_size=1)
         self.assertRaisesRegex(StartError, "kvhaul-plugin-absent", self.engine, transports=["absent"])
-
-    def test_each_worker_has_addresses_of_its_own(self):
-        config = vllm_config(tp=2, listen="[::]:7000", metrics=":9000", socket="/run/k")
-        config.parallel_config.data_parallel_index = 1
-        with mock.patch.dict(os.environ, VLLM_HOST_IP="::1"):
-            self.assertEqual(
-                Settings(config).sidecar_config(1),
-                {"listen": "[::]:7003", "advertise": "[::1]:7003", "metrics": ":9003", "socket": "/run/k.3"},
-            )
-
-    def test_each_worker_has_a_tcp_port_of_its_own(self):
-        for name, port, expected in [
-            ("tcp", 7100, [7100, 7101]),
-            ("TCP", "7100", [7100, 7101]),
-            ("tcp", 0, [0, 0]),
-            ("tcp", "http", ["http", "http"]),
-            ("other", 7100, [7100, 7100]),
-        ]:
-            settings = Settings(vllm_config(tp=2, transports=[{"name": name, "options": {"port": port}}]))
-            configs = [settings.sidecar_config(rank) for rank in range(2)]
-            self.assertEqual([config["transports"][0]["options"]["port"] for config in configs], expected)

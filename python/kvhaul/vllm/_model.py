@@ -1,0 +1,72 @@
+"""Names a model by its files, so that the name is the same wherever they are kept."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# A repository may have its weights in several forms, of which a machine need have only the first.
+_WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.pt", "*.gguf")
+_ABOUT_THE_COPY = ("_name_or_path", "transformers_version")
+# 64 MiB in all. In a model of 140 GB that is one sample every 9 MB, less than a layer's K projection.
+_SAMPLES = 16384
+_SAMPLE_BYTES = 4096
+
+
+def identify(config: VllmConfig) -> str | None:
+    """Returns None if the weights are not files here, as when they are streamed from an object store."""
+    from vllm.transformers_utils.config import get_hf_file_to_dict
+
+    model = config.model_config
+    generated = config.load_config.load_format == "dummy"
+    weights = [] if generated else _weights(model.model, model.revision, config.load_config.download_dir)
+    if not (weights or generated):
+        return None
+    settings = (
+        None
+        if os.path.isfile(model.model)
+        else get_hf_file_to_dict("config.json", model.model, model.revision)
+    )
+    return f"{model.hf_config.model_type}@{fingerprint(settings or {}, weights)}"
+
+
+def fingerprint(settings: Mapping[str, Any], weights: Sequence[Path]) -> str:
+    """Hashes a model's config.json, and evenly spaced samples of its weights: all, if they are few."""
+    essential = {key: value for key, value in settings.items() if key not in _ABOUT_THE_COPY}
+    sizes = [path.stat().st_size for path in weights]
+    digest = hashlib.sha256(json.dumps([essential, sizes], sort_keys=True).encode())
+    spacing = max(_SAMPLE_BYTES, sum(sizes) // _SAMPLES)
+    for path, size in zip(weights, sizes):
+        with path.open("rb", buffering=0) as file:
+            for offset in range(0, size, spacing):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    return digest.hexdigest()[:32]
+
+
+def _weights(model: str, revision: str | None, cache: str | None) -> list[Path]:
+    if os.path.isfile(model):
+        return [Path(model)]
+    for pattern in _WEIGHTS:
+        with contextlib.suppress(OSError, ValueError):  # It is no name on the hub, or was not downloaded.
+            folder = model if os.path.isdir(model) else _downloaded(model, revision, cache, pattern)
+            if files := sorted(Path(folder).glob(pattern)):
+                return files
+    return []
+
+
+def _downloaded(model: str, revision: str | None, cache: str | None, pattern: str) -> str:
+    from huggingface_hub import snapshot_download
+
+    return str(
+        snapshot_download(
+            model, revision=revision, cache_dir=cache, allow_patterns=pattern, local_files_only=True
+        )
+    )

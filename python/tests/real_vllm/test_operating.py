@@ -1,0 +1,164 @@
+"""Starting, pairing, watching and stopping real servers."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import unittest
+from pathlib import Path
+
+from tests.real_vllm.fleet import Case, folder, prompt, servers
+from tests.real_vllm.servers import LEGACY, OPAQUE, Program, cpu_arguments
+from tests.support import ROOT, is_running, sidecar_pid, wait_for
+
+FIRST_RELEASE = "9c741c8"
+
+
+class Starting(Case):
+    def test_a_backend_that_cannot_start_ends_the_start_with_the_cause(self):
+        plugin = folder() / "broken-plugin"
+        plugin.write_text("#!/bin/sh\necho 'no RDMA device was found' >&2\nexit 1\n")
+        plugin.chmod(0o755)
+        for server in [
+            self.own(f"broken-tp{tp}", {"name": "rdma", "path": str(plugin)}, tp=tp) for tp in (1, 2)
+        ]:
+            self.assertNotEqual(server.exit_code(), 0)
+            self.assertRegex(server.log.read_text(), "(?s)StartError: .*no RDMA device was found")
+
+    @unittest.skipIf(LEGACY or OPAQUE, "the connector knows this backend")
+    def test_an_unknown_backend_must_be_declared(self):
+        silent = self.own("undeclared", "tcp", settings={"cache_form": ""})
+        one, two = (
+            self.own(f"opaque-tp{tp}", "tcp", tp=tp, settings={"cache_form": "opaque"}) for tp in (1, 2)
+        )
+        self.assertNotEqual(silent.exit_code(), 0)
+        self.assertRegex(silent.log.read_text(), "does not support the attention backend CUSTOM .*cache_form")
+        self.assert_hands_over(one, two)
+        self.assert_hands_over(two, one)
+        self.assert_incompatible(one, *servers("decode"), "arrangement=CUSTOM")
+
+    @unittest.skipUnless(
+        OPAQUE and len(os.sched_getaffinity(0)) > 1, "it needs vLLM's CPU kernels and two cores"
+    )
+    def test_a_sidecar_and_its_plugins_are_not_pinned_with_their_worker(self):
+        def cores(pid):
+            return {frozenset(os.sched_getaffinity(int(task))) for task in os.listdir(f"/proc/{pid}/task")}
+
+        core = min(os.sched_getaffinity(0))
+        env = {"VLLM_CPU_OMP_THREADS_BIND": str(core)}
+        status = self.own("pinned", "tcp", "nixl", env=env, forked=False).ready().status()
+        worker = re.search(r"PPid:\s*(\d+)", Path(f"/proc/{sidecar_pid(status)}/status").read_text())[1]
+        self.assertEqual(os.sched_getaffinity(int(worker)), {core})
+        for pid in (sidecar_pid(status), *(transport["pid"] for transport in status["transports"])):
+            self.assertEqual(cores(pid), {frozenset(os.sched_getaffinity(0))})
+
+    @unittest.skipUnless(LEGACY or OPAQUE, "its servers do not declare the cache's form")
+    def test_the_example(self):
+        command = [ROOT / "examples/vllm/serve.sh", folder() / "model", *cpu_arguments()]
+        proxy = Program(folder(), "example", 8000, command)
+        self.addCleanup(proxy.kill)
+        wait_for(lambda: "ready on" in proxy.log.read_text(), "the example to start", 600)
+        tokens = prompt()
+        self.assert_right(proxy.complete(tokens), tokens, run=1)
+
+        tokens = prompt()
+        with contextlib.closing(proxy.send(tokens, stream=True)) as connection:
+            lines = [line[6:] for line in connection.getresponse() if line.startswith(b"data: {")]
+        streamed = "".join(json.loads(line)["choices"][0]["text"] for line in lines)
+        self.assertEqual([streamed], servers("alone")[0].complete(tokens).texts)
+
+
+class Pairing(Case):
+    def test_a_model_is_known_by_its_files_wherever_they_are(self):
+        settings = {"pairing": 2} if LEGACY else {}
+        decode = self.own("original", "tcp", policy="recompute", settings=settings)
+        moved = self.own("moved", "tcp", model="elsewhere/copy", settings=settings)
+        retrained = self.own("retrained", "tcp", model="retrained/model", settings=settings)
+        self.assert_hands_over(moved, decode)
+        self.assert_incompatible(retrained, decode, 'model is .?"llama@')
+
+    @unittest.skipUnless(LEGACY, "the first release's connector runs on 0.10.2 alone")
+    def test_with_the_first_release_on_a_model_whose_layers_sort_otherwise_as_text(self):
+        release = folder() / "release"
+        release.mkdir()
+        archive = subprocess.run(["git", "archive", f"{FIRST_RELEASE}:python"], cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            self.skipTest("the git history is not at hand")
+        subprocess.run(["tar", "-x", "-C", release, "kvhaul"], input=archive.stdout, check=True)
+        self.alone = self.own("deep-alone", model="deep")
+        old = self.own("released", "tcp", model="deep", env={"PYTHONPATH": str(release)})
+        new = self.own("deep", "tcp", model="deep")
+        settings = {"pairing": 2, "model": str(folder() / "deep")}
+        by_number = self.own("by-number", "tcp", model="deep", settings=settings)
+        for prefill, decode in ((old, new), (new, old)):
+            self.assert_hands_over(prefill, decode)
+        for prefill, decode in ((old, by_number), (by_number, old)):
+            self.assert_incompatible(prefill, decode, "layers=by-number")
+        self.assertNotIn("kvhaul pairs with", old.log.read_text(), "it ran today's connector")
+
+
+class Watching(Case):
+    @unittest.skipIf(LEGACY, "0.10.2 has no metrics for connectors")
+    def test_transfers_are_in_the_metrics_and_the_periodic_line(self):
+        prefill, decode = servers("decode", "tcp")
+        self.assert_nothing_held(prefill, decode)
+        series = [
+            (prefill, "kvhaul_transfers_total", 'op="offer"'),
+            (decode, "kvhaul_transfers_total", 'op="pull"'),
+            (decode, "kvhaul_transfer_seconds_count", 'op="pull"'),
+            (decode, "kvhaul_bytes_total", 'transport="tcp"'),
+            (decode, "kvhaul_failures_total", 'code="bad_params"'),
+        ]
+        before = [server.metric(*name) for server, *name in series]
+        since = len(decode.log.read_text())
+        decode.complete(prompt(), {"do_remote_prefill": True})
+        self.assert_hands_over(prefill, decode, 65)
+        size = 64 * 3 * 2 * 2 * 32 * 4  # Tokens, layers, K and V, heads, values, bytes.
+        expected = [old + more for old, more in zip(before, [1, 1, 1, size, 1])]
+        wait_for(lambda: [server.metric(*name) for server, *name in series] == expected, "the metrics")
+        for name in ("kvhaul_transfer_seconds_sum", "kvhaul_staging_seconds_total"):
+            self.assertGreater(decode.metric(name, 'op="pull"'), 0)
+        for words in (
+            "kvhaul_pulls=., kvhaul_pull_mean_ms=.*kvhaul_pulled_mb=",
+            "kvhaul_failed_pulls_bad_params=1",
+        ):
+            wait_for(
+                lambda w=words: re.search(f"KV Transfer metrics: .*{w}", decode.log.read_text()[since:]),
+                words,
+            )
+
+    def test_a_sidecars_line_has_vllms_prefix_alone(self):
+        (server,) = servers("tcp")
+        self.assertRegex(server.log.read_text(), r"INFO [-\d :]+\[\S+\] kvhaul: sidecar ready")
+
+
+class Stopping(Case):
+    def terminated(self, name, drain):
+        timeouts = {"start": "60s", "stall": "20s", "lease": "20m", "drain": drain}
+        server = self.own(
+            name,
+            "tcp",
+            settings={"timeouts": timeouts},
+            arguments=[] if LEGACY else ["--shutdown-timeout", 1200],
+            env={"VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS": "1200"},
+        )
+        self.assert_hands_over(server, *servers("decode"))
+        tokens = prompt()
+        params = server.prefill(tokens)
+        wait_for(lambda: server.status()["live"]["offers"] == 1, "the offer")
+        sidecar = sidecar_pid(server.status())
+        server.process.terminate()
+        wait_for(lambda: "kvhaul: shutting down" in server.log.read_text(), "the drain to begin")
+        return server, sidecar, tokens, params
+
+    def test_unread_offers_are_served_after_sigterm_and_then_the_server_exits(self):
+        server, sidecar, tokens, params = self.terminated("leaving", drain="20m")
+        self.assert_right(servers("decode")[0].complete(tokens, params), tokens, run=1)
+        server.exit_code()
+        self.assertFalse(is_running(sidecar))
+
+    def test_an_offer_that_nobody_reads_is_kept_for_the_drain_time_only(self):
+        server, sidecar, _, _ = self.terminated("unread", drain="1s")
+        server.exit_code()
+        self.assertFalse(is_running(sidecar))

@@ -1,0 +1,149 @@
+"""The parts of the vLLM connector that need neither vLLM nor torch."""
+
+import os
+import tempfile
+import unittest
+from pathlib import Path
+from types import SimpleNamespace as Fields
+from unittest import mock
+
+from kvhaul.vllm import _model, _versions
+from kvhaul.vllm._handoff import Handoff, family, reaches_router
+from kvhaul.vllm._settings import Settings
+
+
+def settings(tp=1, engine=0, **extra):
+    parallel = Fields(tensor_parallel_size=tp, data_parallel_rank=0, data_parallel_index=engine)
+    return Settings(
+        Fields(kv_transfer_config=Fields(kv_connector_extra_config=extra), parallel_config=parallel)
+    )
+
+
+def request(id="r", tokens=(1, 2, 3, 4, 5), media=(), params=None, output="FINAL_ONLY"):
+    return Fields(
+        request_id=id,
+        prompt_token_ids=list(tokens),
+        num_prompt_tokens=len(tokens),
+        mm_features=[Fields(identifier=name) for name in media],
+        lora_request=None,
+        kv_transfer_params=params,
+        sampling_params=Fields(output_kind=Fields(name=output)),
+    )
+
+
+class Versions(unittest.TestCase):
+    def test_fixes_and_other_builds_of_a_tested_version_are_accepted(self):
+        for version in (*_versions.TESTED, "0.35.1", "0.35.0+cu130", "0.32.0.post1", "0.10.2+cpu"):
+            with self.subTest(version):
+                self.assertIsNone(_versions.check(version))
+
+    def test_any_other_is_refused_with_the_tested_ones_unless_the_operator_insists(self):
+        for version in ("0.10.1", "0.10.20", "0.11.0", "0.31.0", "0.36.0", "0.350.0", "1.35.0", "dev"):
+            with self.subTest(version):
+                words = f"vLLM {version}. It has been tested with vLLM 0.10.2, 0.32.0 and 0.35.0"
+                self.assertRaisesRegex(ValueError, words, _versions.check, version)
+                with mock.patch.dict(os.environ, KVHAUL_ALLOW_UNTESTED_VLLM="1"):
+                    self.assertIsNone(_versions.check(version))
+
+
+class Configuring(unittest.TestCase):
+    def test_a_bad_setting_is_refused_by_name(self):
+        for name, value in [
+            ("pool_tokens", "9"),
+            ("pool_tokens", 0),
+            ("pool_wait_seconds", -1),
+            ("cache", {}),
+            ("cache_form", "flat"),
+            ("cache_form", True),
+            ("pairing", 3),
+        ]:
+            self.assertRaisesRegex(ValueError, name, settings, **{name: value})
+        self.assertRaisesRegex(ValueError, "listen", settings(listen="5600").sidecar_config, 0)
+
+    def test_letter_case_does_not_matter_in_a_form(self):
+        self.assertEqual(settings(cache_form=" Opaque").cache_form, "opaque")
+
+    def test_each_worker_has_addresses_of_its_own(self):
+        second_engine = settings(tp=2, engine=1, listen="[::]:7000", metrics=":9000", socket="/run/k")
+        with mock.patch.dict(os.environ, VLLM_HOST_IP="::1"):
+            self.assertEqual(
+                second_engine.sidecar_config(1),
+                {"listen": "[::]:7003", "advertise": "[::1]:7003", "metrics": ":9003", "socket": "/run/k.3"},
+            )
+
+    def test_each_worker_has_a_tcp_port_of_its_own(self):
+        for name, port, expected in [
+            ("tcp", 7100, [7100, 7101]),
+            ("TCP", "7100", [7100, 7101]),
+            ("tcp", 0, [0, 0]),
+            ("tcp", "http", ["http", "http"]),
+            ("other", 7100, [7100, 7100]),
+        ]:
+            both = settings(tp=2, transports=[{"name": name, "options": {"port": port}}])
+            configs = [both.sidecar_config(rank) for rank in range(2)]
+            self.assertEqual([config["transports"][0]["options"]["port"] for config in configs], expected)
+
+
+class Parameters(unittest.TestCase):
+    def test_any_address_of_a_sidecar_is_accepted(self):
+        addresses = ["127.0.0.1:1", "prefill-0.kv_haul.test:65535", "[::1]:5600", "[fe80::1%eth0]:5600"]
+        params = Handoff.create(request(), 4, addresses).params()
+        self.assertEqual(Handoff.parse(request(params=params)).addresses, addresses)
+
+    def test_a_prompt_that_has_lost_media_is_told_from_another_prompt(self):
+        params = Handoff.create(request(media="ab"), 4, ["a:1"]).params()
+        for media, tokens, cause in (("ab", 4, "^$"), ("a", 0, "had 2 .* has 1"), ("", 0, "had 2 .* has 0")):
+            decode = request(media=media, params=params)
+            self.assertEqual(Handoff.parse(decode).tokens, tokens)
+            self.assertRegex(Handoff.parse(decode).missing_media(decode), cause)
+        text_params = Handoff.create(request(), 4, ["a:1"]).params()
+        for other in (
+            request(media="ac", params=params),
+            request(tokens=(9, 9, 9, 9, 9), params=params),
+            request(media="a", params=text_params),
+        ):
+            self.assertRaisesRegex(ValueError, "another prompt", Handoff.parse, other)
+
+    def test_only_the_samples_of_one_prompt_are_a_family(self):
+        self.assertEqual(family(request("0_cmpl-x-0")), family(request("17_cmpl-x-0")))
+        others = [request("0_cmpl-x-0"), request("0_cmpl-y-0"), request("1_cmpl-x-0", tokens=(1, 2))]
+        self.assertEqual(len(set(map(family, others))), 3)
+        self.assertIsNone(family(request("cmpl-x-0")))
+
+    def test_of_a_list_of_prompts_only_the_first_reaches_the_router(self):
+        for id in ("cmpl-x-0", "cmpl-x-0-12345678", "cmpl-a-7-0-0badf00d", "3_cmpl-x-0", "chatcmpl-x-1", "7"):
+            self.assertTrue(reaches_router(request(id)), id)
+        for id in ("cmpl-x-1", "cmpl-x-10-12345678", "3_cmpl-x-2-0badf00d"):
+            self.assertFalse(reaches_router(request(id)), id)
+            self.assertTrue(reaches_router(request(id, output="DELTA")), "a stream has each prompt's")
+
+
+class Fingerprints(unittest.TestCase):
+    def fingerprint(self, weights, **config):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "model.safetensors").write_bytes(weights)
+            return _model.fingerprint(config, _model._weights(folder, None, None))
+
+    def test_a_copy_is_the_same_model(self):
+        self.assertEqual(
+            self.fingerprint(b"weights", a=1, b=2, _name_or_path="/here", transformers_version="4"),
+            self.fingerprint(b"weights", b=2, a=1, _name_or_path="/there"),
+        )
+
+    def test_other_weights_or_settings_are_another(self):
+        weights = bytes(100_000)
+        changed = [weights[:at] + b"x" + weights[at + 1 :] for at in (0, 50_001, 99_999)]
+        prints = [
+            *map(self.fingerprint, (weights, weights + b"\0", *changed)),
+            self.fingerprint(weights, rope=2),
+        ]
+        self.assertEqual(len(set(prints)), len(prints))
+
+    def test_of_a_large_model_little_is_read_and_a_changed_tensor_shows(self):
+        with tempfile.NamedTemporaryFile(buffering=0) as file, mock.patch.object(_model, "_SAMPLES", 64):
+            file.truncate(64 << 20)
+            with mock.patch.object(os, "pread", wraps=os.pread) as reads:
+                before = _model.fingerprint({}, [Path(file.name)])
+            self.assertEqual(reads.call_count, 64)
+            os.pwrite(file.fileno(), b"x" * (1 << 20), 40_000_001)
+            self.assertNotEqual(_model.fingerprint({}, [Path(file.name)]), before)
