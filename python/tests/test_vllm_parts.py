@@ -8,7 +8,7 @@ from types import SimpleNamespace as Fields
 from unittest import mock
 
 from kvhaul.vllm import _model, _versions
-from kvhaul.vllm._handoff import Handoff, family, reaches_router
+from kvhaul.vllm._handoff import Handoff, reaches_router, sample_of
 from kvhaul.vllm._settings import Settings
 
 
@@ -105,10 +105,11 @@ class Parameters(unittest.TestCase):
             self.assertRaisesRegex(ValueError, "another prompt", Handoff.parse, other)
 
     def test_only_the_samples_of_one_prompt_are_a_family(self):
-        self.assertEqual(family(request("0_cmpl-x-0")), family(request("17_cmpl-x-0")))
-        others = [request("0_cmpl-x-0"), request("0_cmpl-y-0"), request("1_cmpl-x-0", tokens=(1, 2))]
-        self.assertEqual(len(set(map(family, others))), 3)
-        self.assertIsNone(family(request("cmpl-x-0")))
+        family, number = sample_of(request("17_cmpl-x-0"))
+        self.assertEqual((sample_of(request("0_cmpl-x-0")), number), ((family, 0), 17))
+        for other in (request("0_cmpl-y-0"), request("1_cmpl-x-0", tokens=(1, 2))):
+            self.assertNotEqual(sample_of(other)[0], family)
+        self.assertIsNone(sample_of(request("cmpl-x-0")))
 
     def test_of_a_list_of_prompts_only_the_first_reaches_the_router(self):
         for id in ("cmpl-x-0", "cmpl-x-0-12345678", "cmpl-a-7-0-0badf00d", "3_cmpl-x-0", "chatcmpl-x-1", "7"):

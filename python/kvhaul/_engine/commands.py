@@ -57,4 +57,4 @@ class Release(Command):
 
 @dataclass(frozen=True)
 class Cancel(Command):
-    """Stop a hold or pull if it is running, and write nothing more to its blocks."""
+    """Stop an offer, hold or pull if it is running, and write nothing more to a pull's blocks."""

@@ -157,7 +157,7 @@ class Worker:
         if id in self._pulls:
             self._client.cancel(id)
             self._dropped(self._pulls.pop(id)[0])
-        elif id in self._holds and not self._holds.pop(id):
+        elif id in self._transfers or (id in self._holds and not self._holds.pop(id)):
             self._client.cancel(id)
 
     def _on_event(self, event: Event) -> None:
@@ -171,7 +171,7 @@ class Worker:
             event = self._end_pull(event, transfer)
         elif event.op == "offer" and not event.ok:
             # A reader gives up whenever a user does, which is no cause for alarm.
-            level = logging.INFO if event.code == "abandoned" else logging.WARNING
+            level = logging.INFO if event.code in ("abandoned", "cancelled") else logging.WARNING
             self._log.log(
                 level, "the offer of %s failed: %s: %s", transfer.request_id, event.code, event.cause
             )

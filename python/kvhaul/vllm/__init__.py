@@ -32,6 +32,7 @@ def __getattr__(name: str) -> object:
             from ._legacy import LegacyConnector
 
             return LegacyConnector
-        from ._connector import KvhaulConnector
+        from ._connector import KvhaulConnector, register
 
+        register()
         return KvhaulConnector

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -97,12 +99,15 @@ class KvhaulConnector(KVConnectorBase_V1):
         self._pool = Pool(self._settings.pool_tokens, self._block_size)
         if role == KVConnectorRole.SCHEDULER:
             self._scheduler = self._scheduler_class(vllm_config, self._pool, self._settings.pool_wait_seconds)
+            _versions.let_workers_drain(vllm_config)
         self._worker: Worker | None = None
         self._idle = False
 
     # In the scheduler.
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
+        if not all(isinstance(handshake, Handshake) for handshake in metadata.values()):
+            raise Unsupported("sharing this vLLM's MultiConnector with another that has a handshake")
         self._scheduler.addresses = [metadata[rank].address for rank in sorted(metadata)]
 
     def on_new_request(self, request: Request) -> None:
@@ -255,6 +260,12 @@ class KvhaulConnector(KVConnectorBase_V1):
         return _layout.Layer(
             cache, layer.get_attn_backend().get_name(), "/".join(filter(None, variant)), folded
         )
+
+
+def register() -> None:
+    """MultiConnector finds a connector by its bare name to read its stats, and dies if it cannot."""
+    with contextlib.suppress(ValueError):  # It has been done.
+        KVConnectorFactory.register_connector("KvhaulConnector", __package__, "KvhaulConnector")
 
 
 def drain(items: Collected) -> Collected:

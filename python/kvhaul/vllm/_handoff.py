@@ -30,7 +30,7 @@ _KEY = re.compile(r"[0-9a-f]{64}")
 _ADDRESS = re.compile(r"(?:[\w.-]{1,253}|\[(?P<ipv6>[\w:.%-]+)\]):(?P<port>\d{1,5})", re.ASCII)
 # vLLM splits what a client sent into requests that only their ids relate. A sample's begins with
 # its number. A prompt's ends with its number, and then with 8 random digits in current versions.
-_SAMPLE_ID = re.compile(r"\d+_(?P<parent>.*)", re.DOTALL)
+_SAMPLE_ID = re.compile(r"(?P<number>\d{1,9})_(?P<parent>.*)", re.DOTALL)
 _LATER_PROMPT_ID = re.compile(r"(\d+_)?cmpl-.*-[1-9]\d{0,6}(-[0-9a-f]{8})?", re.DOTALL)
 
 
@@ -114,10 +114,12 @@ def is_rejected(request: Request) -> bool:
     return bool(getattr(request, "abort_immediately", False))
 
 
-def family(request: Request) -> str | None:
-    """Returns a name that the samples of one request with `n` above 1 have in common, if this is one."""
-    sample = _SAMPLE_ID.fullmatch(request.request_id)
-    return _key(request, request.num_prompt_tokens, sample["parent"], _media(request)) if sample else None
+def sample_of(request: Request) -> tuple[str, int] | None:
+    """For a sample of a request with `n` above 1, returns a name that its fellows share, and its number."""
+    if sample := _SAMPLE_ID.fullmatch(request.request_id):
+        family = _key(request, request.num_prompt_tokens, sample["parent"], _media(request))
+        return family, int(sample["number"])
+    return None
 
 
 def reaches_router(request: Request) -> bool:

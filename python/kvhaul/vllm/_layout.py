@@ -22,6 +22,8 @@ _PLAIN_BACKENDS = frozenset(
         "FLEX_ATTENTION",
         "TREE_ATTN",
         "TRITON_ATTN",
+        "TRITON_FLASH_ATTN",
+        "TRITON_FLASHINFER",
         "XFORMERS",
         "CPU_MLA",
         "CUTLASS_MLA",

@@ -13,8 +13,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-# A repository may have its weights in several forms, of which a machine need have only the first.
-_WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin", "*.pt", "*.gguf")
+# A repository may have its weights in several forms, of which vLLM downloads only the first.
+_WEIGHTS = (
+    "consolidated*.safetensors",
+    "model*.safetensors",
+    "*.safetensors",
+    "pytorch_model*.bin",
+    "*.pt",
+    "*.gguf",
+)
 _ABOUT_THE_COPY = ("_name_or_path", "transformers_version")
 # 64 MiB in all. In a model of 140 GB that is one sample every 9 MB, less than a layer's K projection.
 _SAMPLES = 16384
@@ -30,19 +37,19 @@ def identify(config: VllmConfig) -> str | None:
     weights = [] if generated else _weights(model.model, model.revision, config.load_config.download_dir)
     if not (weights or generated):
         return None
-    settings = (
-        None
-        if os.path.isfile(model.model)
-        else get_hf_file_to_dict("config.json", model.model, model.revision)
-    )
-    return f"{model.hf_config.model_type}@{fingerprint(settings or {}, weights)}"
+    source = model.hf_config_path or model.model
+    settings = None if os.path.isfile(source) else get_hf_file_to_dict("config.json", source, model.revision)
+    overrides = model.hf_overrides
+    if callable(overrides):  # Only its name is the same in two processes.
+        overrides = {"hf_overrides": getattr(overrides, "__qualname__", type(overrides).__qualname__)}
+    return f"{model.hf_config.model_type}@{fingerprint({**(settings or {}), **(overrides or {})}, weights)}"
 
 
 def fingerprint(settings: Mapping[str, Any], weights: Sequence[Path]) -> str:
     """Hashes a model's config.json, and evenly spaced samples of its weights: all, if they are few."""
     essential = {key: value for key, value in settings.items() if key not in _ABOUT_THE_COPY}
     sizes = [path.stat().st_size for path in weights]
-    digest = hashlib.sha256(json.dumps([essential, sizes], sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps([essential, sizes], sort_keys=True, default=str).encode())
     spacing = max(_SAMPLE_BYTES, sum(sizes) // _SAMPLES)
     for path, size in zip(weights, sizes):
         with path.open("rb", buffering=0) as file:

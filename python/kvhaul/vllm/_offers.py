@@ -7,9 +7,9 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from .._engine.commands import Offer
+from .._engine.commands import Cancel, Offer
 from .._engine.pool import Pool
-from ._handoff import Handoff, family
+from ._handoff import Handoff, sample_of
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -27,10 +27,17 @@ class Offering:
     tokens: int
     samples: int = 0
     """Those that have not finished."""
+    numbers: set[int] = field(default_factory=set)
+    """Those of all the samples that came to this engine."""
     id: str = ""
     slots: list[int] = field(default_factory=list)
     handoff: Handoff | None = None
     """Set while the offer is live."""
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether samples are missing. Other data-parallel engines then offer too, and only one is read."""
+        return bool(self.numbers) and len(self.numbers) <= max(1, *self.numbers)
 
 
 class Offers:
@@ -40,10 +47,13 @@ class Offers:
         self._families: dict[str, Offering] = {}
         self._live: dict[str, Offering] = {}
         self._last_made = 0.0
+        self._withdrawn = ""
 
     def join(self, request: Request, tokens: int) -> Offering:
-        name = family(request) or f"request {next(self._numbers)}"
+        sample = sample_of(request)
+        name = sample[0] if sample else f"request {next(self._numbers)}"
         offering = self._families.setdefault(name, Offering(name, tokens))
+        offering.numbers.update(sample[1:] if sample else ())
         offering.samples += 1
         return offering
 
@@ -71,6 +81,15 @@ class Offers:
         if offering := self._live.pop(id, None):
             offering.slots, offering.handoff = [], None
             self._drop_if_unused(offering)
+
+    def make_room(self) -> list[Cancel]:
+        """Withdraws, one at a time, offers that may never be read. At worst the decoder computes a prompt."""
+        if self._withdrawn not in self._live:
+            for id, offering in self._live.items():
+                if offering.has_rivals and not offering.samples:
+                    self._withdrawn = id
+                    return [Cancel(id)]
+        return []
 
     def may_end_soon(self) -> bool:
         return bool(self._live) and time.monotonic() - self._last_made < _WATCH_SECONDS

@@ -14,7 +14,7 @@ _causes: dict[str, str] = {}
 
 
 def refuse(request_id: str, cause: str) -> None:
-    """Ends the request after this step. The caller keeps it from being scheduled until then."""
+    """Ends the request before the next step is scheduled."""
     _causes[request_id] = cause
     _extend_scheduler()
 
@@ -28,14 +28,21 @@ def _extend_scheduler() -> None:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine import EngineCoreOutputs
 
-    update_from_output = Scheduler.update_from_output
+    schedule, update_from_output = Scheduler.schedule, Scheduler.update_from_output
+    untold: list[tuple[int, Any]] = []  # Each output, with the number of the API server that awaits it.
 
-    def update_and_refuse(self: Any, *arguments: Any, **options: Any) -> Any:
-        outputs = update_from_output(self, *arguments, **options)
+    def refuse_and_schedule(self: Any, *arguments: Any, **options: Any) -> Any:
         for id in [id for id in _causes if id in self.requests]:
             status, output = _versions.refusal(id, _causes.pop(id))
-            outputs.setdefault(self.requests[id].client_index, EngineCoreOutputs()).outputs.append(output)
+            untold.append((self.requests[id].client_index, output))
             self.finish_requests(id, status)
+        return schedule(self, *arguments, **options)
+
+    def update_and_tell(self: Any, *arguments: Any, **options: Any) -> Any:
+        outputs = update_from_output(self, *arguments, **options)
+        for client, output in untold:
+            outputs.setdefault(client, EngineCoreOutputs()).outputs.append(output)
+        untold.clear()
         return outputs
 
-    Scheduler.update_from_output = update_and_refuse
+    Scheduler.schedule, Scheduler.update_from_output = refuse_and_schedule, update_and_tell

@@ -160,6 +160,8 @@ class Scheduler:
         ]
 
     def end_step(self) -> list[Command]:
+        if self._queue_for_pool:
+            self._commands += self.offers.make_room()
         commands, self._commands = self._commands, []
         self._queue_for_pool = False
         return commands

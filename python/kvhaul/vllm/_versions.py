@@ -65,6 +65,12 @@ def describe(group: Any) -> tuple[int, dict[str, Any], set[str]]:
     return block_size, specs, kinds.union(type(spec).__name__ for spec in specs.values()) - plain
 
 
+def let_workers_drain(config: Any) -> None:
+    """Gives workers all of --shutdown-timeout, which 0.10.2 lacks. vLLM would stop them after 5 s of it."""
+    if (seconds := getattr(config, "shutdown_timeout", 0)) > 5:
+        os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(seconds))
+
+
 def refusal(request_id: str, cause: str) -> tuple[Any, Any]:
     """Returns the status of a request that must not run, and the output that best tells its client why."""
     from vllm import outputs

@@ -9,7 +9,6 @@ import random
 import shutil
 import socket
 import struct
-import subprocess
 import sys
 import tempfile
 import unittest
@@ -56,7 +55,6 @@ def folder():
     bring_up_loopback()
     path = Path(tempfile.mkdtemp(prefix="kvhaul-vllm-"))
     atexit.register(_clean_up, path)
-    subprocess.run([sys.executable, "-m", "tests.real_vllm.models", path], check=True)
     return path
 
 

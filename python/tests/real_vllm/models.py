@@ -1,9 +1,11 @@
 """Writes tiny models with seeded random weights into the folder given as the argument."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
 
+import safetensors.torch
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -51,6 +53,11 @@ def vision_model(folder):
         image_seq_length=16,
     )
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    # vLLM expects the names of the published checkpoints, which current transformers does not write.
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    tower = re.compile(r"^vision_tower\.(vision_model\.)?")
+    renamed = {tower.sub("vision_tower.vision_model.", name): value for name, value in weights.items()}
+    safetensors.torch.save_file(renamed, folder / "model.safetensors")
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
         words(additional_special_tokens=["image"]),
@@ -58,7 +65,8 @@ def vision_model(folder):
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
         image_token="image",
-        chat_template="{% for part in messages[0]['content'] %}{{ part['text'] or 'image' }} {% endfor %}",
+        chat_template="{% for message in messages %}{% for part in message['content'] %}"
+        "{{ part['text'] or 'image' }} {% endfor %}{% endfor %}",
     ).save_pretrained(folder)
 
 

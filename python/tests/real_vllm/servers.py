@@ -1,6 +1,7 @@
 """Starts real vLLM servers on a CPU, and talks to them."""
 
 import contextlib
+import functools
 import http.client
 import importlib.metadata
 import itertools
@@ -9,6 +10,8 @@ import os
 import re
 import signal
 import socket
+import subprocess
+import sys
 from dataclasses import dataclass
 
 from kvhaul._api import API, Unreachable
@@ -24,6 +27,8 @@ START_PATIENCE = 600
 POOL_TOKENS = 1024
 LEASE_SECONDS = 8
 NEW_TOKENS = 4
+
+TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _ports = itertools.count(9000, 10)
 
@@ -111,6 +116,13 @@ def _logprobs(logprobs):
     return logprobs.get("token_logprobs") or [token["logprob"] for token in logprobs.get("content", ())]
 
 
+@functools.cache
+def tiny_models(folder):
+    command = [sys.executable, "-m", "tests.real_vllm.models", folder / "models"]
+    subprocess.run(command, check=True, env={**os.environ, "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
+    return folder / "models"
+
+
 def cpu_arguments(dtype="float32", block_size=BLOCK_SIZE, tp=1):
     compilation = {"level": 0, "custom_ops": ["none"]} if LEGACY else {"custom_ops": ["none"]}
     return [
@@ -142,9 +154,11 @@ class Server(Program):
         arguments=(),
         env=(),
         forked=True,
+        nested=False,
     ):
         port, self.block_size = next(_ports), block_size
-        path = folder / model if (folder / model).exists() else model
+        self.warm = False
+        path = model if model == TRAINED else tiny_models(folder) / model
         command = ["vllm", "serve", path, "--host", "127.0.0.1", "--port", port, "--data-parallel-size", dp]
         command += [*cpu_arguments(dtype, block_size, tp), *arguments]
         self.address = f"127.0.0.1:{port + 1}"
@@ -163,9 +177,17 @@ class Server(Program):
             config = {"kv_connector": "KvhaulConnector", "kv_connector_module_path": "kvhaul.vllm"}
             config.update(kv_role="kv_both", kv_connector_extra_config=extra)
             config.update({} if LEGACY else {"kv_load_failure_policy": policy})
+            if nested:
+                outer = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+                config = {**outer, "kv_connector_extra_config": {"connectors": [config]}}
             command += ["--kv-transfer-config", json.dumps(config)]
         env = {**dict(env), **({"VLLM_KV_CACHE_LAYOUT": layout} if layout and not OPAQUE else {})}
         super().__init__(folder, name, port, command, env, forked)
+
+    def ready(self):
+        if super().ready() and not self.warm:  # On a busy machine, the first step can outlast a lease.
+            self.warm = [self.receive(c) for c in [self.send([1]) for _ in self.sidecars]]
+        return self
 
     def send_prefill(self, prompt, **options):
         """Asks as the routers for NixlConnector do."""

@@ -7,7 +7,7 @@ import time
 import unittest
 
 from tests.real_vllm.fleet import Case, dice, folder, prompt, servers
-from tests.real_vllm.servers import BLOCK_SIZE, LEGACY, Failed, Program
+from tests.real_vllm.servers import BLOCK_SIZE, LEGACY, Failed, Program, tiny_models
 from tests.support import frozen, is_running, kill, plugin_pid, sidecar_pid, wait_for
 
 
@@ -123,7 +123,7 @@ class Faults(Case):
 
     @unittest.skipUnless(LEGACY, "test_scheduler steps the later versions by hand")
     def test_races_within_one_engine(self):
-        command = [sys.executable, "-m", "tests.real_vllm.legacy_races", folder() / "model"]
+        command = [sys.executable, "-m", "tests.real_vllm.legacy_races", tiny_models(folder()) / "model"]
         races = Program(folder(), "races", None, command)
         self.addCleanup(races.kill)
         self.assertEqual(races.exit_code(), 0, races.log.read_text()[-8000:])

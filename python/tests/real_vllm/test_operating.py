@@ -9,10 +9,11 @@ import unittest
 from pathlib import Path
 
 from tests.real_vllm.fleet import Case, folder, prompt, servers
-from tests.real_vllm.servers import LEGACY, OPAQUE, Program, cpu_arguments
+from tests.real_vllm.servers import LEGACY, OPAQUE, Program, cpu_arguments, tiny_models
 from tests.support import ROOT, is_running, sidecar_pid, wait_for
 
 FIRST_RELEASE = "9c741c8"
+WORKER_GRACE_SECONDS = 9  # How long vLLM lets a worker live by default, whatever its --shutdown-timeout.
 
 
 class Starting(Case):
@@ -55,7 +56,7 @@ class Starting(Case):
 
     @unittest.skipUnless(LEGACY or OPAQUE, "its servers do not declare the cache's form")
     def test_the_example(self):
-        command = [ROOT / "examples/vllm/serve.sh", folder() / "model", *cpu_arguments()]
+        command = [ROOT / "examples/vllm/serve.sh", tiny_models(folder()) / "model", *cpu_arguments()]
         proxy = Program(folder(), "example", 8000, command)
         self.addCleanup(proxy.kill)
         wait_for(lambda: "ready on" in proxy.log.read_text(), "the example to start", 600)
@@ -75,8 +76,11 @@ class Pairing(Case):
         decode = self.own("original", "tcp", policy="recompute", settings=settings)
         moved = self.own("moved", "tcp", model="elsewhere/copy", settings=settings)
         retrained = self.own("retrained", "tcp", model="retrained/model", settings=settings)
+        overrides = ["--hf-overrides", '{"rms_norm_eps": 0.1}']
+        overridden = self.own("overridden", "tcp", arguments=overrides, settings=settings)
         self.assert_hands_over(moved, decode)
-        self.assert_incompatible(retrained, decode, 'model is .?"llama@')
+        for other in (retrained, overridden):
+            self.assert_incompatible(other, decode, 'model is .?"llama@')
 
     @unittest.skipUnless(LEGACY, "the first release's connector runs on 0.10.2 alone")
     def test_with_the_first_release_on_a_model_whose_layers_sort_otherwise_as_text(self):
@@ -89,7 +93,7 @@ class Pairing(Case):
         self.alone = self.own("deep-alone", model="deep")
         old = self.own("released", "tcp", model="deep", env={"PYTHONPATH": str(release)})
         new = self.own("deep", "tcp", model="deep")
-        settings = {"pairing": 2, "model": str(folder() / "deep")}
+        settings = {"pairing": 2, "model": str(tiny_models(folder()) / "deep")}
         by_number = self.own("by-number", "tcp", model="deep", settings=settings)
         for prefill, decode in ((old, new), (new, old)):
             self.assert_hands_over(prefill, decode)
@@ -128,6 +132,14 @@ class Watching(Case):
                 words,
             )
 
+    @unittest.skipIf(LEGACY, "0.10.2 has no metrics for connectors")
+    def test_it_serves_and_counts_as_part_of_a_multi_connector(self):
+        nested = self.own("nested", "tcp", nested=True)
+        (plain,) = servers("tcp")
+        self.assert_hands_over(plain, nested)
+        self.assert_hands_over(nested, plain)
+        self.assertEqual(nested.metric("kvhaul_transfers_total", 'op="pull"'), 1)
+
     def test_a_sidecars_line_has_vllms_prefix_alone(self):
         (server,) = servers("tcp")
         self.assertRegex(server.log.read_text(), r"INFO [-\d :]+\[\S+\] kvhaul: sidecar ready")
@@ -141,7 +153,6 @@ class Stopping(Case):
             "tcp",
             settings={"timeouts": timeouts},
             arguments=[] if LEGACY else ["--shutdown-timeout", 1200],
-            env={"VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS": "1200"},
         )
         self.assert_hands_over(server, *servers("decode"))
         tokens = prompt()
@@ -154,6 +165,8 @@ class Stopping(Case):
 
     def test_unread_offers_are_served_after_sigterm_and_then_the_server_exits(self):
         server, sidecar, tokens, params = self.terminated("leaving", drain="20m")
+        if not LEGACY:
+            server.process.join(WORKER_GRACE_SECONDS + 2)
         self.assert_right(servers("decode")[0].complete(tokens, params), tokens, run=1)
         server.exit_code()
         self.assertFalse(is_running(sidecar))

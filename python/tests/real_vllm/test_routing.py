@@ -6,10 +6,9 @@ import json
 import unittest
 
 from tests.real_vllm.fleet import Case, folder, prompt, servers
-from tests.real_vllm.servers import LEGACY, POOL_TOKENS, Failed, Router, Server
+from tests.real_vllm.servers import LEGACY, POOL_TOKENS, TRAINED, VERSION, Failed, Router, Server
 from tests.support import wait_for
 
-TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEARLY_GREEDY = {"temperature": 1, "top_k": 1}  # vLLM refuses several samples at temperature 0.
 
 
@@ -118,6 +117,15 @@ class Images(Case):
         body.update(max_tokens=4, temperature=0, logprobs=True, **options)
         return server.receive(server.ready().request("POST", "/v1/chat/completions", body))
 
+    def assert_refused(self, server, connection):
+        if LEGACY:
+            (choice,) = json.loads(server.read(connection))["choices"]
+            self.assertEqual((choice["text"], choice["finish_reason"]), ("", "abort"))
+            self.assertIn("1 multimodal item", choice["stop_reason"])
+        else:
+            words = "answered 500" if VERSION == "0.32.0" else "answered 400: .*1 multimodal item"
+            self.assertRaisesRegex(Failed, words, server.read, connection)
+
     def test_a_prompt_without_its_image_fails_with_the_cause_and_one_with_it_is_served(self):
         self.alone = self.own("vision-alone", model="vision")
         server = self.own("vision", "shm", model="vision", policy="recompute")
@@ -126,17 +134,13 @@ class Images(Case):
         def prefill():  # The salt keeps its blocks from the decode requests, which go to the same server.
             return self.chat(server, "red", {"do_remote_decode": True}, cache_salt="prefill").params
 
-        params = prefill()
-        with self.logged(server, "failing .*: the prompt had 1 multimodal item.* and has 0 here"):
-            try:
-                answer = server.read(server.send(tokens, params, logprobs=None))
-            except Failed as error:
-                self.assertRegex(str(error), "answered 500|answered 400: .*1 multimodal item")
-            else:
-                (choice,) = json.loads(answer)["choices"]
-                self.assertEqual((LEGACY, choice["text"], choice["finish_reason"]), (True, "", "abort"))
-                self.assertIn("1 multimodal item", choice["stop_reason"])
-        wait_for(lambda: server.live() == 0, "the lease to be let go")
+        # With prompt_logprobs, vLLM does not let a connector keep a request in the queue.
+        for options in ({}, {"prompt_logprobs": 0, "max_tokens": 1}):
+            params = prefill()
+            with self.logged(server, "failing .*: the prompt had 1 multimodal item.* and has 0 here"):
+                self.assert_refused(server, server.send(tokens, params, logprobs=None, **options))
+            wait_for(lambda: server.live() == 0, "the lease to be let go")
+        self.assertNotIn("no consumer claimed", server.log.read_text())
         self.assert_right(server.complete(tokens), tokens, run=len(tokens))
 
         params = prefill()

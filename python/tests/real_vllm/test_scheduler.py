@@ -212,6 +212,21 @@ class FullPools(EngineCase):
             self.assert_right(consumer.add(list(request.prompt_token_ids), self.complete(request).params), 1)
         self.assert_nothing_held()
 
+    def test_only_an_offer_that_other_engines_rival_gives_way(self):
+        producer, consumer = self.engine(), self.engine()
+        for numbers, read in (([0, 1], 1), ([0], 20), ([1, 3], 20)):
+            tokens = prompt(20)
+            samples = [producer.add(tokens, PREFILL, id=f"{n}_{tokens[0]}") for n in numbers]
+            params = self.complete(samples[-1]).params
+            large = producer.add(prompt(60), PREFILL)
+            if read > 1:
+                self.complete(large)
+            for _ in range(5):
+                producer.step()
+            self.assert_right(consumer.add(tokens, params), read)
+            self.assert_right(consumer.add(list(large.prompt_token_ids), self.complete(large).params), 1)
+        self.assert_nothing_held()
+
     def test_pulls_take_turns(self):
         producer, consumer = self.engine(pool_tokens=256), self.engine(pool_tokens=24)
         prompts = [prompt() for _ in range(5)]

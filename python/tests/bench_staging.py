@@ -1,0 +1,44 @@
+"""Times the staging of a Llama-3.1-8B prompt on one core, against a plain copy of as many bytes."""
+
+import random
+import statistics
+import time
+
+import torch
+
+from kvhaul import Arena
+from kvhaul.vllm import _layout
+
+LAYERS, HEADS, BLOCK_SIZE, HEAD_SIZE, BLOCKS = 32, 8, 16, 128, 125
+SIZES = {"L": LAYERS, "B": 2 * BLOCKS, "H": HEADS, "N": BLOCK_SIZE, "C": 2 * HEAD_SIZE}
+ROUNDS = 15
+
+
+def measure(layout):
+    memory = torch.ones([SIZES[axis] for axis in layout], dtype=torch.bfloat16)
+    caches = memory.permute(*map(layout.index, "LBHNC"))
+    layers = {f"layers.{n}": _layout.Layer(cache, "FLASH_ATTN") for n, cache in enumerate(caches)}
+    staging = _layout.read(layers, _layout.Geometry(BLOCK_SIZE, HEADS, HEAD_SIZE, False), "", True).staging
+    arena = Arena(memoryview(bytearray(memory.nbytes // 2)), "")
+    pool = torch.frombuffer(arena.buffer, dtype=torch.int64)
+    blocks, slots = random.Random(0).sample(range(2 * BLOCKS), BLOCKS), list(range(BLOCKS))
+    copies = {
+        "plain": lambda: pool.copy_(memory.view(-1).view(torch.int64)[: len(pool)]),
+        "store": lambda: staging.store(arena, blocks, slots),
+        "load": lambda: staging.load(arena, slots, blocks, BLOCKS * BLOCK_SIZE),
+    }
+    seconds = {name: [] for name in copies}
+    for _ in range(ROUNDS):
+        for name, copy in copies.items():
+            began = time.perf_counter()
+            copy()
+            seconds[name].append(time.perf_counter() - began)
+    return map(statistics.median, seconds.values())
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print("layout  plain copy of 250 MiB  store  load   (as shares of its speed)")
+    for layout in ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"):
+        plain, store, load = measure(layout)
+        print(f"{layout:7} {1000 * plain:18.0f} ms {plain / store:6.0%} {plain / load:5.0%}")
