@@ -1,4 +1,4 @@
-"""Times the staging of a Llama-3.1-8B prompt on one core, against a plain copy of as many bytes."""
+"""Times the staging of a Llama-3.1-8B prompt on one core, against one memcpy of as many bytes."""
 
 import random
 import statistics
@@ -20,10 +20,10 @@ def measure(layout):
     layers = {f"layers.{n}": _layout.Layer(cache, "FLASH_ATTN") for n, cache in enumerate(caches)}
     staging = _layout.read(layers, _layout.Geometry(BLOCK_SIZE, HEADS, HEAD_SIZE, False), "", True).staging
     arena = Arena(memoryview(bytearray(memory.nbytes // 2)), "")
-    pool = torch.frombuffer(arena.buffer, dtype=torch.int64)
+    as_bytes = memoryview(memory.view(-1).view(torch.uint8).numpy())[: len(arena.buffer)]
     blocks, slots = random.Random(0).sample(range(2 * BLOCKS), BLOCKS), list(range(BLOCKS))
     copies = {
-        "plain": lambda: pool.copy_(memory.view(-1).view(torch.int64)[: len(pool)]),
+        "plain": lambda: arena.buffer.__setitem__(slice(None), as_bytes),
         "store": lambda: staging.store(arena, blocks, slots),
         "load": lambda: staging.load(arena, slots, blocks, BLOCKS * BLOCK_SIZE),
     }
@@ -38,7 +38,7 @@ def measure(layout):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    print("layout  plain copy of 250 MiB  store  load   (as shares of its speed)")
+    print("layout  one memcpy of 250 MiB  store  load   (as shares of its speed)")
     for layout in ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"):
         plain, store, load = measure(layout)
         print(f"{layout:7} {1000 * plain:18.0f} ms {plain / store:6.0%} {plain / load:5.0%}")

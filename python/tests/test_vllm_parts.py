@@ -33,7 +33,7 @@ def request(id="r", tokens=(1, 2, 3, 4, 5), media=(), params=None, output="FINAL
 
 class Versions(unittest.TestCase):
     def test_fixes_and_other_builds_of_a_tested_version_are_accepted(self):
-        for version in (*_versions.TESTED, "0.35.1", "0.35.0+cu130", "0.32.0.post1", "0.10.2+cpu"):
+        for version in (*_versions.TESTED, "0.34.0", "0.35.1", "0.35.0+cu130", "0.32.0.post1", "0.10.2+cpu"):
             with self.subTest(version):
                 self.assertIsNone(_versions.check(version))
 

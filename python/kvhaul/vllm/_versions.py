@@ -16,7 +16,8 @@ from ._limits import Unsupported
 TESTED = ("0.10.2", "0.32.0", "0.35.0")
 OVERRIDE = "KVHAUL_ALLOW_UNTESTED_VLLM"
 # The interface changes with each minor version. Fixes, and builds for other devices, keep it.
-_ACCEPTED = re.compile(r"0\.(10\.2|32\.\d+|35\.\d+)(?!\d)")
+# To add one, run the tests on it with OVERRIDE set: tests/real_vllm/run.sh takes any environment.
+_ACCEPTED = re.compile(r"0\.(10\.2|3[2-5]\.\d+)(?!\d)")
 _TESTED_WITH = f"It has been tested with vLLM {', '.join(TESTED[:-1])} and {TESTED[-1]}"
 
 

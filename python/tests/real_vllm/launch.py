@@ -40,5 +40,7 @@ def _run(command, env, log, forked):
     multiprocessing.get_context = lambda _method=None: fork  # On a CPU, vLLM would spawn its workers.
     sys.argv = command
     from vllm.entrypoints.cli.main import main
+    from vllm.model_executor.models import registry
 
+    registry._run_in_subprocess = lambda inspect_model: inspect_model()
     main()

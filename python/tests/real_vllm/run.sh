@@ -16,6 +16,7 @@ case $version in
 0.10.2)
 	PYTHONPATH=$PYTHONPATH:$PWD/tests/real_vllm/support-0.10.2
 	export VLLM_CPU_OMP_THREADS_BIND='all|all' VLLM_CPU_KVCACHE_SPACE=1 VLLM_SLEEP_WHEN_IDLE=1
+	export VIRTUAL_ENV="$env/../vllm-0.35.0" # Where the nixl plugin may find NIXL's wheel.
 	;;
 0.32.0) export VLLM_TARGET_DEVICE=cpu ;;
 *) PYTHONPATH=$PYTHONPATH:$PWD/../examples/vllm/cpu ;;

@@ -27,7 +27,7 @@ class HandingOver(Case):
 
     def test_over_nixl(self):
         (decode,) = servers("decode")
-        if decode.status()["transports"][-1]["state"] != "ready":
+        if decode.status()["transports"][1]["state"] != "ready":
             self.assertTrue(LEGACY, "the plugin did not start on NIXL's wheel")
             self.skipTest("NIXL is not installed")
         self.check(*servers("nixl", "decode"), "nixl")

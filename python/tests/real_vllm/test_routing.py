@@ -9,7 +9,7 @@ from tests.real_vllm.fleet import Case, folder, prompt, servers
 from tests.real_vllm.servers import LEGACY, POOL_TOKENS, TRAINED, VERSION, Failed, Router, Server
 from tests.support import wait_for
 
-NEARLY_GREEDY = {"temperature": 1, "top_k": 1}  # vLLM refuses several samples at temperature 0.
+NEARLY_GREEDY = {"temperature": 1, "min_p": 1}  # vLLM refuses several samples at temperature 0.
 
 
 @unittest.skipIf(LEGACY, "vllm-router and the model are installed with the later versions")
@@ -117,19 +117,23 @@ class Images(Case):
         body.update(max_tokens=4, temperature=0, logprobs=True, **options)
         return server.receive(server.ready().request("POST", "/v1/chat/completions", body))
 
-    def assert_refused(self, server, connection):
-        if LEGACY:
-            (choice,) = json.loads(server.read(connection))["choices"]
-            self.assertEqual((choice["text"], choice["finish_reason"]), ("", "abort"))
-            self.assertIn("1 multimodal item", choice["stop_reason"])
-        else:
-            words = "answered 500" if VERSION == "0.32.0" else "answered 400: .*1 multimodal item"
-            self.assertRaisesRegex(Failed, words, server.read, connection)
+    @unittest.skipUnless(LEGACY, "the later versions run a model with images")
+    def test_a_prompt_whose_parameters_tell_of_an_image_is_aborted_with_the_cause(self):
+        prefill, decode = servers("tcp", "decode")
+        tokens = prompt()
+        params = prefill.prefill(tokens)
+        params["kvhaul"].update(media=1, text_key=params["kvhaul"]["key"], key="0" * 64)
+        (choice,) = json.loads(decode.read(decode.send(tokens, params, logprobs=None)))["choices"]
+        self.assertEqual((choice["text"], choice["finish_reason"]), ("", "abort"))
+        self.assertIn("1 multimodal item", choice["stop_reason"])
+        self.assert_nothing_held(prefill, decode)
 
+    @unittest.skipIf(LEGACY, "conda-forge lacks packages that its multimodal models import")
     def test_a_prompt_without_its_image_fails_with_the_cause_and_one_with_it_is_served(self):
         self.alone = self.own("vision-alone", model="vision")
         server = self.own("vision", "shm", model="vision", policy="recompute")
         tokens = [511] * 16 + [1, 2, 3] * 10
+        refusal = "answered 500" if VERSION == "0.32.0" else "answered 400: .*1 multimodal item"
 
         def prefill():  # The salt keeps its blocks from the decode requests, which go to the same server.
             return self.chat(server, "red", {"do_remote_decode": True}, cache_salt="prefill").params
@@ -138,7 +142,7 @@ class Images(Case):
         for options in ({}, {"prompt_logprobs": 0, "max_tokens": 1}):
             params = prefill()
             with self.logged(server, "failing .*: the prompt had 1 multimodal item.* and has 0 here"):
-                self.assert_refused(server, server.send(tokens, params, logprobs=None, **options))
+                self.assertRaisesRegex(Failed, refusal, server.complete, tokens, params, **options)
             wait_for(lambda: server.live() == 0, "the lease to be let go")
         self.assertNotIn("no consumer claimed", server.log.read_text())
         self.assert_right(server.complete(tokens), tokens, run=len(tokens))
