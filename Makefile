@@ -29,7 +29,7 @@ generate: $(TOOLS)/buf ## regenerate the Go code of proto/
 	cd proto && $(TOOLS)/buf lint && PATH="$(TOOLS):$$PATH" $(TOOLS)/buf generate
 
 api: ## add what is newly exported to the lists in api/
-	$(GO) test ./internal/guard -run TestReleasedAPIIsKept -count=1 -record
+	$(GO) test ./test/guard -run TestReleasedAPIIsKept -count=1 -record
 
 dist: build ## put release archives, the Python wheel and checksums in dist/
 	GO=$(GO) PYTHON=$(PYTHON) scripts/dist.sh

@@ -9,7 +9,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 )
 
 // Config says what a host holds and how it reaches its peers. A zero field takes its default.
@@ -143,14 +143,14 @@ func (c Cache) withDefaults() Cache {
 	c.BlockSize = cmp.Or(c.BlockSize, 16)
 	c.TPSize = cmp.Or(c.TPSize, 1)
 	if len(c.Order) == 0 {
-		c.Order = slices.Clone(cache.Axes)
+		c.Order = slices.Clone(layout.Axes)
 	}
 	return c
 }
 
 // Bytes returns the size of the arena that holds the cache, or 0 if the cache is not valid.
 func (c Cache) Bytes() int {
-	if g, problems := cache.New(cache.Spec(c.withDefaults())); problems == nil {
+	if g, problems := layout.New(layout.Spec(c.withDefaults())); problems == nil {
 		return g.Bytes()
 	}
 	return 0

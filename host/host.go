@@ -26,11 +26,11 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 	"github.com/kvhaul/kvhaul/host/internal/metrics"
-	"github.com/kvhaul/kvhaul/host/internal/side"
-	"github.com/kvhaul/kvhaul/internal/arena"
+	"github.com/kvhaul/kvhaul/host/internal/peerlink"
+	"github.com/kvhaul/kvhaul/internal/memory/arena"
 )
 
 // A Host serves one rank's cache.
@@ -40,7 +40,7 @@ type Host struct {
 	timeouts Timeouts
 	arena    *arena.Arena
 	metrics  *metrics.Metrics
-	server   *side.Server
+	server   *peerlink.Server
 	world    *world
 	close    func() error
 
@@ -70,7 +70,7 @@ func Open(ctx context.Context, cfg Config) (*Host, error) {
 	for _, n := range cfg.AllowedNetworks {
 		networks = append(networks, netip.MustParsePrefix(n)) // check has parsed it
 	}
-	trust, err := side.NewTrust(secret, networks)
+	trust, err := peerlink.NewTrust(secret, networks)
 	if err != nil {
 		return nil, err
 	}
@@ -79,7 +79,7 @@ func Open(ctx context.Context, cfg Config) (*Host, error) {
 		return nil, err
 	}
 
-	geometry, _ := cache.New(cache.Spec(cfg.Cache))
+	geometry, _ := layout.New(layout.Spec(cfg.Cache))
 	bound := listener.Addr().(*net.TCPAddr)
 	h := &Host{name: cfg.Name, incarnation: randomHex(), address: bound.String(), timeouts: cfg.Timeouts, opened: time.Now()}
 	if cfg.Advertise != "" {
@@ -109,14 +109,14 @@ func Open(ctx context.Context, cfg Config) (*Host, error) {
 	if err := h.world.startPlugins(ctx, cfg, bound.AddrPort().Addr().Unmap().String()); err != nil {
 		return nil, errors.Join(err, listener.Close(), h.Close())
 	}
-	h.server = side.Serve(listener, trust, cfg.Timeouts.Stall, h.world)
+	h.server = peerlink.Serve(listener, trust, cfg.Timeouts.Stall, h.world)
 	return h, nil
 }
 
-func listen(ctx context.Context, trust *side.Trust, address string) (net.Listener, error) {
+func listen(ctx context.Context, trust *peerlink.Trust, address string) (net.Listener, error) {
 	l, err := trust.Listen(ctx, address)
 	switch {
-	case errors.Is(err, side.ErrUnauthorized):
+	case errors.Is(err, peerlink.ErrUnauthorized):
 		return nil, &ConfigError{Key: "listen", Message: fmt.Sprintf(
 			"is %q, but a host without a secret listens only on loopback: set secret_file or KVHAUL_SECRET", address)}
 	case errors.Is(err, syscall.EADDRINUSE):

@@ -20,7 +20,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/kvhaul/kvhaul/host"
-	"github.com/kvhaul/kvhaul/internal/testbin"
+	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

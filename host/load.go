@@ -9,9 +9,9 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/kvhaul/kvhaul/internal/document"
-	"github.com/kvhaul/kvhaul/internal/safelog"
-	"github.com/kvhaul/kvhaul/internal/spelling"
+	"github.com/kvhaul/kvhaul/internal/text/document"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
+	"github.com/kvhaul/kvhaul/internal/text/spelling"
 )
 
 // maxValues bounds the work on a small file whose aliases multiply.

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/kvhaul/kvhaul/internal/launch"
-	"github.com/kvhaul/kvhaul/internal/spelling"
+	"github.com/kvhaul/kvhaul/internal/plugin/launch"
+	"github.com/kvhaul/kvhaul/internal/text/spelling"
 )
 
 // keysOf returns the fields of a config's section by their keys in a file.

@@ -14,7 +14,7 @@ import (
 	"go.yaml.in/yaml/v3"
 	"golang.org/x/text/encoding/unicode"
 
-	"github.com/kvhaul/kvhaul/internal/document"
+	"github.com/kvhaul/kvhaul/internal/text/document"
 )
 
 // leastYAML is one line, so that what a test adds to it starts on line 2.

@@ -9,7 +9,7 @@ import (
 	"regexp"
 	"time"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 )
 
@@ -91,7 +91,7 @@ func (h *Host) Offer(o Offer) (Ticket, error) {
 		return Ticket{}, err
 	}
 	err := h.call(func(l *ledger.Ledger) error {
-		return l.Offer(o.ID, o.Key, o.Blocks, cache.Span{Skip: o.SkipTokens, End: o.Tokens})
+		return l.Offer(o.ID, o.Key, o.Blocks, layout.Span{Skip: o.SkipTokens, End: o.Tokens})
 	})
 	if err != nil {
 		return Ticket{}, err
@@ -115,7 +115,7 @@ func (h *Host) Pull(r Pull) error {
 		return err
 	}
 	return h.call(func(l *ledger.Ledger) error {
-		return l.Pull(r.ID, tickets, r.Blocks, cache.Span{Skip: r.SkipTokens, End: r.Tokens}, cmp.Or(r.Timeout, h.timeouts.Pull))
+		return l.Pull(r.ID, tickets, r.Blocks, layout.Span{Skip: r.SkipTokens, End: r.Tokens}, cmp.Or(r.Timeout, h.timeouts.Pull))
 	})
 }
 
@@ -166,8 +166,8 @@ func checkRequest(id string, tickets []Ticket, timeout time.Duration) ([]ledger.
 	if timeout < 0 || timeout > maxTimeout {
 		return nil, fmt.Errorf("%w: the timeout is %s, and must be from 0 to %s", ErrInvalid, timeout, maxTimeout)
 	}
-	if len(tickets) == 0 || len(tickets) > cache.MaxTP {
-		return nil, fmt.Errorf("%w: there are %d tickets, and must be from 1 to %d", ErrInvalid, len(tickets), cache.MaxTP)
+	if len(tickets) == 0 || len(tickets) > layout.MaxTP {
+		return nil, fmt.Errorf("%w: there are %d tickets, and must be from 1 to %d", ErrInvalid, len(tickets), layout.MaxTP)
 	}
 	checked := make([]ledger.Ticket, len(tickets))
 	for i, t := range tickets {

@@ -11,9 +11,9 @@ import (
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 	"github.com/kvhaul/kvhaul/host/internal/supervise"
-	"github.com/kvhaul/kvhaul/internal/arena"
-	"github.com/kvhaul/kvhaul/internal/launch"
-	"github.com/kvhaul/kvhaul/internal/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/memory/arena"
+	"github.com/kvhaul/kvhaul/internal/plugin/launch"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
 
 // A transport passes one supervisor's news to the ledger.

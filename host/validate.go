@@ -13,8 +13,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
-	"github.com/kvhaul/kvhaul/internal/launch"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
+	"github.com/kvhaul/kvhaul/internal/plugin/launch"
 )
 
 const (
@@ -64,7 +64,7 @@ func (p problems) err() error {
 
 // check returns what is wrong with a config that has its defaults, judging by the config alone.
 func (c Config) check() (p problems) {
-	_, bad := cache.New(cache.Spec(c.Cache))
+	_, bad := layout.New(layout.Spec(c.Cache))
 	for _, b := range bad {
 		p.add("cache."+b.Key, "%s", b.Message)
 	}

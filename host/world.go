@@ -8,22 +8,22 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/peerlink"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
-	"github.com/kvhaul/kvhaul/host/internal/side"
-	"github.com/kvhaul/kvhaul/internal/safelog"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
 // A world joins the ledger to real sockets and processes. The ledger calls it under the host's
 // lock, which also guards its fields.
 type world struct {
 	host     *Host
-	geometry *cache.Geometry
-	trust    *side.Trust
+	geometry *layout.Geometry
+	trust    *peerlink.Trust
 
-	links      map[uint64]*side.Link
-	clients    map[uint64]*side.Client
+	links      map[uint64]*peerlink.Link
+	clients    map[uint64]*peerlink.Client
 	lastClient uint64
 	transports []*transport
 	sums       map[uint64]context.CancelFunc // by job
@@ -38,10 +38,10 @@ type world struct {
 	summing chan struct{} // one slot for each checksum that may run
 }
 
-func newWorld(h *Host, g *cache.Geometry, trust *side.Trust, logger hclog.Logger) *world {
+func newWorld(h *Host, g *layout.Geometry, trust *peerlink.Trust, logger hclog.Logger) *world {
 	w := &world{
 		host: h, geometry: g, trust: trust,
-		links: map[uint64]*side.Link{}, clients: map[uint64]*side.Client{},
+		links: map[uint64]*peerlink.Link{}, clients: map[uint64]*peerlink.Client{},
 		sums:    map[uint64]context.CancelFunc{},
 		logs:    newLogQueue(),
 		summing: make(chan struct{}, min(runtime.GOMAXPROCS(0), 4)),
@@ -68,14 +68,14 @@ func (w *world) Connect(id uint64, address string) {
 	if w.host.closed {
 		return
 	}
-	link := side.NewLink()
+	link := peerlink.NewLink()
 	w.links[id] = link
 	w.running.Go(func() {
 		err := link.Run(w.trust, address, func(m *peerpb.Reply) {
 			w.host.step(func(l *ledger.Ledger) { l.LinkReply(id, m) })
 		})
 		code := ledger.PeerLost
-		if errors.Is(err, side.ErrUnauthorized) {
+		if errors.Is(err, peerlink.ErrUnauthorized) {
 			code = ledger.Unauthorized
 		}
 		w.host.step(func(l *ledger.Ledger) {
@@ -106,7 +106,7 @@ func (w *world) closeLinks() {
 
 // Links from consumers.
 
-func (w *world) Arrived(c *side.Client) {
+func (w *world) Arrived(c *peerlink.Client) {
 	w.host.step(func(l *ledger.Ledger) {
 		w.lastClient++
 		c.ID, w.clients[w.lastClient] = w.lastClient, c
@@ -114,11 +114,11 @@ func (w *world) Arrived(c *side.Client) {
 	})
 }
 
-func (w *world) Request(c *side.Client, m *peerpb.Request) {
+func (w *world) Request(c *peerlink.Client, m *peerpb.Request) {
 	w.host.step(func(l *ledger.Ledger) { l.ClientRequest(c.ID, m) })
 }
 
-func (w *world) Gone(c *side.Client) {
+func (w *world) Gone(c *peerlink.Client) {
 	w.host.step(func(l *ledger.Ledger) {
 		delete(w.clients, c.ID)
 		l.ClientGone(c.ID)
@@ -137,7 +137,7 @@ func (w *world) Dismiss(id uint64) {
 	}
 }
 
-func (w *world) Checksum(job uint64, t cache.Table, span cache.Span, heads cache.Heads) {
+func (w *world) Checksum(job uint64, t layout.Table, span layout.Span, heads layout.Heads) {
 	ctx, cancel := context.WithCancel(w.ctx)
 	w.sums[job] = cancel
 	w.running.Go(func() {

@@ -5,14 +5,14 @@ BENCH_OUT ?= bin/performance
 FUZZTIME ?= 1m
 
 bench: build ## measure every case against its bar (ten minutes, on an idle machine; TRACE=FILE adds a trace)
-	$(GO) run ./internal/bench/suite -kvhaul bin/kvhaul -trace "$(TRACE)" -out $(BENCH_OUT)
-	$(GO) test -p 1 -run '^$$' -bench . -benchmem ./plugins/shm ./plugins/tcp ./host/internal/cache ./host/internal/ledger
+	$(GO) run ./internal/tools/bench/suite -kvhaul bin/kvhaul -trace "$(TRACE)" -out $(BENCH_OUT)
+	$(GO) test -p 1 -run '^$$' -bench . -benchmem ./plugins/shm ./plugins/tcp ./host/internal/layout ./host/internal/ledger
 
 fuzz-transports: ## fuzz the wire formats of plans, shm and tcp and the trace reader, each for FUZZTIME
-	$(GO) test ./internal/plan -run '^$$' -fuzz '^FuzzFromProto$$' -fuzztime $(FUZZTIME)
+	$(GO) test ./internal/plugin/plan -run '^$$' -fuzz '^FuzzFromProto$$' -fuzztime $(FUZZTIME)
 	$(GO) test ./plugins/shm -run '^$$' -fuzz '^FuzzAddress$$' -fuzztime $(FUZZTIME)
 	$(GO) test ./plugins/shm -run '^$$' -fuzz '^FuzzGrant$$' -fuzztime $(FUZZTIME)
 	$(GO) test ./plugins/tcp -run '^$$' -fuzz '^FuzzAddress$$' -fuzztime $(FUZZTIME)
 	$(GO) test ./plugins/tcp -run '^$$' -fuzz '^FuzzRequest$$' -fuzztime $(FUZZTIME)
 	$(GO) test ./plugins/tcp -run '^$$' -fuzz '^FuzzAnswer$$' -fuzztime $(FUZZTIME)
-	$(GO) test ./internal/bench -run '^$$' -fuzz '^FuzzTrace$$' -fuzztime $(FUZZTIME)
+	$(GO) test ./internal/tools/bench -run '^$$' -fuzz '^FuzzTrace$$' -fuzztime $(FUZZTIME)

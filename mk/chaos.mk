@@ -8,4 +8,4 @@ chaos-shm chaos-tcp: chaos-%: build
 	bin/kvhaul chaos --transport $* --faults $(FAULTS) $(if $(SEED),--seed $(SEED))
 
 bench-recovery: ## time a plugin's death to its failed events and to the next good pull
-	$(GO) test ./internal/e2e -run '^$$' -bench Recovery -benchtime 7x
+	$(GO) test ./test/e2e -run '^$$' -bench Recovery -benchtime 7x

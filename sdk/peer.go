@@ -8,8 +8,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/kvhaul/kvhaul/internal/plan"
-	"github.com/kvhaul/kvhaul/internal/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/plugin/plan"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
 
 // A peer is one connection and the reads that share it. Its workers take one slice from each

@@ -6,8 +6,8 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/kvhaul/kvhaul/internal/plan"
-	"github.com/kvhaul/kvhaul/internal/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/plugin/plan"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
 
 // A Segment is one copy: Len bytes from offset Src of the peer's region to offset Dst of ours.

@@ -5,8 +5,8 @@ import (
 	"os"
 	"syscall"
 
-	"github.com/kvhaul/kvhaul/internal/arena"
-	"github.com/kvhaul/kvhaul/internal/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/memory/arena"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
 
 // A RegionKind says what sort of memory a region is.

@@ -13,7 +13,7 @@ import (
 	"github.com/hashicorp/go-plugin"
 	"google.golang.org/grpc"
 
-	"github.com/kvhaul/kvhaul/internal/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
 
 // A Plugin describes a transport to [Serve].

@@ -9,8 +9,8 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/kvhaul/kvhaul/internal/pluginpb"
-	"github.com/kvhaul/kvhaul/internal/safelog"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
 // hostStream is the part of a gRPC stream that a session uses.

@@ -5,7 +5,7 @@ import (
 	"context"
 	"os"
 
-	"github.com/kvhaul/kvhaul/internal/cli"
+	"github.com/kvhaul/kvhaul/internal/tools/cli"
 )
 
 func main() {

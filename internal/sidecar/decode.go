@@ -13,7 +13,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
-	"github.com/kvhaul/kvhaul/internal/spelling"
+	"github.com/kvhaul/kvhaul/internal/text/spelling"
 )
 
 // maxTickets is the host's limit, kept here too so that a body of empty objects is not expanded.

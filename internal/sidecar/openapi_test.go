@@ -21,7 +21,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
-	"github.com/kvhaul/kvhaul/internal/testbin"
+	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 )
 
 func description(t *testing.T) *openapi3.T {

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/kvhaul/kvhaul/internal/arena"
+	"github.com/kvhaul/kvhaul/internal/memory/arena"
 	"github.com/kvhaul/kvhaul/plugins/nixl"
 	"github.com/kvhaul/kvhaul/plugins/nixl/internal/capi"
 )

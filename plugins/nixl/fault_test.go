@@ -7,8 +7,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/host"
-	"github.com/kvhaul/kvhaul/internal/procfs"
-	"github.com/kvhaul/kvhaul/internal/testbin"
+	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
+	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 	"github.com/kvhaul/kvhaul/plugins/nixl/internal/nixltest"
 )
 

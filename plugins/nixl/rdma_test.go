@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/host"
-	"github.com/kvhaul/kvhaul/internal/pattern"
+	"github.com/kvhaul/kvhaul/internal/tools/pattern"
 	"github.com/kvhaul/kvhaul/plugins/nixl/internal/nixltest"
 )
 

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
-	"github.com/kvhaul/kvhaul/internal/arena"
+	"github.com/kvhaul/kvhaul/internal/memory/arena"
 	"github.com/kvhaul/kvhaul/sdk"
 )
 

@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/kvhaul/kvhaul/internal/plan"
+	"github.com/kvhaul/kvhaul/internal/plugin/plan"
 	"github.com/kvhaul/kvhaul/sdk"
 )
 

@@ -13,7 +13,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/kvhaul/kvhaul/internal/conform"
+	checks "github.com/kvhaul/kvhaul/internal/conformance"
 )
 
 // A Plugin is a plugin program and its settings. Several processes of it run at once, all with
@@ -32,15 +32,15 @@ func Test(t *testing.T, p Plugin) {
 	if p.Path == "" {
 		p.Path = build(t)
 	}
-	suite := conform.NewSuite(conform.Config{Path: p.Path, Options: p.Options, Env: p.Env})
-	for _, check := range conform.Checks() {
+	suite := checks.NewSuite(checks.Config{Path: p.Path, Options: p.Options, Env: p.Env})
+	for _, check := range checks.Checks() {
 		t.Run(check.Name, func(t *testing.T) {
 			log := hclog.New(&hclog.LoggerOptions{Output: t.Output(), Level: hclog.Debug, DisableTime: true})
 			switch result := suite.Run(t.Context(), check, log); {
-			case result.Status == conform.Fail:
+			case result.Status == checks.Fail:
 				result.Again = "go test -run '" + only(t.Name()) + "'"
 				t.Error("\n" + result.Explain())
-			case result.Status == conform.Skip:
+			case result.Status == checks.Skip:
 				t.Skip(result.Detail)
 			case result.Detail != "":
 				t.Log(result.Detail)

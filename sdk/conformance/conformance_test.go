@@ -3,7 +3,7 @@ package conformance_test
 import (
 	"testing"
 
-	"github.com/kvhaul/kvhaul/internal/testbin"
+	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 	"github.com/kvhaul/kvhaul/sdk/conformance"
 )
 

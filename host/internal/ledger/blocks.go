@@ -3,7 +3,7 @@ package ledger
 import (
 	"fmt"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 )
 
 // written marks a block that a pull has. A positive number counts the offers that have it.
@@ -12,12 +12,12 @@ const written = -1
 // A blockBook knows which blocks live requests have, so that no block is written while anyone
 // else depends on it.
 type blockBook struct {
-	cache *cache.Geometry
+	cache *layout.Geometry
 	users []int32
 	seen  []bool // all false between calls
 }
 
-func newBlockBook(g *cache.Geometry) blockBook {
+func newBlockBook(g *layout.Geometry) blockBook {
 	return blockBook{cache: g, users: make([]int32, g.Blocks), seen: make([]bool, g.Blocks)}
 }
 
@@ -46,21 +46,21 @@ func (b *blockBook) check(entries []int) (err error) {
 }
 
 // table returns the part of an engine's block table that holds the span's tokens.
-func (b *blockBook) table(entries []int, span cache.Span) (cache.Table, error) {
+func (b *blockBook) table(entries []int, span layout.Span) (layout.Table, error) {
 	if span.Skip < 0 || span.Skip > span.End {
-		return cache.Table{}, fmt.Errorf("%w: skip_tokens is %d and tokens is %d, but 0 <= skip_tokens <= tokens must hold", ErrInvalid, span.Skip, span.End)
+		return layout.Table{}, fmt.Errorf("%w: skip_tokens is %d and tokens is %d, but 0 <= skip_tokens <= tokens must hold", ErrInvalid, span.Skip, span.End)
 	}
 	if err := b.check(entries); err != nil {
-		return cache.Table{}, err
+		return layout.Table{}, err
 	}
 	first, end := b.cache.Entries(span)
 	if first < end && end > len(entries) {
-		return cache.Table{}, fmt.Errorf("%w: %d tokens need %d blocks of %d, and %d are listed", ErrInvalid, span.End, end, b.cache.BlockSize, len(entries))
+		return layout.Table{}, fmt.Errorf("%w: %d tokens need %d blocks of %d, and %d are listed", ErrInvalid, span.End, end, b.cache.BlockSize, len(entries))
 	}
-	t := cache.Table{First: first, Blocks: make([]uint32, end-first)}
+	t := layout.Table{First: first, Blocks: make([]uint32, end-first)}
 	for i := first; i < end; i++ {
 		if entries[i] < 0 {
-			return cache.Table{}, fmt.Errorf("%w: blocks[%d] is -1, but holds some of the tokens from %d to %d", ErrInvalid, i, span.Skip, span.End)
+			return layout.Table{}, fmt.Errorf("%w: blocks[%d] is -1, but holds some of the tokens from %d to %d", ErrInvalid, i, span.Skip, span.End)
 		}
 		t.Blocks[i-first] = uint32(entries[i])
 	}
@@ -69,7 +69,7 @@ func (b *blockBook) table(entries []int, span cache.Span) (cache.Table, error) {
 
 // openTable is table for a pull that does not know its last token. It returns every block from
 // the one that holds token skip, and a table of them that ends at the first -1.
-func (b *blockBook) openTable(entries []int, skip int) (t cache.Table, all []uint32, err error) {
+func (b *blockBook) openTable(entries []int, skip int) (t layout.Table, all []uint32, err error) {
 	if skip < 0 {
 		return t, nil, fmt.Errorf("%w: skip_tokens is %d, and must not be negative", ErrInvalid, skip)
 	}

@@ -5,9 +5,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
-	"github.com/kvhaul/kvhaul/internal/safelog"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
 // maxEarlyWait bounds how long a consumer can have us wait for an offer.
@@ -22,10 +22,10 @@ type client struct {
 
 	// From its hello.
 	name, incarnation string
-	rank              cache.Rank
-	heads             cache.Heads // that it reads from us
-	settlers          []int       // the ranks of its engine that have shares in our leases
-	settles           bool        // it is one of them
+	rank              layout.Rank
+	heads             layout.Heads // that it reads from us
+	settlers          []int        // the ranks of its engine that have shares in our leases
+	settles           bool         // it is one of them
 }
 
 // ClientArrived takes a consumer's new link. The caller numbers these. Consumers keep idle links
@@ -88,18 +88,18 @@ func (l *Ledger) ClientRequest(id uint64, request *peerpb.Request) {
 // greet answers a hello. It is the consumer that judges whether the caches are compatible, and
 // one that finds they are not stays long enough to abandon its shares.
 func (l *Ledger) greet(c *client, m *peerpb.Hello) {
-	rank := cache.Rank{Index: int(m.GetCache().GetTpRank()), Size: int(m.GetCache().GetTpSize())}
-	if m.GetIncarnation() == "" || rank.Index < 0 || rank.Index >= rank.Size || rank.Size > cache.MaxTP {
+	rank := layout.Rank{Index: int(m.GetCache().GetTpRank()), Size: int(m.GetCache().GetTpSize())}
+	if m.GetIncarnation() == "" || rank.Index < 0 || rank.Index >= rank.Size || rank.Size > layout.MaxTP {
 		l.dismiss(c)
 		return
 	}
 	ours := l.cfg.Cache
-	if !cache.Shardable(ours.KVHeads, rank.Size) {
-		rank = cache.Rank{Size: 1} // it has another model, and any of its ranks may give up for all
+	if !layout.Shardable(ours.KVHeads, rank.Size) {
+		rank = layout.Rank{Size: 1} // it has another model, and any of its ranks may give up for all
 	}
 	c.name, c.incarnation, c.rank = cmp.Or(safelog.Text(m.Name), "a consumer"), m.Incarnation, rank
-	c.heads = cache.Reads(ours.KVHeads, ours.Rank(), rank)
-	c.settlers = cache.Settlers(ours.KVHeads, ours.Rank(), rank.Size)
+	c.heads = layout.Reads(ours.KVHeads, ours.Rank(), rank)
+	c.settlers = layout.Settlers(ours.KVHeads, ours.Rank(), rank.Size)
 	c.settles = slices.Contains(c.settlers, rank.Index)
 	l.world.Reply(c.id, &peerpb.Reply{Kind: &peerpb.Reply_Welcome{Welcome: l.welcome()}})
 }

@@ -6,9 +6,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
-	"github.com/kvhaul/kvhaul/internal/safelog"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
 const checksumFeature = "checksum"
@@ -19,7 +19,7 @@ func Features() []string { return []string{checksumFeature, "early_tickets", "mu
 // A producer is one incarnation of a peer, as its Welcome describes it.
 type producer struct {
 	name, incarnation string
-	cache             *cache.Geometry
+	cache             *layout.Geometry
 	lease, stall      time.Duration
 	checksum          bool // either side wants one
 }
@@ -31,7 +31,7 @@ func (l *Ledger) producerOf(w *peerpb.Welcome) (*producer, error) {
 	if err := l.cfg.Cache.Compatible(spec); err != nil {
 		return nil, fmt.Errorf("has another cache: %w", err)
 	}
-	g, problems := cache.New(spec)
+	g, problems := layout.New(spec)
 	if problems != nil {
 		return nil, fmt.Errorf("has a cache that this host cannot read: its %s %s", problems[0].Key, problems[0].Message)
 	}
@@ -52,7 +52,7 @@ func (l *Ledger) welcome() *peerpb.Welcome {
 	}
 }
 
-func cacheProto(s cache.Spec) *peerpb.Cache {
+func cacheProto(s layout.Spec) *peerpb.Cache {
 	return &peerpb.Cache{
 		Model: s.Model, Dtype: s.DType, Format: s.Format, Mla: s.MLA, Order: s.Order,
 		Layers: int64(s.Layers), KvHeads: int64(s.KVHeads), HeadSize: int64(s.HeadSize),
@@ -60,8 +60,8 @@ func cacheProto(s cache.Spec) *peerpb.Cache {
 	}
 }
 
-func cacheSpec(c *peerpb.Cache) cache.Spec {
-	return cache.Spec{
+func cacheSpec(c *peerpb.Cache) layout.Spec {
+	return layout.Spec{
 		Model: c.GetModel(), DType: c.GetDtype(), Format: c.GetFormat(), MLA: c.GetMla(), Order: c.GetOrder(),
 		Layers: int(c.GetLayers()), KVHeads: int(c.GetKvHeads()), HeadSize: int(c.GetHeadSize()),
 		Blocks: int(c.GetBlocks()), BlockSize: int(c.GetBlockSize()), TPSize: int(c.GetTpSize()), TPRank: int(c.GetTpRank()),

@@ -16,9 +16,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
-	"github.com/kvhaul/kvhaul/internal/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
 
 const (
@@ -33,7 +33,7 @@ const (
 // Config is what a ledger needs to know of its host.
 type Config struct {
 	Name, Incarnation string
-	Cache             *cache.Geometry
+	Cache             *layout.Geometry
 	Transports        []string // by preference
 	Stall, Lease      time.Duration
 	Attempts          int
@@ -61,7 +61,7 @@ type World interface {
 	Fence(transport int, f Fence)
 
 	// Checksum sums part of the arena. Summed follows.
-	Checksum(job uint64, t cache.Table, span cache.Span, heads cache.Heads)
+	Checksum(job uint64, t layout.Table, span layout.Span, heads layout.Heads)
 	// DropChecksum says that a job's result is not wanted any more.
 	DropChecksum(job uint64)
 
@@ -134,7 +134,7 @@ func (l *Ledger) newID() uint64 {
 }
 
 // checksum starts a job.
-func (l *Ledger) checksum(t cache.Table, span cache.Span, heads cache.Heads, then func(crc uint32)) (job uint64) {
+func (l *Ledger) checksum(t layout.Table, span layout.Span, heads layout.Heads, then func(crc uint32)) (job uint64) {
 	job = l.newID()
 	l.sums[job] = then
 	l.world.Checksum(job, t, span, heads)

@@ -9,9 +9,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
-	"github.com/kvhaul/kvhaul/internal/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
 
 const (
@@ -35,7 +35,7 @@ type loop struct {
 }
 
 func newLoop(t testing.TB, blocks int, otherTransports ...string) *loop {
-	g, problems := cache.New(cache.Spec{Model: "m", DType: "int8", Layers: 2, KVHeads: 1, HeadSize: 4, Blocks: blocks, BlockSize: 4, Order: cache.Axes, TPSize: 1})
+	g, problems := layout.New(layout.Spec{Model: "m", DType: "int8", Layers: 2, KVHeads: 1, HeadSize: 4, Blocks: blocks, BlockSize: 4, Order: layout.Axes, TPSize: 1})
 	require.Empty(t, problems)
 	w := &loop{summing: map[uint64]bool{}}
 	w.Ledger = New(Config{Name: "self", Incarnation: "i", Cache: g, Transports: append([]string{"t"}, otherTransports...), Stall: testStall, Lease: testLease, Attempts: 1, Window: DefaultWindow}, w)
@@ -67,7 +67,7 @@ func (w *loop) Dismiss(link uint64)                 { w.later(func() { w.LinkDow
 func (w *loop) Fence(_ int, f Fence)                { w.fences = append(w.fences, f) }
 func (w *loop) Late()                               { w.late++ }
 
-func (w *loop) Checksum(job uint64, _ cache.Table, _ cache.Span, _ cache.Heads) {
+func (w *loop) Checksum(job uint64, _ layout.Table, _ layout.Span, _ layout.Heads) {
 	w.summing[job] = true
 }
 func (w *loop) DropChecksum(job uint64) { delete(w.summing, job) }
@@ -116,7 +116,7 @@ func (w *loop) codes(t *testing.T) (codes []string) {
 
 func ticket(key string) []Ticket { return []Ticket{{Address: address, Key: key, Incarnation: "i"}} }
 
-func tokens(n int) cache.Span { return cache.Span{End: n} }
+func tokens(n int) layout.Span { return layout.Span{End: n} }
 
 // start offers block 0 as "o" and pulls it into block 1 as "p", up to the read.
 func (w *loop) start(t *testing.T) {
@@ -130,7 +130,7 @@ func TestARefusedCallChangesNothing(t *testing.T) {
 	w.start(t)
 	require.NoError(t, w.Hold("h", ticket("other"), time.Minute))
 	before := w.Remembered()
-	pull := func(id string, blocks []int, span cache.Span) error {
+	pull := func(id string, blocks []int, span layout.Span) error {
 		return w.Pull(id, ticket("k"), blocks, span, time.Minute)
 	}
 	for name, c := range map[string]struct{ err, want error }{
@@ -138,16 +138,16 @@ func TestARefusedCallChangesNothing(t *testing.T) {
 		"live key":               {w.Offer("x", "k", []int{2}, tokens(4)), ErrConflict},
 		"offer of a written one": {w.Offer("x", "k2", []int{2, 1}, tokens(8)), ErrConflict},
 		"pull into an offer":     {pull("x", []int{2, 0}, tokens(8)), ErrConflict},
-		"pull into a pull":       {pull("x", []int{2, 1}, cache.Span{}), ErrConflict},
+		"pull into a pull":       {pull("x", []int{2, 1}, layout.Span{}), ErrConflict},
 		"second pull of an id":   {pull("p", []int{2}, tokens(4)), ErrConflict},
 		"hold's other tickets":   {pull("h", []int{2}, tokens(4)), ErrConflict},
 		"listed twice":           {pull("x", []int{2, 3, 2}, tokens(4)), ErrInvalid},
 		"past the cache":         {pull("x", []int{2, 8}, tokens(4)), ErrInvalid},
-		"below -1":               {pull("x", []int{-2, 2}, cache.Span{Skip: 4, End: 8}), ErrInvalid},
-		"-1 where tokens go":     {pull("x", []int{-1, 2}, cache.Span{Skip: 3, End: 8}), ErrInvalid},
+		"below -1":               {pull("x", []int{-2, 2}, layout.Span{Skip: 4, End: 8}), ErrInvalid},
+		"-1 where tokens go":     {pull("x", []int{-1, 2}, layout.Span{Skip: 3, End: 8}), ErrInvalid},
 		"too few blocks":         {pull("x", []int{2}, tokens(5)), ErrInvalid},
-		"skip past the end":      {pull("x", []int{2, 3}, cache.Span{Skip: 5, End: 4}), ErrInvalid},
-		"negative skip":          {pull("x", []int{2}, cache.Span{Skip: -1}), ErrInvalid},
+		"skip past the end":      {pull("x", []int{2, 3}, layout.Span{Skip: 5, End: 4}), ErrInvalid},
+		"negative skip":          {pull("x", []int{2}, layout.Span{Skip: -1}), ErrInvalid},
 		"negative tokens":        {pull("x", []int{2}, tokens(-1)), ErrInvalid},
 		"offer of nothing":       {w.Offer("x", "k2", nil, tokens(0)), ErrInvalid},
 		"unissued event":         {w.Acknowledge(1), ErrInvalid},
@@ -189,7 +189,7 @@ func TestIdlePeersMakeRoomAndBusyOnesDoNot(t *testing.T) {
 func TestAPullWithoutTokensReportsTheBlocksThatItWasToWrite(t *testing.T) {
 	w := newLoop(t, 8)
 	require.NoError(t, w.Offer("o", "k", []int{0, 1}, tokens(8)))
-	require.NoError(t, w.Pull("p", ticket("k"), []int{2, 3, 4}, cache.Span{Skip: 5}, time.Minute))
+	require.NoError(t, w.Pull("p", ticket("k"), []int{2, 3, 4}, layout.Span{Skip: 5}, time.Minute))
 	assert.ErrorIs(t, w.Offer("x", "k2", []int{4}, tokens(1)), ErrConflict, "the spare block is reserved")
 	assert.NoError(t, w.Offer("x", "k2", []int{2}, tokens(1)), "the skipped block is not")
 	w.flush()
@@ -201,15 +201,15 @@ func TestAPullWithoutTokensReportsTheBlocksThatItWasToWrite(t *testing.T) {
 func TestTokensThatTheOfferOrTheBlocksDoNotCover(t *testing.T) {
 	for name, c := range map[string]struct {
 		blocks []int
-		span   cache.Span
+		span   layout.Span
 	}{
-		"past the offer":       {[]int{3, 4, 5, 6}, cache.Span{Skip: 4, End: 13}},
-		"before the offer":     {[]int{3, 4, 5}, cache.Span{Skip: 3, End: 12}},
-		"too few blocks":       {[]int{3, 4}, cache.Span{Skip: 4}},
-		"a hole in the blocks": {[]int{3, 4, -1, 6}, cache.Span{Skip: 4}},
+		"past the offer":       {[]int{3, 4, 5, 6}, layout.Span{Skip: 4, End: 13}},
+		"before the offer":     {[]int{3, 4, 5}, layout.Span{Skip: 3, End: 12}},
+		"too few blocks":       {[]int{3, 4}, layout.Span{Skip: 4}},
+		"a hole in the blocks": {[]int{3, 4, -1, 6}, layout.Span{Skip: 4}},
 	} {
 		w := newLoop(t, 8)
-		require.NoError(t, w.Offer("o", "k", []int{-1, 1, 2}, cache.Span{Skip: 4, End: 12}))
+		require.NoError(t, w.Offer("o", "k", []int{-1, 1, 2}, layout.Span{Skip: 4, End: 12}))
 		require.NoError(t, w.Pull("p", ticket("k"), c.blocks, c.span, time.Minute))
 		w.flush()
 		assert.Equal(t, []string{"p=incompatible", "o=abandoned"}, w.codes(t), name)

@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
-	"github.com/kvhaul/kvhaul/internal/safelog"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
 // An offer is a lease on some blocks. The producer never learns when they are being read. It only
@@ -15,8 +15,8 @@ type offer struct {
 	*request // nil once it has ended
 	key      string
 	lease    uint64
-	span     cache.Span
-	table    cache.Table
+	span     layout.Span
+	table    layout.Table
 
 	consumers int // the consumer's TP size, known from the first claim or abandon on
 	shares    []share
@@ -56,7 +56,7 @@ type leaseBook struct {
 }
 
 // Offer pins blocks under a new lease.
-func (l *Ledger) Offer(id, key string, blocks []int, span cache.Span) error {
+func (l *Ledger) Offer(id, key string, blocks []int, span layout.Span) error {
 	if span.End < 1 {
 		return fmt.Errorf("%w: tokens is %d, and an offer needs at least 1", ErrInvalid, span.End)
 	}
@@ -95,7 +95,7 @@ func (l *Ledger) endOffer(o *offer, f failure) {
 		}
 	}
 	l.end(o.request, Event{Op: "offer", Code: f.code, Cause: f.cause})
-	o.request, o.table, o.outcome = nil, cache.Table{}, failure{}
+	o.request, o.table, o.outcome = nil, layout.Table{}, failure{}
 
 	o.forgetAt = l.now + l.cfg.Lease
 	l.leases.ended = append(l.leases.ended, o)
@@ -226,7 +226,7 @@ func (l *Ledger) renew(c *client, m *peerpb.Renew) {
 
 func (l *Ledger) confirm(c *client, m *peerpb.Confirm) {
 	claim, sum := m.GetRef().GetClaim(), m.GetChecksum()
-	span := cache.Span{Skip: int(sum.GetSkipTokens()), End: int(sum.GetTokens())}
+	span := layout.Span{Skip: int(sum.GetSkipTokens()), End: int(sum.GetTokens())}
 	o := l.leases.byKey[m.GetRef().GetKey()]
 	s := o.owned(c, claim)
 	switch {

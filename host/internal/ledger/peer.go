@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
-	"github.com/kvhaul/kvhaul/internal/safelog"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
 const beatsPerStall = 5

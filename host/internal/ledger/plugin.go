@@ -5,8 +5,8 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
-	"github.com/kvhaul/kvhaul/internal/pluginpb"
-	"github.com/kvhaul/kvhaul/internal/safelog"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 )
 
 // A Ticket is a host.Ticket whose form has been checked.
@@ -23,8 +23,8 @@ type pull struct {
 
 	// From the call of Pull.
 	pulling bool
-	span    cache.Span // an End of 0 stands for the offer's until the claims are in
-	table   cache.Table
+	span    layout.Span // an End of 0 stands for the offer's until the claims are in
+	table   layout.Table
 	called  time.Duration
 
 	scoped  bool
@@ -50,8 +50,8 @@ func (l *Ledger) Hold(id string, tickets []Ticket, timeout time.Duration) error 
 }
 
 // Pull copies a span's tokens into blocks. A span that ends at 0 takes all that was offered.
-func (l *Ledger) Pull(id string, tickets []Ticket, blocks []int, span cache.Span, timeout time.Duration) (err error) {
-	var table cache.Table
+func (l *Ledger) Pull(id string, tickets []Ticket, blocks []int, span layout.Span, timeout time.Duration) (err error) {
+	var table layout.Table
 	var reserved []uint32
 	if span.End == 0 {
 		table, reserved, err = l.blocks.openTable(blocks, span.Skip)
@@ -174,7 +174,7 @@ func (l *Ledger) advance(p *pull) {
 // scope checks what the claims brought and, unless the pull is still a hold, settles which tokens
 // go into which blocks.
 func (l *Ledger) scope(p *pull) failure {
-	var ranks []*cache.Geometry
+	var ranks []*layout.Geometry
 	var needed []*source
 	for _, s := range p.sources {
 		ranks = append(ranks, s.producer.cache)
@@ -182,7 +182,7 @@ func (l *Ledger) scope(p *pull) failure {
 			needed = append(needed, s)
 		}
 	}
-	if err := cache.WholeProducer(ranks); err != nil {
+	if err := layout.WholeProducer(ranks); err != nil {
 		return failure{Incompatible, err.Error()}
 	}
 	if !p.pulling {

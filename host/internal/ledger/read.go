@@ -3,9 +3,9 @@ package ledger
 import (
 	"fmt"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
-	"github.com/kvhaul/kvhaul/internal/pluginpb"
-	"github.com/kvhaul/kvhaul/internal/safelog"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
 // A read is a plan that a plugin has been given. Only our own plugins write to our arena, so the
@@ -38,7 +38,7 @@ func (l *Ledger) startRead(s *source, c *conn) {
 	}
 	c.load += l.load(p)
 	// A plan is several times the size of its block tables, so it is made anew and not kept.
-	plan := cache.Plan(s.producer.cache, l.cfg.Cache, s.table, p.table, p.span)
+	plan := layout.Plan(s.producer.cache, l.cfg.Cache, s.table, p.table, p.span)
 	s.bytes = plan.Bytes
 	r := &read{id: l.newID(), source: s, conn: c}
 	s.phase, s.read, c.reads[r.id], c.plugin.reads[r.id] = reading, r, r, r

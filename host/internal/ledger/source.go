@@ -3,7 +3,7 @@ package ledger
 import (
 	"slices"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 )
 
@@ -33,8 +33,8 @@ type source struct {
 	// From the answer to the claim.
 	producer *producer
 	lease    uint64
-	offered  cache.Span
-	table    cache.Table
+	offered  layout.Span
+	table    layout.Table
 
 	bytes     int    // that its read has to move
 	read      *read  // set while a plugin may write for this source
@@ -94,9 +94,9 @@ func (l *Ledger) claimed(p *peer, m *peerpb.Claimed) {
 		l.detach(s)
 		l.fail(s.pull, failf(LeaseExpired, "%s has no lease for this ticket: it expired, was cancelled, was taken by another request or was never offered", p))
 	default:
-		s.phase, s.lease, s.offered = granted, m.Lease, cache.Span{Skip: int(m.SkipTokens), End: int(m.Tokens)}
+		s.phase, s.lease, s.offered = granted, m.Lease, layout.Span{Skip: int(m.SkipTokens), End: int(m.Tokens)}
 		first, end := theirs.Entries(s.offered)
-		s.table = cache.Table{First: first, Blocks: m.Blocks}
+		s.table = layout.Table{First: first, Blocks: m.Blocks}
 		if s.offered.Skip < 0 || len(m.Blocks) != end-first || len(m.Blocks) > 0 && int(slices.Max(m.Blocks)) >= theirs.Blocks {
 			l.fail(s.pull, failf(Incompatible, "%s sent a block table that does not fit its tokens or its cache", p))
 		}
@@ -104,8 +104,8 @@ func (l *Ledger) claimed(p *peer, m *peerpb.Claimed) {
 	l.advance(s.pull)
 }
 
-func (l *Ledger) headsFrom(s *source) cache.Heads {
-	return cache.Reads(l.cfg.Cache.KVHeads, s.producer.cache.Rank(), l.cfg.Cache.Rank())
+func (l *Ledger) headsFrom(s *source) layout.Heads {
+	return layout.Reads(l.cfg.Cache.KVHeads, s.producer.cache.Rank(), l.cfg.Cache.Rank())
 }
 
 // confirmSource asks whether the lease held. Nothing of the pull is being read or will be again.

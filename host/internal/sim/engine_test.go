@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 )
 
@@ -18,7 +18,7 @@ type transfer struct {
 	number   int
 	from, to []*node
 	began    time.Duration
-	offered  cache.Span
+	offered  layout.Span
 	tickets  []ledger.Ticket
 	offers   []*request
 	pulls    []*request
@@ -34,7 +34,7 @@ type request struct {
 	id     string
 	isPull bool
 	blocks []int
-	span   cache.Span
+	span   layout.Span
 
 	accepted, due time.Duration
 	reads         int
@@ -117,7 +117,7 @@ func (h *host) release(q *request) {
 	}
 }
 
-func (h *host) newRequest(t *transfer, isPull bool, span cache.Span) *request {
+func (h *host) newRequest(t *transfer, isPull bool, span layout.Span) *request {
 	q := &request{transfer: t, host: h, isPull: isPull, span: span}
 	for n := 0; q.id == "" || slices.ContainsFunc(h.requests, func(o *request) bool { return o.id == q.id }); n++ {
 		q.id = fmt.Sprint("r", n)
@@ -182,7 +182,7 @@ func (r *run) transfer(from, to []*node) {
 	}
 	r.Shuffle(len(t.tickets), func(i, j int) { t.tickets[i], t.tickets[j] = t.tickets[j], t.tickets[i] })
 
-	span := cache.Span{Skip: t.offered.Skip, End: t.offered.End}
+	span := layout.Span{Skip: t.offered.Skip, End: t.offered.End}
 	if r.chance(3) {
 		span.Skip += r.IntN(span.End - span.Skip + 1)
 	}
@@ -228,7 +228,7 @@ func (h *host) offer(t *transfer, key string) {
 }
 
 // consume pulls a transfer, perhaps after holding it for longer than the lease.
-func (h *host) consume(t *transfer, span cache.Span) {
+func (h *host) consume(t *transfer, span layout.Span) {
 	t.unpulled = t.unpulled || h.dead || h.closing
 	h.step(func(l *ledger.Ledger) {
 		q := h.newRequest(t, true, span)

@@ -6,14 +6,14 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 )
 
 // A node is a place where one host after another runs.
 type node struct {
 	address      string
-	cache        *cache.Geometry
+	cache        *layout.Geometry
 	machine      int
 	host         *host
 	incarnations int
@@ -39,8 +39,8 @@ type host struct {
 	books
 }
 
-func (r *run) newNode(address string, spec cache.Spec) *node {
-	g, problems := cache.New(spec)
+func (r *run) newNode(address string, spec layout.Spec) *node {
+	g, problems := layout.New(spec)
 	if problems != nil {
 		panic(problems)
 	}
@@ -115,7 +115,7 @@ func (h *host) die() {
 	h.writeOff()
 }
 
-func (h *host) Checksum(job uint64, t cache.Table, span cache.Span, heads cache.Heads) {
+func (h *host) Checksum(job uint64, t layout.Table, span layout.Span, heads layout.Heads) {
 	h.after(h.upTo(20*ms), func() {
 		crc, _ := h.node.cache.Checksum(context.Background(), h.arena, t, span, heads)
 		h.step(func(l *ledger.Ledger) { l.Summed(job, crc) })

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
-	"github.com/kvhaul/kvhaul/internal/plan"
-	"github.com/kvhaul/kvhaul/internal/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/plugin/plan"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
 
 // A backend is how one transport behaves.

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 )
 
@@ -74,7 +74,7 @@ func (h *host) checkPulled(q *request, e ledger.Event) {
 func (q *request) sources() []*node {
 	g := q.host.node.cache
 	return slices.DeleteFunc(slices.Clone(q.from), func(n *node) bool {
-		return cache.Reads(g.KVHeads, n.cache.Rank(), g.Rank()).Count == 0
+		return layout.Reads(g.KVHeads, n.cache.Rank(), g.Rank()).Count == 0
 	})
 }
 

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kvhaul/kvhaul/host/internal/cache"
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 )
 
@@ -96,7 +96,7 @@ func simulate(seed uint64, print func(string)) (outcomes map[string]int, err err
 
 // build makes two or three engines of one model, each sharded and laid out in its own way.
 func (r *run) build() {
-	model := cache.Spec{Model: "m", DType: "float32", HeadSize: 1, Layers: 1 + r.IntN(2), KVHeads: pick(r, []int{1, 2, 6})}
+	model := layout.Spec{Model: "m", DType: "float32", HeadSize: 1, Layers: 1 + r.IntN(2), KVHeads: pick(r, []int{1, 2, 6})}
 	model.MLA = model.KVHeads == 1 && r.chance(2)
 	sizes := map[int][]int{1: {1, 1, 2, 3}, 2: {1, 1, 2, 4}, 6: {1, 1, 2, 3}}[model.KVHeads]
 	r.attempts, r.checksum = pick(r, []int{1, 1, 2}), r.chance(3)
@@ -111,7 +111,7 @@ func (r *run) build() {
 
 	for e := range pick(r, []int{2, 2, 3}) {
 		spec := model
-		spec.TPSize, spec.BlockSize, spec.Order = pick(r, sizes), 1+r.IntN(4), slices.Clone(cache.Axes)
+		spec.TPSize, spec.BlockSize, spec.Order = pick(r, sizes), 1+r.IntN(4), slices.Clone(layout.Axes)
 		spec.Blocks = 8 + 40/spec.BlockSize
 		r.Shuffle(len(spec.Order), func(i, j int) { spec.Order[i], spec.Order[j] = spec.Order[j], spec.Order[i] })
 		var ranks []*node

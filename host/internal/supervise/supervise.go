@@ -12,9 +12,9 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/kvhaul/kvhaul/internal/launch"
-	"github.com/kvhaul/kvhaul/internal/pluginpb"
-	"github.com/kvhaul/kvhaul/internal/safelog"
+	"github.com/kvhaul/kvhaul/internal/plugin/launch"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
 // exitTime is how long a plugin gets to clean up when its host closes.

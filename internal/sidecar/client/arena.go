@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/kvhaul/kvhaul/internal/arena"
+	"github.com/kvhaul/kvhaul/internal/memory/arena"
 )
 
 // mapArena takes the one message of an arena socket and maps the descriptor that comes with it.

@@ -12,7 +12,7 @@ import (
 	"net/url"
 	"time"
 
-	"github.com/kvhaul/kvhaul/internal/arena"
+	"github.com/kvhaul/kvhaul/internal/memory/arena"
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
 )
 

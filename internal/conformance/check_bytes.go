@@ -1,0 +1,184 @@
+package conformance
+
+import (
+	"syscall"
+
+	"github.com/kvhaul/kvhaul/internal/memory/arena"
+	"github.com/kvhaul/kvhaul/internal/plugin/plan"
+)
+
+var byteChecks = []Check{
+	{Name: "sizes", run: checkSizes,
+		Rule: "A segment arrives exactly, at each power of two from 1 byte to 8 MiB and one byte to either side."},
+	{Name: "large", run: checkLarge,
+		Rule: "One segment of 256 MiB arrives exactly."},
+	{Name: "unaligned", run: checkUnaligned,
+		Rule: "Segments arrive exactly at every alignment of source and destination."},
+	{Name: "edges", run: checkEdges,
+		Rule: "The first and last bytes of both arenas can be used, whatever the arenas' sizes."},
+	{Name: "past-4gib", run: checkPast4GiB,
+		Rule: "Offsets beyond 2 GiB and 4 GiB work on both sides."},
+	{Name: "small-segments", run: checkSmallSegments,
+		Rule: "One read of 100,000 small segments arrives exactly."},
+	{Name: "strided", run: checkStrided,
+		Rule: "A plan with nested loops arrives exactly."},
+	{Name: "guard-bytes", run: checkGuardBytes,
+		Rule: "No byte next to a destination is written."},
+	{Name: "source-unchanged", run: checkSourceUnchanged,
+		Rule: "Being read does not change the source's memory."},
+	{Name: "fresh-bytes", run: checkFreshBytes,
+		Rule: "A read brings what the source holds now, not what it held at an earlier read or at the dial."},
+}
+
+func checkSizes(r *rig) {
+	c := r.pair(9 * mib)
+	for power := 2; power <= 8*mib; power *= 2 {
+		for size := power - 1; size <= power+1; size++ {
+			c.copy(list(segment{8 * kib, 4 * kib, size}))
+		}
+	}
+}
+
+func checkLarge(r *rig) { r.pair(258 * mib).copy(list(segment{mib, 4 * kib, 256*mib + 1})) }
+
+func checkUnaligned(r *rig) {
+	const line = 64 // a cache line, and the widest vector
+	c := r.pair(8 * mib)
+	for _, size := range []int{1, 31, 200, 4*kib + 3, 100*kib + 7} {
+		stride := (size/line + 3) * line
+		for shift := range 4 {
+			var pieces []segment
+			for i := range line {
+				pieces = append(pieces, segment{i*stride + (i*(2*shift+1)+shift)%line, i*stride + i, size})
+			}
+			c.copy(list(pieces...))
+		}
+	}
+}
+
+func checkEdges(r *rig) {
+	const ours, theirs = 2*mib + 4321, 3*mib + 77 // neither is a whole number of pages
+	nodes := r.start(r.sink("the reader", ours), r.source("the source", theirs))
+	c := nodes[0].dial(nodes[1])
+	for _, n := range []int{1, 63, 4 * kib, 32 * kib, mib + 1} {
+		c.copy(list(segment{0, 0, n}, segment{theirs - n, ours - n, n}))
+		c.copy(list(segment{theirs - n, 0, n}, segment{0, ours - n, n}))
+	}
+	c.copy(list(segment{theirs - ours, 0, ours}))
+}
+
+func checkPast4GiB(r *rig) {
+	const size = 4*gib + 2*mib
+	pins := r.pinsMemory()
+	if free, where := arena.Available(); pins && free < 2*size+gib {
+		r.skipf("the plugin makes whole regions resident, so this needs %s, and %s has %s", arena.Size(2*size+gib), where, arena.Size(free))
+	}
+
+	// The first of these is where an offset that has been cut to 32 bits ends up.
+	used := []span{{0, 2 * mib}, {2*gib - mib, 2*gib + mib}, {4*gib - mib, size}}
+	nodes, err := r.tryStart(r.Options, r.sparse("the reader", size, nil, used), r.sparse("the source", size, used, nil))
+	if err != nil && pins {
+		r.skipf("the plugin makes whole regions resident, and with %s %v", arena.Size(size), err)
+	}
+	r.must(err)
+	c := nodes[0].dial(nodes[1])
+
+	const n = 64 * kib
+	offsets := []int{n, 2*gib - n/2, 2*gib + n, 4*gib - n/2, 4*gib + n, size - n}
+	for _, src := range offsets {
+		for _, dst := range offsets {
+			c.copy(list(segment{src, dst, n}))
+		}
+	}
+	c.copy(plan.Plan{
+		Shapes: []plan.Shape{{{Count: 2, Src: 4 * gib, Dst: 4*gib + n}}},
+		Runs:   []plan.Run{{Src: n, Dst: 0, Len: n}}, Bytes: 2 * n,
+	})
+}
+
+// pinsMemory reports whether the plugin makes memory resident that no read touches, as
+// registering it with a network card does.
+func (r *rig) pinsMemory() bool {
+	const size = 32 * mib
+	used := []span{{0, mib}}
+	nodes := r.start(r.sparse("the reader", size, nil, used), r.sparse("the source", size, used, nil))
+	nodes[0].dial(nodes[1]).works()
+	pins := false
+	for _, n := range nodes {
+		n.dismissed.Store(true)
+	}
+	for _, n := range nodes {
+		n.kill()
+		info, err := n.arena.File.Stat()
+		r.must(err)
+		pins = pins || info.Sys().(*syscall.Stat_t).Blocks*512 > size/2
+	}
+	return pins
+}
+
+func checkSmallSegments(r *rig) {
+	const count, slot = 100_000, 160
+	c := r.pair(count * slot)
+	pieces := make([]segment, count)
+	for i, at := range r.rand.Perm(count) {
+		pieces[i] = segment{r.rand.IntN((count - 1) * slot), at * slot, 1 + r.rand.IntN(slot-1)}
+	}
+	c.copy(list(pieces...))
+}
+
+func checkStrided(r *rig) {
+	// Layers, K and V, and tokens, between caches that order them differently. No size is a power
+	// of two, so slices begin in the middle of a segment and of every loop.
+	const layers, tokens, blocks, piece = 5, 7, 48, 3000
+	const block = tokens * 2 * piece
+	c := r.pair(layers * 2 * blocks * block)
+	shape := plan.Shape{
+		{Count: layers, Src: 2 * blocks * block, Dst: 2 * block},
+		{Count: 2, Src: blocks * block, Dst: block},
+		{Count: tokens, Src: piece, Dst: 2 * piece},
+	}
+	p := plan.Plan{Shapes: []plan.Shape{shape[:2], shape}}
+	for src, dst := range r.rand.Perm(blocks) {
+		p.Add(plan.Run{Src: src * block, Dst: dst * layers * 2 * block, Len: piece, Shape: min(src%8, 1)})
+	}
+	c.copy(p)
+}
+
+func checkGuardBytes(r *rig) {
+	c := r.pair(4 * mib)
+	for _, longest := range []int{64, 4 * kib, 256 * kib} {
+		for _, gap := range []int{1, 7, 4 * kib} {
+			dst := span{gap, min(gap+500*(longest+gap), 4*mib)}
+			c.copy(r.scatter(c.source.all(), dst, 1, longest, gap))
+			r.must(c.reader.intact())
+		}
+	}
+
+	// Neighbours on one side only must not be merged.
+	var pieces []segment
+	for i := range 64 {
+		pieces = append(pieces, segment{i * 4 * kib, i * 8 * kib, 4 * kib})
+	}
+	for i := range 64 {
+		pieces = append(pieces, segment{i * 8 * kib, mib + i*4*kib, 4 * kib})
+	}
+	c.copy(list(pieces...))
+}
+
+func checkSourceUnchanged(r *rig) {
+	c := r.pair(8 * mib)
+	c.copy(list(segment{0, 0, 8 * mib}))
+	r.must(c.source.intact())
+	c.copy(r.scatter(c.source.all(), c.reader.all(), 1, 64*kib, 0))
+	c.hangUp()
+	r.watch(c.source, watchTime/3, "the hangup")
+}
+
+func checkFreshBytes(r *rig) {
+	c := r.pair(2 * mib)
+	p := r.blocks(c.source.all(), c.reader.all())
+	for range 3 {
+		c.source.rewrite(newPattern(r.rand))
+		c.copy(p)
+	}
+}

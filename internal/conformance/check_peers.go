@@ -1,0 +1,132 @@
+package conformance
+
+import (
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
+)
+
+var peerChecks = []Check{
+	{Name: "peer-killed", run: checkPeerKilled,
+		Rule: "A plugin outlives a peer that is killed in mid-read, reports no wrong bytes as ok, and goes on with other peers."},
+	{Name: "peer-frozen", run: checkPeerFrozen,
+		Rule: "A frozen peer holds up no ping, and no dial or read of another peer."},
+	{Name: "peer-restarted", run: checkPeerRestarted,
+		Rule: "The new address of a restarted peer works at once, and leads to its new memory."},
+	{Name: "reader-killed", run: checkReaderKilled,
+		Rule: "A source outlives a reader that is killed in mid-read, and goes on serving others."},
+	{Name: "reader-frozen", run: checkReaderFrozen,
+		Rule: "A reader that freezes in mid-read holds up no other reader of its source."},
+}
+
+// bystanders is where reads that have nothing to do with a fault land, and victims where the
+// others do.
+var bystanders, victims = span{0, 8 * mib}, span{8 * mib, longRead}
+
+func checkPeerKilled(r *rig) {
+	nodes := r.start(r.sink("the reader", longRead), r.source("the killed source", 8*mib), r.source("the other source", 8*mib))
+	reader, doomed, other := nodes[0], nodes[0].dial(nodes[1]), nodes[0].dial(nodes[2])
+
+	reads := doomed.strand(span{victims.from, victims.to - mib})
+	bystander := other.fill(bystanders)
+	doomed.source.kill()
+	bystander.succeed()
+	reads = append(reads, doomed.fill(span{victims.to - mib, victims.to}))
+	fenced := r.giveUp(reads...)
+
+	for _, d := range reads {
+		if closed(d.came) && d.err != nil && d.err.Kind == pluginpb.Error_KIND_UNSPECIFIED {
+			r.notef("does not report a dead peer as ErrPeerGone, but as %q", safelog.Text(d.err.Message))
+			break
+		}
+	}
+	if fenced {
+		other = reader.restart().dial(other.source)
+	} else {
+		doomed.hangUp()
+	}
+	other.works()
+}
+
+func checkPeerFrozen(r *rig) {
+	nodes := r.start(r.sink("the reader", longRead), r.source("the frozen source", 8*mib), r.source("the other source", 8*mib))
+	reader, stuck := nodes[0], nodes[0].dial(nodes[1])
+
+	// Enough reads to use up whatever a backend shares among its peers.
+	const parts = 16
+	reads := stuck.strand(victims.part(0, 2))
+	for i := range parts {
+		reads = append(reads, stuck.fill(victims.part(1, 2).part(i, parts)))
+	}
+	reader.startDial(stuck.source, stuck.source.plugin.Address)
+	reader.ping()
+	r.unhindered(reader, nodes[2], stuck.source)
+
+	// A backend may have given up on the peer meanwhile, so these reads need only end.
+	stuck.source.thaw()
+	for _, d := range reads {
+		d.wait()
+	}
+	r.takeBack(reads...)
+}
+
+// unhindered has reader dial source and read from it, while another plugin is frozen.
+func (r *rig) unhindered(reader, source, frozen *node) {
+	wait := func(a *answer, what string) {
+		if !r.within(r.Grace, a.came, what) {
+			r.failf("%s did not end within %s while %s was stopped", what, r.Grace, frozen)
+		}
+	}
+	c := reader.startDial(source, source.plugin.Address)
+	wait(c.answer, c.String())
+	c.connected()
+	d := c.fill(bystanders)
+	wait(d.answer, d.String())
+	d.succeed()
+}
+
+func checkPeerRestarted(r *rig) {
+	old := r.pair(mib)
+	old.works()
+
+	// A host restarts a plugin on the same memory. A peer may dial it before hanging up on the old one.
+	old.source.kill()
+	c := old.reader.dial(old.source.restart())
+	old.hangUp()
+	c.works()
+
+	// A host that restarts has new memory, perhaps of another size.
+	c.source.kill()
+	c.hangUp()
+	c = c.reader.dial(r.start(r.source("the restarted source", 2*mib))[0])
+	c.works()
+}
+
+func checkReaderKilled(r *rig) {
+	nodes := r.start(r.sink("the killed reader", longRead), r.sink("the other reader", 8*mib), r.source("the source", 8*mib))
+	doomed, source := nodes[0], nodes[2]
+	other := nodes[1].dial(source)
+	for range 3 {
+		d := doomed.dial(source).fill(doomed.all())
+		bystander := other.fill(bystanders)
+		d.underWay()
+		doomed.kill()
+		d.reclaim()
+		bystander.succeed()
+		other.works()
+		doomed = doomed.restart()
+	}
+	doomed.dial(source).works()
+}
+
+func checkReaderFrozen(r *rig) {
+	nodes := r.start(r.sink("the frozen reader", longRead), r.sink("the other reader", 8*mib), r.source("the source", 8*mib))
+	frozen, source := nodes[0], nodes[2]
+	d := frozen.dial(source).fill(frozen.all())
+	d.underWay()
+	frozen.freeze()
+	r.unhindered(nodes[1], source, frozen)
+
+	frozen.thaw()
+	d.wait()
+	r.takeBack(d)
+}

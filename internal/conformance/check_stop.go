@@ -1,0 +1,119 @@
+package conformance
+
+import "time"
+
+var stopChecks = []Check{
+	{Name: "late-write-success", run: checkLateWriteSuccess,
+		Rule: "When a read is reported ok, all its bytes have landed and none is written again."},
+	{Name: "late-write-error", run: checkLateWriteError,
+		Rule: "Nothing is written after a read has failed, unless its error is ErrNotStopped."},
+	{Name: "late-write-cancel", run: checkLateWriteCancel,
+		Rule: "Nothing is written after the reply to a cancelled read, unless it is ErrNotStopped."},
+	{Name: "late-write-hangup", run: checkLateWriteHangup,
+		Rule: "A hangup ends a connection's reads as a cancel does."},
+	{Name: "late-write-fence", run: checkLateWriteFence,
+		Rule: "Nothing is written after the reader's plugin has been killed."},
+	{Name: "read-after-cancel", run: checkReadAfterCancel,
+		Rule: "A connection works after a cancel, and the next reads get none of the cancelled read's bytes."},
+}
+
+// longRead is the size of a read that takes even the fastest backend a few milliseconds.
+const longRead = 64 * mib
+
+// longPair returns a connection that has been used, to a reader with room for a long read.
+func (r *rig) longPair() *conn {
+	nodes := r.start(r.sink("the reader", longRead), r.source("the source", 8*mib))
+	c := nodes[0].dial(nodes[1])
+	c.works()
+	return c
+}
+
+func checkLateWriteSuccess(r *rig) {
+	c := r.longPair()
+	for _, size := range []int{16 * mib, 4 * mib, mib, 64 * kib} {
+		d := c.fill(span{0, size})
+		d.wait()
+		c.reader.freeze()
+		d.succeed()
+		c.reader.thaw()
+	}
+	r.watch(c.reader, watchTime, "a read was reported ok")
+}
+
+func checkLateWriteError(r *rig) {
+	c := r.longPair()
+	reads := c.strand(c.reader.all())
+	c.source.kill()
+	r.giveUp(reads...)
+	if allOK(reads) {
+		r.notef("no read failed, since it needs no help from the source's process")
+	}
+	r.watch(c.reader, watchTime, "the source was killed and its reads had ended")
+}
+
+func checkLateWriteCancel(r *rig) {
+	// First with a source that goes on sending. The cancel races the read, so it gets several tries.
+	c := r.longPair()
+	for try := range 6 {
+		d := c.fill(c.reader.all())
+		if try%2 == 0 {
+			d.underWay()
+		}
+		fenced := r.cancel(d)
+		r.watch(c.reader, 10*time.Millisecond, "a cancelled read had ended")
+		if fenced {
+			c = c.renew()
+			break
+		}
+	}
+
+	// Then with one that holds its bytes back until the reads are over.
+	r.cancel(c.strand(c.reader.all())...)
+	c.source.thaw()
+	r.watch(c.reader, watchTime, "a cancelled read had ended")
+}
+
+func checkLateWriteHangup(r *rig) {
+	c := r.longPair()
+	reads := c.strand(c.reader.all())
+	c.hangUp()
+	r.takeBack(reads...)
+	c.source.thaw()
+	r.watch(c.reader, watchTime, "a hangup had ended the reads")
+}
+
+func checkLateWriteFence(r *rig) {
+	c := r.longPair()
+	reads := c.strand(c.reader.all())
+	c.fence()
+	for _, d := range reads {
+		d.reclaim()
+	}
+	c.source.thaw()
+	r.watch(c.reader, watchTime, "the reader's plugin was killed")
+}
+
+func checkReadAfterCancel(r *rig) {
+	c := r.longPair()
+	cancelled, next := span{0, longRead - 8*mib}, span{longRead - 8*mib, longRead}
+	readOn := func(fenced bool) {
+		c.source.thaw()
+		if fenced {
+			c = c.renew()
+		}
+		readAtOnce(route{c, next}) // several, to meet every stream that the backend keeps
+	}
+
+	d := c.fill(cancelled)
+	d.underWay()
+	readOn(r.cancel(d))
+
+	reads := c.strand(cancelled)
+	for _, d := range reads {
+		d.cancel()
+	}
+	if !r.answeredSoon(cancelTime/10, reads...) {
+		c.source.thaw() // a backend that waits for its bytes keeps its connection this way
+	}
+	readOn(r.takeBack(reads...))
+}

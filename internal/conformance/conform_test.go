@@ -1,0 +1,199 @@
+package conformance
+
+import (
+	"context"
+	"os"
+	"regexp"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/internal/testing/testbin"
+)
+
+// planted lists each buggy plugin of ./planted, the check that has to catch it, and what that
+// has to say, so that a failure for any other reason does not count.
+var planted = []struct{ bug, check, says string }{
+	{"not-a-plugin", "start", "exited before its handshake"},
+	{"clears-memory", "start", "byte 0 of the source's memory changed"},
+	{"ignores-options", "options", "it started with the option"},
+	{"copies-nothing", "read", "reported ok, but byte 0 .* had not been written"},
+	{"raw-answers-twice", "read", `answered read \d+ twice`},
+	{"raw-no-progress", "progress", `the pong listed \[\]`},
+	{"raw-clips-plans", "bad-commands", "past the end of the source was reported ok"},
+
+	{"drops-odd-tails", "sizes", "byte 1048576 of its segment .* had not been written"},
+	{"27-bit-offsets", "large", "reported ok, but byte .* and not"},
+	{"aligns-the-source", "unaligned", "reported ok, but byte .* and not"},
+	{"registers-whole-pages", "edges", "died: .*slice bounds out of range"},
+	{"32-bit-offsets", "past-4gib", "had not been written"},
+	{"one-batch-only", "small-segments", "had not been written"},
+	{"merges-on-one-side", "strided", "reported ok, but byte"},
+	{"appends-a-nul", "guard-bytes", "outside the destinations"},
+	{"scrambles-in-place", "source-unchanged", "byte 0 of the source's memory changed"},
+	{"serves-a-snapshot", "fresh-bytes", "reported ok, but byte .* and not"},
+
+	{"small-request-table", "many-reads", "the request table is full"},
+	{"remembers-one-peer", "many-peers", `the hub's .* read from peer \d was reported ok, but`},
+	{"serves-or-reads", "both-directions", "busy serving"},
+
+	{"resends-small-reads", "late-write-success", "after a read was reported ok, byte"},
+	{"writes-after-an-error", "late-write-error", "after the source was killed .* was written"},
+	{"abandons-on-cancel", "late-write-cancel", "after a cancelled read had ended, byte"},
+	{"abandons-on-cancel", "late-write-hangup", "after a hangup had ended the reads, byte"},
+	{"helper-writes", "late-write-fence", "after the reader's plugin was killed, byte 0"},
+	{"keeps-a-cancelled-socket", "read-after-cancel", "reported ok, but byte .* and not"},
+
+	{"ok-when-the-peer-dies", "peer-killed", "from the killed source was reported ok, but"},
+	{"dies-with-its-source", "peer-killed", "the reader's plugin died: .*panic: the peer is gone"},
+	{"one-lock-for-all-peers", "peer-frozen", "the other source did not end"},
+	{"remembers-one-peer", "peer-restarted", "dial to the source failed"},
+	{"dies-with-its-reader", "reader-killed", "the source's plugin died: .*remote disconnect"},
+	{"serves-one-reader", "reader-frozen", "the other reader's .* did not end"},
+
+	{"close-closes-all", "two-connections", "endpoint is closed"},
+	{"dial-ignores-its-context", "dial-cancel", "still unanswered"},
+	{"trusts-addresses", "garbage-address", "the reader's plugin died: .*panic"},
+	{"looks-peers-up-by-name", "stale-address", "a read from a dead plugin's address was reported ok"},
+
+	{"leaks-descriptors", "leaks", `the reader's plugin went from \d+ to \d+ descriptors`},
+	{"leaks-mappings", "leaks", "shared mappings"},
+	{"leaks-threads", "leaks", "threads"},
+	{"leaks-memory", "leaks", "MiB of memory"},
+	{"spins", "idle", "keeps running with nothing to do"},
+	{"close-hangs", "exit-on-close", "still ran"},
+	{"close-fails", "exit-on-close", "did not close cleanly: exit status 1.*the device is busy"},
+	{"ignores-stdin", "exit-with-host", "still ran"},
+	{"starts-a-daemon", "no-child", `it started process \d+`},
+	{"leaves-a-file", "no-file", `it left .*/lock\d+`},
+	{"leaves-a-socket", "no-file", `it left .*\.sock`},
+}
+
+func named(t *testing.T, name string) Check {
+	t.Helper()
+	i := slices.IndexFunc(Checks(), func(c Check) bool { return c.Name == name })
+	require.GreaterOrEqual(t, i, 0, "there is no check %s", name)
+	return Checks()[i]
+}
+
+func plant(t *testing.T, name string) Config {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "planted") // t.TempDir is too long for a socket
+	require.NoError(t, err)
+	t.Cleanup(func() { os.RemoveAll(dir) })
+	return Config{Path: testbin.Build(t, "internal/testing/planted"), Env: map[string]string{"PLANTED": name, "PLANTED_DIR": dir}}
+}
+
+func run(t *testing.T, config Config, check string) Result {
+	t.Helper()
+	return NewSuite(config).Run(t.Context(), named(t, check), hclog.NewNullLogger())
+}
+
+func TestEachBugIsCaught(t *testing.T) {
+	t.Parallel()
+	for _, p := range planted {
+		t.Run(p.check+"/"+p.bug, func(t *testing.T) {
+			t.Parallel()
+			config := plant(t, p.bug)
+			// Some bugs are caught only when the grace runs out, so it is kept short. But close-fails
+			// is caught by its exit status, and must have time to exit on a busy machine.
+			if p.bug != "close-fails" {
+				config.Grace = 100 * time.Millisecond
+			}
+			result := run(t, config, p.check)
+			assert.Equal(t, Fail, result.Status)
+			assert.Regexp(t, p.says, result.Detail)
+		})
+	}
+}
+
+func TestEachCheckHasABugToCatch(t *testing.T) {
+	caught := map[string]bool{}
+	for _, p := range planted {
+		caught[p.check] = true
+	}
+	for _, c := range Checks() {
+		assert.True(t, caught[c.Name], "nothing shows that %s can fail", c.Name)
+	}
+}
+
+func TestQuirksAreAllowed(t *testing.T) {
+	t.Parallel()
+	for _, q := range []struct {
+		quirk, check string
+		status       Status
+		says         string
+	}{
+		{"sound", "late-write-cancel", Pass, "^$"},
+		{"not-stopped", "late-write-cancel", Pass, "^cannot cancel: it answers ErrNotStopped$"},
+		{"not-stopped", "read-after-cancel", Pass, "^cannot cancel: it answers ErrNotStopped$"},
+		{"waits-for-the-fence", "late-write-cancel", Pass, "^cannot cancel: it waits to be fenced$"},
+		{"waits-for-the-fence", "read-after-cancel", Pass, ""},
+		{"dials-lazily", "garbage-address", Pass, ""},
+		{"pins-1-gib-at-most", "past-4gib", Skip, "makes whole regions resident"},
+		{"raw", "strided", Pass, "^$"},
+	} {
+		t.Run(q.check+"/"+q.quirk, func(t *testing.T) {
+			t.Parallel()
+			result := run(t, plant(t, q.quirk), q.check)
+			assert.Equal(t, q.status, result.Status)
+			assert.Regexp(t, q.says, result.Detail)
+		})
+	}
+}
+
+func TestLaterChecksAreSkippedWhenNothingWorks(t *testing.T) {
+	t.Parallel()
+	suite := NewSuite(plant(t, "copies-nothing"))
+	var statuses []Status
+	for _, c := range Checks()[:4] {
+		statuses = append(statuses, suite.Run(t.Context(), c, hclog.NewNullLogger()).Status)
+	}
+	assert.Equal(t, []Status{Pass, Pass, Fail, Skip}, statuses)
+}
+
+func TestAnEndedCheckLeavesNothing(t *testing.T) {
+	t.Parallel()
+	ctx, interrupt := context.WithCancel(t.Context())
+	defer interrupt()
+	var started []process
+	var temp string
+	status, detail := play(ctx, NewSuite(plant(t, "helper-writes")).config, hclog.NewNullLogger(), func(r *rig) {
+		c := r.pair(mib)
+		started, temp = append(r.offspring(), c.reader.process(), c.source.process()), r.temp
+		c.source.freeze()
+		interrupt()
+		c.works()
+	})
+	assert.Equal(t, Fail, status)
+	assert.Contains(t, detail, "context canceled (while waiting for the reply to")
+	assert.NoDirExists(t, temp)
+	require.Len(t, started, 4, "two plugins and their helpers")
+	for _, p := range started {
+		assert.Eventually(t, func() bool { return !p.hasThread("RSDT") }, time.Minute, 10*time.Millisecond)
+	}
+}
+
+func TestTheWatchdogEndsACheck(t *testing.T) {
+	t.Parallel()
+	endless := Check{Name: "endless", run: func(r *rig) {
+		for {
+			r.pause(time.Millisecond)
+		}
+	}}
+	result := NewSuite(Config{Timeout: 10 * time.Millisecond}).Run(t.Context(), endless, hclog.NewNullLogger())
+	assert.Equal(t, Fail, result.Status)
+	assert.Equal(t, "the watchdog ended the check after 50ms", result.Detail)
+}
+
+func TestTheManualListsEveryRule(t *testing.T) {
+	manual, err := os.ReadFile("../../docs/conformance.md")
+	require.NoError(t, err)
+	for _, c := range Checks() {
+		assert.Regexp(t, regexp.QuoteMeta("| `"+c.Name+"` | "+c.Rule+" |"), string(manual))
+	}
+}

@@ -1,0 +1,141 @@
+package conformance
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/kvhaul/kvhaul/internal/plugin/plan"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
+)
+
+// A conn is a reader's connection to a source. Its answer is the dial's.
+type conn struct {
+	*answer
+	rig            *rig
+	id             uint64
+	reader, source *node
+}
+
+// dial connects n to source.
+func (n *node) dial(source *node) *conn {
+	c := n.startDial(source, source.plugin.Address)
+	c.connected()
+	return c
+}
+
+// startDial dials address, as if it were source's.
+func (n *node) startDial(source *node, address []byte) *conn {
+	c := &conn{rig: n.rig, id: n.rig.newID(), reader: n, source: source}
+	c.answer = n.ask(question{"dial", c.id}, &pluginpb.Command{Kind: &pluginpb.Command_Dial{Dial: &pluginpb.Dial{
+		Conn: c.id, Address: address,
+		Regions: []*pluginpb.Region{{Kind: pluginpb.Region_KIND_HOST, Size: uint64(source.all().size())}},
+	}}})
+	return c
+}
+
+func (c *conn) String() string {
+	return fmt.Sprintf("%s's dial to %s", c.reader.owner, c.source.owner)
+}
+
+// connected waits for the dial, which has to succeed.
+func (c *conn) connected() {
+	c.rig.await(c.came, "the answer to "+c.String())
+	if c.err != nil {
+		c.rig.failf("%s failed: %s", c, safelog.Text(c.err.Message))
+	}
+}
+
+func (c *conn) hangUp() {
+	c.reader.plugin.Send(&pluginpb.Command{Kind: &pluginpb.Command_Hangup{Hangup: &pluginpb.Hangup{Conn: c.id}}})
+}
+
+// copy reads p, which has to succeed.
+func (c *conn) copy(p plan.Plan) { c.start(p).succeed() }
+
+// fill starts a read of blocks from anywhere in the source into dst.
+func (c *conn) fill(dst span) *read { return c.start(c.rig.blocks(c.source.offered[0], dst)) }
+
+// works shows with a small read that the connection does. No other read may be landing.
+func (c *conn) works() { c.fill(span{0, 256 * kib}).succeed() }
+
+// A read is a plan that has been handed to a plugin.
+type read struct {
+	*answer
+	conn *conn
+	id   uint64
+	plan plan.Plan
+}
+
+func (c *conn) start(p plan.Plan) *read {
+	d := &read{conn: c, id: c.rig.newID(), plan: p}
+	d.answer = c.reader.ask(question{"read", d.id}, &pluginpb.Command{Kind: &pluginpb.Command_Read{
+		Read: &pluginpb.Read{Id: d.id, Conn: c.id, Plan: p.Proto()},
+	}})
+	return d
+}
+
+func (d *read) String() string {
+	return fmt.Sprintf("%s's %d-byte read from %s", d.conn.reader.owner, d.plan.Bytes, d.conn.source.owner)
+}
+
+func (d *read) cancel() {
+	d.conn.reader.plugin.Send(&pluginpb.Command{Kind: &pluginpb.Command_Cancel{Cancel: &pluginpb.Cancel{Id: d.id}}})
+}
+
+func (d *read) wait() { d.conn.rig.await(d.came, "the reply to "+d.String()) }
+
+// ok reports whether the plugin has said that every byte landed.
+func (d *read) ok() bool { return closed(d.came) && d.err == nil }
+
+// stopped reports whether the plugin has promised to write no more for this read.
+func (d *read) stopped() bool { return closed(d.came) && !d.err.GetNotStopped() }
+
+// succeed waits for a read that has to bring the right bytes, and takes its blocks back.
+func (d *read) succeed() {
+	d.wait()
+	if d.err != nil {
+		d.conn.rig.failf("%s failed: %s", d, safelog.Text(d.err.Message))
+	}
+	d.reclaim()
+}
+
+func succeed(reads []*read) {
+	for _, d := range reads {
+		d.succeed()
+	}
+}
+
+// reclaim does what an engine does with the blocks of a read that is over: it relies on them if
+// the read was ok, and then puts something else there.
+func (d *read) reclaim() {
+	want, ok := d.conn.source.pattern, d.ok()
+	for s := range segments(d.plan) {
+		got := d.conn.reader.bytes(s.destination())
+		if ok {
+			if i := want.differs(got, s.Src); i >= 0 {
+				d.wrongByte(s, i, got[i])
+			}
+		}
+		blank.fill(got, 0)
+	}
+}
+
+func (d *read) wrongByte(s segment, i int, got byte) {
+	problem := "had not been written"
+	if got != blankByte {
+		problem = fmt.Sprintf("was %#02x and not %#02x", got, d.conn.source.pattern[(s.Src+i)%period])
+	}
+	d.conn.rig.failf("%s was reported ok, but byte %d of its segment %+v %s", d, i, s, problem)
+}
+
+// underWay returns when the read's first byte has landed, or the read is over.
+func (d *read) underWay() {
+	r, first := d.conn.rig, &d.conn.reader.arena.Data[d.plan.Runs[0].Dst]
+	what, deadline := "the first byte of "+d.String(), time.Now().Add(r.Timeout)
+	for *first == blankByte && !r.within(50*time.Microsecond, d.came, what) {
+		if time.Now().After(deadline) {
+			r.failf("waited %s in vain for %s", r.Timeout, what)
+		}
+	}
+}

@@ -1,0 +1,128 @@
+package conformance
+
+import (
+	"slices"
+	"time"
+)
+
+const (
+	// cancelTime is how long a host lets a cancelled read go unanswered before it fences.
+	cancelTime = time.Second
+	// noticeTime is how long a plugin gets to find out by itself that a peer is not there. A host
+	// does not depend on that, so running out of it is no failure.
+	noticeTime = 2 * time.Second
+	// watchTime is how long blocks that were given back are watched.
+	watchTime = 150 * time.Millisecond
+)
+
+// answered reports whether all the reads get their replies within limit.
+func (r *rig) answered(limit time.Duration, reads ...*read) bool {
+	deadline := time.Now().Add(limit)
+	for _, d := range reads {
+		if !r.within(time.Until(deadline), d.came, "the reply to "+d.String()) {
+			return false
+		}
+	}
+	return true
+}
+
+// answeredSoon is answered with a clock that starts when the reader has taken all its commands,
+// and with a last look after it has been seen to run, so that a busy machine is not held against it.
+func (r *rig) answeredSoon(limit time.Duration, reads ...*read) bool {
+	if r.answered(limit/10, reads...) {
+		return true
+	}
+	reader := reads[0].conn.reader
+	reader.ping()
+	if r.answered(limit, reads...) {
+		return true
+	}
+	reader.ping()
+	return r.answered(limit/10, reads...)
+}
+
+// cancel cancels reads of one reader and takes their blocks back.
+func (r *rig) cancel(reads ...*read) (fenced bool) {
+	for _, d := range reads {
+		d.cancel()
+	}
+	return r.takeBack(reads...)
+}
+
+// takeBack reclaims the blocks of reads that have failed or been told to stop, as early as a host
+// may: upon their replies or else after the fence. It reports whether that took the fence.
+func (r *rig) takeBack(reads ...*read) (fenced bool) {
+	reader := reads[0].conn.reader
+	switch {
+	case !r.answeredSoon(cancelTime, reads...):
+		r.notef("cannot cancel: it waits to be fenced")
+		fenced = true
+	case slices.ContainsFunc(reads, func(d *read) bool { return !d.stopped() }):
+		r.notef("cannot cancel: it answers ErrNotStopped")
+		fenced = true
+	}
+	if fenced {
+		reads[0].conn.fence()
+	} else {
+		// Held still, a plugin that is not really done cannot finish while we wipe its traces.
+		reader.freeze()
+		defer reader.thaw()
+	}
+	for _, d := range reads {
+		d.reclaim()
+	}
+	return fenced
+}
+
+// giveUp ends reads from a source that is not there, and takes their blocks back.
+func (r *rig) giveUp(reads ...*read) (fenced bool) {
+	if r.answered(noticeTime, reads...) {
+		return r.takeBack(reads...)
+	}
+	r.notef("does not notice within %s that a peer is gone", noticeTime)
+	return r.cancel(reads...)
+}
+
+// watch fails if reader's memory changes within limit, now that all its reads are over.
+func (r *rig) watch(reader *node, limit time.Duration, after string) {
+	r.pause(limit)
+	for _, n := range r.nodes {
+		n.ping() // on a busy machine it may not have run during the pause
+	}
+	if err := reader.intact(); err != nil {
+		r.failf("after %s, %v", after, err)
+	}
+}
+
+// fence kills c's reader in mid-read. Whether the source survives that is for the check
+// reader-killed to judge, so that one flaw fails one check.
+func (c *conn) fence() {
+	c.source.dismissed.Store(true)
+	c.reader.kill()
+}
+
+// renew replaces both plugins of a connection that has been fenced, and connects the new ones.
+func (c *conn) renew() *conn {
+	c.source.kill()
+	nodes := c.rig.start(c.reader.memory, c.source.memory)
+	return nodes[0].dial(nodes[1])
+}
+
+// restart returns a new plugin on the memory of one that has been killed.
+func (n *node) restart() *node { return n.rig.start(n.memory)[0] }
+
+// strand freezes c's source under two reads into dst. The first is most likely half done. The
+// second cannot have begun, unless the backend reads with no help from the source's process.
+func (c *conn) strand(dst span) []*read {
+	first := c.fill(dst.part(0, 2))
+	first.underWay()
+	c.source.freeze()
+	second := c.fill(dst.part(1, 2))
+	c.reader.ping()
+	c.rig.answered(20*time.Millisecond, second) // time to reach the backend
+	return []*read{first, second}
+}
+
+func allOK(reads []*read) bool {
+	return !slices.ContainsFunc(reads, func(d *read) bool { return !d.ok() })
+}

@@ -1,0 +1,177 @@
+package conformance
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	mathrand "math/rand/v2"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+)
+
+// A rig is all that one check sets up. Only the check's goroutine calls its methods and those of
+// its nodes. Like a test's Fatal, they end that goroutine when something goes wrong, so a check
+// reads as the plain story of a plugin that behaves.
+type rig struct {
+	Config
+	ctx   context.Context
+	abort context.CancelCauseFunc // for a plugin that dies or breaks the protocol
+	log   hclog.Logger
+	rand  *mathrand.Rand // seeded alike each time, so that a check repeats its plans
+	temp  string         // the plugins' TMPDIR
+	mark  string         // in the environment of the plugins and of all that they start
+
+	memories []*memory
+	nodes    []*node
+	cleanups []func()
+	lastID   uint64
+
+	status Status
+	detail []string
+}
+
+// play runs a check on a new rig.
+func play(ctx context.Context, config Config, log hclog.Logger, check func(*rig)) (Status, string) {
+	r := &rig{Config: config, log: log, rand: mathrand.New(mathrand.NewPCG(1, 2)), mark: rand.Text(), status: Pass}
+	r.ctx, r.abort = context.WithCancelCause(ctx)
+	defer r.abort(nil)
+
+	over := make(chan struct{})
+	go func() {
+		defer close(over)
+		var err error
+		r.temp, err = os.MkdirTemp("", "kvhaul")
+		r.must(err)
+		check(r)
+		r.audit()
+	}()
+	<-over // every wait of the check also waits for r.ctx
+	r.tearDown()
+	return r.status, strings.Join(r.detail, "; ")
+}
+
+// audit is how every check ends: the plugins that should live do, and no byte has strayed.
+func (r *rig) audit() {
+	for _, n := range r.nodes {
+		if !n.dismissed.Load() {
+			n.thaw()
+			n.ping()
+		}
+	}
+	for _, m := range r.memories {
+		r.must(m.intact())
+	}
+}
+
+func (r *rig) tearDown() {
+	// Killing one plugin may crash another, which no longer counts.
+	var live []*node
+	for _, n := range r.nodes {
+		if !n.dismissed.Swap(true) {
+			live = append(live, n)
+		}
+	}
+	r.killOffspring()
+	for _, n := range live {
+		n.plugin.Kill()
+	}
+	for _, n := range r.nodes {
+		if err := n.plugin.Stop(); err != nil && r.status != Fail {
+			r.status, r.detail = Fail, []string{fmt.Sprintf("%s: %v", n, err)}
+		}
+		<-n.silent
+		n.log.Flush()
+	}
+	// A read often fails a moment before the death that caused it is noticed.
+	for _, n := range live {
+		if cause := n.plugin.Cause(); r.status == Fail && !strings.HasPrefix(cause, "signal SIGKILL") && !strings.Contains(r.detail[0], cause) {
+			r.notef("%s died: %s", n, cause)
+		}
+	}
+	for _, cleanup := range r.cleanups {
+		cleanup()
+	}
+	for _, m := range r.memories {
+		m.arena.Close()
+	}
+	os.RemoveAll(r.temp)
+}
+
+// notef adds to the detail of the check's result.
+func (r *rig) notef(format string, args ...any) {
+	if note := fmt.Sprintf(format, args...); !slices.Contains(r.detail, note) {
+		r.detail = append(r.detail, note)
+	}
+}
+
+func (r *rig) failf(format string, args ...any) { r.end(Fail, fmt.Sprintf(format, args...)) }
+func (r *rig) skipf(format string, args ...any) { r.end(Skip, fmt.Sprintf(format, args...)) }
+
+func (r *rig) must(err error) {
+	if err != nil {
+		r.end(Fail, err.Error())
+	}
+}
+
+func (r *rig) end(status Status, detail string) {
+	r.status, r.detail = status, []string{detail}
+	runtime.Goexit()
+}
+
+func (r *rig) newID() uint64 {
+	r.lastID++
+	return r.lastID
+}
+
+// within reports whether event is closed before limit has passed. what names the event.
+func (r *rig) within(limit time.Duration, event <-chan struct{}, what string) bool {
+	select {
+	case <-event:
+	case <-time.After(limit):
+	case <-r.ctx.Done():
+		if event == nil {
+			r.must(context.Cause(r.ctx))
+		}
+		r.failf("%v (while waiting for %s)", context.Cause(r.ctx), what)
+	}
+	return closed(event)
+}
+
+// await waits for an event that has to come.
+func (r *rig) await(event <-chan struct{}, what string) {
+	if !r.within(r.Timeout, event, what) {
+		r.failf("waited %s in vain for %s", r.Timeout, what)
+	}
+}
+
+// pause gives the plugins time to do something that they should not.
+func (r *rig) pause(d time.Duration) { r.within(d, nil, "") }
+
+// eventually polls until problem returns nil, and fails with its last error after limit.
+func (r *rig) eventually(limit time.Duration, problem func() error) {
+	deadline := time.Now().Add(limit)
+	for wait := 100 * time.Microsecond; ; wait = min(2*wait, 50*time.Millisecond) {
+		late := time.Now().After(deadline)
+		err := problem()
+		if err == nil {
+			return
+		} else if late {
+			r.failf("%v, also after %s", err, limit)
+		}
+		r.pause(wait)
+	}
+}
+
+func closed(event <-chan struct{}) bool {
+	select {
+	case <-event:
+		return true
+	default:
+		return false
+	}
+}

@@ -1,3 +1,0 @@
-// Package e2e tests `kvhaul serve` and its fellow commands from outside, as an engine and an
-// operator meet them: through processes, files, sockets and HTTP.
-package e2e

@@ -1,0 +1,200 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/kvhaul/kvhaul/host"
+	"github.com/kvhaul/kvhaul/internal/tools/pattern"
+)
+
+// smallPullGap spreads a round's small pulls over its large ones.
+const smallPullGap = time.Millisecond
+
+// A consumer is the half that pulls, times and verifies.
+type consumer struct {
+	*setup
+	transport  string
+	producer   *link
+	yardsticks Yardsticks
+	engine     *engine
+
+	waiting   sync.Map // a request's id to the channel that takes its endings
+	listening sync.WaitGroup
+}
+
+// An ending is one rank's event, and when the engine had it.
+type ending struct {
+	host.Event
+	at time.Time
+}
+
+// A pull is a part that is ready to be moved.
+type pull struct {
+	index   int // of its request
+	tokens  pattern.Request
+	tickets []host.Ticket
+
+	began time.Time
+	took  time.Duration
+}
+
+// An outcome is a round that has been moved and verified.
+type outcome struct {
+	pulls []*pull
+	small []time.Duration // of the small pulls that began while large ones ran
+	took  time.Duration
+	Usage
+}
+
+// listen passes on the ranks' events, until the hosts close.
+func (c *consumer) listen() {
+	for _, k := range c.engine.ranks {
+		c.listening.Go(func() {
+			for {
+				event, err := k.Next(context.Background())
+				at := time.Now()
+				if err != nil {
+					return
+				}
+				if endings, ok := c.waiting.Load(event.ID); ok {
+					endings.(chan ending) <- ending{event, at}
+				}
+			}
+		})
+	}
+}
+
+func (c *consumer) runRound(ctx context.Context, r round, withSmall bool) (o outcome, err error) {
+	lanes, small, err := c.prepare(ctx, r, withSmall)
+	if err != nil {
+		return o, err
+	}
+	before, err := c.usage(ctx)
+	if err != nil {
+		return o, err
+	}
+
+	var large, beside errgroup.Group
+	began := time.Now()
+	for _, lane := range lanes {
+		o.pulls = append(o.pulls, lane...)
+		large.Go(func() error { return c.runLane(ctx, lane, 0) })
+	}
+	beside.Go(func() error { return c.runLane(ctx, small, smallPullGap) })
+	err = large.Wait()
+	o.took = time.Since(began)
+	if err := errors.Join(err, beside.Wait()); err != nil {
+		return o, err
+	}
+
+	if o.Usage, err = c.usage(ctx); err != nil {
+		return o, err
+	}
+	o.CPU -= before.CPU
+	for _, p := range small {
+		if p.began.Sub(began) < o.took {
+			o.small = append(o.small, p.took)
+		}
+	}
+	if err := c.producer.call(ctx, "Settle", 0, nil); err != nil {
+		return o, err
+	}
+	return o, c.verify(append(small, o.pulls...))
+}
+
+// prepare has the producer fill and offer a round, and finds blocks for it here. Every part has
+// contents of its own, so nothing that is left from an earlier round can pass for it.
+func (c *consumer) prepare(ctx context.Context, r round, withSmall bool) (lanes [][]*pull, small []*pull, err error) {
+	c.engine.shuffle()
+	var all []*pull
+	var orders []Order
+	add := func(p part, engine int) *pull {
+		order := Order{Request: p.Request, Engine: engine, Seed: rand.Uint64()}
+		orders = append(orders, order)
+		all = append(all, &pull{index: p.index, tokens: c.engine.place(p.Request, order.Seed)})
+		return all[len(all)-1]
+	}
+	lanes = make([][]*pull, len(r))
+	for i, lane := range r {
+		for _, p := range lane {
+			lanes[i] = append(lanes[i], add(p, i%c.Peers))
+		}
+	}
+	for withSmall && len(small) < smallPulls {
+		small = append(small, add(part{Request: Request{Tokens: c.Consumer.BlockSize}}, 0))
+	}
+
+	var tickets [][]host.Ticket
+	if err := c.producer.call(ctx, "Offer", orders, &tickets); err != nil {
+		return nil, nil, err
+	}
+	for i, p := range all {
+		p.tickets = tickets[i]
+	}
+	return lanes, small, nil
+}
+
+func (c *consumer) runLane(ctx context.Context, lane []*pull, gap time.Duration) error {
+	for _, p := range lane {
+		time.Sleep(gap)
+		if err := c.pull(ctx, p); err != nil {
+			return fmt.Errorf("request %d: %w", p.index+1, err)
+		}
+	}
+	return nil
+}
+
+// pull times p from the first rank's call to the last rank's event.
+func (c *consumer) pull(ctx context.Context, p *pull) error {
+	request := host.Pull{
+		ID: requestID(p.tokens.Seed), Tickets: p.tickets,
+		Blocks: p.tokens.Blocks, Tokens: p.tokens.Tokens, SkipTokens: p.tokens.SkipTokens,
+	}
+	endings := make(chan ending, len(c.engine.ranks))
+	c.waiting.Store(request.ID, endings)
+	defer c.waiting.Delete(request.ID)
+
+	p.began = time.Now()
+	for _, k := range c.engine.ranks {
+		if err := k.Pull(request); err != nil {
+			return err
+		}
+	}
+	for range c.engine.ranks {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case e := <-endings:
+			if !e.OK() {
+				return fmt.Errorf("its pull failed as %s: %s", e.Code, e.Cause)
+			}
+			p.took = max(p.took, e.at.Sub(p.began))
+		}
+	}
+	return nil
+}
+
+func (c *consumer) verify(pulls []*pull) error {
+	verifying := onAllCores()
+	for _, p := range pulls {
+		c.engine.everywhere(verifying, p.tokens, func(k rank, r pattern.Request) error {
+			return k.layout.Verify(k.Arena(), r)
+		})
+	}
+	return verifying.Wait()
+}
+
+// usage adds up both halves.
+func (c *consumer) usage(ctx context.Context) (Usage, error) {
+	var theirs Usage
+	err := c.producer.call(ctx, "Usage", 0, &theirs)
+	ours := half{c.engine}.usage()
+	return Usage{CPU: ours.CPU + theirs.CPU, PluginBytes: max(ours.PluginBytes, theirs.PluginBytes)}, err
+}

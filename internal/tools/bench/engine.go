@@ -1,0 +1,162 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"runtime"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/kvhaul/kvhaul/host"
+	"github.com/kvhaul/kvhaul/internal/tools/pattern"
+)
+
+// patience bounds every wait. It lets a whole round cross a slow network.
+const patience = 5 * time.Minute
+
+// ErrStart wraps the error of a transport that could not be started, by either half.
+var ErrStart = errors.New("it could not start")
+
+// A rank is one host, and where its cache keeps things.
+type rank struct {
+	*host.Host
+	layout *pattern.Layout
+}
+
+// An engine is the ranks of one producer or consumer. They share block tables, as in a real one.
+type engine struct {
+	cache host.Cache
+	ranks []rank
+	free  []int // blocks that this round has not used, shuffled
+}
+
+// A half is the engines of one process.
+type half []*engine
+
+// A HalfConfig is what the consumer's half decides for both.
+type HalfConfig struct {
+	Transport string
+	Cache     host.Cache
+	Engines   int
+	Checksum  bool
+}
+
+func openHalf(ctx context.Context, name, ip string, c HalfConfig, local Local) (h half, err error) {
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, h.close())
+		}
+	}()
+	for i := range c.Engines {
+		e := &engine{cache: c.Cache}
+		h = append(h, e)
+		for c.Cache.TPRank = range c.Cache.TPSize {
+			layout, err := pattern.New(pattern.Cache(c.Cache))
+			if err != nil {
+				return h, err
+			}
+			name := fmt.Sprintf("%s-%d.%d", name, i, c.Cache.TPRank)
+			opened, err := host.Open(ctx, host.Config{
+				Name: name, Listen: net.JoinHostPort(ip, "0"), Secret: local.Secret,
+				Cache: c.Cache, Transports: []host.Transport{local.plugin(c.Transport)}, Checksum: c.Checksum,
+				Timeouts: host.Timeouts{Pull: patience, Lease: patience},
+				Logger:   hclog.New(&hclog.LoggerOptions{Name: name, Level: hclog.Error, Output: local.Log}),
+			})
+			if err != nil {
+				return h, err
+			}
+			e.ranks = append(e.ranks, rank{opened, layout})
+		}
+	}
+	return h, nil
+}
+
+func (h half) ranks() (all []rank) {
+	for _, e := range h {
+		all = append(all, e.ranks...)
+	}
+	return all
+}
+
+func (h half) arenas() (all [][]byte) {
+	for _, r := range h.ranks() {
+		all = append(all, r.Arena())
+	}
+	return all
+}
+
+// plugin returns the state of r's only plugin.
+func (r rank) plugin() host.TransportStatus { return r.Status().Transports[0] }
+
+// restartPlugins kills every plugin, and waits until the hosts have replaced them.
+func (h half) restartPlugins(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	for _, r := range h.ranks() {
+		old := r.plugin()
+		if old.PID == 0 {
+			return fmt.Errorf("the %s plugin is %s: %s", old.Name, old.State, old.Detail)
+		}
+		if err := syscall.Kill(old.PID, syscall.SIGKILL); err != nil {
+			return err
+		}
+		for now := old; now.PID == 0 || now.PID == old.PID; now = r.plugin() {
+			select {
+			case <-ctx.Done():
+				return fmt.Errorf("waiting for the %s plugin to restart: %w", old.Name, ctx.Err())
+			case <-time.After(2 * time.Millisecond):
+			}
+		}
+	}
+	return nil
+}
+
+// close does not drain: after a failure, what is still live is of no use.
+func (h half) close() error {
+	now, cancel := context.WithCancel(context.Background())
+	cancel()
+	var closing errgroup.Group
+	for _, r := range h.ranks() {
+		closing.Go(func() error {
+			r.Drain(now)
+			return r.Close()
+		})
+	}
+	return closing.Wait()
+}
+
+// shuffle starts a round, with every block free.
+func (e *engine) shuffle() { e.free = rand.Perm(e.cache.Blocks) }
+
+// place gives r blocks of its own, and the contents that seed picks.
+func (e *engine) place(r Request, seed uint64) pattern.Request {
+	n, size := r.entries(e.cache.BlockSize), e.cache.BlockSize
+	blocks := append(slices.Repeat([]int{-1}, r.offered().Skip/size), e.free[:n]...)
+	e.free = e.free[n:]
+	return pattern.Request{Seed: seed, Blocks: blocks, SkipTokens: r.Skip, Tokens: r.Tokens}
+}
+
+// everywhere runs work on all of r, on each rank, in stretches that share out the cores.
+func (e *engine) everywhere(g *errgroup.Group, r pattern.Request, work func(rank, pattern.Request) error) {
+	const stretch = 512
+	for _, k := range e.ranks {
+		for skip := r.SkipTokens; skip < r.Tokens; skip += stretch {
+			some := r
+			some.SkipTokens, some.Tokens = skip, min(skip+stretch, r.Tokens)
+			g.Go(func() error { return work(k, some) })
+		}
+	}
+}
+
+func onAllCores() *errgroup.Group {
+	var g errgroup.Group
+	g.SetLimit(runtime.GOMAXPROCS(0))
+	return &g
+}

@@ -1,0 +1,106 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/kvhaul/kvhaul/internal/tools/bench"
+)
+
+// The cases' names.
+const (
+	large      = "512 MiB in pieces of 32 KiB"
+	small      = "512 MiB in pieces of 4 KiB"
+	gather     = "TP 4 to TP 1, pieces of 512 B"
+	spread     = "TP 1 to TP 4, pieces of 512 B"
+	reblock    = "blocks of 16 to blocks of 24"
+	checksums  = "512 MiB with checksums"
+	traced     = "the trace, 8 at a time"
+	oneBlock   = "one block of 2 MiB"
+	tinyBlock  = "one block of 256 KiB"
+	crowded    = "512 MiB with one-block pulls beside"
+	onePeer    = "64 pulls of 16 MiB from one peer"
+	manyPeers  = "64 pulls of 16 MiB from 64 peers"
+	huge       = "2 GiB in 524,288 pieces"
+	nixlMemory = ", over shared memory"
+	nixlTCP    = ", over TCP"
+)
+
+const (
+	traceFile = "TRACE"
+
+	ours     = "--transport shm,tcp"
+	in4KiB   = " --tp 8 --tokens 32768"
+	onMemory = "--transport nixl --requests 10 --env UCX_TLS=sysv,posix,self --env UCX_MM_SEG_SIZE=34K --env UCX_MM_ERROR_HANDLING=y"
+	onTCP    = "--transport nixl --requests 6 --env UCX_TLS=tcp --env UCX_TCP_TX_SEG_SIZE=72K --env UCX_TCP_RX_SEG_SIZE=72K"
+)
+
+// Cases that are compared with each other are neighbours, since a machine's speed drifts.
+var cases = []struct{ name, args string }{
+	{gather, ours + " --producer-tp 4"},
+	{reblock, ours + " --consumer-block-size 24"},
+	{large, ours + " --requests 40 --restarts 5"},
+	{small, ours + in4KiB + " --requests 40"},
+	{large + nixlMemory, onMemory},
+	{large + nixlTCP, onTCP},
+	{small + nixlMemory, onMemory + in4KiB},
+	{small + nixlTCP, onTCP + in4KiB + " --env UCX_TCP_NODELAY=n --option window=1024 --option parallel=16"},
+	{spread, ours + " --consumer-tp 4"},
+	{checksums, ours + " --checksum"},
+	{traced, ours + " --trace " + traceFile + " --requests 100 --concurrency 8"},
+	{oneBlock, ours + " --tokens 16 --requests 5000"},
+	{tinyBlock, ours + " --tp 8 --tokens 16 --requests 10000"},
+	{crowded, ours + " --small-pulls --requests 60"},
+	{onePeer, ours + " --tokens 128 --requests 1280 --concurrency 64"},
+	{manyPeers, ours + " --tokens 128 --requests 1280 --peers 64"},
+	{huge, ours + " --tp 8 --tokens 131072 --requests 3"},
+}
+
+// A bar is a promise about one case, perhaps in comparison with a base case.
+type bar struct {
+	promise    string
+	name, base string
+	judge      func(r, base bench.Result) (figure string, met bool)
+}
+
+var bars = []bar{
+	{"90% of the limit on shm, 85% on tcp", large, large, ofLimit(90, 85)},
+	{"90% of the limit on shm, 85% on tcp", small, small, ofLimit(90, 85)},
+	{"half the speed of equal geometries", gather, large, ofBase(50)},
+	{"half the speed of equal geometries", reblock, large, ofBase(50)},
+	{"80% of the limit", traced, traced, ofLimit(80, 80)},
+	{"5 empty gRPC calls and its copy", oneBlock, oneBlock, withinFiveCalls},
+	{"5 empty gRPC calls and its copy", tinyBlock, tinyBlock, withinFiveCalls},
+	{"their p99 under a tenth of a large pull", crowded, crowded, func(r, _ bench.Result) (string, bool) {
+		return within(r.SmallP99, r.P50/10, "ms")
+	}},
+	{"80% of the speed with one peer", manyPeers, onePeer, ofBase(80)},
+	{"after a restart, within twice a warm pull", large, large, func(r, _ bench.Result) (string, bool) {
+		return within(r.RestartP50, 2*r.WarmP50, "ms")
+	}},
+	{"a plugin under 64 MiB beside the arenas", huge, huge, func(r, _ bench.Result) (string, bool) {
+		return within(r.PluginMiB, 64, "MiB")
+	}},
+}
+
+func ofLimit(shm, tcp float64) func(r, _ bench.Result) (string, bool) {
+	return func(r, _ bench.Result) (string, bool) {
+		return atLeast(100*r.GBps/r.LimitGBps, map[string]float64{"shm": shm, "tcp": tcp}[r.Transport])
+	}
+}
+
+func ofBase(percent float64) func(r, base bench.Result) (string, bool) {
+	return func(r, base bench.Result) (string, bool) { return atLeast(100*r.GBps/base.GBps, percent) }
+}
+
+// withinFiveCalls takes the copy to run at the limit, which is strict for so few bytes.
+func withinFiveCalls(r, _ bench.Result) (string, bool) {
+	return within(r.P50, 5*r.RoundTrip+float64(r.Bytes/r.Requests)/r.LimitGBps/1e6, "ms")
+}
+
+func atLeast(percent, least float64) (string, bool) {
+	return fmt.Sprintf("%d%%", int(percent)), percent >= least
+}
+
+func within(got, most float64, unit string) (string, bool) {
+	return fmt.Sprintf("%.3g %s of %.3g", got, unit, most), got <= most
+}

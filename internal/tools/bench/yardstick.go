@@ -1,0 +1,147 @@
+package bench
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"runtime"
+	"strings"
+	"time"
+
+	"github.com/kvhaul/kvhaul/internal/tools/bench/limit"
+)
+
+// A limit is measured on as many bytes as the round before it, within these bounds.
+const (
+	leastLimitBytes = 64 << 20
+	mostLimitBytes  = 512 << 20
+)
+
+// limitKind returns the limit that the transport is held against.
+func (c *consumer) limitKind() string {
+	onTCP := strings.TrimSuffix(c.plugin(c.transport).Env["UCX_TLS"], ",self") == "tcp"
+	switch {
+	case c.Limit != "":
+		return c.Limit
+	case c.transport == "tcp" || onTCP || c.Connect != "" && c.transport != "shm":
+		return LimitTCP
+	}
+	return LimitCopy
+}
+
+// measureLimit moves about that many bytes through the arenas in each of the bare ways, and adds
+// the rates to ways. The best way's median is the limit.
+func (c *consumer) measureLimit(ctx context.Context, bytes int, ways map[string][]sample) error {
+	arenas, cores := half{c.engine}.arenas(), runtime.GOMAXPROCS(0)
+	size := len(arenas[0]) * len(arenas)
+	count := max(min(max(bytes, leastLimitBytes), mostLimitBytes, size/2)/c.pieceBytes, 1)
+	bytes = count * c.pieceBytes
+
+	if c.limitKind() == LimitCopy {
+		for way := range limit.Copies {
+			pieces := limit.Pieces(arenas, c.pieceBytes, 2*count)
+			took := limit.Copy(way, pieces[:count], pieces[count:], cores)
+			name := fmt.Sprintf("%s copy on %d threads", way, cores)
+			ways[name] = append(ways[name], sample{bytes, took})
+		}
+		return nil
+	}
+	for _, way := range c.yardsticks.Sends {
+		streams := min(2*cores, 16)
+		took, err := c.bareTCP(ctx, way, streams, limit.Pieces(arenas, c.pieceBytes, count))
+		if err != nil {
+			return fmt.Errorf("measuring the TCP limit: %w", err)
+		}
+		name := fmt.Sprintf("%s and readv on %d streams", way, streams)
+		ways[name] = append(ways[name], sample{bytes, took})
+	}
+	return nil
+}
+
+// Streams asks the producer to connect that many times to Address, say Token on each connection
+// when it is ready, and send pieces of its arenas in one of its ways.
+type Streams struct {
+	Address, Token, Way string
+	Count               int
+	Pieces, PieceBytes  int
+}
+
+func (c *consumer) bareTCP(ctx context.Context, way string, count int, pieces [][]byte) (time.Duration, error) {
+	l, err := net.Listen("tcp", net.JoinHostPort(c.producer.ip, "0"))
+	if err != nil {
+		return 0, err
+	}
+	defer l.Close()
+	order := Streams{Address: l.Addr().String(), Token: rand.Text(), Way: way, Count: count, Pieces: len(pieces), PieceBytes: len(pieces[0])}
+	sent := make(chan error, 1)
+	go func() {
+		err := c.producer.call(ctx, "SendBare", order, nil)
+		l.Close()
+		sent <- err
+	}()
+
+	streams, err := acceptStreams(ctx, l, order)
+	var took time.Duration
+	if err == nil {
+		stop := context.AfterFunc(ctx, func() { closeStreams(streams) })
+		took, err = limit.Receive(streams, pieces)
+		stop()
+	}
+	closeStreams(streams)
+	return took, errors.Join(<-sent, err)
+}
+
+// acceptStreams returns the producer's connections in the order that it made them.
+func acceptStreams(ctx context.Context, l net.Listener, order Streams) (streams []*net.TCPConn, err error) {
+	for len(streams) < order.Count && ctx.Err() == nil {
+		conn, err := l.Accept()
+		if err != nil {
+			return streams, err
+		}
+		token := make([]byte, len(order.Token))
+		_ = conn.SetDeadline(time.Now().Add(dialTime)) // the read reports a closed connection
+		if _, err := io.ReadFull(conn, token); err != nil || string(token) != order.Token {
+			conn.Close()
+			continue
+		}
+		_ = conn.SetDeadline(time.Now().Add(patience))
+		streams = append(streams, conn.(*net.TCPConn))
+	}
+	return streams, ctx.Err()
+}
+
+// SendBare is the producer's end of bareTCP.
+func (p *producer) SendBare(order Streams, _ *int) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	pieces := limit.Pieces(p.half.arenas(), order.PieceBytes, order.Pieces)
+	if len(pieces) < order.Pieces {
+		return errors.New("one of the consumer's pieces is larger than an arena here: give a larger --arena")
+	}
+	var streams []*net.TCPConn
+	defer func() { closeStreams(streams) }()
+	dialing, cancel := context.WithTimeout(p.ctx, dialTime)
+	defer cancel()
+	for range order.Count {
+		conn, err := limit.Dial(dialing, order.Address)
+		if err != nil {
+			return err
+		}
+		streams = append(streams, conn.(*net.TCPConn))
+		_ = conn.SetDeadline(time.Now().Add(patience)) // the write reports a closed connection
+		if _, err := io.WriteString(conn, order.Token); err != nil {
+			return err
+		}
+	}
+	defer context.AfterFunc(p.ctx, func() { closeStreams(streams) })()
+	return limit.Send(streams, pieces, order.Way == "vmsplice")
+}
+
+func closeStreams(streams []*net.TCPConn) {
+	for _, s := range streams {
+		s.Close()
+	}
+}

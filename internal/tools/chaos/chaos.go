@@ -1,0 +1,142 @@
+// Package chaos checks kvhaul's promises on real hosts and plugins, by breaking them under load.
+//
+// Two prefill and two decode engines, of one and two ranks, move requests along all four routes
+// between them. One fault at a time strikes a read that has been caught half done. Every request
+// has contents of its own, and blocks that no request owns hold poison, so the arenas themselves
+// show a wrong byte or a late write.
+package chaos
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/kvhaul/kvhaul/host"
+	"github.com/kvhaul/kvhaul/internal/plugin/launch"
+	"github.com/kvhaul/kvhaul/internal/tools/rig"
+)
+
+// cancelGrace is how long a host lets a cancelled read go on before it fences the plugin.
+const cancelGrace = time.Second
+
+// DefaultStall is above cancelGrace, so that a fence for a cancel and one for missed pings are
+// tested apart.
+const DefaultStall = 1500 * time.Millisecond
+
+// Options say what to run.
+type Options struct {
+	// Program is kvhaul itself, which is run as each host.
+	Program   string
+	Transport host.Transport
+	// Faults is how many are injected. Seed decides their order and their targets.
+	Faults int
+	Seed   uint64
+	// Kinds are the kinds of fault to draw from.
+	Kinds []Kind
+	// Stall is the hosts' stall time. Their other timeouts follow from it.
+	Stall time.Duration
+
+	// Progress is called after each fault, and Broken as soon as a promise is found broken.
+	Progress func(faults int)
+	Broken   func(what string)
+}
+
+// A campaign is one run.
+type campaign struct {
+	Options
+	dir    string
+	nodes  []*node
+	routes []route
+
+	tally *tally
+	blame *blame
+
+	requests atomic.Uint64  // how many have been made
+	running  sync.WaitGroup // the goroutines that wait for an event, or for a host to exit
+}
+
+// patience bounds every wait for something that a host has promised: a pull's timeout, a fence,
+// and as much again for a busy machine.
+func (c *campaign) patience() time.Duration { return 2 * (c.pullTimeout() + launch.FenceTime) }
+
+func (c *campaign) pullTimeout() time.Duration { return 8 * c.Stall }
+
+// bounded returns the context for one such wait. An interrupt does not end it: a campaign stops
+// between faults, so that its report is still true.
+func (c *campaign) bounded() (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(context.Background())
+	go func(began time.Time) {
+		for !c.blame.overdue(began, c.patience()) {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(c.Stall):
+			}
+		}
+		cancel(fmt.Errorf("gave up after %s", time.Since(began).Round(time.Second)))
+	}(time.Now())
+	return ctx, func() { cancel(nil) }
+}
+
+// Run injects the faults and reports what came of them. It stops early if ctx ends or a host
+// does not recover. An error means that the hosts could not be started.
+func Run(ctx context.Context, o Options) (*Report, error) {
+	dir, err := rig.NewDir("kvhaul-chaos-")
+	if err != nil {
+		return nil, err
+	}
+	c := &campaign{Options: o, dir: dir, tally: newTally(o)}
+	c.blame = newBlame(c.tally, o.Stall)
+	if err := c.startCluster(); err != nil {
+		c.stopCluster()
+		c.blame.close()
+		return nil, errors.Join(err, os.RemoveAll(dir))
+	}
+
+	began := time.Now()
+	if err := c.run(ctx); err != nil {
+		c.tally.broken(unrecovered, "%v", err)
+	}
+	c.stopCluster()
+	c.auditFiles()
+	c.blame.close()
+
+	report := c.tally.report(time.Since(began))
+	if !report.Kept() {
+		report.Logs = dir
+		return report, nil
+	}
+	return report, os.RemoveAll(dir)
+}
+
+func (c *campaign) run(ctx context.Context) error {
+	if err := c.warmUp(); err != nil {
+		return fmt.Errorf("before any fault, %w", err)
+	}
+	stopLoad := c.startLoad()
+	defer stopLoad()
+
+	dice := rand.New(rand.NewPCG(c.Seed, 0))
+	for n, kind := range deal(c.Kinds, c.Faults, dice) {
+		if ctx.Err() != nil {
+			break
+		}
+		s := c.aim(kind, dice)
+		if err := s.run(); err != nil {
+			return fmt.Errorf("after fault %d (%s, %s to %s), %w", n+1, kind.Name, s.producer.name(), s.consumer.name(), err)
+		}
+		if n%auditEvery == auditEvery-1 {
+			c.auditProcesses()
+		}
+		c.Progress(n + 1)
+	}
+	stopLoad()
+	c.auditProcesses()
+	c.auditRequests()
+	return nil
+}

@@ -1,0 +1,123 @@
+package chaos
+
+import (
+	"flag"
+	"math/rand/v2"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+
+	"github.com/kvhaul/kvhaul/host"
+	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
+	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/testbin"
+)
+
+func TestMain(m *testing.M) {
+	// The parallel campaigns mostly wait for timeouts, so all three fit on two cores.
+	if err := flag.Set("test.parallel", "3"); err != nil {
+		panic(err)
+	}
+	goleak.VerifyTestMain(m)
+}
+
+func options(t *testing.T, transport host.Transport, faults int, only ...string) Options {
+	kinds, err := Kinds(only...)
+	require.NoError(t, err)
+	return Options{
+		Program: testbin.Build(t, "cmd/kvhaul"), Transport: transport, Faults: faults, Seed: rand.Uint64(), Kinds: kinds,
+		Stall: DefaultStall, Progress: func(int) {}, Broken: func(string) {},
+	}
+}
+
+func run(t *testing.T, o Options) (*Report, string) {
+	report, err := Run(t.Context(), o)
+	require.NoError(t, err)
+	t.Cleanup(func() {
+		if !t.Failed() {
+			require.NoError(t, os.RemoveAll(report.Logs))
+		}
+	})
+	var text strings.Builder
+	report.Print(&text)
+	return report, text.String()
+}
+
+func TestOneFaultOfEachKindBreaksNoPromise(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{"shm", "tcp"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			report, text := run(t, options(t, host.Transport{Name: name, Path: testbin.Build(t, "cmd/kvhaul-plugin-"+name)}, len(kinds)))
+			require.Empty(t, report.Broken, text)
+			require.Len(t, report.Kinds, len(kinds))
+			midRead := 0
+			for _, k := range report.Kinds {
+				midRead += k.MidRead
+			}
+			require.Positive(t, midRead, text) // on a busy machine, some reads outrun the freeze
+			require.Positive(t, report.OK)
+			require.Positive(t, report.Failed)
+			require.Equal(t, 6, strings.Count(text, "\nkept "), text)
+		})
+	}
+}
+
+func TestABackendThatBreaksPromisesIsFoundOut(t *testing.T) {
+	director := rogue.New(t, "shm", rogue.FlipBit)
+	o := options(t, host.Transport{Name: "shm", Path: director.Path, Env: director.Env}, 3, "cancel-pull")
+	o.Stall = 500 * time.Millisecond // the failures are waited out
+	o.Progress = func(faults int) { director.Set([]rogue.Mode{rogue.WriteLate, rogue.Fail}[faults-1]) }
+
+	report, text := run(t, o)
+	require.Positive(t, report.WrongBytes, text)
+	require.Positive(t, report.LateWrites, text)
+	require.Positive(t, report.NeedlessFailures+report.Excused, text)
+	require.Equal(t, 1, report.Unrecovered, text)
+	require.Equal(t, 3, strings.Count(text, "\nBROKEN "), text)
+	require.DirExists(t, report.Logs)
+}
+
+func TestALeakIsFoundOut(t *testing.T) {
+	t.Parallel()
+	director := rogue.New(t, "shm", rogue.Honest)
+	o := options(t, host.Transport{Name: "shm", Path: director.Path, Env: director.Env}, 2, "cancel-offer")
+	o.Progress = func(int) { director.Set(rogue.Leak) }
+
+	report, text := run(t, o)
+	require.Positive(t, report.Leaks, text)
+	require.Contains(t, strings.Join(report.Broken, "\n"), "descriptors, up from")
+}
+
+// This test is not parallel, so that the process's only children are its own hosts.
+func TestAHostsDeathIsFoundOut(t *testing.T) {
+	o := options(t, host.Transport{Name: "shm", Path: testbin.Build(t, "cmd/kvhaul-plugin-shm")}, 2, "cancel-pull")
+	o.Progress = func(int) { require.NoError(t, syscall.Kill(procfs.Children(os.Getpid())[0], syscall.SIGKILL)) }
+
+	report, text := run(t, o)
+	require.Equal(t, 1, report.HostDeaths, text)
+	require.Empty(t, procfs.Children(os.Getpid()))
+}
+
+func TestAPluginThatCannotStartIsAnErrorInItsOwnWords(t *testing.T) {
+	director := rogue.New(t, "shm", rogue.FailInOpen)
+	_, err := Run(t.Context(), options(t, host.Transport{Name: "shm", Path: director.Path, Env: director.Env}, 1))
+	require.ErrorContains(t, err, rogue.Complaint)
+}
+
+func TestTheSeedDecidesTheFaults(t *testing.T) {
+	names := func(seed uint64) (names []string) {
+		for _, k := range deal(kinds, 100, rand.New(rand.NewPCG(seed, 0))) {
+			names = append(names, k.Name)
+		}
+		return names
+	}
+	require.Equal(t, names(1), names(1))
+	require.NotEqual(t, names(1), names(2))
+	require.ElementsMatch(t, KindNames(), names(1)[:len(kinds)])
+}

@@ -1,0 +1,152 @@
+package chaos
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/kvhaul/kvhaul/host"
+	"github.com/kvhaul/kvhaul/internal/plugin/launch"
+	"github.com/kvhaul/kvhaul/internal/sidecar/api"
+	"github.com/kvhaul/kvhaul/internal/tools/pattern"
+)
+
+// A leg is a request's part on one host.
+type leg struct {
+	life   *life
+	layout *pattern.Layout
+	tokens pattern.Request
+	blocks []int // its block table, less the entries that are -1
+
+	acceptedAt time.Time // when its call returned
+
+	ended   chan struct{} // closed when its blocks have been poisoned and given back
+	event   api.Event     // zero if it has had none
+	endedAt time.Time
+
+	mu       sync.Mutex
+	returned bool // the blocks are no longer ours to look at
+}
+
+// newLeg takes blocks for tokens. It returns nil if the host is down.
+func newLeg(on *life, tokens pattern.Request) *leg {
+	l := &leg{life: on, layout: on.node.layout, tokens: tokens, ended: make(chan struct{})}
+	skipped := tokens.SkipTokens / on.node.config.Cache.BlockSize
+	if l.blocks = on.blocks.take(l.layout.BlocksFor(tokens.Tokens) - skipped); l.blocks == nil {
+		return nil
+	}
+	l.tokens.Blocks = append(slices.Repeat([]int{-1}, skipped), l.blocks...)
+	return l
+}
+
+func (l *leg) name() string { return l.life.node.name() }
+
+// progress estimates how much of a pull has landed.
+func (l *leg) progress() float64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.returned {
+		return 1
+	}
+	return l.layout.Progress(l.life.Arena(), l.tokens)
+}
+
+// conclude checks a leg's event, and at once takes the blocks back as an engine may.
+func (c *campaign) conclude(q *request, l *leg) {
+	l.endedAt = time.Now()
+	e, pull := l.event, !l.life.node.produces
+	what := fmt.Sprintf("the %s %s on %s", e.Op, q.id, l.name())
+	if pull {
+		c.tally.pulled(e.OK())
+		c.checkDeadline(q, l, what)
+	}
+
+	switch {
+	case e.OK() && pull:
+		if err := l.verify(); err != nil {
+			c.tally.broken(wrongBytes, "%s ended ok, but %v", what, err)
+		}
+		if want := l.layout.Bytes(l.tokens); e.Bytes == nil || *e.Bytes != want {
+			c.tally.broken(wrongEvent, "%s does not say that it wrote %d bytes", what, want)
+		}
+	case e.OK():
+	case e.Code == "" || e.Cause == "":
+		c.tally.broken(wrongEvent, "%s failed with no code or no cause: %+v", what, e)
+	case pull && !slices.Equal(slices.Sorted(slices.Values(e.InvalidBlocks)), slices.Sorted(slices.Values(l.blocks))):
+		c.tally.broken(wrongEvent, "%s failed, and its invalid_blocks are not its blocks", what)
+	case !q.doomed.Load():
+		// A pull needs its own host and the producer's. An offer also needs every reader.
+		needs := append(slices.Clone(q.route.from), l.life.node)
+		if !pull {
+			needs = q.route.nodes()
+		}
+		c.blame.failed(failure{
+			span: span{q.began, l.endedAt}, needs: needs, what: fmt.Sprintf("%s failed as %s: %s", what, e.Code, e.Cause),
+			dawdled: cmp.Or(q.submitted.Load(), &l.endedAt).Sub(q.began) > c.Stall/3,
+		})
+	}
+
+	if e.Code == string(host.CodeUnfenced) {
+		l.abandon()
+	} else {
+		l.release()
+	}
+}
+
+// checkDeadline holds a pull's event to its timeout, and the time that stopping its read may take.
+// No fault excuses a delay, but a host that we have frozen has that long from its thaw.
+func (c *campaign) checkDeadline(q *request, l *leg, what string) {
+	timeout := cmp.Or(time.Duration(q.timeoutMS)*time.Millisecond, c.pullTimeout())
+	from := l.acceptedAt
+	if thawed := l.life.thawed.Load(); thawed != nil && thawed.After(from) {
+		from = *thawed
+	}
+	if took := l.endedAt.Sub(from); took > timeout+cancelGrace+launch.FenceTime {
+		c.blame.failed(failure{
+			span: span{from, l.endedAt}, late: true,
+			what: fmt.Sprintf("%s ended after %s, with a timeout of %s", what, took.Round(time.Millisecond), timeout),
+		})
+	}
+}
+
+// verify checks that a pull wrote its tokens, and no other slot of its blocks.
+func (l *leg) verify() error {
+	arena, whole := l.life.Arena(), l.layout.Whole(l.tokens.Blocks)
+	if err := l.layout.Verify(arena, l.tokens); err != nil {
+		return err
+	}
+	before, after := whole, whole
+	before.SkipTokens, before.Tokens = whole.Tokens-l.layout.Whole(l.blocks).Tokens, l.tokens.SkipTokens
+	after.SkipTokens = l.tokens.Tokens
+	if err := l.layout.VerifyPoison(arena, before); err != nil {
+		return err
+	}
+	return l.layout.VerifyPoison(arena, after)
+}
+
+// release poisons the blocks and frees them.
+func (l *leg) release() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.returned = true
+	l.layout.Poison(l.life.Arena(), l.layout.Whole(l.blocks))
+	l.life.blocks.give(l.blocks)
+}
+
+// abandon gives up blocks that may yet be written.
+func (l *leg) abandon() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.returned = true
+	l.life.blocks.give(nil)
+}
+
+// withdraw ends legs that were never submitted.
+func withdraw(legs []*leg) {
+	for _, l := range legs {
+		l.release()
+		close(l.ended)
+	}
+}

@@ -1,0 +1,132 @@
+package chaos
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/kvhaul/kvhaul/internal/sidecar/api"
+	"github.com/kvhaul/kvhaul/internal/tools/pattern"
+)
+
+// A request is one prompt's cache on its way along a route: an offer on each of the producer's
+// ranks and a pull on each of the consumer's.
+type request struct {
+	id            string
+	route         route
+	offers, pulls []*leg
+
+	timeoutMS int
+	// doomed means that we are ending it ourselves, so it may fail with no fault to blame.
+	doomed    atomic.Bool
+	began     time.Time
+	submitted atomic.Pointer[time.Time] // when its last call returned
+}
+
+// newRequest takes blocks on every rank of a route and fills the producer's. It returns nil if
+// one of the hosts is down.
+func (c *campaign) newRequest(r route, skip, tokens int) *request {
+	seed := c.requests.Add(1)
+	q := &request{id: fmt.Sprint("r", seed), route: r}
+	var legs []*leg
+	for _, n := range r.nodes() {
+		l := newLeg(n.life.Load(), pattern.Request{Seed: seed, SkipTokens: skip, Tokens: tokens})
+		if l == nil {
+			withdraw(legs)
+			return nil
+		}
+		legs = append(legs, l)
+	}
+	q.offers, q.pulls = legs[:len(r.from)], legs[len(r.from):]
+	for _, l := range q.offers {
+		l.layout.Fill(l.life.Arena(), l.tokens)
+	}
+	return q
+}
+
+// submit makes the request's calls. Each leg then ends by itself.
+func (c *campaign) submit(q *request) {
+	q.began = time.Now()
+	defer func() { q.submitted.Store(new(time.Now())) }()
+	var tickets []api.Ticket
+	for i, l := range q.offers {
+		accepted := c.call(q, l, func(ctx context.Context) error {
+			ticket, err := l.life.Offer(ctx, api.Offer{ID: q.id, Blocks: l.tokens.Blocks, SkipTokens: l.tokens.SkipTokens, Tokens: l.tokens.Tokens})
+			tickets = append(tickets, ticket)
+			return err
+		})
+		if !accepted {
+			c.cancel(q, q.offers[:i]...)
+			withdraw(slices.Concat(q.offers[i+1:], q.pulls))
+			return
+		}
+	}
+
+	var ranks sync.WaitGroup // side by side, so that a frozen one does not hold up the other
+	for _, l := range q.pulls {
+		ranks.Go(func() {
+			c.call(q, l, func(ctx context.Context) error {
+				return l.life.Pull(ctx, api.Pull{
+					ID: q.id, Tickets: tickets, Blocks: l.tokens.Blocks,
+					SkipTokens: l.tokens.SkipTokens, Tokens: &l.tokens.Tokens, TimeoutMS: q.timeoutMS,
+				})
+			})
+		})
+	}
+	ranks.Wait()
+}
+
+// call starts a leg, and reports whether the host took it.
+func (c *campaign) call(q *request, l *leg, do func(context.Context) error) bool {
+	ctx, cancel := c.bounded()
+	event := l.life.expect(q.id)
+	err := do(ctx)
+	l.acceptedAt = time.Now()
+	c.running.Go(func() {
+		defer cancel()
+		defer close(l.ended)
+		if api.Code(err) != "" {
+			c.tally.broken(needlessFailure, "%s refused %s: %v", l.name(), q.id, err)
+			l.release()
+			return
+		}
+		select {
+		case l.event = <-event:
+			c.conclude(q, l)
+		case <-l.life.Exited():
+			l.abandon()
+		case <-ctx.Done():
+			c.tally.broken(missingEvent, "%s did not end %s within %s (the call's error: %v)", l.name(), q.id, c.patience(), err)
+			l.release()
+		}
+	})
+	return err == nil
+}
+
+// cancel asks the hosts of some legs to end the request.
+func (c *campaign) cancel(q *request, legs ...*leg) {
+	q.doomed.Store(true)
+	ctx, cancel := c.bounded()
+	defer cancel()
+	for _, l := range legs {
+		_ = l.life.Cancel(ctx, q.id) // a host that is down has nothing to cancel
+	}
+}
+
+// wait returns when the request's pulls have ended, and reports whether all did so ok.
+func (q *request) wait() bool {
+	ok := true
+	for _, l := range q.pulls {
+		<-l.ended
+		ok = ok && l.event.OK()
+	}
+	return ok
+}
+
+// on returns the request's leg on n.
+func (q *request) on(n *node) *leg {
+	return slices.Concat(q.offers, q.pulls)[slices.Index(q.route.nodes(), n)]
+}

@@ -1,0 +1,100 @@
+package doctor
+
+import (
+	"math"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/kvhaul/kvhaul/internal/memory/arena"
+)
+
+const (
+	// headroom is for the host and its plugins, beside the arena.
+	headroom = 256 << 20
+	// wantDescriptors is for a plugin with several connections to each of the most peers allowed.
+	wantDescriptors = 16384
+)
+
+func (e exam) memory() Check {
+	need := e.config.Cache.Bytes()
+	free, where := arena.Available()
+	if e.running != nil {
+		free += min(e.running.ArenaBytes, math.MaxInt-free)
+	}
+	return memory(need, e.config.Cache.Blocks, free, where)
+}
+
+func memory(need, blocks, free int, where string) Check {
+	check := finding(Pass, "the arena needs %s, and %s has %s available", arena.Size(need), where, arena.Size(free))
+	switch {
+	case need > free:
+		check.Status = Fail
+	case need > free-headroom:
+		check.Status, check.Detail = Warn, check.Detail+", which leaves little for the host and its plugins"
+	default:
+		return check
+	}
+	if fit := (free - headroom) / (need / blocks); fit > 0 {
+		return check.withFix("lower cache.blocks to %d, or add memory", fit)
+	}
+	return check.withFix("add memory")
+}
+
+func (e exam) hugePages() Check {
+	sample, err := arena.New(4 << 20)
+	if err != nil {
+		return finding(Fail, "%v", err).withFix("free some memory, and allow memfd_create if a seccomp profile forbids it")
+	}
+	defer sample.Close()
+	why := ""
+	if sample.HugeErr != nil {
+		why = sample.HugeErr.Error()
+	} else if e.running != nil {
+		why = e.running.HugePagesDetail
+	}
+	if why != "" {
+		return finding(Warn, "small pages make a restarted plugin's first pulls slow: %s", why).withFix(
+			"use Linux 6.1 or later, with /sys/kernel/mm/transparent_hugepage/shmem_enabled not set to deny, and start before memory is fragmented")
+	}
+	return finding(Pass, "an arena gets them")
+}
+
+func descriptors() Check {
+	// The hard limit is what counts: a Go program raises its soft limit to it.
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
+		return finding(Skip, "the limit cannot be read: %v", err)
+	}
+	if limit.Max < wantDescriptors {
+		return finding(Warn, "the limit is %d, which many peers would exhaust", limit.Max).withFix(
+			"raise it to %d or more, with `ulimit -n` or systemd's LimitNOFILE", wantDescriptors)
+	}
+	return finding(Pass, "the limit is %d", limit.Max)
+}
+
+// lockable returns how many bytes this process may lock in memory.
+func lockable() int {
+	var capabilities [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &capabilities[0])
+	if err == nil && capabilities[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0 {
+		return math.MaxInt
+	}
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) // a limit that cannot be read counts as 0
+	return int(min(limit.Cur, math.MaxInt))
+}
+
+func memlock(limit, need int, usesRDMA bool) Check {
+	allowed := "the limit is " + arena.Size(limit).String()
+	if limit == math.MaxInt {
+		allowed = "there is no limit"
+	}
+	switch {
+	case !usesRDMA:
+		return finding(Skip, "%s; only RDMA locks memory", allowed)
+	case limit < 2*need:
+		return finding(Fail, "%s, and RDMA through nixl locks the whole arena of %s twice", allowed, arena.Size(need)).withFix(
+			"use `ulimit -l unlimited`, systemd's LimitMEMLOCK=infinity, or the capability IPC_LOCK in a container")
+	}
+	return finding(Pass, "%s", allowed)
+}

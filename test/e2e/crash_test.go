@@ -1,0 +1,112 @@
+package e2e
+
+import (
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/host"
+	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/testkit"
+)
+
+func TestAPluginsDeathFailsItsPullsAndNothingElse(t *testing.T) {
+	const killed, signalled = "sigkill", "sigsegv"
+	causes := map[rogue.Mode]string{
+		killed: "signal SIGKILL", signalled: "signal SIGSEGV", rogue.Segfault: "signal SIGSEGV",
+		rogue.Panic: "panic: " + rogue.Complaint, rogue.Exit: "exit status 0",
+	}
+	each(t, []rogue.Mode{killed, signalled, rogue.Segfault, rogue.Panic, rogue.Exit}, func(t *testing.T, death rogue.Mode) {
+		other := open(t, "other")
+		victim, director := paused(t, "tcp")
+		ownOffer, held := victim.offer(), victim.hold(other.offer())
+		offer := other.offer()
+		pull := victim.pull(offer).inMidRead()
+
+		switch death {
+		case killed:
+			require.NoError(t, victim.plugin().Kill())
+		case signalled:
+			require.NoError(t, victim.plugin().Signal(syscall.SIGSEGV))
+		default:
+			director.Set(death)
+		}
+		pull.failsAs(host.CodePluginCrashed, causes[death])
+		require.ElementsMatch(t, pull.blocks, pull.event.InvalidBlocks)
+		offer.failsAs(host.CodeAbandoned, "plugin_crashed")
+
+		director.Set(rogue.Honest)
+		held.pull().endsOK()
+		other.pull(ownOffer).endsOK()
+		ownOffer.endsOK()
+	})
+}
+
+func TestReadersOfADeadPluginFindItsSuccessor(t *testing.T) {
+	each(t, transports, func(t *testing.T, transport string) {
+		producer := open(t, "producer", on(transport))
+		consumer, director := paused(t, transport)
+		spare := producer.offer()
+		pull := consumer.pull(producer.offer()).inMidRead()
+
+		plugin := producer.plugin()
+		require.NoError(t, plugin.Kill())
+		awaitExit(t, plugin)
+		director.Set(rogue.Honest)
+		if transport != "shm" || !pull.wait().OK() { // shared memory may outlast its plugin
+			pull.failsAs(host.CodePeerLost, "plugin of producer .* died")
+		}
+		consumer.pull(spare).endsOK()
+	})
+}
+
+func TestFurtherAttemptsHideACrash(t *testing.T) {
+	each(t, []string{"producer", "consumer"}, func(t *testing.T, side string) {
+		producer := open(t, "producer")
+		consumer, director := paused(t, "tcp", with(func(c *host.Config) { c.Attempts = 2 }))
+		offer := producer.offer()
+		pull := consumer.pull(offer).inMidRead()
+
+		plugin := map[string]*node{"producer": producer, "consumer": consumer}[side].plugin()
+		require.NoError(t, plugin.Kill())
+		awaitExit(t, plugin)
+		director.Set(rogue.Honest)
+		pull.endsOK()
+		offer.endsOK()
+	})
+}
+
+func TestAPluginThatCannotStartIsRetriedUntilItIsRepaired(t *testing.T) {
+	t.Parallel()
+	producer := open(t, "producer")
+	consumer, director := paused(t, "tcp", with(func(c *host.Config) { c.Timeouts.Stall = 5 * brief }))
+	director.Set(rogue.PanicInOpen)
+	plugin, killed := consumer.plugin(), time.Now()
+	require.NoError(t, plugin.Kill())
+
+	// The pauses before the second and third tries are a fiftieth of the stall time, and twice that.
+	testkit.Eventually(t, "three starts have failed", func() bool { return consumer.count("kvhaul_plugin_failed_starts_total") >= 3 })
+	require.GreaterOrEqual(t, time.Since(killed), 3*consumer.config.Timeouts.Stall/50)
+	status := consumer.Status().Transports[0]
+	require.Equal(t, "down", status.State)
+	require.Contains(t, status.Detail, rogue.Complaint)
+	consumer.pull(producer.offer()).failsAs(host.CodeNoTransport, rogue.Complaint)
+
+	director.Set(rogue.Honest)
+	consumer.pluginAfter(plugin)
+	works(producer, consumer)
+}
+
+func TestPluginsDieWithTheirHostAndAnotherTakesItsPlace(t *testing.T) {
+	each(t, transports, func(t *testing.T, transport string) {
+		producer, consumer := spawn(t, "producer", directed(rogue.New(t, transport, rogue.Cling))), open(t, "consumer", on(transport))
+		works(producer, consumer)
+		producer.killWhole()
+
+		successor := producer.respawn()
+		require.Equal(t, producer.sidecar.Address, successor.sidecar.Address)
+		works(successor, consumer)
+	})
+}

@@ -1,0 +1,276 @@
+package sidecar
+
+import (
+	"context"
+	"encoding/json"
+	"io"
+	"maps"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/internal/sidecar/api"
+	"github.com/kvhaul/kvhaul/internal/sidecar/client"
+	"github.com/kvhaul/kvhaul/internal/testing/testbin"
+	"github.com/kvhaul/kvhaul/internal/testing/testkit"
+	"github.com/kvhaul/kvhaul/internal/tools/pattern"
+)
+
+// patience bounds every wait, with room for a machine that is busy with other work.
+const patience = time.Minute
+
+func program(t testing.TB) string {
+	testbin.Build(t, "cmd/kvhaul-plugin-shm")
+	testbin.Build(t, "cmd/kvhaul-plugin-tcp")
+	return testbin.Build(t, "cmd/kvhaul")
+}
+
+type object = map[string]any
+
+var smallCache = pattern.Cache{Model: "tiny", DType: "float16", Layers: 3, KVHeads: 4, HeadSize: 32, Blocks: 64}
+
+// A node is a config file, and the sidecar that runs it once started.
+type node struct {
+	t                   testing.TB
+	dir, config, socket string
+	// wrapper is a command that the program runs under, and env is added to its environment.
+	wrapper, env []string
+
+	cmd    *exec.Cmd
+	stdin  io.Closer
+	stderr *testkit.Transcript
+	exited chan struct{}
+
+	*client.Client
+	seq uint64
+}
+
+// configure writes a config. Its settings replace the defaults here, and those under cache one by one.
+func configure(t testing.TB, settings object) *node {
+	dir, err := os.MkdirTemp("", "kvhaul") // t.TempDir is too long for a socket
+	require.NoError(t, err)
+	t.Cleanup(func() { os.RemoveAll(dir) })
+
+	c := smallCache
+	cache := object{"model": c.Model, "dtype": c.DType, "layers": c.Layers, "kv_heads": c.KVHeads, "head_size": c.HeadSize, "blocks": c.Blocks}
+	changes, _ := settings["cache"].(object)
+	maps.Copy(cache, changes)
+	config := object{
+		"listen": "127.0.0.1:0", "metrics": "127.0.0.1:0", "socket": filepath.Join(dir, "s"),
+		"log":      object{"format": "json", "level": "debug"},
+		"timeouts": object{"start": "1m", "stall": "1m", "pull": "1m", "lease": "5m"},
+	}
+	maps.Copy(config, settings)
+	config["cache"] = cache
+	text, err := json.MarshalIndent(config, "", "\t")
+	require.NoError(t, err)
+
+	n := &node{t: t, dir: dir, config: filepath.Join(dir, "config.json"), socket: config["socket"].(string)}
+	require.NoError(t, os.WriteFile(n.config, text, 0o600))
+	return n
+}
+
+func start(t testing.TB, settings object) *node { return configure(t, settings).start() }
+
+func only(transport string) object { return object{"transports": []object{{"name": transport}}} }
+
+func (n *node) command(ctx context.Context, args ...string) *exec.Cmd {
+	line := slices.Concat(n.wrapper, []string{program(n.t)}, args, []string{"--config", n.config})
+	cmd := exec.CommandContext(ctx, line[0], line[1:]...)
+	// A sidecar that is killed as it launches a plugin leaves a folder in TMPDIR.
+	cmd.Dir, cmd.Env = n.dir, slices.Concat(os.Environ(), []string{"KVHAUL_SECRET=", "TMPDIR=" + n.dir}, n.env)
+	return cmd
+}
+
+// run runs a command on the node's config to its end.
+func (n *node) run(args ...string) (code int, stdout, stderr string) {
+	program(n.t)
+	ctx, cancel := context.WithTimeout(n.t.Context(), patience)
+	defer cancel()
+	var out, errs strings.Builder
+	cmd := n.command(ctx, args...)
+	cmd.Stdout, cmd.Stderr = &out, &errs
+	require.NoError(n.t, cmd.Start())
+	_ = cmd.Wait() // the exit code tells
+	return cmd.ProcessState.ExitCode(), out.String(), errs.String()
+}
+
+// launch starts the sidecar, which ends with the test however that ends.
+func (n *node) launch() {
+	cmd, stderr, exited := n.command(context.Background(), "serve", "--exit-with-stdin"), &testkit.Transcript{}, make(chan struct{})
+	cmd.Stderr = stderr
+	stdin, err := cmd.StdinPipe()
+	require.NoError(n.t, err)
+	require.NoError(n.t, cmd.Start())
+	go func() {
+		defer close(exited)
+		_ = cmd.Wait() // the exit code tells
+	}()
+	n.t.Cleanup(func() {
+		_ = cmd.Process.Kill() // it may have ended
+		<-exited
+		if n.t.Failed() {
+			n.t.Logf("the log of %s:\n%s", n.config, stderr)
+		}
+	})
+	n.cmd, n.stdin, n.stderr, n.exited = cmd, stdin, stderr, exited
+}
+
+func (n *node) start() *node {
+	n.t.Helper()
+	n.launch()
+	var engine *client.Client
+	testkit.Eventually(n.t, "the arena socket", func() bool {
+		require.True(n.t, n.running(), "the sidecar did not start")
+		engine, _ = client.Connect(n.t.Context(), n.socket)
+		return engine != nil
+	})
+	n.t.Cleanup(func() { engine.Close() })
+	n.Client, n.seq = engine, 0
+	return n
+}
+
+func (n *node) running() bool {
+	select {
+	case <-n.exited:
+		return false
+	default:
+		return true
+	}
+}
+
+func (n *node) signal(s syscall.Signal) { require.NoError(n.t, n.cmd.Process.Signal(s)) }
+
+func (n *node) exitCode() int {
+	n.t.Helper()
+	testkit.Eventually(n.t, "the sidecar's exit", func() bool { return !n.running() })
+	return n.cmd.ProcessState.ExitCode()
+}
+
+func (n *node) status() api.Status {
+	n.t.Helper()
+	status, err := n.Status(n.t.Context())
+	require.NoError(n.t, err)
+	return status
+}
+
+// event takes and acknowledges the next event.
+func (n *node) event() api.Event {
+	n.t.Helper()
+	events, err := n.Events(n.t.Context(), n.seq, patience)
+	require.NoError(n.t, err)
+	require.NotEmpty(n.t, events)
+	n.seq++
+	require.Equal(n.t, n.seq, events[0].Seq)
+	_, err = n.Events(n.t.Context(), n.seq, 0)
+	require.NoError(n.t, err)
+	return events[0]
+}
+
+// logged returns the whole lines of a JSON log so far, each of which must be an object.
+func (n *node) logged() (lines []object) {
+	n.t.Helper()
+	for line := range strings.Lines(n.stderr.String()) {
+		if strings.HasSuffix(line, "\n") {
+			var fields object
+			require.NoError(n.t, json.Unmarshal([]byte(line), &fields), line)
+			lines = append(lines, fields)
+		}
+	}
+	return lines
+}
+
+func (n *node) metricsAddress() (address string) {
+	n.t.Helper()
+	testkit.Eventually(n.t, "the line that names the metrics port", func() bool {
+		for _, line := range n.logged() {
+			if line["@message"] == "sidecar ready" {
+				address = line["metrics"].(string)
+			}
+		}
+		return address != ""
+	})
+	return address
+}
+
+func (n *node) get(path string) (status int, body string) {
+	n.t.Helper()
+	status, body, err := get(n.metricsAddress(), path)
+	require.NoError(n.t, err)
+	return status, body
+}
+
+func get(address, path string) (status int, body string, err error) {
+	probe := http.Client{Timeout: patience, Transport: &http.Transport{DisableKeepAlives: true}}
+	response, err := probe.Get("http://" + address + path)
+	if err != nil {
+		return 0, "", err
+	}
+	defer response.Body.Close()
+	text, err := io.ReadAll(response.Body)
+	return response.StatusCode, string(text), err
+}
+
+func layout(t testing.TB) *pattern.Layout {
+	l, err := pattern.New(smallCache)
+	require.NoError(t, err)
+	return l
+}
+
+// The request that tests move ends in the middle of a block.
+const tokens = 40
+
+var sourceBlocks, targetBlocks = []int{7, 3, 11}, []int{20, 9, 4}
+
+func seed(id string) (sum uint64) {
+	for _, b := range []byte(id) {
+		sum = sum*131 + uint64(b)
+	}
+	return sum
+}
+
+func (n *node) offer(id string) api.Ticket {
+	n.t.Helper()
+	layout(n.t).Fill(n.Arena(), pattern.Request{Seed: seed(id), Blocks: sourceBlocks, Tokens: tokens})
+	ticket, err := n.Offer(n.t.Context(), api.Offer{ID: id, Blocks: sourceBlocks, Tokens: tokens})
+	require.NoError(n.t, err)
+	return ticket
+}
+
+// pull returns the pull's event. If that is ok, the offered bytes and no others have been written.
+func (n *node) pull(id string, ticket api.Ticket) api.Event {
+	n.t.Helper()
+	pattern.PoisonAll(n.Arena())
+	require.NoError(n.t, n.Pull(n.t.Context(), api.Pull{ID: id, Tickets: []api.Ticket{ticket}, Blocks: targetBlocks}))
+	event := n.event()
+	require.Equal(n.t, id, event.ID)
+	if event.OK() {
+		l, written := layout(n.t), pattern.Request{Seed: seed(id), Blocks: targetBlocks, Tokens: tokens}
+		require.NoError(n.t, l.Verify(n.Arena(), written))
+		require.Equal(n.t, new(l.Bytes(written)), event.Bytes)
+		l.Poison(n.Arena(), written)
+		require.True(n.t, n.untouched(), "a byte outside the request was written")
+	}
+	return event
+}
+
+func (n *node) untouched() bool { return pattern.FirstUnpoisoned(n.Arena()) == -1 }
+
+// move takes a request from one node to the other, and returns the transport that carried it.
+func move(producer, consumer *node, id string) string {
+	t := producer.t
+	t.Helper()
+	pulled := consumer.pull(id, producer.offer(id))
+	require.True(t, pulled.OK(), "%+v", pulled)
+	offered := producer.event()
+	require.Equal(t, api.Event{Seq: offered.Seq, ID: id, Op: "offer", Status: "ok"}, offered)
+	return pulled.Transport
+}

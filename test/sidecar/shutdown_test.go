@@ -1,0 +1,104 @@
+package sidecar
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/internal/sidecar/api"
+	"github.com/kvhaul/kvhaul/internal/testing/testkit"
+)
+
+func draining(timeout string) object {
+	return object{"timeouts": object{"drain": timeout, "lease": "5m", "stall": "1m", "start": "1m"}}
+}
+
+func (n *node) terminate() {
+	n.signal(syscall.SIGTERM)
+	testkit.Eventually(n.t, "the drain", func() bool { return n.status().Draining })
+}
+
+// poll has asked for events by the time it returns, so a slow test cannot miss a sidecar's last second.
+func (n *node) poll() (answer func() string) {
+	conn, err := net.Dial("unix", n.socket)
+	require.NoError(n.t, err)
+	n.t.Cleanup(func() { conn.Close() })
+	_, err = fmt.Fprintf(conn, "GET /v1/events?wait_ms=%d HTTP/1.1\r\nHost: k\r\nKvhaul-Incarnation: %s\r\n\r\n", patience.Milliseconds(), n.Incarnation())
+	require.NoError(n.t, err)
+	return func() string {
+		response, err := http.ReadResponse(bufio.NewReader(conn), nil)
+		require.NoError(n.t, err)
+		body, err := io.ReadAll(response.Body)
+		require.NoError(n.t, err)
+		return string(body)
+	}
+}
+
+func (n *node) assertCleanExit(plugins api.Status) {
+	n.t.Helper()
+	assert.Equal(n.t, 0, n.exitCode())
+	files, err := os.ReadDir(n.dir)
+	require.NoError(n.t, err)
+	assert.Len(n.t, files, 1, "only the config is left")
+	for _, plugin := range plugins.Transports {
+		assert.ErrorIs(n.t, syscall.Kill(plugin.PID, 0), syscall.ESRCH, plugin.Name)
+	}
+}
+
+func TestDrainServesLiveRequests(t *testing.T) {
+	t.Parallel()
+	producer, consumer := start(t, draining("10m")), start(t, nil)
+	plugins, ticket := producer.status(), producer.offer("live")
+	producer.terminate()
+	producer.signal(syscall.SIGTERM) // some supervisors send two
+
+	_, err := producer.Offer(t.Context(), api.Offer{ID: "new", Blocks: sourceBlocks, Tokens: tokens})
+	assert.Equal(t, api.Shutdown, api.Code(err))
+	status, body := producer.get("/readyz")
+	assert.Equal(t, []any{http.StatusServiceUnavailable, "draining\n"}, []any{status, body})
+	status, _ = producer.get("/healthz")
+	assert.Equal(t, http.StatusOK, status)
+
+	polled := producer.poll()
+	assert.True(t, consumer.pull("live", ticket).OK())
+	assert.JSONEq(t, `{"events": [{"seq": 1, "id": "live", "op": "offer", "status": "ok"}]}`, polled())
+	producer.assertCleanExit(plugins) // though the event was never acknowledged
+}
+
+func TestDrainEndsTheRest(t *testing.T) {
+	t.Parallel()
+	n := start(t, draining("0s"))
+	plugins := n.status()
+	n.offer("unread")
+	polled := n.poll()
+	n.signal(syscall.SIGTERM)
+	assert.Contains(t, polled(), `"code":"shutdown"`)
+	n.assertCleanExit(plugins)
+}
+
+func TestInterruptCutsADrainShort(t *testing.T) {
+	t.Parallel()
+	n := start(t, draining("10m"))
+	plugins := n.status()
+	n.offer("unread")
+	n.terminate()
+	n.signal(syscall.SIGINT)
+	n.assertCleanExit(plugins)
+}
+
+func TestExitWithStdin(t *testing.T) {
+	t.Parallel()
+	n := start(t, draining("10m"))
+	plugins := n.status()
+	n.offer("unread")
+	require.NoError(t, n.stdin.Close())
+	n.assertCleanExit(plugins)
+}
