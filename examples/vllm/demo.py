@@ -23,7 +23,7 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECRETS = {"shm": "pelican", "tcp": "walnut", "nixl": "lantern"}  # By transport.
-PATIENCE_SECONDS = 1800
+TIMEOUT_SECONDS = 1800
 HERE = Path(__file__).resolve().parent
 LOGS = HERE.parents[1] / "dist" / "demo-vllm"
 
@@ -84,7 +84,7 @@ class Program:
     def call(self, path: str, body: dict[str, Any] | None = None) -> str:
         data = json.dumps(body).encode() if body else None
         request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
-        with http.open(request, timeout=PATIENCE_SECONDS) as response:
+        with http.open(request, timeout=TIMEOUT_SECONDS) as response:
             return str(response.read().decode())
 
     def chat(self, text: str, **options: Any) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def require(condition: object, problem: str) -> None:
 
 
 def wait_for(condition: Callable[[], object], problem: str) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         require(time.monotonic() < deadline, problem)
         time.sleep(0.2)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = ROOT / "bin" / "kvhaul"
-PATIENCE = 60  # Seconds. Only a failing test waits this long.
+TIMEOUT = 60  # Seconds. Only a failing test waits this long.
 
 
-def wait_for(condition, what, patience=PATIENCE):
+def wait_for(condition, what, timeout=TIMEOUT):
     """Returns the first true result of `condition`."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise AssertionError(f"timed out waiting for {what}")

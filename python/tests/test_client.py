@@ -17,9 +17,9 @@ from unittest import mock
 
 from kvhaul import Client, Refused, StartError, _log, _process
 from tests.support import (
-    PATIENCE,
     PROGRAM,
     ROOT,
+    TIMEOUT,
     frozen,
     is_running,
     kill,
@@ -51,20 +51,20 @@ def block(arena, number):
 
 
 class ClientCase(unittest.TestCase):
-    def start(self, *args, timeout=PATIENCE, **kwargs):
+    def start(self, *args, timeout=TIMEOUT, **kwargs):
         client = Client.start(config(*args, **kwargs), program=PROGRAM, timeout=timeout)
         self.addCleanup(client.close)
         return client
 
     def offer(self, producer, id, number=0):
-        arena = producer.arena(PATIENCE)
+        arena = producer.arena(TIMEOUT)
         block(arena, number)[:] = contents = random.randbytes(BLOCK)
         return [producer.offer(id, arena, [number], TOKENS)], contents
 
     def take(self, client, count):
         events = []
         while len(events) < count:
-            events += client.events(PATIENCE) or self.fail(f"only these events came: {events}")
+            events += client.events(TIMEOUT) or self.fail(f"only these events came: {events}")
         self.assertEqual(len(events), count, events)
         return sorted(events, key=lambda event: event.id)
 
@@ -73,7 +73,7 @@ class ClientCase(unittest.TestCase):
 
     def assert_moves(self, producer, consumer):
         tickets, contents = self.offer(producer, "check", 60)
-        arena = consumer.arena(PATIENCE)
+        arena = consumer.arena(TIMEOUT)
         consumer.pull("check", tickets, arena, [61])
         self.assertEqual(self.outcomes(consumer, 1), [("check", "pull", "ok")])
         self.assertEqual(block(arena, 61), contents)
@@ -254,9 +254,9 @@ class Starting(ClientCase):
             closing = threads.submit(producer.close, drain=True)
             wait_for(lambda: "shutting down" in str(logs.output), "the drain to begin")
             consumer.pull("r", [ticket], consumer.arena(), [2])
-            closing.result(PATIENCE)
+            closing.result(TIMEOUT)
         self.assertEqual(
-            [event.ok for client in (producer, consumer) for event in client.events(PATIENCE)], [True] * 2
+            [event.ok for client in (producer, consumer) for event in client.events(TIMEOUT)], [True] * 2
         )
         self.assertFalse(is_running(pid))
         self.assertEqual({record.levelname for record in logs.records}, {"INFO"})
@@ -346,7 +346,7 @@ class LosingAStartedSidecar(ClientCase):
                 ("c", "pull", "sidecar_lost", (5,)),
             ],
         )
-        self.assertNotEqual(consumer.arena(PATIENCE).incarnation, old.incarnation)
+        self.assertNotEqual(consumer.arena(TIMEOUT).incarnation, old.incarnation)
         self.assertEqual(consumer.status()["address"], before["address"])
         producer.cancel("b")
         producer.cancel("c")
@@ -372,7 +372,7 @@ class LosingAStartedSidecar(ClientCase):
         old = client.arena()
         block(old, 0)[:4] = b"mine"
         client.restart()
-        client.arena(PATIENCE)
+        client.arena(TIMEOUT)
         self.assert_refused("restarted", client.offer, "r", old, [0], TOKENS)
         self.assertEqual(block(old, 0)[:4], b"mine")
 
@@ -383,7 +383,7 @@ class LosingAStartedSidecar(ClientCase):
         with frozen(pid):
             client._api.timeout = 0.2  # Only now, lest a busy machine pass for a frozen sidecar.
             self.assert_refused("sidecar_lost", self.offer, client, "s", 1)
-            client._api.timeout = PATIENCE
+            client._api.timeout = TIMEOUT
             self.assertFalse(is_running(pid))
         self.assertEqual(self.outcomes(client, 1), [("r", "offer", "sidecar_lost")])
 
@@ -409,7 +409,7 @@ class LosingAStartedSidecar(ClientCase):
         with self.start() as client:
             for _ in range(3):
                 client.restart()
-                client.arena(PATIENCE)
+                client.arena(TIMEOUT)
         wait_for(lambda: all(now <= then for now, then in zip(held(), before)), "descriptors and maps to go")
 
 
@@ -470,7 +470,7 @@ class Attaching(ClientCase):
         return process
 
     def attach(self):
-        client = Client.attach(self.socket, timeout=PATIENCE)
+        client = Client.attach(self.socket, timeout=TIMEOUT)
         self.addCleanup(client.close)
         return client
 
@@ -482,7 +482,7 @@ class Attaching(ClientCase):
         self.serve()
         self.addCleanup(os.chdir, os.getcwd())
         os.chdir(self.socket.parent)
-        with Client.attach(self.socket.name, timeout=PATIENCE) as client:
+        with Client.attach(self.socket.name, timeout=TIMEOUT) as client:
             os.chdir("/")
             client.status()
 
@@ -502,9 +502,9 @@ class Attaching(ClientCase):
         with frozen(process.pid):
             client._api.timeout = 0.2
             self.assert_refused("unfenced", client.status)
-            client._api.timeout = PATIENCE
+            client._api.timeout = TIMEOUT
             self.assertEqual(self.outcomes(client, 1), [("r", "offer", "unfenced")])
-        client.arena(PATIENCE)
+        client.arena(TIMEOUT)
         wait_for(lambda: client.status()["live"]["offers"] == 0, "the orphan to be cancelled")
         self.assert_moves(client, self.start())
 

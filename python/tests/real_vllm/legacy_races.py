@@ -16,7 +16,7 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-from tests.support import PATIENCE
+from tests.support import TIMEOUT
 
 numbers = itertools.count()
 dice = random.Random(0)
@@ -75,7 +75,7 @@ class OneEngine(unittest.TestCase):
         self.outputs.update((output.request_id, output) for output in self.engine.step() if output.finished)
 
     def until(self, condition, action=None):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not condition():
             self.assertLess(time.monotonic(), deadline)
             (action or self.step)()
@@ -135,7 +135,7 @@ class OneEngine(unittest.TestCase):
         id = self.stage(self.prefill())
         client = get_kv_transfer_group()._worker._client
         client.restart()
-        client.arena(PATIENCE)
+        client.arena(TIMEOUT)
         self.assert_right(id, 99)
 
 

@@ -23,7 +23,7 @@ LEGACY = VERSION == "0.10.2"
 OPAQUE = VERSION == "0.32.0"  # It runs on CPU_ATTN, and later versions on the backend of examples/vllm/cpu.
 BLOCK_SIZE = 32 if OPAQUE else 16
 
-START_PATIENCE = 600
+START_TIMEOUT = 600
 POOL_TOKENS = 1024
 LEASE_SECONDS = 8
 NEW_TOKENS = 4
@@ -63,7 +63,7 @@ class Program:
         self.process.join()
 
     def exit_code(self):
-        self.process.join(START_PATIENCE)
+        self.process.join(START_TIMEOUT)
         assert self.process.exitcode is not None, f"{self.name} has not exited"
         return self.process.exitcode
 
@@ -73,7 +73,7 @@ class Program:
             with contextlib.suppress(OSError, Failed), socket.create_connection(("127.0.0.1", self.port)):
                 return self.read(self.request("GET", "/health")) is not None
 
-        wait_for(healthy, f"{self.name} to start", START_PATIENCE)
+        wait_for(healthy, f"{self.name} to start", START_TIMEOUT)
         return self
 
     def request(self, method, path, body=None):

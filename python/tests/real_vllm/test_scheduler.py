@@ -15,7 +15,7 @@ from kvhaul import Event, Refused, StartError
 from kvhaul.vllm import KvhaulConnector
 from tests.real_vllm.fleet import bring_up_loopback
 from tests.real_vllm.stepped import Engine, answer, cache_config, cache_group, vllm_config
-from tests.support import PATIENCE, frozen, kill, plugin_pid, sidecar_pid, wait_for
+from tests.support import TIMEOUT, frozen, kill, plugin_pid, sidecar_pid, wait_for
 
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_block_ids": None}
 
@@ -46,7 +46,7 @@ class EngineCase(unittest.TestCase):
         return self.engines[-1]
 
     def run_until(self, condition, what):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not condition():
             self.assertLess(time.monotonic(), deadline, f"timed out waiting for {what}")
             for engine in self.engines:
@@ -86,7 +86,7 @@ class EngineCase(unittest.TestCase):
             yield not pool.has_room(pool.capacity)
             for worker in (connector._worker for connector in engine.workers):
                 yield from (worker._holds, worker._pulls, worker._transfers)
-                worker._client.arena(PATIENCE)
+                worker._client.arena(TIMEOUT)
                 yield from worker._client.status()["live"].values()
 
         self.run_until(lambda: not any(any(held(e)) for e in self.engines), "everything to be freed")
@@ -170,7 +170,7 @@ class HandingOver(EngineCase):
         params = self.prefill(producer, tokens)
         tickets = [{"address": params["kvhaul"]["addresses"][0], "key": params["kvhaul"]["key"]}]
         client(rival, 1).pull("rival", tickets, client(rival, 1).arena(), range(6))
-        self.assertTrue(client(rival, 1).events(PATIENCE)[0].ok)
+        self.assertTrue(client(rival, 1).events(TIMEOUT)[0].ok)
         self.assert_right(consumer.add(tokens, params), len(tokens))
         self.assert_nothing_held()
 
@@ -285,7 +285,7 @@ class FailedPulls(EngineCase):
                     self.assertEqual(self.complete(request).status, RequestStatus.FINISHED_ERROR)
                 else:
                     self.assert_right(request, len(tokens))
-                client(consumer, 1).arena(PATIENCE)
+                client(consumer, 1).arena(TIMEOUT)
                 self.assert_hands_over(producer, consumer)
 
     def test_a_producer_is_found_again_after_its_sidecar_dies(self):
@@ -295,7 +295,7 @@ class FailedPulls(EngineCase):
         request = consumer.add(tokens, self.prefill(producer, tokens))
         self.run_until(lambda: client(consumer).status()["peers"], "the hello")
         client(producer).restart()
-        client(producer).arena(PATIENCE)
+        client(producer).arena(TIMEOUT)
         consumer.admitting = True
         self.assert_right(request, len(tokens))
         self.assert_hands_over(producer, consumer)
@@ -340,7 +340,7 @@ class FailedPulls(EngineCase):
             client(engine), "events", return_value=[Event("p", "pull", False, "unfenced")]
         ):
             engine.step()
-        self.assertNotEqual(client(engine).arena(PATIENCE).incarnation, old.incarnation)
+        self.assertNotEqual(client(engine).arena(TIMEOUT).incarnation, old.incarnation)
 
 
 class Aborts(EngineCase):
