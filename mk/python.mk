@@ -1,4 +1,4 @@
-.PHONY: test-python test-vllm test-vllm-short bench-staging demo-vllm
+.PHONY: test-python test-vllm test-vllm-short install-vllm bench-staging demo-vllm
 
 PYTHON ?= python3
 VLLM_ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvhaul
@@ -21,10 +21,11 @@ test-vllm: build ## install three versions of vLLM once (18 GB) and test the con
 test-vllm-short: ## the part of test-vllm that CI runs: staging, the scheduler and one real handover, on the newest vLLM
 	$(MAKE) test-vllm VLLM=$(VLLM_NEWEST) TESTS='-k test_staging -k test_scheduler -k BehindTheRouter.test_over_shm'
 
-bench-staging: ## time the connector's copies to and from its pool against a plain copy (installs vLLM once)
+install-vllm: ## install the newest vLLM, vllm-router and NIXL, once (7 GB)
 	@PYTHON=$(PYTHON) examples/vllm/install.sh $(VLLM_ENVS)/vllm-$(VLLM_NEWEST)
+
+bench-staging: install-vllm ## time the connector's copies to and from its pool against memcpy
 	cd python && $(VLLM_ENVS)/vllm-$(VLLM_NEWEST)/bin/python -m tests.bench_staging
 
-demo-vllm: build ## install vLLM once (7 GB), serve a model from prefill and decode servers, and kill one on the way
-	@PYTHON=$(PYTHON) examples/vllm/install.sh $(VLLM_ENVS)/vllm-$(VLLM_NEWEST)
+demo-vllm: build install-vllm ## serve a model from vLLM prefill and decode servers, and kill one on the way
 	@examples/vllm/demo.sh $(VLLM_ENVS)/vllm-$(VLLM_NEWEST)
