@@ -54,7 +54,7 @@ const (
 // Next waits for the next event and acknowledges it, which frees its id. Each event goes to one
 // caller. When the host has been drained and no event is left, it returns ErrShutdown.
 func (h *Host) Next(ctx context.Context) (event Event, err error) {
-	err = h.await(ctx, func(l *ledger.Ledger) bool {
+	err = h.driver.Await(ctx, func(l *ledger.Ledger) bool {
 		events := l.Events(1)
 		if len(events) > 0 {
 			event = publicEvent(events[0])
@@ -72,10 +72,11 @@ const maxEvents = 4096
 // after, then waits for later ones. Those come again until they are acknowledged. If ctx has ended
 // it still acknowledges, and still returns the events that are there.
 func (h *Host) Events(ctx context.Context, after uint64) (events []Event, err error) {
-	if err := h.call(func(l *ledger.Ledger) error { return l.Acknowledge(after) }); err != nil {
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Acknowledge(after) })
+	if err != nil {
 		return nil, err
 	}
-	err = h.await(ctx, func(l *ledger.Ledger) bool {
+	err = h.driver.Await(ctx, func(l *ledger.Ledger) bool {
 		for _, e := range l.Events(maxEvents) {
 			events = append(events, publicEvent(e))
 		}

@@ -16,21 +16,23 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"syscall"
-	"time"
 
 	"github.com/hashicorp/go-hclog"
 
+	"github.com/kvhaul/kvhaul/host/internal/driver"
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
-	"github.com/kvhaul/kvhaul/host/internal/metrics"
 	"github.com/kvhaul/kvhaul/host/internal/peerlink"
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
+	"github.com/kvhaul/kvhaul/internal/plugin/launch"
 )
 
 // A Host serves one rank's cache.
@@ -39,19 +41,8 @@ type Host struct {
 
 	timeouts Timeouts
 	arena    *arena.Arena
-	metrics  *metrics.Metrics
-	server   *peerlink.Server
-	world    *world
+	driver   *driver.Driver
 	close    func() error
-
-	// The lock makes one sequence of all the ledger's inputs. Nothing that can block runs under it.
-	mu      sync.Mutex
-	ledger  *ledger.Ledger
-	opened  time.Time
-	alarm   *time.Timer
-	alarmAt time.Duration // 0 if it is not set
-	drained bool          // no more events will come
-	closed  bool
 }
 
 // Open makes the arena, starts the plugins and listens for peers. It takes at most Timeouts.Start
@@ -81,7 +72,7 @@ func Open(ctx context.Context, cfg Config) (*Host, error) {
 
 	geometry, _ := layout.New(layout.Spec(cfg.Cache))
 	bound := listener.Addr().(*net.TCPAddr)
-	h := &Host{name: cfg.Name, incarnation: randomHex(), address: bound.String(), timeouts: cfg.Timeouts, opened: time.Now()}
+	h := &Host{name: cfg.Name, incarnation: randomHex(), address: bound.String(), timeouts: cfg.Timeouts}
 	if cfg.Advertise != "" {
 		h.address = cfg.advertised(bound.Port)
 	}
@@ -96,21 +87,37 @@ func Open(ctx context.Context, cfg Config) (*Host, error) {
 	for _, t := range cfg.Transports {
 		transports = append(transports, t.Name)
 	}
-	h.metrics = metrics.New(transports, h.metricsState)
-	h.world = newWorld(h, geometry, trust, cfg.Logger)
-	h.ledger = ledger.New(ledger.Config{
-		Name: strings.ToValidUTF8(cfg.Name, "?"), Incarnation: h.incarnation, Cache: geometry, Transports: transports,
-		Stall: cfg.Timeouts.Stall, Lease: cfg.Timeouts.Lease, Attempts: cfg.Attempts, Checksum: cfg.Checksum,
-		Window: ledger.DefaultWindow,
-	}, h.world)
-	h.alarm = time.AfterFunc(maxTimeout, h.ring)
-	h.close = sync.OnceValue(h.shutDown)
-
-	if err := h.world.startPlugins(ctx, cfg, bound.AddrPort().Addr().Unmap().String()); err != nil {
-		return nil, errors.Join(err, listener.Close(), h.Close())
+	h.driver, err = driver.Start(ctx, driver.Config{
+		Ledger: ledger.Config{
+			Name: strings.ToValidUTF8(cfg.Name, "?"), Incarnation: h.incarnation, Cache: geometry, Transports: transports,
+			Stall: cfg.Timeouts.Stall, Lease: cfg.Timeouts.Lease, Attempts: cfg.Attempts, Checksum: cfg.Checksum,
+			Window: ledger.DefaultWindow,
+		},
+		Plugins: h.plugins(cfg.Transports, bound),
+		Arena:   h.arena, Trust: trust, DrainTimeout: cfg.Timeouts.Drain, Logger: cfg.Logger,
+	}, listener)
+	if err != nil {
+		return nil, err
 	}
-	h.server = peerlink.Serve(listener, trust, cfg.Timeouts.Stall, h.world)
+	h.close = sync.OnceValue(h.driver.Close)
 	return h, nil
+}
+
+// plugins says how to start each transport. It copies the maps and makes the paths absolute, so
+// that a restart is not affected if the engine later changes its config or its working directory.
+func (h *Host) plugins(transports []Transport, bound *net.TCPAddr) (plugins []driver.Plugin) {
+	advertiseHost, _, _ := splitAddress(h.address)
+	for _, t := range transports {
+		if path, err := filepath.Abs(t.Path); err == nil && t.Path != "" {
+			t.Path = path
+		}
+		plugins = append(plugins, driver.Plugin{Optional: t.Optional, Spec: launch.Spec{
+			Name: t.Name, Path: t.Path, SHA256: t.SHA256, Env: maps.Clone(t.Env), Options: maps.Clone(t.Options),
+			Regions: []*arena.Arena{h.arena}, Timeout: h.timeouts.Start,
+			BindHost: bound.AddrPort().Addr().Unmap().String(), AdvertiseHost: advertiseHost,
+		}})
+	}
+	return plugins
 }
 
 func listen(ctx context.Context, trust *peerlink.Trust, address string) (net.Listener, error) {
@@ -133,43 +140,8 @@ func (h *Host) ArenaFile() *os.File { return h.arena.File }
 
 // Drain refuses new requests and serves the live ones until they have ended, Timeouts.Drain has
 // passed or ctx ends. It fails the rest as CodeShutdown. When it returns, every request has its event.
-func (h *Host) Drain(ctx context.Context) {
-	idle := func(l *ledger.Ledger) bool { return l.Live() == ledger.Live{} }
-	h.step((*ledger.Ledger).Drain)
-	ctx, cancel := context.WithTimeout(ctx, h.timeouts.Drain)
-	defer cancel()
-	if h.await(ctx, idle) != nil {
-		h.step((*ledger.Ledger).Shutdown)
-		_ = h.await(context.Background(), idle) // the fence bounds this
-	}
-	h.step(func(*ledger.Ledger) {
-		h.drained = true
-		h.world.wake()
-	})
-}
+func (h *Host) Drain(ctx context.Context) { h.driver.Drain(ctx) }
 
 // Close drains the host, then stops its plugins and frees the arena. Events can still be taken
 // afterwards. To close without serving live requests, first call Drain with a context that has ended.
 func (h *Host) Close() error { return h.close() }
-
-func (h *Host) shutDown() error {
-	h.Drain(context.Background())
-	h.mu.Lock()
-	h.closed = true
-	h.alarm.Stop()
-	h.world.closeLinks()
-	h.mu.Unlock()
-
-	var err error
-	if h.server != nil {
-		err = h.server.Close()
-	}
-	return errors.Join(err, h.world.stop(), h.arena.Close())
-}
-
-func (h *Host) metricsState() (s metrics.State) {
-	h.step(func(l *ledger.Ledger) {
-		s = metrics.State{Live: l.Live(), Transports: l.Transports(), Peers: len(l.Peers())}
-	})
-	return s
-}

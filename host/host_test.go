@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"io"
+	"log"
 	"net"
 	"os"
 	"path/filepath"
@@ -23,17 +24,28 @@ import (
 	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	// An example has no testing.T to build a plugin with, so it finds one on PATH as a user's program does.
+	plugins := filepath.Dir(testbin.Build(mainTB{}, "cmd/kvhaul-plugin-tcp"))
+	os.Setenv("PATH", plugins+string(os.PathListSeparator)+os.Getenv("PATH"))
+	goleak.VerifyTestMain(m)
+}
 
-// patience bounds a wait that should take milliseconds, on a machine that may be very busy.
-const patience = time.Minute
+// mainTB is the part of testing.TB that testbin.Build uses, for a call outside any test.
+type mainTB struct{ testing.TB }
+
+func (mainTB) Helper()                           {}
+func (mainTB) Fatalf(format string, args ...any) { log.Fatalf(format, args...) }
+
+// waitTimeout bounds a wait that should take milliseconds, on a machine that may be very busy.
+const waitTimeout = time.Minute
 
 func smallConfig(t *testing.T) host.Config {
 	return host.Config{
 		Listen: "127.0.0.1:0", Logger: hclog.NewNullLogger(),
 		Cache:      host.Cache{Model: "m", DType: "int8", Layers: 1, KVHeads: 1, HeadSize: 4, Blocks: 64, MLA: true},
 		Transports: []host.Transport{{Name: "tcp", Path: testbin.Build(t, "cmd/kvhaul-plugin-tcp")}},
-		Timeouts:   host.Timeouts{Start: patience, Stall: patience, Drain: time.Millisecond},
+		Timeouts:   host.Timeouts{Start: waitTimeout, Stall: waitTimeout, Drain: time.Millisecond},
 	}
 }
 
@@ -45,7 +57,7 @@ func openHost(t *testing.T, cfg host.Config) *host.Host {
 }
 
 func nextEvent(t *testing.T, h *host.Host) host.Event {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), waitTimeout)
 	defer cancel()
 	e, err := h.Next(ctx)
 	require.NoError(t, err)
@@ -65,7 +77,7 @@ func TestARestartIgnoresWhatTheEngineChangedSinceOpen(t *testing.T) {
 	require.Eventually(t, func() bool {
 		now := h.Status().Transports[0]
 		return now.State == "down" || now.State == "ready" && now.Restarts == 1
-	}, patience, time.Millisecond)
+	}, waitTimeout, time.Millisecond)
 	assert.EqualValues(t, "ready", h.Status().Transports[0].State)
 }
 
@@ -180,7 +192,7 @@ func TestOnlyHostsWithTheSameSecretMeet(t *testing.T) {
 	stranger, err := tls.Dial("tcp", address, &tls.Config{InsecureSkipVerify: true})
 	require.NoError(t, err)
 	defer stranger.Close()
-	require.NoError(t, stranger.SetDeadline(time.Now().Add(patience)))
+	require.NoError(t, stranger.SetDeadline(time.Now().Add(waitTimeout)))
 	got, err := io.ReadAll(stranger)
 	assert.Empty(t, got)
 	assert.ErrorContains(t, err, "certificate")
@@ -216,7 +228,7 @@ func TestTheLastPullOfADrainStillGetsItsAnswer(t *testing.T) {
 	consumer := openHost(t, smallConfig(t))
 	for range 10 {
 		cfg := smallConfig(t)
-		cfg.Timeouts.Drain = patience
+		cfg.Timeouts.Drain = waitTimeout
 		producer := openHost(t, cfg)
 		ticket, err := producer.Offer(host.Offer{ID: "r", Blocks: []int{0}, Tokens: 16})
 		require.NoError(t, err)
@@ -243,5 +255,5 @@ func TestALogThatBlocksDoesNotHoldUpARestart(t *testing.T) {
 
 	// SIGQUIT makes a Go program print its stacks as it dies.
 	require.NoError(t, syscall.Kill(h.Status().Transports[0].PID, syscall.SIGQUIT))
-	require.Eventually(t, func() bool { return h.Status().Transports[0].Restarts == 1 }, patience/4, time.Millisecond)
+	require.Eventually(t, func() bool { return h.Status().Transports[0].Restarts == 1 }, waitTimeout/4, time.Millisecond)
 }

@@ -90,8 +90,9 @@ func (h *Host) Offer(o Offer) (Ticket, error) {
 	if err := cmp.Or(checkID(o.ID), checkKey(o.Key)); err != nil {
 		return Ticket{}, err
 	}
-	err := h.call(func(l *ledger.Ledger) error {
-		return l.Offer(o.ID, o.Key, o.Blocks, layout.Span{Skip: o.SkipTokens, End: o.Tokens})
+	var err error
+	h.driver.Step(func(l *ledger.Ledger) {
+		err = l.Offer(o.ID, o.Key, o.Blocks, layout.Span{Skip: o.SkipTokens, End: o.Tokens})
 	})
 	if err != nil {
 		return Ticket{}, err
@@ -105,7 +106,8 @@ func (h *Host) Hold(r Hold) error {
 	if err != nil {
 		return err
 	}
-	return h.call(func(l *ledger.Ledger) error { return l.Hold(r.ID, tickets, cmp.Or(r.Timeout, h.timeouts.Hold)) })
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Hold(r.ID, tickets, cmp.Or(r.Timeout, h.timeouts.Hold)) })
+	return err
 }
 
 // Pull starts to copy a request's tokens.
@@ -114,15 +116,16 @@ func (h *Host) Pull(r Pull) error {
 	if err != nil {
 		return err
 	}
-	return h.call(func(l *ledger.Ledger) error {
-		return l.Pull(r.ID, tickets, r.Blocks, layout.Span{Skip: r.SkipTokens, End: r.Tokens}, cmp.Or(r.Timeout, h.timeouts.Pull))
+	h.driver.Step(func(l *ledger.Ledger) {
+		err = l.Pull(r.ID, tickets, r.Blocks, layout.Span{Skip: r.SkipTokens, End: r.Tokens}, cmp.Or(r.Timeout, h.timeouts.Pull))
 	})
+	return err
 }
 
 // Cancel asks for a request to end soon. It does nothing if the id is unknown or has ended.
 // Only the request's event gives its blocks back, and that may still say ok.
 func (h *Host) Cancel(id string) {
-	h.step(func(l *ledger.Ledger) { l.Cancel(id) })
+	h.driver.Step(func(l *ledger.Ledger) { l.Cancel(id) })
 }
 
 // A ProbeError is the failure that a pull from a probed host would have had.
@@ -140,8 +143,8 @@ func (h *Host) Probe(ctx context.Context, address string) (transport string, err
 		return "", err
 	}
 	ended := make(chan ledger.Event, 1)
-	err = h.call(func(l *ledger.Ledger) error {
-		return l.Probe(address, h.timeouts.Pull, func(e ledger.Event) { ended <- e })
+	h.driver.Step(func(l *ledger.Ledger) {
+		err = l.Probe(address, h.timeouts.Pull, func(e ledger.Event) { ended <- e })
 	})
 	if err != nil {
 		return "", err
@@ -152,7 +155,7 @@ func (h *Host) Probe(ctx context.Context, address string) (transport string, err
 			return "", &ProbeError{Code(e.Code), e.Cause}
 		}
 		return e.Transport, nil
-	case <-h.world.ctx.Done():
+	case <-h.driver.Done():
 		return "", ErrShutdown
 	case <-ctx.Done():
 		return "", ctx.Err()

@@ -65,7 +65,7 @@ func (h *Host) Status() Status {
 	if !s.HugePages {
 		s.HugePagesDetail = h.arena.HugeErr.Error()
 	}
-	h.step(func(l *ledger.Ledger) {
+	h.driver.Step(func(l *ledger.Ledger) {
 		s.Draining, s.Live = l.Draining(), Live(l.Live())
 		for _, t := range l.Transports() {
 			s.Transports = append(s.Transports, TransportStatus(t))
@@ -78,4 +78,4 @@ func (h *Host) Status() Status {
 }
 
 // Metrics returns the host's metrics, to be registered with a Prometheus registry.
-func (h *Host) Metrics() prometheus.Collector { return h.metrics }
+func (h *Host) Metrics() prometheus.Collector { return h.driver.Metrics }

@@ -50,10 +50,8 @@ func New(spec launch.Spec, stall time.Duration, w Watcher) *Supervisor {
 	return &Supervisor{spec: spec, watcher: w, backoff: backoff{first: stall / 50, most: stall, stable: 2 * stall}}
 }
 
-// Send queues a command for the plugin that was last reported up.
-func (s *Supervisor) Send(c *pluginpb.Command) { s.current.Load().Send(c) }
-
-// Fence has that plugin killed, and returns at once. A deliberate fence is not held against it.
+// Fence asks for the plugin that was last reported up to be killed, and returns at once.
+// A deliberate fence does not count towards the restart backoff.
 func (s *Supervisor) Fence(deliberate bool) {
 	select {
 	case s.current.Load().fenced <- deliberate:

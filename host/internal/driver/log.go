@@ -1,4 +1,4 @@
-package host
+package driver
 
 import (
 	"time"
@@ -10,12 +10,12 @@ import (
 
 const (
 	queuedLines = 1024
-	// logFlushTime is how long Close waits for a log that takes no more lines.
+	// logFlushTime is how long Close waits for a blocked logger.
 	logFlushTime = time.Second
 )
 
-// A logQueue stands between the host and its logger. A log can block, as a pipe does that nobody
-// reads, and must then lose lines and not hold up the ledger or a fence.
+// A logQueue decouples the host from its logger. A logger can block, for example on a pipe that
+// nobody reads. Lines are then dropped, so that logging never delays the ledger or a fence.
 type logQueue struct {
 	lines    chan func()
 	written  chan struct{}
@@ -33,7 +33,7 @@ func newLogQueue() *logQueue {
 	return q
 }
 
-// limiter returns a rate-limited way to log through the queue.
+// limiter returns a rate-limited logger that writes through the queue.
 func (q *logQueue) limiter(logger hclog.Logger) *safelog.Limiter {
 	l := safelog.NewLimiter(queuedLogger{logger, q})
 	q.limiters = append(q.limiters, l)

@@ -1,0 +1,156 @@
+// Package driver runs a ledger against the real clock, sockets and plugin processes.
+//
+// Every input of the ledger (an API call, a message, a timer) goes through [Driver.Step], under one
+// lock. The ledger's outputs come back as calls of the Driver's [ledger.World] methods, still under
+// that lock, so they only queue work and never block. They are in links.go (the side channel),
+// plugins.go, checksum.go and events.go (waiters, metrics and the log).
+package driver
+
+import (
+	"context"
+	"errors"
+	"math"
+	"net"
+	"runtime"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/metrics"
+	"github.com/kvhaul/kvhaul/host/internal/peerlink"
+	"github.com/kvhaul/kvhaul/internal/memory/arena"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
+)
+
+// Config is what a driver needs. The caller has validated it.
+type Config struct {
+	Ledger       ledger.Config
+	Plugins      []Plugin // one for each of Ledger.Transports
+	Arena        *arena.Arena
+	Trust        *peerlink.Trust
+	DrainTimeout time.Duration
+	Logger       hclog.Logger
+}
+
+// A Driver owns one ledger and all the goroutines that feed it.
+type Driver struct {
+	Metrics *metrics.Metrics
+
+	cfg           Config
+	started       time.Time // the ledger's time zero
+	server        *peerlink.Server
+	transports    []*transport
+	checksumSlots chan struct{} // limits how many run at once
+	logs          *logQueue
+	log           *safelog.Limiter
+
+	ctx     context.Context // ends when the driver closes
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+
+	// mu serializes the ledger's inputs and guards the fields below. Nothing blocks while it is held.
+	mu         sync.Mutex
+	ledger     *ledger.Ledger
+	timer      *time.Timer
+	timerAt    time.Duration // in the ledger's time, or 0 if the timer is not set
+	links      map[uint64]*peerlink.Link
+	clients    map[uint64]*peerlink.Client
+	lastClient uint64
+	checksums  map[uint64]context.CancelFunc // by job
+	nextEvent  chan struct{}                 // closed at the next event; nil if nobody waits
+	drained    bool                          // no more events will come
+	closed     bool
+}
+
+// Start starts the plugins and then serves peers on listener. The driver owns listener and
+// cfg.Arena: if Start fails, it has closed both.
+func Start(ctx context.Context, cfg Config, listener net.Listener) (*Driver, error) {
+	d := &Driver{
+		cfg:           cfg,
+		started:       time.Now(),
+		checksumSlots: make(chan struct{}, min(runtime.GOMAXPROCS(0), 4)),
+		logs:          newLogQueue(),
+		links:         map[uint64]*peerlink.Link{},
+		clients:       map[uint64]*peerlink.Client{},
+		checksums:     map[uint64]context.CancelFunc{},
+	}
+	d.ctx, d.cancel = context.WithCancel(context.Background())
+	d.log = d.logs.limiter(cfg.Logger)
+	d.Metrics = metrics.New(cfg.Ledger.Transports, d.metricsState)
+	d.ledger = ledger.New(cfg.Ledger, d)
+	d.timer = time.AfterFunc(math.MaxInt64, func() {
+		d.Step(func(*ledger.Ledger) { d.timerAt = 0 })
+	})
+
+	if err := d.startPlugins(ctx); err != nil {
+		return nil, errors.Join(err, listener.Close(), d.Close())
+	}
+	d.server = peerlink.Serve(listener, cfg.Trust, cfg.Ledger.Stall, d)
+	return d, nil
+}
+
+// Step advances the ledger to the present time and gives it one input. It runs on the caller's
+// goroutine, which saves each message a hand-off to an event loop. After Close, the ledger's time
+// no longer advances.
+func (d *Driver) Step(input func(*ledger.Ledger)) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.closed {
+		input(d.ledger)
+		return
+	}
+	now := time.Since(d.started)
+	d.ledger.Advance(now)
+	input(d.ledger)
+	// A timer that fires too early is harmless, so it is only ever reset to an earlier time.
+	if at, ok := d.ledger.NextDeadline(); ok && (d.timerAt == 0 || at < d.timerAt) {
+		d.timerAt = at
+		d.timer.Reset(at - now)
+	}
+}
+
+// Drain refuses new requests, waits for the live ones until the drain timeout or ctx ends, and
+// fails the rest. When it returns, every request has its event.
+func (d *Driver) Drain(ctx context.Context) {
+	idle := func(l *ledger.Ledger) bool { return l.Live() == ledger.Live{} }
+	d.Step((*ledger.Ledger).Drain)
+	ctx, cancel := context.WithTimeout(ctx, d.cfg.DrainTimeout)
+	defer cancel()
+	if d.Await(ctx, idle) != nil {
+		d.Step((*ledger.Ledger).Shutdown)
+		_ = d.Await(context.Background(), idle) // bounded by the fence's own timeout
+	}
+	d.Step(func(*ledger.Ledger) {
+		d.drained = true
+		d.wakeWaiters()
+	})
+}
+
+// Close drains, closes the side channel, stops the plugins and frees the arena, in that order.
+// It must be called only once.
+func (d *Driver) Close() (err error) {
+	d.Drain(context.Background())
+	d.mu.Lock()
+	d.closed = true
+	d.timer.Stop()
+	for id := range d.links {
+		d.Disconnect(id)
+	}
+	d.mu.Unlock()
+
+	if d.server != nil {
+		err = d.server.Close()
+	}
+	d.cancel()
+	d.running.Wait()
+	for _, t := range d.transports {
+		err = errors.Join(err, t.stopErr)
+	}
+	d.logs.close()
+	return errors.Join(err, d.cfg.Arena.Close())
+}
+
+// Done is closed once Close has begun to stop the plugins.
+func (d *Driver) Done() <-chan struct{} { return d.ctx.Done() }

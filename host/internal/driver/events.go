@@ -1,0 +1,77 @@
+package driver
+
+import (
+	"context"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/metrics"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
+)
+
+// Await calls done under the lock, now and after each event, until it returns true. If no more
+// events can come, it returns ledger.ErrShutdown.
+func (d *Driver) Await(ctx context.Context, done func(*ledger.Ledger) bool) (err error) {
+	for {
+		var event <-chan struct{}
+		d.Step(func(l *ledger.Ledger) {
+			switch {
+			case done(l):
+			case d.drained:
+				err = ledger.ErrShutdown
+			default:
+				if d.nextEvent == nil {
+					d.nextEvent = make(chan struct{})
+				}
+				event = d.nextEvent
+			}
+		})
+		if event == nil {
+			return err
+		}
+		select {
+		case <-event:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+func (d *Driver) wakeWaiters() {
+	if d.nextEvent != nil {
+		close(d.nextEvent)
+		d.nextEvent = nil
+	}
+}
+
+func (d *Driver) Ended(e ledger.Event) {
+	d.Metrics.Ended(e)
+	d.wakeWaiters()
+	if e.Code == "" {
+		return
+	}
+	level := hclog.Warn
+	switch e.Code {
+	case ledger.Cancelled, ledger.Abandoned:
+		level = hclog.Debug
+	case ledger.Unfenced, ledger.Corrupt:
+		level = hclog.Error
+	}
+	// The log is rate-limited by message. With the code in it, a flood of one failure hides no other.
+	d.log.Log(level, e.Op+" failed: "+e.Code, "id", safelog.Text(e.ID), "cause", e.Cause)
+}
+
+func (d *Driver) Late() { d.Metrics.Late.Inc() }
+
+func (d *Driver) FellBack(address, transport, why string) {
+	d.Metrics.Fallbacks.WithLabelValues(transport).Inc()
+	d.log.Log(hclog.Warn, "falling back to another transport", "peer", address, "transport", transport, "reason", why)
+}
+
+func (d *Driver) metricsState() (s metrics.State) {
+	d.Step(func(l *ledger.Ledger) {
+		s = metrics.State{Live: l.Live(), Transports: l.Transports(), Peers: len(l.Peers())}
+	})
+	return s
+}
