@@ -136,7 +136,7 @@ type ProbeError struct {
 
 func (e *ProbeError) Error() string { return string(e.Code) + ": " + e.Cause }
 
-// Probe greets the host at address as a pull would, and returns the transport that connects to
+// Probe contacts the host at address as a pull would, and returns the transport that connects to
 // it. If that host cannot be pulled from, the error is a *ProbeError.
 func (h *Host) Probe(ctx context.Context, address string) (transport string, err error) {
 	if err := checkAddress(address); err != nil {

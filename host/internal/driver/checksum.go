@@ -21,7 +21,7 @@ func (d *Driver) Checksum(job uint64, t layout.Table, span layout.Span, heads la
 		if err == nil {
 			d.Step(func(l *ledger.Ledger) {
 				d.DropChecksum(job)
-				l.Summed(job, crc)
+				l.ChecksumDone(job, crc)
 			})
 		}
 	})

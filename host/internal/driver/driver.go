@@ -1,7 +1,7 @@
 // Package driver runs a ledger against the real clock, sockets and plugin processes.
 //
 // Every input of the ledger (an API call, a message, a timer) goes through [Driver.Step], under one
-// lock. The ledger's outputs come back as calls of the Driver's [ledger.World] methods, still under
+// lock. The ledger's outputs come back as calls of the Driver's [ledger.IO] methods, still under
 // that lock, so they only queue work and never block. They are in links.go (the side channel),
 // plugins.go, checksum.go and events.go (waiters, metrics and the log).
 package driver
@@ -51,17 +51,17 @@ type Driver struct {
 	running sync.WaitGroup
 
 	// mu serializes the ledger's inputs and guards the fields below. Nothing blocks while it is held.
-	mu         sync.Mutex
-	ledger     *ledger.Ledger
-	timer      *time.Timer
-	timerAt    time.Duration // in the ledger's time, or 0 if the timer is not set
-	links      map[uint64]*peerlink.Link
-	clients    map[uint64]*peerlink.Client
-	lastClient uint64
-	checksums  map[uint64]context.CancelFunc // by job
-	nextEvent  chan struct{}                 // closed at the next event; nil if nobody waits
-	drained    bool                          // no more events will come
-	closed     bool
+	mu           sync.Mutex
+	ledger       *ledger.Ledger
+	timer        *time.Timer
+	timerAt      time.Duration // in the ledger's time, or 0 if the timer is not set
+	links        map[uint64]*peerlink.Link
+	consumers    map[uint64]*peerlink.Consumer
+	lastConsumer uint64
+	checksums    map[uint64]context.CancelFunc // by job
+	nextEvent    chan struct{}                 // closed at the next event; nil if nobody waits
+	drained      bool                          // no more events will come
+	closed       bool
 }
 
 // Start starts the plugins and then serves peers on listener. The driver owns listener and
@@ -73,7 +73,7 @@ func Start(ctx context.Context, cfg Config, listener net.Listener) (*Driver, err
 		checksumSlots: make(chan struct{}, min(runtime.GOMAXPROCS(0), 4)),
 		logs:          newLogQueue(),
 		links:         map[uint64]*peerlink.Link{},
-		clients:       map[uint64]*peerlink.Client{},
+		consumers:     map[uint64]*peerlink.Consumer{},
 		checksums:     map[uint64]context.CancelFunc{},
 	}
 	d.ctx, d.cancel = context.WithCancel(context.Background())

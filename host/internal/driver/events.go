@@ -62,7 +62,7 @@ func (d *Driver) Ended(e ledger.Event) {
 	d.log.Log(level, e.Op+" failed: "+e.Code, "id", safelog.Text(e.ID), "cause", e.Cause)
 }
 
-func (d *Driver) Late() { d.Metrics.Late.Inc() }
+func (d *Driver) LateCompletion() { d.Metrics.Late.Inc() }
 
 func (d *Driver) FellBack(address, transport, why string) {
 	d.Metrics.Fallbacks.WithLabelValues(transport).Inc()

@@ -47,33 +47,33 @@ func (d *Driver) Disconnect(id uint64) {
 // Inbound links, from consumers. The first three methods implement peerlink.Handler, and are
 // called without the lock.
 
-func (d *Driver) Arrived(c *peerlink.Client) {
+func (d *Driver) Connected(c *peerlink.Consumer) {
 	d.Step(func(l *ledger.Ledger) {
-		d.lastClient++
-		c.ID, d.clients[d.lastClient] = d.lastClient, c
-		l.ClientArrived(c.ID)
+		d.lastConsumer++
+		c.ID, d.consumers[d.lastConsumer] = d.lastConsumer, c
+		l.ConsumerConnected(c.ID)
 	})
 }
 
-func (d *Driver) Request(c *peerlink.Client, m *peerpb.Request) {
-	d.Step(func(l *ledger.Ledger) { l.ClientRequest(c.ID, m) })
+func (d *Driver) Request(c *peerlink.Consumer, m *peerpb.Request) {
+	d.Step(func(l *ledger.Ledger) { l.ConsumerRequest(c.ID, m) })
 }
 
-func (d *Driver) Gone(c *peerlink.Client) {
+func (d *Driver) Disconnected(c *peerlink.Consumer) {
 	d.Step(func(l *ledger.Ledger) {
-		delete(d.clients, c.ID)
-		l.ClientGone(c.ID)
+		delete(d.consumers, c.ID)
+		l.ConsumerDisconnected(c.ID)
 	})
 }
 
 func (d *Driver) Reply(id uint64, m *peerpb.Reply) {
-	if c := d.clients[id]; c != nil {
+	if c := d.consumers[id]; c != nil {
 		c.Reply(m)
 	}
 }
 
-func (d *Driver) Dismiss(id uint64) {
-	if c := d.clients[id]; c != nil {
-		c.Dismiss()
+func (d *Driver) DisconnectConsumer(id uint64) {
+	if c := d.consumers[id]; c != nil {
+		c.Close()
 	}
 }

@@ -10,8 +10,8 @@ import (
 
 const (
 	queuedLines = 1024
-	// logFlushTime is how long Close waits for a blocked logger.
-	logFlushTime = time.Second
+	// logFlushTimeout is how long Close waits for a blocked logger.
+	logFlushTimeout = time.Second
 )
 
 // A logQueue decouples the host from its logger. A logger can block, for example on a pipe that
@@ -48,7 +48,7 @@ func (q *logQueue) close() {
 	close(q.lines)
 	select {
 	case <-q.written:
-	case <-time.After(logFlushTime):
+	case <-time.After(logFlushTimeout):
 	}
 }
 

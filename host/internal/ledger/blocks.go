@@ -6,23 +6,23 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 )
 
-// written marks a block that a pull has. A positive number counts the offers that have it.
-const written = -1
+// beingWritten is the value in blockUsage.users of a block that a pull has reserved.
+const beingWritten = -1
 
-// A blockBook knows which blocks live requests have, so that no block is written while anyone
-// else depends on it.
-type blockBook struct {
+// blockUsage tracks the blocks of live requests, so that no block is written while another request
+// depends on it.
+type blockUsage struct {
 	cache *layout.Geometry
-	users []int32
-	seen  []bool // all false between calls
+	users []int32 // by block: how many offers have it, or beingWritten
+	seen  []bool  // all false between calls
 }
 
-func newBlockBook(g *layout.Geometry) blockBook {
-	return blockBook{cache: g, users: make([]int32, g.Blocks), seen: make([]bool, g.Blocks)}
+func newBlockUsage(g *layout.Geometry) blockUsage {
+	return blockUsage{cache: g, users: make([]int32, g.Blocks), seen: make([]bool, g.Blocks)}
 }
 
 // check returns an error unless every entry is -1 or a block of the cache, listed once.
-func (b *blockBook) check(entries []int) (err error) {
+func (b *blockUsage) check(entries []int) (err error) {
 	checked := 0
 	for i, block := range entries {
 		if block < -1 || block >= len(b.users) {
@@ -46,7 +46,7 @@ func (b *blockBook) check(entries []int) (err error) {
 }
 
 // table returns the part of an engine's block table that holds the span's tokens.
-func (b *blockBook) table(entries []int, span layout.Span) (layout.Table, error) {
+func (b *blockUsage) table(entries []int, span layout.Span) (layout.Table, error) {
 	if span.Skip < 0 || span.Skip > span.End {
 		return layout.Table{}, fmt.Errorf("%w: skip_tokens is %d and tokens is %d, but 0 <= skip_tokens <= tokens must hold", ErrInvalid, span.Skip, span.End)
 	}
@@ -67,9 +67,9 @@ func (b *blockBook) table(entries []int, span layout.Span) (layout.Table, error)
 	return t, nil
 }
 
-// openTable is table for a pull that does not know its last token. It returns every block from
-// the one that holds token skip, and a table of them that ends at the first -1.
-func (b *blockBook) openTable(entries []int, skip int) (t layout.Table, all []uint32, err error) {
+// openTable is like table, for a pull that does not know its last token. It returns a table that
+// ends at the first -1, and all of the blocks from the one that holds token skip.
+func (b *blockUsage) openTable(entries []int, skip int) (t layout.Table, all []uint32, err error) {
 	if skip < 0 {
 		return t, nil, fmt.Errorf("%w: skip_tokens is %d, and must not be negative", ErrInvalid, skip)
 	}
@@ -89,11 +89,11 @@ func (b *blockBook) openTable(entries []int, skip int) (t layout.Table, all []ui
 	return t, all, nil
 }
 
-// free returns nil if the blocks can be had for writing, or for reading.
-func (b *blockBook) free(blocks []uint32, write bool) error {
+// checkFree returns nil if the blocks can be reserved: for writing by a pull, or else for an offer.
+func (b *blockUsage) checkFree(blocks []uint32, write bool) error {
 	for _, block := range blocks {
 		switch users := b.users[block]; {
-		case users == written:
+		case users == beingWritten:
 			return fmt.Errorf("%w: block %d is being written by a pull", ErrConflict, block)
 		case users > 0 && write:
 			return fmt.Errorf("%w: block %d belongs to an offer that has not ended", ErrConflict, block)
@@ -102,17 +102,17 @@ func (b *blockBook) free(blocks []uint32, write bool) error {
 	return nil
 }
 
-func (b *blockBook) reserve(blocks []uint32, write bool) {
+func (b *blockUsage) reserve(blocks []uint32, write bool) {
 	for _, block := range blocks {
 		if write {
-			b.users[block] = written
+			b.users[block] = beingWritten
 		} else {
 			b.users[block]++
 		}
 	}
 }
 
-func (b *blockBook) release(blocks []uint32) {
+func (b *blockUsage) release(blocks []uint32) {
 	for _, block := range blocks {
 		b.users[block] = max(b.users[block]-1, 0)
 	}

@@ -16,16 +16,16 @@ const checksumFeature = "checksum"
 // Features lists what this host can do that a peer or an engine may want to test for.
 func Features() []string { return []string{checksumFeature, "early_tickets", "multi_rank"} }
 
-// A producer is one incarnation of a peer, as its Welcome describes it.
-type producer struct {
+// A producerInfo describes one incarnation of a peer, from its Welcome.
+type producerInfo struct {
 	name, incarnation string
 	cache             *layout.Geometry
 	lease, stall      time.Duration
 	checksum          bool // either side wants one
 }
 
-// producerOf reads a Welcome, and returns an error if we cannot pull from its sender.
-func (l *Ledger) producerOf(w *peerpb.Welcome) (*producer, error) {
+// parseWelcome returns an error if we cannot pull from the Welcome's sender.
+func (l *Ledger) parseWelcome(w *peerpb.Welcome) (*producerInfo, error) {
 	hello := w.GetHello()
 	spec := cacheSpec(hello.GetCache())
 	if err := l.cfg.Cache.Compatible(spec); err != nil {
@@ -38,7 +38,7 @@ func (l *Ledger) producerOf(w *peerpb.Welcome) (*producer, error) {
 	if l.cfg.Checksum && !slices.Contains(hello.GetFeatures(), checksumFeature) {
 		return nil, errors.New("cannot compute checksums")
 	}
-	return &producer{
+	return &producerInfo{
 		name: safelog.Text(hello.GetName()), incarnation: hello.GetIncarnation(), cache: g,
 		lease: time.Duration(w.LeaseNs), stall: time.Duration(w.StallNs),
 		checksum: l.cfg.Checksum || w.Checksum,
@@ -47,7 +47,7 @@ func (l *Ledger) producerOf(w *peerpb.Welcome) (*producer, error) {
 
 func (l *Ledger) welcome() *peerpb.Welcome {
 	return &peerpb.Welcome{
-		Hello: l.hello, Transports: l.offered,
+		Hello: l.hello, Transports: l.announced,
 		LeaseNs: int64(l.cfg.Lease), StallNs: int64(l.cfg.Stall), Checksum: l.cfg.Checksum,
 	}
 }

@@ -1,13 +1,14 @@
-// Package ledger decides all that a host does: which requests are live, who has which blocks,
-// what to tell peers and plugins, and when a wait has lasted too long.
+// Package ledger makes all of a host's decisions: which requests are live, which blocks they use,
+// what to send to peers and plugins, and when a wait has timed out.
 //
-// A Ledger is a state machine with no I/O, no clock and no goroutine. Its methods are its inputs
-// and a World takes its outputs. The same inputs give the same outputs in the same order, which
-// is what lets the simulation replay a seed. It is not safe for concurrent use.
+// A Ledger is a state machine with no I/O, no clock and no goroutine. Its methods are its inputs,
+// and its outputs go to an [IO]. The same inputs give the same outputs in the same order, which lets
+// the simulation replay a seed. It is not safe for concurrent use.
 //
-// The consumer's half is in pull.go (a request), peer.go (a link to a producer), route.go (the
-// choice of transport) and read.go (a copy, and the rule for giving its blocks back). The
-// producer's half is in offer.go and client.go. Every request ends in Ledger.end.
+// The consumer's side is in pull.go (a request), source.go (one ticket of it), peer.go (the link
+// to a producer), route.go (the choice of transport) and read.go (a copy by a plugin). The
+// producer's side is in offer.go (leases) and consumer.go (a consumer's link). A method named onX
+// handles the message X. Every request ends in Ledger.end. The terms are in docs/glossary.md.
 package ledger
 
 import (
@@ -41,45 +42,42 @@ type Config struct {
 	Window            int // see DefaultWindow
 }
 
-// A World carries out a ledger's decisions. Its methods must not block or call the ledger.
-// Outcomes come back later, through the inputs named here. Messages belong to the World once
-// passed, and the ledger does not change them afterwards.
-type World interface {
+// IO carries out a ledger's decisions: package driver does it for real, and package sim in a model.
+// Its methods must not block or call the ledger. Results come back later, through the inputs named
+// here. The ledger does not change a message after passing it.
+type IO interface {
 	// Connect opens a link to a producer. LinkReply and LinkDown follow.
 	Connect(link uint64, address string)
 	Send(link uint64, m *peerpb.Request)
-	// Disconnect closes a link after what was sent on it.
+	// Disconnect closes a link after delivering what was sent on it.
 	Disconnect(link uint64)
 
-	// Reply and Dismiss are Send and Disconnect for a consumer's link to us.
-	Reply(client uint64, m *peerpb.Reply)
-	Dismiss(client uint64)
+	// Reply and DisconnectConsumer act on a link that a consumer opened to us.
+	Reply(consumer uint64, m *peerpb.Reply)
+	DisconnectConsumer(consumer uint64)
 
 	// Command goes to the running plugin of a transport. PluginReport follows.
 	Command(transport int, c *pluginpb.Command)
 	// Fence kills that plugin. PluginDown follows, once it can write no more.
 	Fence(transport int, f Fence)
 
-	// Checksum sums part of the arena. Summed follows.
+	// Checksum computes the CRC of part of the arena. ChecksumDone follows.
 	Checksum(job uint64, t layout.Table, span layout.Span, heads layout.Heads)
-	// DropChecksum says that a job's result is not wanted any more.
+	// DropChecksum cancels a checksum job.
 	DropChecksum(job uint64)
 
-	Observer
-}
-
-// An Observer is told what is worth a metric or a line in the log.
-type Observer interface {
+	// Ended reports a request's event.
 	Ended(e Event)
-	// Late reports a completion for something unknown, finished or superseded, which was dropped.
-	Late()
+	// LateCompletion reports a dropped completion, whose request was unknown, finished or retried.
+	LateCompletion()
+	// FellBack reports that a peer was given a transport other than the most preferred.
 	FellBack(address, transport, why string)
 }
 
 // A Ledger is the state of one host.
 type Ledger struct {
 	cfg   Config
-	world World
+	io    IO
 	hello *peerpb.Hello
 
 	now    time.Duration
@@ -90,73 +88,75 @@ type Ledger struct {
 	live     Live
 	events   []Event // not yet acknowledged
 	lastSeq  uint64
-	blocks   blockBook
+	blocks   blockUsage
 	draining bool
 
-	plugins []*plugin
-	offered *peerpb.Transports // what consumers are told of the plugins
+	plugins   []*plugin
+	announced *peerpb.Transports // the plugins' state, as last sent to consumers
 
 	peers map[string]*peer
 	links map[uint64]*peer
 
-	clients map[uint64]*client
-	leases  leaseBook
+	consumers map[uint64]*consumer
+	leases    leaseTable
 
-	sums map[uint64]func(crc uint32) // by job
+	checksums map[uint64]func(crc uint32) // by job
 }
 
 // New returns a ledger at time zero, whose plugins are starting.
-func New(cfg Config, world World) *Ledger {
+func New(cfg Config, io IO) *Ledger {
 	l := &Ledger{
-		cfg: cfg, world: world,
-		hello:   &peerpb.Hello{Name: cfg.Name, Incarnation: cfg.Incarnation, Cache: cacheProto(cfg.Cache.Spec), Features: Features()},
-		ids:     map[string]*request{},
-		blocks:  newBlockBook(cfg.Cache),
-		peers:   map[string]*peer{},
-		links:   map[uint64]*peer{},
-		clients: map[uint64]*client{},
-		leases:  leaseBook{byKey: map[string]*offer{}, early: map[string][]*early{}},
-		sums:    map[uint64]func(uint32){},
+		cfg: cfg, io: io,
+		hello:     &peerpb.Hello{Name: cfg.Name, Incarnation: cfg.Incarnation, Cache: cacheProto(cfg.Cache.Spec), Features: Features()},
+		ids:       map[string]*request{},
+		blocks:    newBlockUsage(cfg.Cache),
+		peers:     map[string]*peer{},
+		links:     map[uint64]*peer{},
+		consumers: map[uint64]*consumer{},
+		leases:    leaseTable{byKey: map[string]*offer{}, early: map[string][]*earlyMessage{}},
+		checksums: map[uint64]func(uint32){},
 	}
 	l.leases.sweep.fire = l.sweepLeases
 	for i, name := range cfg.Transports {
-		l.plugins = append(l.plugins, l.newPlugin(i, name))
+		p := &plugin{index: i, name: name, conns: map[uint64]*conn{}, reads: map[uint64]*read{}}
+		p.heartbeat.fire = func() { l.pluginHeartbeat(p) }
+		l.plugins = append(l.plugins, p)
 	}
-	l.publish()
+	l.announceTransports()
 	return l
 }
 
 // newID returns a number greater than any before it. Links, claims, connections, reads and jobs
-// share the series, so none can be taken for another and they tell which came first.
+// share one sequence, so ids never collide and comparing two tells which came first.
 func (l *Ledger) newID() uint64 {
 	l.lastID++
 	return l.lastID
 }
 
-// checksum starts a job.
+// checksum starts a checksum job, and calls then with its result unless it is dropped first.
 func (l *Ledger) checksum(t layout.Table, span layout.Span, heads layout.Heads, then func(crc uint32)) (job uint64) {
 	job = l.newID()
-	l.sums[job] = then
-	l.world.Checksum(job, t, span, heads)
+	l.checksums[job] = then
+	l.io.Checksum(job, t, span, heads)
 	return job
 }
 
-// dropChecksum ends a job, if it is still under way, so that the live ones do not queue behind it.
+// dropChecksum cancels a job if it is still running, so that other jobs do not queue behind it.
 func (l *Ledger) dropChecksum(job uint64) {
-	if _, ok := l.sums[job]; ok {
-		delete(l.sums, job)
-		l.world.DropChecksum(job)
+	if _, ok := l.checksums[job]; ok {
+		delete(l.checksums, job)
+		l.io.DropChecksum(job)
 	}
 }
 
-// Summed takes the result of World.Checksum.
-func (l *Ledger) Summed(job uint64, crc uint32) {
-	then, ok := l.sums[job]
+// ChecksumDone handles the result of IO.Checksum.
+func (l *Ledger) ChecksumDone(job uint64, crc uint32) {
+	then, ok := l.checksums[job]
 	if !ok {
-		l.world.Late()
+		l.io.LateCompletion()
 		return
 	}
-	delete(l.sums, job)
+	delete(l.checksums, job)
 	then(crc)
 }
 
@@ -168,14 +168,14 @@ func (l *Ledger) Draining() bool { return l.draining }
 
 // Shutdown fails every live request. Pulls that are being read end once that has stopped.
 func (l *Ledger) Shutdown() {
-	for _, r := range inOrder(l.ids) {
+	for _, r := range sortedByKey(l.ids) {
 		l.abort(r, failure{Shutdown, "the host is closing"})
 	}
 }
 
-// inOrder returns m's values by key. It is how the ledger ranges over a map whenever the order
-// would show, and the copy lets the loop change the map.
-func inOrder[K cmp.Ordered, V any](m map[K]V) []V {
+// sortedByKey returns m's values in key order. Ranging over it keeps the ledger deterministic, and
+// lets the loop modify the map.
+func sortedByKey[K cmp.Ordered, V any](m map[K]V) []V {
 	if len(m) == 0 {
 		return nil
 	}

@@ -20,24 +20,24 @@ const (
 	address   = "self:1"
 )
 
-// A loop is one ledger that pulls from itself. What it sends arrives at the next flush, and its
+// A loopback is one ledger that pulls from itself. What it sends arrives at the next flush, and its
 // plugin answers everything but reads, which the test finishes. Package sim has the hard cases.
-type loop struct {
+type loopback struct {
 	*Ledger
-	queue   []func()
-	reads   []uint64
-	replies []*peerpb.Reply
-	fences  []Fence
-	late    int
-	summing map[uint64]bool
-	mute    bool // the first plugin answers no dial
-	tamper  func(*peerpb.Reply)
+	queue        []func()
+	reads        []uint64
+	replies      []*peerpb.Reply
+	fences       []Fence
+	late         int
+	checksumming map[uint64]bool
+	ignoreDials  bool // the first plugin answers no dial
+	tamper       func(*peerpb.Reply)
 }
 
-func newLoop(t testing.TB, blocks int, otherTransports ...string) *loop {
+func newLoopback(t testing.TB, blocks int, otherTransports ...string) *loopback {
 	g, problems := layout.New(layout.Spec{Model: "m", DType: "int8", Layers: 2, KVHeads: 1, HeadSize: 4, Blocks: blocks, BlockSize: 4, Order: layout.Axes, TPSize: 1})
 	require.Empty(t, problems)
-	w := &loop{summing: map[uint64]bool{}}
+	w := &loopback{checksumming: map[uint64]bool{}}
 	w.Ledger = New(Config{Name: "self", Incarnation: "i", Cache: g, Transports: append([]string{"t"}, otherTransports...), Stall: testStall, Lease: testLease, Attempts: 1, Window: DefaultWindow}, w)
 	for i := range w.plugins {
 		w.PluginUp(i, PluginInfo{})
@@ -45,52 +45,56 @@ func newLoop(t testing.TB, blocks int, otherTransports ...string) *loop {
 	return w
 }
 
-func (w *loop) later(f func()) { w.queue = append(w.queue, f) }
+func (w *loopback) later(f func()) { w.queue = append(w.queue, f) }
 
-func (w *loop) flush() {
+func (w *loopback) flush() {
 	for i := 0; i < len(w.queue); i++ {
 		w.queue[i]()
 	}
 	w.queue = w.queue[:0]
 }
 
-func (w *loop) wait(d time.Duration) {
+func (w *loopback) wait(d time.Duration) {
 	for end := w.now + d; w.now < end; w.flush() {
 		w.Advance(min(w.now+100*time.Millisecond, end))
 	}
 }
 
-func (w *loop) Connect(link uint64, _ string)       { w.later(func() { w.ClientArrived(link) }) }
-func (w *loop) Send(link uint64, m *peerpb.Request) { w.later(func() { w.ClientRequest(link, m) }) }
-func (w *loop) Disconnect(link uint64)              { w.later(func() { w.ClientGone(link) }) }
-func (w *loop) Dismiss(link uint64)                 { w.later(func() { w.LinkDown(link, PeerLost, "dismissed") }) }
-func (w *loop) Fence(_ int, f Fence)                { w.fences = append(w.fences, f) }
-func (w *loop) Late()                               { w.late++ }
-
-func (w *loop) Checksum(job uint64, _ layout.Table, _ layout.Span, _ layout.Heads) {
-	w.summing[job] = true
+func (w *loopback) Connect(link uint64, _ string) { w.later(func() { w.ConsumerConnected(link) }) }
+func (w *loopback) Send(link uint64, m *peerpb.Request) {
+	w.later(func() { w.ConsumerRequest(link, m) })
 }
-func (w *loop) DropChecksum(job uint64) { delete(w.summing, job) }
+func (w *loopback) Disconnect(link uint64) { w.later(func() { w.ConsumerDisconnected(link) }) }
+func (w *loopback) DisconnectConsumer(link uint64) {
+	w.later(func() { w.LinkDown(link, PeerLost, "dismissed") })
+}
+func (w *loopback) Fence(_ int, f Fence) { w.fences = append(w.fences, f) }
+func (w *loopback) LateCompletion()      { w.late++ }
 
-func (*loop) Ended(Event)             {}
-func (*loop) FellBack(_, _, _ string) {}
+func (w *loopback) Checksum(job uint64, _ layout.Table, _ layout.Span, _ layout.Heads) {
+	w.checksumming[job] = true
+}
+func (w *loopback) DropChecksum(job uint64) { delete(w.checksumming, job) }
 
-func (w *loop) Reply(link uint64, m *peerpb.Reply) {
+func (*loopback) Ended(Event)             {}
+func (*loopback) FellBack(_, _, _ string) {}
+
+func (w *loopback) Reply(link uint64, m *peerpb.Reply) {
 	if w.tamper != nil {
 		w.tamper(m)
 	}
 	w.later(func() { w.LinkReply(link, m) })
 }
 
-func (w *loop) report(transport int, r *pluginpb.Report) {
+func (w *loopback) report(transport int, r *pluginpb.Report) {
 	epoch := w.plugins[transport].epoch
 	w.later(func() { w.PluginReport(transport, epoch, r) })
 }
 
-func (w *loop) Command(transport int, c *pluginpb.Command) {
+func (w *loopback) Command(transport int, c *pluginpb.Command) {
 	switch m := c.Kind.(type) {
 	case *pluginpb.Command_Dial:
-		if transport > 0 || !w.mute {
+		if transport > 0 || !w.ignoreDials {
 			w.report(transport, &pluginpb.Report{Kind: &pluginpb.Report_Dialed{Dialed: &pluginpb.Dialed{Conn: m.Dial.Conn}}})
 		}
 	case *pluginpb.Command_Ping:
@@ -100,13 +104,13 @@ func (w *loop) Command(transport int, c *pluginpb.Command) {
 	}
 }
 
-func (w *loop) finish(read uint64) {
+func (w *loopback) finish(read uint64) {
 	w.report(0, &pluginpb.Report{Kind: &pluginpb.Report_Done{Done: &pluginpb.Done{Id: read}}})
 	w.flush()
 }
 
 // codes takes the events, as id=code.
-func (w *loop) codes(t *testing.T) (codes []string) {
+func (w *loopback) codes(t *testing.T) (codes []string) {
 	for _, e := range w.Events(MaxLive) {
 		codes = append(codes, e.ID+"="+e.Code)
 	}
@@ -119,17 +123,17 @@ func ticket(key string) []Ticket { return []Ticket{{Address: address, Key: key, 
 func tokens(n int) layout.Span { return layout.Span{End: n} }
 
 // start offers block 0 as "o" and pulls it into block 1 as "p", up to the read.
-func (w *loop) start(t *testing.T) {
+func (w *loopback) start(t *testing.T) {
 	require.NoError(t, w.Offer("o", "k", []int{0}, tokens(4)))
 	require.NoError(t, w.Pull("p", ticket("k"), []int{1}, tokens(4), time.Minute))
 	w.flush()
 }
 
 func TestARefusedCallChangesNothing(t *testing.T) {
-	w := newLoop(t, 8)
+	w := newLoopback(t, 8)
 	w.start(t)
 	require.NoError(t, w.Hold("h", ticket("other"), time.Minute))
-	before := w.Remembered()
+	before := w.Retained()
 	pull := func(id string, blocks []int, span layout.Span) error {
 		return w.Pull(id, ticket("k"), blocks, span, time.Minute)
 	}
@@ -154,12 +158,12 @@ func TestARefusedCallChangesNothing(t *testing.T) {
 	} {
 		assert.ErrorIs(t, c.err, c.want, name)
 	}
-	assert.Equal(t, before, w.Remembered())
+	assert.Equal(t, before, w.Retained())
 	assert.NoError(t, w.Offer("x", "k2", []int{0, 2, 3}, tokens(12)), "offers may share blocks")
 }
 
 func TestAnIDIsLiveUntilItsEventIsAcknowledged(t *testing.T) {
-	w := newLoop(t, 1)
+	w := newLoopback(t, 1)
 	for i := range MaxLive {
 		id := fmt.Sprint(i)
 		require.NoError(t, w.Offer(id, id, []int{0}, tokens(1)))
@@ -173,7 +177,7 @@ func TestAnIDIsLiveUntilItsEventIsAcknowledged(t *testing.T) {
 }
 
 func TestIdlePeersMakeRoomAndBusyOnesDoNot(t *testing.T) {
-	w := newLoop(t, 1)
+	w := newLoopback(t, 1)
 	hold := func(i int) error {
 		return w.Hold(fmt.Sprint(i), []Ticket{{Address: fmt.Sprint("peer:", i), Key: "k"}}, time.Minute)
 	}
@@ -187,7 +191,7 @@ func TestIdlePeersMakeRoomAndBusyOnesDoNot(t *testing.T) {
 }
 
 func TestAPullWithoutTokensReportsTheBlocksThatItWasToWrite(t *testing.T) {
-	w := newLoop(t, 8)
+	w := newLoopback(t, 8)
 	require.NoError(t, w.Offer("o", "k", []int{0, 1}, tokens(8)))
 	require.NoError(t, w.Pull("p", ticket("k"), []int{2, 3, 4}, layout.Span{Skip: 5}, time.Minute))
 	assert.ErrorIs(t, w.Offer("x", "k2", []int{4}, tokens(1)), ErrConflict, "the spare block is reserved")
@@ -208,7 +212,7 @@ func TestTokensThatTheOfferOrTheBlocksDoNotCover(t *testing.T) {
 		"too few blocks":       {[]int{3, 4}, layout.Span{Skip: 4}},
 		"a hole in the blocks": {[]int{3, 4, -1, 6}, layout.Span{Skip: 4}},
 	} {
-		w := newLoop(t, 8)
+		w := newLoopback(t, 8)
 		require.NoError(t, w.Offer("o", "k", []int{-1, 1, 2}, layout.Span{Skip: 4, End: 12}))
 		require.NoError(t, w.Pull("p", ticket("k"), c.blocks, c.span, time.Minute))
 		w.flush()
@@ -219,7 +223,7 @@ func TestTokensThatTheOfferOrTheBlocksDoNotCover(t *testing.T) {
 
 func TestABlockTableOutsideTheProducersCacheIsNotRead(t *testing.T) {
 	for _, blocks := range [][]uint32{{8}, {}, {0, 1}} {
-		w := newLoop(t, 8)
+		w := newLoopback(t, 8)
 		w.tamper = func(m *peerpb.Reply) {
 			if c := m.GetClaimed(); c != nil {
 				c.Blocks = blocks
@@ -232,7 +236,7 @@ func TestABlockTableOutsideTheProducersCacheIsNotRead(t *testing.T) {
 }
 
 func TestARepeatedConfirmGetsTheSameAnswerForOneLeaseTime(t *testing.T) {
-	w := newLoop(t, 2)
+	w := newLoopback(t, 2)
 	w.start(t)
 	s := w.ids["p"].pull.sources[0]
 	w.finish(w.reads[0])
@@ -240,7 +244,7 @@ func TestARepeatedConfirmGetsTheSameAnswerForOneLeaseTime(t *testing.T) {
 
 	confirm := func(key string, lease uint64) peerpb.Confirmed_Verdict {
 		w.tamper = func(m *peerpb.Reply) { w.replies = append(w.replies, m) }
-		w.ClientRequest(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Confirm{
+		w.ConsumerRequest(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Confirm{
 			Confirm: &peerpb.Confirm{Ref: &peerpb.Ref{Key: key, Claim: s.claim}, Lease: lease},
 		}})
 		return w.replies[len(w.replies)-1].GetConfirmed().Verdict
@@ -251,11 +255,11 @@ func TestARepeatedConfirmGetsTheSameAnswerForOneLeaseTime(t *testing.T) {
 	assert.Equal(t, peerpb.Confirmed_VERDICT_MISSING, confirm("k", s.lease+1))
 	w.wait(2 * time.Second)
 	assert.Equal(t, peerpb.Confirmed_VERDICT_MISSING, confirm("k", s.lease))
-	assert.Zero(t, w.Remembered())
+	assert.Zero(t, w.Retained())
 }
 
 func TestAnAbandonOutlivesARefusedAttemptThatBeganBeforeItsPull(t *testing.T) {
-	w := newLoop(t, 2)
+	w := newLoopback(t, 2)
 	refuse := func() {
 		w.queue = nil
 		w.LinkDown(w.peers[address].link, PeerLost, "refused")
@@ -279,19 +283,19 @@ func TestAnAbandonOutlivesARefusedAttemptThatBeganBeforeItsPull(t *testing.T) {
 }
 
 func TestAKeyOfferedAgainDoesNotConfirmTheOldRead(t *testing.T) {
-	w := newLoop(t, 3)
+	w := newLoopback(t, 3)
 	w.start(t)
 	w.Cancel("o")
 	require.NoError(t, w.Offer("o2", "k", []int{2}, tokens(4)))
 	// Even a repeat of the old claim, which takes the new offer's share, must not help.
 	s := w.ids["p"].pull.sources[0]
-	w.ClientRequest(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Claim{Claim: w.claimOf(s)}})
+	w.ConsumerRequest(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Claim{Claim: w.claimOf(s)}})
 	w.finish(w.reads[0])
 	assert.Equal(t, []string{"o=cancelled", "p=lease_expired"}, w.codes(t))
 }
 
 func TestALateCompletionDoesNotEndTheNextRequestWithThatID(t *testing.T) {
-	w := newLoop(t, 2)
+	w := newLoopback(t, 2)
 	w.start(t)
 	w.Cancel("p")
 	w.finish(w.reads[0])
@@ -306,7 +310,7 @@ func TestALateCompletionDoesNotEndTheNextRequestWithThatID(t *testing.T) {
 
 func TestAnUnansweredCancelEndsOnlyWithTheFence(t *testing.T) {
 	for unfenced, want := range map[bool]string{false: "p=cancelled", true: "p=unfenced"} {
-		w := newLoop(t, 2)
+		w := newLoopback(t, 2)
 		w.start(t)
 		w.Cancel("p")
 		w.wait(CancelGrace - time.Millisecond)
@@ -323,7 +327,7 @@ func TestAnUnansweredCancelEndsOnlyWithTheFence(t *testing.T) {
 }
 
 func TestAPauseOfTheHostItselfIsNotBlamedOnOthers(t *testing.T) {
-	w := newLoop(t, 2)
+	w := newLoopback(t, 2)
 	w.start(t)
 	w.Advance(w.now + testStall/2) // a ping and a heartbeat go out, and then we freeze
 	w.Advance(w.now + 4*testStall)
@@ -335,7 +339,7 @@ func TestAPauseOfTheHostItselfIsNotBlamedOnOthers(t *testing.T) {
 
 func TestABacklogWaitsItsTurnButASmallPullDoesNot(t *testing.T) {
 	const large = DefaultWindow / 2 // and counts as a quarter
-	w := newLoop(t, 6*large+1)
+	w := newLoopback(t, 6*large+1)
 	blocks := make([]int, 6*large+1)
 	for i := range blocks {
 		blocks[i] = i
@@ -356,39 +360,39 @@ func TestABacklogWaitsItsTurnButASmallPullDoesNot(t *testing.T) {
 
 func TestTheChecksumOfAnEndedRequestIsDropped(t *testing.T) {
 	for _, id := range []string{"p", "o"} {
-		w := newLoop(t, 2)
+		w := newLoopback(t, 2)
 		w.cfg.Checksum = true
 		w.start(t)
 		w.finish(w.reads[0])
 		if id == "o" { // the producer sums after the consumer
 			job := w.ids["p"].pull.sources[0].job
-			delete(w.summing, job)
-			w.Summed(job, 0)
+			delete(w.checksumming, job)
+			w.ChecksumDone(job, 0)
 			w.flush()
 		}
-		require.Len(t, w.summing, 1, id)
+		require.Len(t, w.checksumming, 1, id)
 		w.Cancel(id)
-		assert.Empty(t, w.summing, id)
+		assert.Empty(t, w.checksumming, id)
 	}
 }
 
 func TestAnIdleConsumerMakesRoomForANewOne(t *testing.T) {
-	w := newLoop(t, 2)
+	w := newLoopback(t, 2)
 	const idle = 1 << 32
 	for id := range uint64(MaxPeers) {
-		w.ClientArrived(idle + id)
+		w.ConsumerConnected(idle + id)
 	}
 	w.Advance(time.Second)
-	w.ClientRequest(idle, &peerpb.Request{Kind: &peerpb.Request_Hello{Hello: w.hello}})
+	w.ConsumerRequest(idle, &peerpb.Request{Kind: &peerpb.Request_Hello{Hello: w.hello}})
 	w.start(t)
 	assert.Len(t, w.reads, 1)
-	assert.Len(t, w.clients, MaxPeers)
-	assert.Contains(t, w.clients, uint64(idle))
+	assert.Len(t, w.consumers, MaxPeers)
+	assert.Contains(t, w.consumers, uint64(idle))
 }
 
 func TestADialThatCrashesThePluginGivesWayToTheNextTransport(t *testing.T) {
-	w := newLoop(t, 2, "next")
-	w.mute = true
+	w := newLoopback(t, 2, "next")
+	w.ignoreDials = true
 	// The producer here is the same ledger, whose plugin must not seem to restart with ours.
 	w.tamper = func(m *peerpb.Reply) {
 		if m.GetWelcome() == nil && m.GetClaimed() == nil {
@@ -406,7 +410,7 @@ func TestADialThatCrashesThePluginGivesWayToTheNextTransport(t *testing.T) {
 	assert.Len(t, w.plugins[1].reads, 1)
 	assert.Empty(t, w.plugins[0].conns)
 
-	w.mute = false
+	w.ignoreDials = false
 	w.wait(redialStalls * testStall)
 	require.NoError(t, w.Probe(address, time.Minute, func(Event) {}))
 	w.flush()
@@ -414,7 +418,7 @@ func TestADialThatCrashesThePluginGivesWayToTheNextTransport(t *testing.T) {
 }
 
 func TestDrainingStillTakesThePullOfAHold(t *testing.T) {
-	w := newLoop(t, 3)
+	w := newLoopback(t, 3)
 	require.NoError(t, w.Offer("o", "k", []int{0}, tokens(4)))
 	require.NoError(t, w.Hold("p", ticket("k"), time.Hour))
 	w.wait(3 * testLease)
@@ -431,7 +435,7 @@ func TestDrainingStillTakesThePullOfAHold(t *testing.T) {
 func BenchmarkRequest(b *testing.B) {
 	for _, live := range []int{100, 1000, 10_000} {
 		b.Run(fmt.Sprint("live=", live), func(b *testing.B) {
-			w := newLoop(b, 2+live)
+			w := newLoopback(b, 2+live)
 			for i := range live / 2 {
 				id := fmt.Sprint(i)
 				require.NoError(b, w.Offer("o"+id, id, []int{0}, tokens(4)))

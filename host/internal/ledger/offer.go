@@ -18,41 +18,41 @@ type offer struct {
 	span     layout.Span
 	table    layout.Table
 
-	consumers int // the consumer's TP size, known from the first claim or abandon on
-	shares    []share
-	outcome   failure // of the first share that was not confirmed
-	forgetAt  time.Duration
+	consumerRanks int // the consumer's TP size, known from the first claim or abandon on
+	shares        []share
+	outcome       failure // of the first share that was not confirmed
+	forgetAt      time.Duration
 }
 
 // A share is one consumer rank's part in a lease.
 type share struct {
-	rank    int
-	owner   claimant
-	job     uint64 // the checksum under way for its confirm
-	client  uint64 // where the answer to that confirm goes
-	settled bool
-	verdict peerpb.Confirmed_Verdict
+	rank     int
+	owner    claimant
+	job      uint64 // the checksum under way for its confirm
+	consumer uint64 // the link that gets the answer to that confirm
+	settled  bool
+	verdict  peerpb.Confirmed_Verdict
 }
 
-// A claimant is one source of one pull, the same over any number of links.
+// A claimant identifies one source of one pull, and stays the same if the consumer reconnects.
 type claimant struct {
 	incarnation string
 	claim       uint64
 }
 
 // maxEnded bounds the ended offers that are remembered. Forgetting one early is safe: a repeated
-// confirm then gets a no.
+// confirm is then refused.
 const maxEnded = 2 * MaxLive
 
-// A leaseBook finds offers by key. One that has ended stays for a lease time, so that a repeated
+// A leaseTable finds offers by key. An ended offer stays for a lease time, so that a repeated
 // confirm gets the same answer.
-type leaseBook struct {
+type leaseTable struct {
 	byKey map[string]*offer
 	ended []*offer // oldest first
 	sweep timer
 
-	early   map[string][]*early // by key
-	waiting int                 // in early
+	early   map[string][]*earlyMessage // by key
+	waiting int                        // the number of messages in early
 }
 
 // Offer pins blocks under a new lease.
@@ -70,7 +70,7 @@ func (l *Ledger) Offer(id, key string, blocks []int, span layout.Span) error {
 	if o := l.leases.byKey[key]; o != nil && o.request != nil {
 		return fmt.Errorf("%w: the offer %q has that key", ErrConflict, o.id)
 	}
-	if err := l.blocks.free(table.Blocks, false); err != nil {
+	if err := l.blocks.checkFree(table.Blocks, false); err != nil {
 		return err
 	}
 
@@ -81,7 +81,7 @@ func (l *Ledger) Offer(id, key string, blocks []int, span layout.Span) error {
 	}
 	l.begin(o.request, &l.live.Offers)
 	l.blocks.reserve(table.Blocks, false)
-	l.set(&o.deadline, l.cfg.Lease)
+	l.setTimer(&o.deadline, l.cfg.Lease)
 	l.leases.byKey[key] = o
 	l.replayEarly(key)
 	return nil
@@ -91,7 +91,7 @@ func (l *Ledger) endOffer(o *offer, f failure) {
 	for i := range o.shares {
 		if s := &o.shares[i]; s.job != 0 {
 			l.dropChecksum(s.job) // the engine may change the blocks under it
-			l.answerConfirm(s.client, s.owner.claim, peerpb.Confirmed_VERDICT_MISSING)
+			l.answerConfirm(s.consumer, s.owner.claim, peerpb.Confirmed_VERDICT_MISSING)
 		}
 	}
 	l.end(o.request, Event{Op: "offer", Code: f.code, Cause: f.cause})
@@ -103,25 +103,25 @@ func (l *Ledger) endOffer(o *offer, f failure) {
 }
 
 func (l *Ledger) sweepLeases() {
-	b := &l.leases
-	for len(b.ended) > 0 && (b.ended[0].forgetAt <= l.now || len(b.ended) > maxEnded) {
-		if o := b.ended[0]; b.byKey[o.key] == o {
-			delete(b.byKey, o.key)
+	leases := &l.leases
+	for len(leases.ended) > 0 && (leases.ended[0].forgetAt <= l.now || len(leases.ended) > maxEnded) {
+		if o := leases.ended[0]; leases.byKey[o.key] == o {
+			delete(leases.byKey, o.key)
 		}
-		b.ended[0], b.ended = nil, b.ended[1:]
+		leases.ended[0], leases.ended = nil, leases.ended[1:]
 	}
-	if len(b.ended) > 0 && b.sweep.slot == 0 {
-		l.set(&b.sweep, max(b.ended[0].forgetAt-l.now, l.cfg.Lease/8)) // in batches
+	if len(leases.ended) > 0 && leases.sweep.slot == 0 {
+		l.setTimer(&leases.sweep, max(leases.ended[0].forgetAt-l.now, l.cfg.Lease/8)) // in batches
 	}
 }
 
-// take returns c's share of a live offer, if it is open or already this claim's.
-func (l *Ledger) take(o *offer, c *client, claim uint64) *share {
+// takeShare returns c's share of a live offer, if it is unclaimed or already belongs to this claim.
+func (l *Ledger) takeShare(o *offer, c *consumer, claim uint64) *share {
 	if o.request == nil {
 		return nil
 	}
-	if o.consumers == 0 {
-		o.consumers = c.rank.Size
+	if o.consumerRanks == 0 {
+		o.consumerRanks = c.rank.Size
 		for _, rank := range c.settlers {
 			o.shares = append(o.shares, share{rank: rank})
 		}
@@ -135,8 +135,8 @@ func (l *Ledger) take(o *offer, c *client, claim uint64) *share {
 	return nil
 }
 
-func (o *offer) share(c *client) *share {
-	if o == nil || o.consumers != c.rank.Size {
+func (o *offer) share(c *consumer) *share {
+	if o == nil || o.consumerRanks != c.rank.Size {
 		return nil
 	}
 	for i := range o.shares {
@@ -148,14 +148,14 @@ func (o *offer) share(c *client) *share {
 }
 
 // owned returns the share that a claim has taken. The offer may be nil.
-func (o *offer) owned(c *client, claim uint64) *share {
+func (o *offer) owned(c *consumer, claim uint64) *share {
 	if s := o.share(c); s != nil && s.owner == (claimant{c.incarnation, claim}) {
 		return s
 	}
 	return nil
 }
 
-// settle closes a share, and the offer with the last of them.
+// settle closes a share, and ends the offer if it was the last.
 func (l *Ledger) settle(o *offer, s *share, verdict peerpb.Confirmed_Verdict, f failure) {
 	l.dropChecksum(s.job)
 	s.job, s.settled, s.verdict = 0, true, verdict
@@ -170,61 +170,61 @@ func (l *Ledger) settle(o *offer, s *share, verdict peerpb.Confirmed_Verdict, f 
 	l.endOffer(o, o.outcome)
 }
 
-// claim answers a Claim for which no offer is awaited any more.
-func (l *Ledger) claim(c *client, m *peerpb.Claim) {
+// onClaim answers a Claim. Any wait for its offer is over (see whenOffered).
+func (l *Ledger) onClaim(c *consumer, m *peerpb.Claim) {
 	answer := &peerpb.Claimed{Claim: m.GetRef().GetClaim()}
 	if c.heads.Count == 0 {
 		answer.Verdict = peerpb.Claimed_VERDICT_UNNEEDED // with or without a lease to release
 	}
-	if o := l.leases.byKey[m.GetRef().GetKey()]; l.stale(m) {
+	if o := l.leases.byKey[m.GetRef().GetKey()]; l.staleTicket(m) {
 		answer.Verdict = peerpb.Claimed_VERDICT_RESTARTED
 	} else if o != nil && c.settles {
-		switch s := l.take(o, c, answer.Claim); {
+		switch s := l.takeShare(o, c, answer.Claim); {
 		case s == nil:
 		case c.heads.Count == 0:
 			l.settle(o, s, peerpb.Confirmed_VERDICT_HELD, failure{})
 		default:
-			l.set(&o.deadline, l.cfg.Lease)
+			l.setTimer(&o.deadline, l.cfg.Lease)
 			answer.Verdict, answer.Lease, answer.Blocks = peerpb.Claimed_VERDICT_GRANTED, o.lease, o.table.Blocks
 			answer.SkipTokens, answer.Tokens = int64(o.span.Skip), int64(o.span.End)
 		}
 	}
-	l.world.Reply(c.id, &peerpb.Reply{Kind: &peerpb.Reply_Claimed{Claimed: answer}})
+	l.io.Reply(c.id, &peerpb.Reply{Kind: &peerpb.Reply_Claimed{Claimed: answer}})
 }
 
-// stale reports whether a claim's ticket is from an earlier incarnation.
-func (l *Ledger) stale(m *peerpb.Claim) bool {
+// staleTicket reports whether a claim's ticket is from an earlier incarnation.
+func (l *Ledger) staleTicket(m *peerpb.Claim) bool {
 	return m.GetIncarnation() != "" && m.GetIncarnation() != l.cfg.Incarnation
 }
 
-func (l *Ledger) abandon(c *client, m *peerpb.Abandon) {
+func (l *Ledger) onAbandon(c *consumer, m *peerpb.Abandon) {
 	ref := m.GetClaim().GetRef()
 	o := l.leases.byKey[ref.GetKey()]
-	if o == nil || !c.settles || l.stale(m.GetClaim()) {
+	if o == nil || !c.settles || l.staleTicket(m.GetClaim()) {
 		return
 	}
-	if s := l.take(o, c, ref.GetClaim()); s != nil {
+	if s := l.takeShare(o, c, ref.GetClaim()); s != nil {
 		l.settle(o, s, peerpb.Confirmed_VERDICT_MISSING, failf(Abandoned, "%s gave up: %s", c.name, safelog.Text(m.Code)))
 	}
 }
 
-func (l *Ledger) renew(c *client, m *peerpb.Renew) {
+func (l *Ledger) onRenew(c *consumer, m *peerpb.Renew) {
 	answer := &peerpb.Renewed{}
 	for _, ref := range m.Refs {
 		o := l.leases.byKey[ref.GetKey()]
 		if s := o.owned(c, ref.GetClaim()); s != nil && !s.settled && o.request != nil {
-			l.set(&o.deadline, l.cfg.Lease)
+			l.setTimer(&o.deadline, l.cfg.Lease)
 		} else {
 			answer.Gone = append(answer.Gone, ref.GetClaim())
 		}
 	}
-	if m.Seen != l.offered.Version {
-		answer.Transports = l.offered
+	if m.Seen != l.announced.Version {
+		answer.Transports = l.announced
 	}
-	l.world.Reply(c.id, &peerpb.Reply{Kind: &peerpb.Reply_Renewed{Renewed: answer}})
+	l.io.Reply(c.id, &peerpb.Reply{Kind: &peerpb.Reply_Renewed{Renewed: answer}})
 }
 
-func (l *Ledger) confirm(c *client, m *peerpb.Confirm) {
+func (l *Ledger) onConfirm(c *consumer, m *peerpb.Confirm) {
 	claim, sum := m.GetRef().GetClaim(), m.GetChecksum()
 	span := layout.Span{Skip: int(sum.GetSkipTokens()), End: int(sum.GetTokens())}
 	o := l.leases.byKey[m.GetRef().GetKey()]
@@ -233,26 +233,26 @@ func (l *Ledger) confirm(c *client, m *peerpb.Confirm) {
 	case s != nil && o.lease == m.Lease && s.settled:
 		l.answerConfirm(c.id, claim, s.verdict)
 	case s == nil || o.lease != m.Lease || o.request == nil || !o.span.Covers(span):
-		l.world.Late()
+		l.io.LateCompletion()
 		l.answerConfirm(c.id, claim, peerpb.Confirmed_VERDICT_MISSING)
 	case sum == nil:
 		l.answerConfirm(c.id, claim, peerpb.Confirmed_VERDICT_HELD)
 		l.settle(o, s, peerpb.Confirmed_VERDICT_HELD, failure{})
 	case s.job != 0:
-		s.client = c.id
+		s.consumer = c.id
 	default:
-		s.client = c.id
+		s.consumer = c.id
 		s.job = l.checksum(o.table, span, c.heads, func(crc uint32) {
 			verdict, f := peerpb.Confirmed_VERDICT_HELD, failure{}
 			if crc != sum.Crc32C {
 				verdict, f = peerpb.Confirmed_VERDICT_CORRUPT, failf(Corrupt, "%s read bytes with the checksum %08x, and ours is %08x", c.name, sum.Crc32C, crc)
 			}
-			l.answerConfirm(s.client, claim, verdict)
+			l.answerConfirm(s.consumer, claim, verdict)
 			l.settle(o, s, verdict, f)
 		})
 	}
 }
 
-func (l *Ledger) answerConfirm(client, claim uint64, verdict peerpb.Confirmed_Verdict) {
-	l.world.Reply(client, &peerpb.Reply{Kind: &peerpb.Reply_Confirmed{Confirmed: &peerpb.Confirmed{Claim: claim, Verdict: verdict}}})
+func (l *Ledger) answerConfirm(consumer, claim uint64, verdict peerpb.Confirmed_Verdict) {
+	l.io.Reply(consumer, &peerpb.Reply{Kind: &peerpb.Reply_Confirmed{Confirmed: &peerpb.Confirmed{Claim: claim, Verdict: verdict}}})
 }

@@ -26,8 +26,8 @@ type PluginInfo struct {
 
 // A Fence is an order to kill a plugin.
 type Fence struct {
-	// Deliberate means that one pull or one peer is the reason and the plugin is not to blame.
-	// The other reads that depended on it, ours and our peers', are then run again.
+	// Deliberate means that the plugin is healthy, and is killed only to stop one read. The other
+	// reads that depended on it, ours and our peers', are then run again.
 	Deliberate bool
 	Reason     string
 }
@@ -38,62 +38,56 @@ type plugin struct {
 	name  string
 	state peerpb.Transport_State
 	info  PluginInfo
-	why   string // it is not ready
+	why   string // why it is not ready
 
 	epoch, crashedEpoch uint64
-	fence               *Fence // ordered, and not yet known to hold
+	fence               *Fence // ordered, and not yet followed by PluginDown
 
 	conns map[uint64]*conn
 	reads map[uint64]*read
 
-	beat           timer
+	heartbeat      timer
 	pinged, ponged uint64
-	silent         time.Duration // for how long a ping has gone unanswered
-	checks         []check
-}
-
-func (l *Ledger) newPlugin(index int, name string) *plugin {
-	p := &plugin{index: index, name: name, conns: map[uint64]*conn{}, reads: map[uint64]*read{}}
-	p.beat.fire = func() { l.pluginBeat(p) }
-	return p
+	pingWait       time.Duration // for how long a ping has gone unanswered
+	checks         []pendingCheck
 }
 
 func (p *plugin) String() string { return fmt.Sprintf("%s plugin (pid %d)", p.name, p.info.PID) }
 
-// PluginUp takes a plugin's start, and returns its epoch.
+// PluginUp handles a plugin's start, and returns its epoch.
 func (l *Ledger) PluginUp(transport int, info PluginInfo) (epoch uint64) {
 	p := l.plugins[transport]
 	p.epoch++
 	p.state, p.info, p.why = ready, info, ""
-	p.ponged, p.silent = p.pinged, 0
-	l.set(&p.beat, l.cfg.Stall/pingsPerStall)
-	l.publish()
-	l.dispatchAll()
+	p.ponged, p.pingWait = p.pinged, 0
+	l.setTimer(&p.heartbeat, l.cfg.Stall/pingsPerStall)
+	l.announceTransports()
+	l.rerouteAll()
 	return p.epoch
 }
 
-// PluginFailed takes a start that failed.
+// PluginFailed handles a start that failed.
 func (l *Ledger) PluginFailed(transport int, cause string) {
 	p := l.plugins[transport]
 	if p.why = cause; p.state != down {
 		p.state = down
-		l.publish()
-		l.dispatchAll()
+		l.announceTransports()
+		l.rerouteAll()
 	}
 }
 
-// PluginDown takes the end of a plugin. It can write no more, unless unfenced is set.
-// how completes a sentence about the plugin, as in "died: signal SIGKILL".
+// PluginDown handles the end of a plugin. It can no longer write, unless unfenced is set. how
+// completes a sentence about the plugin, as in "died: signal SIGKILL".
 func (l *Ledger) PluginDown(transport int, how string, unfenced bool) {
 	p := l.plugins[transport]
 	fence := p.fence
 	if p.fence = nil; fence == nil {
 		fence = &Fence{}
-		l.withdraw(p, *fence, fmt.Sprintf("%s %s", p, how))
+		l.takeOutOfService(p, *fence, fmt.Sprintf("%s %s", p, how))
 	}
 	crash := failure{PluginCrashed, p.why}
 
-	for _, r := range inOrder(p.reads) {
+	for _, r := range sortedByKey(p.reads) {
 		switch {
 		case unfenced:
 			r.source.pull.unfenced = failf(Unfenced, "%s could not be killed and may still write to the blocks: never reuse them", p)
@@ -101,47 +95,47 @@ func (l *Ledger) PluginDown(transport int, how string, unfenced bool) {
 			l.readStopped(r)
 		case !l.readStopped(r):
 		case r.err != nil:
-			l.suspect(r)
+			l.diagnose(r)
 		case fence.Deliberate:
-			l.route(r.source)
+			l.routeSource(r.source)
 		default:
 			l.retry(r.source, p, crash)
 		}
 	}
-	for _, c := range inOrder(p.conns) {
+	for _, c := range sortedByKey(p.conns) {
 		if !c.open && !fence.Deliberate {
-			l.crashedDialing(c, crash)
+			l.crashedWhileDialing(c, crash)
 		}
 	}
 	clear(p.conns)
 }
 
-// fence orders p killed. Its reads stay unfinished until PluginDown says that the fence holds.
+// fence orders p killed. Its reads count as running until PluginDown.
 func (l *Ledger) fence(p *plugin, f Fence) {
 	if p.state == ready {
 		p.fence = &f
-		l.withdraw(p, f, fmt.Sprintf("%s was killed: %s", p, f.Reason))
-		l.world.Fence(p.index, f)
+		l.takeOutOfService(p, f, fmt.Sprintf("%s was killed: %s", p, f.Reason))
+		l.io.Fence(p.index, f)
 	}
 }
 
-// withdraw stops all use of p's present epoch, here and by our consumers.
-func (l *Ledger) withdraw(p *plugin, f Fence, why string) {
+// takeOutOfService stops all use of p's present epoch, here and by our consumers.
+func (l *Ledger) takeOutOfService(p *plugin, f Fence, why string) {
 	p.state, p.why = starting, why
 	if !f.Deliberate {
 		p.crashedEpoch = p.epoch
 	}
-	l.stop(&p.beat)
-	for _, c := range inOrder(p.conns) {
-		c.detach()
+	l.stopTimer(&p.heartbeat)
+	for _, c := range sortedByKey(p.conns) {
+		c.unroute()
 	}
-	l.publish()
+	l.announceTransports()
 	l.answerChecks(p, p.pinged)
 }
 
 func (l *Ledger) command(p *plugin, c *pluginpb.Command) {
 	if p.state == ready {
-		l.world.Command(p.index, c)
+		l.io.Command(p.index, c)
 	}
 }
 
@@ -151,50 +145,52 @@ func (l *Ledger) ping(p *plugin) (seq uint64) {
 	return p.pinged
 }
 
-// pluginBeat watches the plugin and, only while that answers, the peers that it reads from.
-func (l *Ledger) pluginBeat(p *plugin) {
-	beat := l.cfg.Stall / pingsPerStall
-	l.set(&p.beat, beat)
+// pluginHeartbeat pings the plugin, and fences it if it stays silent. Connections are checked for
+// progress only while the plugin answers, so that a frozen plugin is not mistaken for a stalled
+// peer.
+func (l *Ledger) pluginHeartbeat(p *plugin) {
+	interval := l.cfg.Stall / pingsPerStall
+	l.setTimer(&p.heartbeat, interval)
 	if p.ponged < p.pinged {
-		if p.silent += beat; p.silent >= beat*pingsPerStall {
+		if p.pingWait += interval; p.pingWait >= interval*pingsPerStall {
 			l.fence(p, Fence{Reason: fmt.Sprintf("it answered no ping for %s", l.cfg.Stall)})
 		}
 		return
 	}
 	l.ping(p)
-	for _, c := range inOrder(p.conns) {
-		l.watch(c, beat)
+	for _, c := range sortedByKey(p.conns) {
+		l.checkProgress(c, interval)
 	}
 }
 
-// PluginReport takes a plugin's message, which is not trusted to make sense.
+// PluginReport handles a plugin's message, which is not trusted to be valid.
 func (l *Ledger) PluginReport(transport int, epoch uint64, report *pluginpb.Report) {
 	p := l.plugins[transport]
 	if epoch != p.epoch {
-		l.world.Late()
+		l.io.LateCompletion()
 		return
 	}
 	switch m := report.Kind.(type) {
 	case *pluginpb.Report_Dialed:
-		l.dialed(p.conns[m.Dialed.GetConn()], m.Dialed.GetError())
+		l.onDialed(p.conns[m.Dialed.GetConn()], m.Dialed.GetError())
 	case *pluginpb.Report_Done:
-		l.done(p.reads[m.Done.GetId()], m.Done.GetError())
+		l.onReadDone(p.reads[m.Done.GetId()], m.Done.GetError())
 	case *pluginpb.Report_Pong:
-		l.pong(p, m.Pong)
+		l.onPong(p, m.Pong)
 	}
 }
 
-func (l *Ledger) pong(p *plugin, m *pluginpb.Pong) {
+func (l *Ledger) onPong(p *plugin, m *pluginpb.Pong) {
 	if m.GetSeq() <= p.ponged || m.GetSeq() > p.pinged {
 		return
 	}
-	p.ponged, p.silent = m.Seq, 0
+	p.ponged, p.pingWait = m.Seq, 0
 	if m.Detail != "" {
 		p.info.Detail = safelog.Text(m.Detail)
 	}
 	for _, id := range m.Moved {
 		if c := p.conns[id]; c != nil {
-			c.quiet = 0
+			c.silence = 0
 		}
 	}
 	l.answerChecks(p, m.Seq)

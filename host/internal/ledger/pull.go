@@ -13,24 +13,24 @@ import (
 // A Ticket is a host.Ticket whose form has been checked.
 type Ticket struct{ Address, Key, Incarnation string }
 
-// A pull is a hold, a pull, or the one and then the other. It goes through these steps, each for
-// all of its sources before the next: claim, read, confirm. A failure at any of them dooms it,
-// and a doomed pull ends as soon as none of its reads can write.
+// A pull is the consumer's request: a Pull, or a Hold and the Pull that continues it. Its steps are
+// claim, read and confirm, and all of its sources finish one step before any starts the next. A pull
+// that has failed ends as soon as none of its reads can write.
 type pull struct {
 	*request
 	sources []*source
-	probe   func(Event) // set if this is no request but a probe, which stops at the route
+	probe   func(Event) // set for a Probe, which ends as soon as a transport connects
 
 	// From the call of Pull.
 	pulling bool
-	span    layout.Span // an End of 0 stands for the offer's until the claims are in
+	span    layout.Span // End is 0 until resolved, if the pull takes all that was offered
 	table   layout.Table
 	called  time.Duration
 
-	scoped  bool
-	started time.Duration // its first read
-	failure failure
-	// unfenced replaces any other failure, since the engine must hear of it.
+	resolved bool          // span and table are final
+	started  time.Duration // when its first read began
+	failure  failure
+	// unfenced overrides any other failure, since the engine must not reuse the blocks.
 	unfenced failure
 }
 
@@ -39,7 +39,7 @@ func (l *Ledger) Hold(id string, tickets []Ticket, timeout time.Duration) error 
 	if err := l.admit(id); err != nil {
 		return err
 	}
-	if err := l.makeRoom(tickets); err != nil {
+	if err := l.makeRoomForPeers(tickets); err != nil {
 		return err
 	}
 	p := newPull(id)
@@ -65,20 +65,20 @@ func (l *Ledger) Pull(id string, tickets []Ticket, blocks []int, span layout.Spa
 
 	var p *pull
 	if r := l.ids[id]; r != nil && r.pull != nil && !r.pull.pulling {
-		if p = r.pull; !p.has(tickets) {
+		if p = r.pull; !p.hasTickets(tickets) {
 			return fmt.Errorf("%w: the hold %q has other tickets", ErrConflict, id)
 		}
 	} else if err := l.admit(id); err != nil {
 		return err
 	}
-	if err := l.blocks.free(reserved, true); err != nil {
+	if err := l.blocks.checkFree(reserved, true); err != nil {
 		return err
 	}
 
 	held := p != nil
 	if held {
 		l.live.Holds--
-	} else if err := l.makeRoom(tickets); err != nil {
+	} else if err := l.makeRoomForPeers(tickets); err != nil {
 		return err
 	} else {
 		p = newPull(id)
@@ -95,13 +95,13 @@ func (l *Ledger) Pull(id string, tickets []Ticket, blocks []int, span layout.Spa
 	return nil
 }
 
-// Probe greets a producer and dials it, then calls ended with the outcome.
+// Probe says hello to a producer and dials it, then calls ended with the outcome.
 func (l *Ledger) Probe(address string, timeout time.Duration, ended func(Event)) error {
 	tickets := []Ticket{{Address: address}}
 	if l.draining {
 		return ErrShutdown
 	}
-	if err := l.makeRoom(tickets); err != nil {
+	if err := l.makeRoomForPeers(tickets); err != nil {
 		return err
 	}
 	p := newPull("")
@@ -118,12 +118,12 @@ func newPull(id string) *pull {
 }
 
 func (l *Ledger) setDeadline(p *pull, what string, timeout time.Duration) {
-	p.deadline.fire = func() { l.fail(p, failf(Timeout, "%s within %s%s", what, timeout, p.awaited())) }
-	l.set(&p.deadline, timeout)
+	p.deadline.fire = func() { l.fail(p, failf(Timeout, "%s within %s%s", what, timeout, p.waitingFor())) }
+	l.setTimer(&p.deadline, timeout)
 }
 
-// has reports whether these are the pull's tickets, in any order.
-func (p *pull) has(tickets []Ticket) bool {
+// hasTickets reports whether these are the pull's tickets, in any order.
+func (p *pull) hasTickets(tickets []Ticket) bool {
 	return len(tickets) == len(p.sources) && !slices.ContainsFunc(p.sources, func(s *source) bool {
 		return !slices.ContainsFunc(tickets, func(t Ticket) bool { return t.Address == s.Address && t.Key == s.Key })
 	})
@@ -145,7 +145,7 @@ func (l *Ledger) claimAll(p *pull, tickets []Ticket) {
 		return
 	}
 	for _, s := range p.sources {
-		l.ask(s)
+		l.sendPending(s)
 	}
 }
 
@@ -153,11 +153,11 @@ func (l *Ledger) claimAll(p *pull, tickets []Ticket) {
 func (l *Ledger) advance(p *pull) {
 	slowest := slices.MinFunc(p.sources, func(a, b *source) int { return cmp.Compare(a.phase, b.phase) }).phase
 	switch {
-	case p.doomed() || slowest == claiming:
-	case !p.scoped:
-		if f := l.scope(p); f.code != "" {
+	case p.failed() || slowest == claiming:
+	case !p.resolved:
+		if f := l.resolveSpan(p); f.code != "" {
 			l.fail(p, f)
-		} else if p.scoped {
+		} else if p.resolved {
 			l.readAll(p)
 		}
 	case slowest == copied:
@@ -171,9 +171,9 @@ func (l *Ledger) advance(p *pull) {
 	}
 }
 
-// scope checks what the claims brought and, unless the pull is still a hold, settles which tokens
-// go into which blocks.
-func (l *Ledger) scope(p *pull) failure {
+// resolveSpan checks the answers to the claims. Unless the pull is still a hold, it then fixes which
+// tokens go into which blocks.
+func (l *Ledger) resolveSpan(p *pull) failure {
 	var ranks []*layout.Geometry
 	var needed []*source
 	for _, s := range p.sources {
@@ -206,33 +206,34 @@ func (l *Ledger) scope(p *pull) failure {
 		return failf(Incompatible, "the offered tokens %d to %d need %d blocks, and the pull gives %d for them", span.Skip, span.End, end-first, len(p.table.Blocks))
 	}
 
-	p.span, p.table.Blocks, p.scoped = span, p.table.Blocks[:end-first], true
+	p.span, p.table.Blocks, p.resolved = span, p.table.Blocks[:end-first], true
 	return failure{}
 }
 
 func (l *Ledger) readAll(p *pull) {
 	for _, s := range p.sources {
 		switch {
-		case s.phase != granted || p.doomed():
+		case s.phase != granted || p.failed():
 		case p.span.Empty():
 			s.phase = copied
 		default:
-			l.route(s)
+			l.routeSource(s)
 		}
 	}
 	l.advance(p)
 }
 
-func (p *pull) doomed() bool { return p.failure.code != "" }
+func (p *pull) failed() bool { return p.failure.code != "" }
 
-// fail dooms a pull. The first failure is the one reported. The producers are told at once, since
-// bytes that are still read from blocks which they have reused can no longer pass for good ones.
+// fail marks a pull as failed. The first failure is the one reported. Its shares are abandoned at
+// once, even while reads are running: the pull can no longer end ok, so it does not matter if a
+// producer reuses the blocks.
 func (l *Ledger) fail(p *pull, f failure) {
-	if p.doomed() || p.ended {
+	if p.failed() || p.ended {
 		return
 	}
 	p.failure = f
-	l.stop(&p.deadline)
+	l.stopTimer(&p.deadline)
 	for _, s := range p.sources {
 		l.abandonSource(s)
 		if s.read != nil {
@@ -242,8 +243,8 @@ func (l *Ledger) fail(p *pull, f failure) {
 	l.endPull(p)
 }
 
-// endPull ends a pull that is confirmed or doomed, unless one of its reads may still write.
-// Then readStopped calls it again.
+// endPull ends a pull that is confirmed or has failed. If one of its reads may still write, it does
+// nothing, and readStopped calls it again later.
 func (l *Ledger) endPull(p *pull) {
 	if slices.ContainsFunc(p.sources, func(s *source) bool { return s.read != nil }) {
 		return
@@ -255,7 +256,7 @@ func (l *Ledger) endPull(p *pull) {
 		if s.transport != "" && !slices.Contains(transports, s.transport) {
 			transports = append(transports, s.transport)
 		}
-		if !p.doomed() {
+		if !p.failed() {
 			e.Bytes += s.bytes
 		}
 	}
@@ -263,16 +264,16 @@ func (l *Ledger) endPull(p *pull) {
 	e.Transport = strings.Join(transports, ",")
 
 	if p.probe != nil {
-		l.stop(&p.deadline)
+		l.stopTimer(&p.deadline)
 		p.probe(e)
 		return
 	}
 	if transports != nil {
-		e.Queued, e.Moving = p.started-p.called, l.now-p.started
+		e.Queued, e.Transfer = p.started-p.called, l.now-p.started
 	}
-	if p.doomed() {
+	if p.failed() {
 		blocks := p.reserved
-		if p.scoped {
+		if p.resolved {
 			blocks = p.table.Blocks
 		}
 		e.InvalidBlocks = make([]int, len(blocks))
@@ -283,20 +284,20 @@ func (l *Ledger) endPull(p *pull) {
 	l.end(p.request, e)
 }
 
-// awaited says what the pull is waiting for, as the end of a sentence.
-func (p *pull) awaited() string {
+// waitingFor says what the pull is waiting for, as the end of a timeout's cause.
+func (p *pull) waitingFor() string {
 	for _, s := range p.sources {
-		if format, ok := awaiting[s.phase]; ok {
+		if format, ok := waitingFormats[s.phase]; ok {
 			return fmt.Sprintf(format, s.peer)
 		}
 	}
 	return ""
 }
 
-var awaiting = map[phase]string{
+var waitingFormats = map[phase]string{
 	claiming:   ", and was waiting for %s to answer its claim",
 	waiting:    ", and was waiting for a transport to %s",
 	reading:    ", and was reading from %s",
-	suspected:  ", and was asking %s why a read had failed",
+	diagnosing: ", and was asking %s why a read had failed",
 	confirming: ", and was waiting for %s to confirm",
 }

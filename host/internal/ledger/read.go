@@ -8,9 +8,9 @@ import (
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
-// A read is a plan that a plugin has been given. Only our own plugins write to our arena, so the
-// blocks are safe exactly when every read has stopped, and a read stops in one of two ways: by its
-// own final reply (done), or by the death of its plugin (PluginDown). Nothing else may call
+// A read is a plan that has been sent to a plugin. Only our own plugins write to our arena, so a
+// pull's blocks are safe once all of its reads have stopped. A read stops in one of two ways: its
+// own final reply (onReadDone), or the death of its plugin (PluginDown). Nothing else may call
 // readStopped, and until then the pull neither ends nor reads that source again.
 type read struct {
 	id     uint64
@@ -18,7 +18,7 @@ type read struct {
 	conn   *conn
 
 	cancelled bool
-	grace     timer           // from the cancel to the fence
+	grace     timer           // fences the plugin if it does not answer the cancel
 	err       *pluginpb.Error // why it failed, known before it stopped
 }
 
@@ -34,10 +34,10 @@ func (l *Ledger) startRead(s *source, c *conn) {
 		return
 	}
 	if len(c.reads) == 0 {
-		c.quiet = 0
+		c.silence = 0
 	}
-	c.load += l.load(p)
-	// A plan is several times the size of its block tables, so it is made anew and not kept.
+	c.load += l.windowCost(p)
+	// A plan is several times the size of its block tables, so a retry rebuilds it.
 	plan := layout.Plan(s.producer.cache, l.cfg.Cache, s.table, p.table, p.span)
 	s.bytes = plan.Bytes
 	r := &read{id: l.newID(), source: s, conn: c}
@@ -56,14 +56,14 @@ func (l *Ledger) cancelRead(r *read) {
 	r.grace.fire = func() {
 		l.fence(p, Fence{Deliberate: true, Reason: fmt.Sprintf("a cancelled read from %s did not stop within %s", r.conn.peer, CancelGrace)})
 	}
-	l.set(&r.grace, CancelGrace)
+	l.setTimer(&r.grace, CancelGrace)
 	l.command(p, &pluginpb.Command{Kind: &pluginpb.Command_Cancel{Cancel: &pluginpb.Cancel{Id: r.id}}})
 }
 
-// done takes a read's reply.
-func (l *Ledger) done(r *read, err *pluginpb.Error) {
+// onReadDone handles a plugin's reply to a read. r is nil if the read is unknown.
+func (l *Ledger) onReadDone(r *read, err *pluginpb.Error) {
 	if r == nil || r.err.GetNotStopped() {
-		l.world.Late()
+		l.io.LateCompletion()
 		return
 	}
 	c := r.conn
@@ -76,18 +76,18 @@ func (l *Ledger) done(r *read, err *pluginpb.Error) {
 		r.err = err
 	}
 	if err == nil {
-		c.quiet = 0
+		c.silence = 0
 	} else if !r.cancelled || err.Kind != pluginpb.Error_KIND_CANCELLED {
-		c.detach() // it may be broken, and the next read gets a new one
+		c.unroute() // it may be broken, and the next read gets a new one
 	}
 
 	switch {
 	case !l.readStopped(r):
 		if err == nil {
-			l.world.Late() // it finished as it was being cancelled
+			l.io.LateCompletion() // it finished as it was being cancelled
 		}
 	case err != nil:
-		l.suspect(r)
+		l.diagnose(r)
 	default:
 		r.source.phase = copied
 		l.advance(r.source.pull)
@@ -96,32 +96,32 @@ func (l *Ledger) done(r *read, err *pluginpb.Error) {
 
 // readStopped records that r writes no more, and reports whether its pull goes on.
 func (l *Ledger) readStopped(r *read) bool {
-	l.stop(&r.grace)
+	l.stopTimer(&r.grace)
 	delete(r.conn.reads, r.id)
 	delete(r.conn.plugin.reads, r.id)
 	l.hangUpIfRetired(r.conn)
 	r.source.read = nil
 	p := r.source.pull
-	r.conn.load -= l.load(p)
-	if p.doomed() {
+	r.conn.load -= l.windowCost(p)
+	if p.failed() {
 		l.endPull(p)
 	}
 	l.dequeue(r.conn)
-	return !p.doomed()
+	return !p.failed()
 }
 
-// suspect finds out why a read failed. If the producer fenced its plugin on someone else's
-// account, the read was a bystander and is run again at no cost.
-func (l *Ledger) suspect(r *read) {
+// diagnose asks the producer why a read failed. If it fenced its plugin deliberately, because of
+// some other read, this one is run again without using up an attempt.
+func (l *Ledger) diagnose(r *read) {
 	s, c := r.source, r.conn
-	s.phase = suspected
-	l.doubt(c, func() {
+	s.phase = diagnosing
+	l.checkPeerPlugin(c, func() {
 		name, words := c.plugin.name, safelog.Text(r.err.Message)
 		switch {
-		case s.phase != suspected:
-		case c.outlived() && c.peer.theirs(name).GetCrashedEpoch() < c.theirEpoch:
-			l.route(s)
-		case c.outlived():
+		case s.phase != diagnosing:
+		case c.peerPluginEnded() && c.peer.transport(name).GetCrashedEpoch() < c.theirEpoch:
+			l.routeSource(s)
+		case c.peerPluginEnded():
 			l.retry(s, c.plugin, failf(PeerLost, "the %s plugin of %s died during the read: %s", name, c.peer, words))
 		case r.err.Kind == pluginpb.Error_KIND_PEER_GONE:
 			l.retry(s, c.plugin, failf(PeerLost, "%s lost its connection to %s: %s", name, c.peer, words))
@@ -138,5 +138,5 @@ func (l *Ledger) retry(s *source, on *plugin, f failure) {
 		return
 	}
 	s.failedOn = on
-	l.route(s)
+	l.routeSource(s)
 }

@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// The failure codes, which package host documents.
+// The failure codes. Package host exports and documents each as a host.Code, in event.go.
 const (
 	Cancelled      = "cancelled"
 	Shutdown       = "shutdown"
@@ -32,7 +32,7 @@ var (
 	ErrShutdown = errors.New("the host is shutting down")
 )
 
-// An Event is a request's ending. Its first fields are those of host.Event.
+// An Event reports how a request ended. Its first fields are those of host.Event.
 type Event struct {
 	Seq           uint64
 	ID, Op        string
@@ -41,8 +41,8 @@ type Event struct {
 	Bytes         int
 	InvalidBlocks []int
 
-	// For a pull that was read: the time from the call to its first read, and from there on.
-	Queued, Moving time.Duration
+	// For a pull that was read: the time from the call to its first read, and from then to its end.
+	Queued, Transfer time.Duration
 }
 
 // A failure is why a request did not end ok. The zero value is none.
@@ -55,7 +55,7 @@ func failf(code, format string, args ...any) failure {
 // A request is what offers and pulls have in common.
 type request struct {
 	id       string
-	count    *int     // its field of Ledger.live
+	count    *int     // the counter in Ledger.live that includes it
 	reserved []uint32 // its blocks
 	deadline timer
 	ended    bool
@@ -88,9 +88,9 @@ func (l *Ledger) end(r *request, e Event) {
 	if r.ended {
 		return
 	}
-	l.stop(&r.deadline)
+	l.stopTimer(&r.deadline)
 	*r.count--
-	if e.Code != Unfenced { // or else they stay reserved, so that no later request can have them
+	if e.Code != Unfenced { // unfenced blocks stay reserved, since a plugin may still write to them
 		l.blocks.release(r.reserved)
 	}
 	*r = request{id: r.id, ended: true}
@@ -98,7 +98,7 @@ func (l *Ledger) end(r *request, e Event) {
 	l.lastSeq++
 	e.Seq, e.ID = l.lastSeq, r.id
 	l.events = append(l.events, e)
-	l.world.Ended(e)
+	l.io.Ended(e)
 }
 
 // Cancel fails a request, if it is live.
@@ -117,8 +117,8 @@ func (l *Ledger) abort(r *request, f failure) {
 	}
 }
 
-// Events returns the first of the events that have not been acknowledged. The result is valid
-// until the next input.
+// Events returns the oldest unacknowledged events, up to most. The result is valid until the next
+// input.
 func (l *Ledger) Events(most int) []Event { return l.events[:min(most, len(l.events))] }
 
 // Acknowledge forgets the events up to seq, which frees their ids.

@@ -10,39 +10,39 @@ import (
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
-// redialStalls is after how many stall times a transport that failed to connect is tried again,
-// while pulls go on over the next one.
+// redialStalls is how many stall times pass before a transport that failed to connect is dialed
+// again. Meanwhile pulls use the next transport.
 const redialStalls = 6
 
-// A way is one of our transports to one peer.
-type way struct {
-	conn    *conn // being dialed, or open for new reads
-	refusal *refusal
-	crashes int // of our plugin while it was dialing, since a dial last worked
+// A route is the state of one of our transports towards one peer.
+type route struct {
+	conn        *conn // being dialed, or open for new reads
+	dialFailure *dialFailure
+	crashes     int // of our plugin while it was dialing, since a dial last worked
 }
 
-// A refusal is a dial that failed although both plugins were alive, or that keeps crashing ours.
-// It holds until either plugin restarts.
-type refusal struct {
+// A dialFailure records a dial that failed although both plugins were alive, or that keeps crashing
+// ours. It applies only to the epochs below.
+type dialFailure struct {
 	why        string
-	id         uint64        // 0 if every pull may dial again as its last resort
+	id         uint64        // when it happened, from newID; 0 lets any pull redial as a last resort
 	redialAt   time.Duration // 0 if the plugin says that it will never work
-	ourEpoch   uint64        // 0 if it holds for all of ours
+	ourEpoch   uint64        // 0 if it outlasts restarts of our plugin
 	theirEpoch uint64
 }
 
-func (r *refusal) outlived(ours *plugin, theirs *peerpb.Transport) bool {
-	return r.ourEpoch != 0 && r.ourEpoch != ours.epoch || r.theirEpoch != theirs.GetEpoch()
+func (f *dialFailure) expired(ours *plugin, theirs *peerpb.Transport) bool {
+	return f.ourEpoch != 0 && f.ourEpoch != ours.epoch || f.theirEpoch != theirs.GetEpoch()
 }
 
-// routing is a source's history with the transports.
+// routing is the state that chooseRoute keeps for one source.
 type routing struct {
-	since       uint64 // when it began to wait, in the series of ids
-	failures    int
-	failedOn    *plugin
-	awaits      *conn // being dialed
-	queuedOn    *conn
-	dialCrashes int
+	waitingSince uint64 // from newID, to compare with dialFailure.id
+	failures     int
+	failedOn     *plugin
+	dialing      *conn // the connection that it waits for
+	queuedOn     *conn
+	dialCrashes  int
 }
 
 // A conn is a plugin's connection to one epoch of a peer's plugin.
@@ -53,33 +53,33 @@ type conn struct {
 	theirEpoch uint64
 
 	open     bool
-	orphaned bool // that epoch has ended
+	orphaned bool // the peer's plugin of theirEpoch has ended
 	reads    map[uint64]*read
-	quiet    time.Duration
+	silence  time.Duration // without progress, counted in the plugin's heartbeats
 
 	load  int       // how much of its window its reads take
-	queue []*source // those that wait for room in its window, and some that no longer do
+	queue []*source // waiting for room in the window; stale unless their queuedOn is this conn
 }
 
-func (c *conn) way() *way { return &c.peer.ways[c.plugin.index] }
+func (c *conn) route() *route { return &c.peer.routes[c.plugin.index] }
 
-// detach keeps new reads off the connection.
-func (c *conn) detach() {
-	if w := c.way(); w.conn == c {
-		w.conn = nil
+// unroute keeps new reads off the connection.
+func (c *conn) unroute() {
+	if rt := c.route(); rt.conn == c {
+		rt.conn = nil
 	}
 }
 
 // retire closes a connection, which may be nil, once its reads have stopped.
 func (l *Ledger) retire(c *conn) {
 	if c != nil {
-		c.detach()
+		c.unroute()
 		l.hangUpIfRetired(c)
 	}
 }
 
 func (l *Ledger) hangUpIfRetired(c *conn) {
-	if c.way().conn != c && len(c.reads) == 0 {
+	if c.route().conn != c && len(c.reads) == 0 {
 		l.hangUp(c)
 	}
 }
@@ -91,8 +91,8 @@ func (l *Ledger) hangUp(c *conn) {
 	}
 }
 
-// theirs returns the peer's plugin of that name, or nil.
-func (p *peer) theirs(name string) *peerpb.Transport {
+// transport returns the state of the peer's plugin of that name, or nil.
+func (p *peer) transport(name string) *peerpb.Transport {
 	for _, t := range p.transports.GetList() {
 		if t.GetName() == name {
 			return t
@@ -101,96 +101,96 @@ func (p *peer) theirs(name string) *peerpb.Transport {
 	return nil
 }
 
-// outlived reports whether the plugin at the other end is known to have ended.
-func (c *conn) outlived() bool {
-	theirs := c.peer.theirs(c.plugin.name)
+// peerPluginEnded reports whether the plugin at the other end is known to have ended.
+func (c *conn) peerPluginEnded() bool {
+	theirs := c.peer.transport(c.plugin.name)
 	return theirs.GetState() != ready || theirs.GetEpoch() != c.theirEpoch
 }
 
-// learn takes the state of a peer's plugins, unless it is nil or old.
-func (l *Ledger) learn(p *peer, t *peerpb.Transports) {
+// updateTransports records the state of a peer's plugins, unless t is nil or out of date.
+func (l *Ledger) updateTransports(p *peer, t *peerpb.Transports) {
 	if t.GetVersion() <= p.transports.GetVersion() {
 		return
 	}
 	p.transports = t
 	for _, ours := range l.plugins {
-		for _, c := range inOrder(ours.conns) {
-			if c.peer == p && !c.orphaned && c.outlived() {
+		for _, c := range sortedByKey(ours.conns) {
+			if c.peer == p && !c.orphaned && c.peerPluginEnded() {
 				c.orphaned = true
 				l.retire(c) // its reads go on, since over shared memory they can still succeed
 			}
 		}
-		if c := p.ways[ours.index].conn; c != nil && c.outlived() {
-			c.detach() // a failed dial, which needs no explaining now
+		if c := p.routes[ours.index].conn; c != nil && c.peerPluginEnded() {
+			c.unroute() // a failed dial that awaits its health check: the address was stale
 		}
 	}
-	l.dispatch(p)
+	l.rerouteWaiting(p)
 }
 
-// route starts a read for s, or leaves it waiting, or fails it.
-func (l *Ledger) route(s *source) {
-	s.phase, s.since = waiting, l.newID()
-	l.choose(s)
+// routeSource begins an attempt to read s: it starts the read, leaves s waiting, or fails the pull.
+func (l *Ledger) routeSource(s *source) {
+	s.phase, s.waitingSince = waiting, l.newID()
+	l.chooseRoute(s)
 }
 
-// dispatch looks again at the sources that wait for a way to p.
-func (l *Ledger) dispatch(p *peer) {
-	for _, s := range inOrder(p.sources) {
+// rerouteWaiting runs chooseRoute again for each of p's waiting sources.
+func (l *Ledger) rerouteWaiting(p *peer) {
+	for _, s := range sortedByKey(p.sources) {
 		if s.phase == waiting {
-			l.choose(s)
+			l.chooseRoute(s)
 		}
 	}
 }
 
-func (l *Ledger) dispatchAll() {
-	for _, p := range inOrder(l.peers) {
-		l.dispatch(p)
+func (l *Ledger) rerouteAll() {
+	for _, p := range sortedByKey(l.peers) {
+		l.rerouteWaiting(p)
 	}
 }
 
-// choose gives s to the first transport that is not ruled out. The first round passes over the
-// one that s last failed on, and trusts every refusal. If that leaves none, the second round
-// counts only the refusals that came while s waited, so that no pull fails for an old one.
-func (l *Ledger) choose(s *source) {
+// chooseRoute gives s to the first usable transport, in order of preference. The first pass skips
+// the one that s last failed on, and any with a dial failure. If that leaves none, the second pass
+// skips only those whose dial failed while s was waiting, so that an old failure never fails a pull.
+func (l *Ledger) chooseRoute(s *source) {
 	p := s.peer
-	s.awaits = nil
+	s.dialing = nil
 	var reasons []string
 	for _, lastResort := range []bool{false, true} {
 		reasons = reasons[:0]
 		for _, ours := range l.plugins {
-			w, theirs := &p.ways[ours.index], p.theirs(ours.name)
-			if w.refusal != nil && w.refusal.outlived(ours, theirs) {
-				w.refusal = nil
+			rt, theirs := &p.routes[ours.index], p.transport(ours.name)
+			if rt.dialFailure != nil && rt.dialFailure.expired(ours, theirs) {
+				rt.dialFailure = nil
 			}
-			both := ours.state == ready && theirs.GetState() == ready
+			bothReady := ours.state == ready && theirs.GetState() == ready
 
 			var why string
-			switch r := w.refusal; {
+			switch f := rt.dialFailure; {
 			case theirs == nil:
 				why = "the peer does not have it"
 			case ours.state == down:
 				why = "our plugin cannot start: " + ours.why
 			case theirs.State == down:
 				why = "the peer's plugin cannot start"
-			case r != nil && (!lastResort || r.id > s.since):
-				if why = r.why; both && w.conn == nil && r.redialAt != 0 && l.now >= r.redialAt {
+			case f != nil && (!lastResort || f.id > s.waitingSince):
+				if why = f.why; bothReady && rt.conn == nil && f.redialAt != 0 && l.now >= f.redialAt {
 					l.dial(p, ours, theirs)
 				}
 			case s.failedOn == ours && !lastResort:
 				continue
-			case !both:
+			case !bothReady:
 				return
-			case w.conn == nil || !w.conn.open:
-				if w.conn == nil {
+			case rt.conn == nil || !rt.conn.open:
+				if rt.conn == nil {
 					l.dial(p, ours, theirs)
 				}
-				s.awaits = w.conn
+				s.dialing = rt.conn
 				return
 			default:
 				if s.failedOn == nil {
-					l.noteChoice(p, ours.name, reasons)
+					l.recordTransport(p, ours.name, reasons)
 				}
-				l.enqueue(s, w.conn)
+				l.enqueue(s, rt.conn)
 				return
 			}
 			reasons = append(reasons, ours.name+": "+why)
@@ -199,64 +199,64 @@ func (l *Ledger) choose(s *source) {
 	l.fail(s.pull, failf(NoTransport, "no transport connects to %s (%s)", p, strings.Join(reasons, "; ")))
 }
 
-func (l *Ledger) noteChoice(p *peer, transport string, reasons []string) {
-	if p.using == transport {
+func (l *Ledger) recordTransport(p *peer, transport string, reasons []string) {
+	if p.lastTransport == transport {
 		return
 	}
-	if p.using, p.passedOver = transport, strings.Join(reasons, "; "); len(reasons) > 0 {
-		l.world.FellBack(p.address, transport, p.passedOver)
+	if p.lastTransport, p.fallbackReason = transport, strings.Join(reasons, "; "); len(reasons) > 0 {
+		l.io.FellBack(p.address, transport, p.fallbackReason)
 	}
 }
 
 func (l *Ledger) dial(p *peer, ours *plugin, theirs *peerpb.Transport) {
 	c := &conn{id: l.newID(), plugin: ours, peer: p, theirEpoch: theirs.Epoch, reads: map[uint64]*read{}}
-	ours.conns[c.id], c.way().conn = c, c
+	ours.conns[c.id], c.route().conn = c, c
 	l.command(ours, &pluginpb.Command{Kind: &pluginpb.Command_Dial{Dial: &pluginpb.Dial{
 		Conn: c.id, Address: theirs.Address,
 		Regions: []*pluginpb.Region{{Kind: pluginpb.Region_KIND_HOST, Size: uint64(p.producer.cache.Bytes())}},
 	}}})
 }
 
-func (l *Ledger) dialed(c *conn, err *pluginpb.Error) {
+func (l *Ledger) onDialed(c *conn, err *pluginpb.Error) {
 	switch {
-	case c == nil || c.open || c.way().conn != c:
-		l.world.Late()
+	case c == nil || c.open || c.route().conn != c:
+		l.io.LateCompletion()
 	case err != nil:
 		l.dialFailed(c, safelog.Text(err.Message), err.Kind == pluginpb.Error_KIND_UNREACHABLE)
 	default:
-		c.open, *c.way() = true, way{conn: c}
-		l.dispatch(c.peer)
+		c.open, *c.route() = true, route{conn: c}
+		l.rerouteWaiting(c.peer)
 	}
 }
 
-// dialFailed holds the failure against the transport only if the address was not merely stale.
-// Until the producer has said, the connection stays in its way and keeps pulls waiting.
+// dialFailed records a dialFailure, unless the producer's health check shows that the address was
+// only stale. Until that answer the connection stays on its route, so pulls keep waiting.
 func (l *Ledger) dialFailed(c *conn, why string, final bool) {
 	l.hangUp(c)
 	ourEpoch := c.plugin.epoch
-	l.doubt(c, func() {
-		if w := c.way(); w.conn == c {
-			w.conn = nil
-			w.refusal = &refusal{why: why, id: l.newID(), ourEpoch: ourEpoch, theirEpoch: c.theirEpoch}
+	l.checkPeerPlugin(c, func() {
+		if rt := c.route(); rt.conn == c {
+			rt.conn = nil
+			rt.dialFailure = &dialFailure{why: why, id: l.newID(), ourEpoch: ourEpoch, theirEpoch: c.theirEpoch}
 			if !final {
-				w.refusal.redialAt = l.now + redialStalls*l.cfg.Stall
+				rt.dialFailure.redialAt = l.now + redialStalls*l.cfg.Stall
 			}
-			l.dispatch(c.peer)
+			l.rerouteWaiting(c.peer)
 		}
 	})
 }
 
-// crashedDialing keeps a dial that crashes the plugin from being repeated until the deadline, and
-// sends later pulls to the next transport. The first crash may be chance, and costs nothing.
-func (l *Ledger) crashedDialing(c *conn, crash failure) {
-	w := c.way()
-	if w.crashes++; w.crashes > 1 {
-		// Each further try may cost the plugin's other pulls, so they grow rare.
-		pause := redialStalls * l.cfg.Stall << min(w.crashes-2, 7)
-		w.refusal = &refusal{why: "our plugin crashes when it dials this peer", redialAt: l.now + pause, theirEpoch: c.theirEpoch}
+// crashedWhileDialing stops a dial that crashes the plugin from being repeated until the deadline,
+// and sends later pulls to the next transport. The first crash may be a coincidence, and is ignored.
+func (l *Ledger) crashedWhileDialing(c *conn, crash failure) {
+	rt := c.route()
+	if rt.crashes++; rt.crashes > 1 {
+		// Back off exponentially, since each crash may fail the plugin's other pulls.
+		pause := redialStalls * l.cfg.Stall << min(rt.crashes-2, 7)
+		rt.dialFailure = &dialFailure{why: "our plugin crashes when it dials this peer", redialAt: l.now + pause, theirEpoch: c.theirEpoch}
 	}
-	for _, s := range inOrder(c.peer.sources) {
-		if s.phase == waiting && s.awaits == c {
+	for _, s := range sortedByKey(c.peer.sources) {
+		if s.phase == waiting && s.dialing == c {
 			if s.dialCrashes++; s.dialCrashes > 1 {
 				l.retry(s, c.plugin, crash)
 			}
@@ -264,28 +264,29 @@ func (l *Ledger) crashedDialing(c *conn, crash failure) {
 	}
 }
 
-// watch counts a beat in which the plugin answered against a connection that is expected to move.
-func (l *Ledger) watch(c *conn, beat time.Duration) {
+// checkProgress adds one heartbeat interval to the silence of a connection that is dialing or
+// reading, and acts if it has made no progress for too long.
+func (l *Ledger) checkProgress(c *conn, interval time.Duration) {
 	if c.open && len(c.reads) == 0 || c.plugin.conns[c.id] != c {
 		return
 	}
-	c.quiet += beat
+	c.silence += interval
 	switch {
-	case c.orphaned && c.quiet >= min(l.cfg.Stall, CancelGrace):
+	case c.orphaned && c.silence >= min(l.cfg.Stall, CancelGrace):
 		// Some backends take a minute to notice that the other end is dead.
-		for _, r := range inOrder(c.reads) {
+		for _, r := range sortedByKey(c.reads) {
 			if r.err == nil {
 				r.err = &pluginpb.Error{Kind: pluginpb.Error_KIND_PEER_GONE, Message: "the read made no more progress"}
 			}
 			l.cancelRead(r)
 		}
-	case c.quiet < l.cfg.Stall:
+	case c.silence < l.cfg.Stall:
 	case !c.open:
 		l.dialFailed(c, fmt.Sprintf("no connection within %s", l.cfg.Stall), false)
 	default:
 		f := failf(Stalled, "no byte came from %s over %s for %s", c.peer, c.plugin.name, l.cfg.Stall)
 		l.retire(c)
-		for _, r := range inOrder(c.reads) {
+		for _, r := range sortedByKey(c.reads) {
 			l.fail(r.source.pull, f)
 		}
 		for _, s := range c.queue {

@@ -7,19 +7,19 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 )
 
-// A phase is how far a source has come. Only waiting, reading and suspected can repeat.
+// A phase is how far a source has come. Only waiting, reading and diagnosing can repeat.
 type phase int
 
 const (
-	claiming   phase = iota
-	granted          // the lease is ours
-	waiting          // for a plugin or a connection
-	reading          // a plugin has the plan
-	suspected        // the read failed, and the producer is being asked why
-	copied           // every byte has landed
-	summing          // our checksum is being computed
-	confirming       // the producer is being asked whether the lease held
-	settled          // nothing is owed to the producer or wanted from it
+	claiming     phase = iota
+	granted            // the lease is ours
+	waiting            // for a plugin or a connection
+	reading            // a plugin has the plan
+	diagnosing         // the read failed, and the producer is being asked why
+	copied             // every byte has landed
+	checksumming       // our checksum is being computed
+	confirming         // the producer is being asked whether the lease held
+	settled            // no more messages go to the producer or are expected from it
 )
 
 // A source is the part of a pull that comes from one ticket.
@@ -31,7 +31,7 @@ type source struct {
 	phase phase
 
 	// From the answer to the claim.
-	producer *producer
+	producer *producerInfo
 	lease    uint64
 	offered  layout.Span
 	table    layout.Table
@@ -51,32 +51,34 @@ func (l *Ledger) claimOf(s *source) *peerpb.Claim {
 	return &peerpb.Claim{Ref: s.ref(), Incarnation: s.Incarnation, WaitNs: int64(l.cfg.Stall)}
 }
 
-// ask sends the question that s awaits an answer to. It is called again for each new link.
-func (l *Ledger) ask(s *source) {
+// sendPending sends the claim or confirm that s needs answered. It is called again for each new
+// link.
+func (l *Ledger) sendPending(s *source) {
 	switch {
-	case !s.peer.greeted:
+	case !s.peer.welcomed:
 	case s.phase == claiming && s.pull.probe != nil:
-		l.route(s)
+		l.routeSource(s)
 	case s.phase == claiming:
-		l.world.Send(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Claim{Claim: l.claimOf(s)}})
+		l.io.Send(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Claim{Claim: l.claimOf(s)}})
 	case s.phase == confirming:
-		l.world.Send(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Confirm{
+		l.io.Send(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Confirm{
 			Confirm: &peerpb.Confirm{Ref: s.ref(), Lease: s.lease, Checksum: s.checksum},
 		}})
 	}
 }
 
-// answered returns the source that an answer is for, if it still waits for one.
-func (l *Ledger) answered(p *peer, claim uint64, in phase) *source {
+// sourceInPhase returns the source that an answer is for. If that has ended or is in another phase,
+// it counts a late completion and returns nil.
+func (l *Ledger) sourceInPhase(p *peer, claim uint64, in phase) *source {
 	if s := p.sources[claim]; s != nil && s.phase == in {
 		return s
 	}
-	l.world.Late()
+	l.io.LateCompletion()
 	return nil
 }
 
-func (l *Ledger) claimed(p *peer, m *peerpb.Claimed) {
-	s := l.answered(p, m.GetClaim(), claiming)
+func (l *Ledger) onClaimed(p *peer, m *peerpb.Claimed) {
+	s := l.sourceInPhase(p, m.GetClaim(), claiming)
 	if s == nil {
 		return
 	}
@@ -108,26 +110,26 @@ func (l *Ledger) headsFrom(s *source) layout.Heads {
 	return layout.Reads(l.cfg.Cache.KVHeads, s.producer.cache.Rank(), l.cfg.Cache.Rank())
 }
 
-// confirmSource asks whether the lease held. Nothing of the pull is being read or will be again.
+// confirmSource asks the producer whether the lease held. All of the pull's reads have finished.
 func (l *Ledger) confirmSource(s *source) {
 	confirm := func() {
 		s.phase = confirming
-		l.ask(s)
+		l.sendPending(s)
 	}
 	if !s.producer.checksum || s.pull.span.Empty() {
 		confirm()
 		return
 	}
 	span := s.pull.span
-	s.phase = summing
+	s.phase = checksumming
 	s.job = l.checksum(s.pull.table, span, l.headsFrom(s), func(crc uint32) {
 		s.checksum = &peerpb.Checksum{SkipTokens: int64(span.Skip), Tokens: int64(span.End), Crc32C: crc}
 		confirm()
 	})
 }
 
-func (l *Ledger) confirmed(p *peer, m *peerpb.Confirmed) {
-	s := l.answered(p, m.GetClaim(), confirming)
+func (l *Ledger) onConfirmed(p *peer, m *peerpb.Confirmed) {
+	s := l.sourceInPhase(p, m.GetClaim(), confirming)
 	if s == nil {
 		return
 	}
@@ -146,7 +148,7 @@ func leaseEnded(p *peer) failure {
 	return failf(LeaseExpired, "the lease at %s expired or was cancelled before the pull was confirmed", p)
 }
 
-// abandonSource gives up a doomed pull's share, so that the producer need not wait for it to expire.
+// abandonSource gives up a failed pull's share, so that the producer need not wait for it to expire.
 func (l *Ledger) abandonSource(s *source) {
 	if s.phase == settled {
 		return
@@ -156,14 +158,14 @@ func (l *Ledger) abandonSource(s *source) {
 		return
 	}
 	m := &peerpb.Request{Kind: &peerpb.Request_Abandon{Abandon: &peerpb.Abandon{Claim: l.claimOf(s), Code: s.pull.failure.code}}}
-	if p := s.peer; p.greeted {
-		l.world.Send(p.link, m)
-	} else if len(p.farewells) < MaxLive {
-		p.farewells = append(p.farewells, m)
+	if p := s.peer; p.welcomed {
+		l.io.Send(p.link, m)
+	} else if len(p.pendingAbandons) < MaxLive {
+		p.pendingAbandons = append(p.pendingAbandons, m)
 	}
 }
 
-// detach ends the source's dealings with its peer, whose fate then no longer matters to the pull.
+// detach removes a source from its peer, so that a later failure of the peer does not fail the pull.
 func (l *Ledger) detach(s *source) {
 	s.phase, s.queuedOn = settled, nil
 	delete(s.peer.sources, s.claim)

@@ -36,30 +36,30 @@ func (l *Ledger) Transports() []TransportStatus {
 // Peers describes the producers that have welcomed us.
 func (l *Ledger) Peers() []PeerStatus {
 	var all []PeerStatus
-	for _, p := range inOrder(l.peers) {
+	for _, p := range sortedByKey(l.peers) {
 		if p.producer != nil {
-			all = append(all, PeerStatus{p.address, p.producer.name, p.using, p.passedOver})
+			all = append(all, PeerStatus{p.address, p.producer.name, p.lastTransport, p.fallbackReason})
 		}
 	}
 	return all
 }
 
-// Remembered counts what the ledger keeps on account of requests. It returns to 0 once they have
-// ended, their events are acknowledged and a lease time has passed: anything else is a leak.
-func (l *Ledger) Remembered() int {
-	n := len(l.ids) + len(l.events) + len(l.sums) + len(l.leases.byKey) + len(l.leases.ended) + len(l.leases.early) + l.leases.waiting
+// Retained counts the state that the ledger keeps for requests, so that tests can detect leaks. It
+// returns to 0 once all have ended, their events are acknowledged and a lease time has passed.
+func (l *Ledger) Retained() int {
+	n := len(l.ids) + len(l.events) + len(l.checksums) + len(l.leases.byKey) + len(l.leases.ended) + len(l.leases.early) + l.leases.waiting
 	for _, users := range l.blocks.users {
 		if users != 0 {
 			n++
 		}
 	}
 	for _, p := range l.peers {
-		n += len(p.sources) + len(p.doubts) + len(p.farewells)
+		n += len(p.sources) + len(p.healthChecks) + len(p.pendingAbandons)
 	}
 	for _, p := range l.plugins {
 		n += len(p.reads) + len(p.checks)
 		for _, c := range p.conns {
-			if l.peers[c.peer.address] != c.peer || c.way().conn != c {
+			if l.peers[c.peer.address] != c.peer || c.route().conn != c {
 				n++
 			}
 		}

@@ -12,10 +12,12 @@ type timer struct {
 	slot int // one more than its index in the heap, or 0 if it is not set
 }
 
-// Advance moves the ledger's time on and does what has come due. It is called before each input.
+// Advance moves the ledger's time forward and fires the timers that are due. It is called before
+// each input.
 //
-// A timer that fires sees the new time, so after a long pause a periodic one fires only once.
-// Silence is counted in such beats, and so a host that was itself frozen blames nobody else.
+// A timer that fires sees the new time, so after a long pause a periodic timer fires only once.
+// Silence is measured by counting heartbeats, so a host that was itself frozen does not time out its
+// peers and plugins when it resumes.
 func (l *Ledger) Advance(now time.Duration) {
 	l.now = max(l.now, now)
 	for len(l.timers) > 0 && l.timers[0].at <= l.now {
@@ -31,7 +33,7 @@ func (l *Ledger) NextDeadline() (at time.Duration, ok bool) {
 	return l.timers[0].at, true
 }
 
-func (l *Ledger) set(t *timer, after time.Duration) {
+func (l *Ledger) setTimer(t *timer, after time.Duration) {
 	t.at = l.now + after
 	if t.slot == 0 {
 		heap.Push(&l.timers, t)
@@ -40,7 +42,7 @@ func (l *Ledger) set(t *timer, after time.Duration) {
 	}
 }
 
-func (l *Ledger) stop(t *timer) {
+func (l *Ledger) stopTimer(t *timer) {
 	if t.slot != 0 {
 		heap.Remove(&l.timers, t.slot-1)
 	}

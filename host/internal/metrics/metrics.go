@@ -85,7 +85,7 @@ func (m *Metrics) Ended(e ledger.Event) {
 			transport = "mixed"
 		}
 		m.bytes.WithLabelValues(transport).Add(float64(e.Bytes))
-		m.transfer.WithLabelValues(transport).Observe(e.Moving.Seconds())
+		m.transfer.WithLabelValues(transport).Observe(e.Transfer.Seconds())
 		m.queue.Observe(e.Queued.Seconds())
 	}
 }

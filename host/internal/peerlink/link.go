@@ -18,23 +18,23 @@ import (
 
 const (
 	maxMessage = 32 << 20
-	// A fixed flow-control window spares gRPC the pings with which it would measure the link.
+	// A fixed flow-control window turns off gRPC's bandwidth-estimation pings.
 	window = 1 << 20
-	// flushTime is how long a closed link waits for the other end to take its last messages.
-	flushTime = 500 * time.Millisecond
+	// flushTimeout is how long a closed link waits for the other end to take its last messages.
+	flushTimeout = 500 * time.Millisecond
 )
 
-// A Link is a consumer's end.
+// A Link is the consumer's end of a link: an outbound connection to one producer.
 type Link struct {
 	requests *outbox.Outbox[*peerpb.Request]
 	ctx      context.Context
-	cut      context.CancelFunc
+	cancel   context.CancelFunc
 }
 
 // NewLink returns a link that queues what is sent until Run has connected it.
 func NewLink() *Link {
 	l := &Link{requests: outbox.New[*peerpb.Request]()}
-	l.ctx, l.cut = context.WithCancel(context.Background())
+	l.ctx, l.cancel = context.WithCancel(context.Background())
 	return l
 }
 
@@ -44,7 +44,7 @@ func (l *Link) Send(m *peerpb.Request) { l.requests.Put(m) }
 // Close makes Run return soon, after delivering what is queued if the producer takes it.
 func (l *Link) Close() {
 	l.requests.Close()
-	time.AfterFunc(flushTime, l.cut)
+	time.AfterFunc(flushTimeout, l.cancel)
 }
 
 // Run connects and passes replies to receive until the link ends, and returns why it did.
@@ -52,7 +52,7 @@ func (l *Link) Close() {
 func (l *Link) Run(t *Trust, address string, receive func(*peerpb.Reply)) error {
 	var sending sync.WaitGroup
 	defer sending.Wait()
-	defer l.cut()
+	defer l.cancel()
 
 	// We dial ourselves, because gRPC would reduce the reason for a failure to text, and redial.
 	conn, err := t.dial(l.ctx, address)
@@ -60,7 +60,7 @@ func (l *Link) Run(t *Trust, address string, receive func(*peerpb.Reply)) error 
 		return err
 	}
 	defer conn.Close()
-	// Closing the socket itself never waits for a frozen peer, as a TLS or gRPC goodbye would.
+	// Closing the raw socket never blocks on a frozen peer, as a TLS or gRPC shutdown could.
 	socket := conn.(interface{ NetConn() net.Conn }).NetConn()
 	once := make(chan net.Conn, 1)
 	once <- conn
@@ -89,7 +89,7 @@ func (l *Link) Run(t *Trust, address string, receive func(*peerpb.Reply)) error 
 	}
 	sending.Go(func() {
 		if err := l.requests.Run(l.ctx, stream.Send); errors.Is(err, outbox.ErrFull) {
-			l.cut()
+			l.cancel()
 		}
 		_ = stream.CloseSend() // it always returns nil
 	})

@@ -15,15 +15,15 @@ import (
 	"github.com/kvhaul/kvhaul/sdk/gate"
 )
 
-// A Handler hears from consumers. For each one it gets Arrived, then its requests, then Gone.
+// A Handler receives the inbound links. For each it gets Connected, the requests, then Disconnected.
 type Handler interface {
-	Arrived(c *Client)
-	Request(c *Client, m *peerpb.Request)
-	Gone(c *Client)
+	Connected(c *Consumer)
+	Request(c *Consumer, m *peerpb.Request)
+	Disconnected(c *Consumer)
 }
 
-// A Client is a producer's end of a link.
-type Client struct {
+// A Consumer is the producer's end of a link: an inbound connection from one consumer.
+type Consumer struct {
 	// ID is for the Handler to set.
 	ID      uint64
 	replies *outbox.Outbox[*peerpb.Reply]
@@ -31,10 +31,10 @@ type Client struct {
 }
 
 // Reply queues a message.
-func (c *Client) Reply(m *peerpb.Reply) { c.replies.Put(m) }
+func (c *Consumer) Reply(m *peerpb.Reply) { c.replies.Put(m) }
 
-// Dismiss ends the link.
-func (c *Client) Dismiss() { c.socket.Close() }
+// Close ends the link.
+func (c *Consumer) Close() { c.socket.Close() }
 
 // A Server accepts links.
 type Server struct {
@@ -59,9 +59,9 @@ func Serve(l net.Listener, t *Trust, stall time.Duration, h Handler) *Server {
 	s.closing, s.close = context.WithCancel(context.Background())
 	peerpb.RegisterPeerServer(s.grpc, s)
 
-	proven := newHandover(l.Addr())
-	s.serving.Go(func() { _ = s.grpc.Serve(proven) }) // it fails only by being stopped
-	s.gate = gate.ServeFunc(l, t.accept, proven.offer)
+	authenticated := newConnListener(l.Addr())
+	s.serving.Go(func() { _ = s.grpc.Serve(authenticated) }) // it fails only by being stopped
+	s.gate = gate.ServeFunc(l, t.accept, authenticated.serve)
 	return s
 }
 
@@ -76,7 +76,7 @@ func (s *Server) Close() error {
 	})
 	select {
 	case <-stopped:
-	case <-time.After(flushTime):
+	case <-time.After(flushTimeout):
 	}
 	err := s.gate.Close() // this ends whatever gRPC is still waiting for
 	s.serving.Wait()
@@ -85,11 +85,11 @@ func (s *Server) Close() error {
 
 // Link serves one consumer. gRPC sends all that it has been given once this returns.
 func (s *Server) Link(stream peerpb.Peer_LinkServer) error {
-	c := &Client{replies: outbox.New[*peerpb.Reply](), socket: socketOf(stream.Context())}
+	c := &Consumer{replies: outbox.New[*peerpb.Reply](), socket: socketOf(stream.Context())}
 	defer context.AfterFunc(s.closing, c.replies.Close)()
-	s.handler.Arrived(c)
+	s.handler.Connected(c)
 	s.serving.Go(func() {
-		defer s.handler.Gone(c)
+		defer s.handler.Disconnected(c)
 		defer c.replies.Close()
 		for {
 			m, err := stream.Recv()
@@ -100,7 +100,7 @@ func (s *Server) Link(stream peerpb.Peer_LinkServer) error {
 		}
 	})
 	if err := c.replies.Run(stream.Context(), stream.Send); errors.Is(err, outbox.ErrFull) {
-		c.Dismiss()
+		c.Close()
 	}
 	return nil
 }

@@ -26,7 +26,7 @@ var ErrUnauthorized = errors.New("not authorized")
 
 var errOtherSecret = fmt.Errorf("%w: the two hosts do not have the same secret", ErrUnauthorized)
 
-// Trust says whom a host talks to.
+// Trust authenticates peers, and limits the addresses that a host listens on and dials.
 //
 // Every host derives the same signing key from the shared secret and accepts only that key at the
 // other end. The TLS handshake then proves the secret both ways without sending it. Hosts with no
@@ -78,7 +78,7 @@ func (t *Trust) Listen(ctx context.Context, address string) (net.Listener, error
 	return config.Listen(ctx, "tcp", address)
 }
 
-// dial connects and proves both ends. The address is judged after it has been resolved, and
+// dial connects and authenticates both ends. The address is checked after it has been resolved, and
 // before any packet is sent to it.
 func (t *Trust) dial(ctx context.Context, address string) (net.Conn, error) {
 	dialer := tls.Dialer{Config: t.tls, NetDialer: &net.Dialer{Control: func(_, resolved string, _ syscall.RawConn) error {
@@ -98,8 +98,8 @@ func (t *Trust) allow(to netip.Addr) error {
 }
 
 func (t *Trust) accept(c net.Conn) (net.Conn, error) {
-	proven := tls.Server(c, t.tls)
-	return proven, proven.Handshake() // the gate has set a deadline
+	authenticated := tls.Server(c, t.tls)
+	return authenticated, authenticated.Handshake() // the gate has set a deadline
 }
 
 // ip returns the address in a resolved host:port. It is invalid, and so allowed nowhere, if there is none.

@@ -1,5 +1,5 @@
-// Package sim is a test: several hosts, each the real ledger in a simulated world, under seeded
-// load and faults.
+// Package sim is a test: several hosts, each the real ledger with simulated I/O, under seeded load
+// and faults.
 //
 // Everything around the ledgers is a model: the clock, the network, the plugins and the engines.
 // A seed decides the topology and all that happens, so a failure can be replayed with

@@ -41,15 +41,15 @@ type request struct {
 	ended         bool
 	code          string
 
-	cancelled, impatient, sabotaged, flipped bool
+	cancelled, shortTimeout, readFailed, flipped bool
 }
 
 func (q *request) String() string {
 	return fmt.Sprintf("%s's %s %q of transfer %d", q.host.node, map[bool]string{false: "offer", true: "pull"}[q.isPull], q.id, q.number)
 }
 
-// books is what an engine keeps. It hands ids and blocks out again as soon as it may.
-type books struct {
+// An engine is the model of a host's caller. It reuses ids and blocks as soon as it may.
+type engine struct {
 	requests    []*request // until acknowledged
 	free        []int
 	owners      []*request // by vector: the last pull that was to write it
@@ -58,9 +58,9 @@ type books struct {
 	strides     map[string]int
 }
 
-func newBooks(h *host) books {
+func newEngine(h *host) engine {
 	g := h.node.cache
-	b := books{free: h.Perm(g.Blocks), owners: make([]*request, g.Bytes()/vector), strides: map[string]int{}}
+	b := engine{free: h.Perm(g.Blocks), owners: make([]*request, g.Bytes()/vector), strides: map[string]int{}}
 	sizes := map[string]int{"layer": g.Layers, "kv": 2, "block": g.Blocks, "token": g.BlockSize, "head": max(g.KVHeads/g.TPSize, 1)}
 	if g.MLA {
 		sizes["kv"] = 1
@@ -125,7 +125,7 @@ func (h *host) newRequest(t *transfer, isPull bool, span layout.Span) *request {
 	return q
 }
 
-// accept books the answer to a call, and reports whether the request is now live.
+// accept records the answer to a call, and reports whether the request is now live.
 func (h *host) accept(q *request, err error, timeout time.Duration) bool {
 	if errors.Is(err, ledger.ErrShutdown) && h.closing {
 		return false
@@ -137,7 +137,7 @@ func (h *host) accept(q *request, err error, timeout time.Duration) bool {
 		q.accepted = h.now
 		h.requests = append(h.requests, q)
 		h.unfinished++
-		if !h.calm && h.chance(8) {
+		if !h.faultsOver && h.chance(8) {
 			h.after(h.upTo(pick(h.run, []time.Duration{5 * ms, 400 * ms})), func() { h.cancel(q) })
 		}
 	}
@@ -156,8 +156,8 @@ func (h *host) cancel(q *request) {
 }
 
 func (r *run) transfer(from, to []*node) {
-	if from[0] == to[0] && len(r.engines) > 1 && (r.calm || !r.chance(5)) {
-		if r.calm {
+	if from[0] == to[0] && len(r.engines) > 1 && (r.faultsOver || !r.chance(5)) {
+		if r.faultsOver {
 			return
 		}
 		to = r.engines[(slices.IndexFunc(r.engines, func(e []*node) bool { return e[0] == from[0] })+1)%len(r.engines)]
@@ -172,7 +172,7 @@ func (r *run) transfer(from, to []*node) {
 	for _, n := range from {
 		h, ticket := n.host, ledger.Ticket{Address: n.address, Key: fmt.Sprint("k", t.number)}
 		if early {
-			r.todo(r.upTo(200*ms), func() { h.offer(t, ticket.Key) })
+			r.mustRunAfter(r.upTo(200*ms), func() { h.offer(t, ticket.Key) })
 		} else {
 			ticket.Incarnation = h.incarnation
 			h.offer(t, ticket.Key)
@@ -187,7 +187,7 @@ func (r *run) transfer(from, to []*node) {
 		span.Skip += r.IntN(span.End - span.Skip + 1)
 	}
 	rounds := 1
-	if !r.calm {
+	if !r.faultsOver {
 		switch r.IntN(30) {
 		case 0:
 			t.badTickets, t.tickets = true, append(t.tickets, t.tickets[0])
@@ -204,7 +204,7 @@ func (r *run) transfer(from, to []*node) {
 	for range rounds {
 		for _, n := range to {
 			h := n.host
-			r.todo(r.upTo(50*ms), func() { h.consume(t, span) })
+			r.mustRunAfter(r.upTo(50*ms), func() { h.consume(t, span) })
 		}
 	}
 }
@@ -233,7 +233,7 @@ func (h *host) consume(t *transfer, span layout.Span) {
 	h.step(func(l *ledger.Ledger) {
 		q := h.newRequest(t, true, span)
 		t.pulls = append(t.pulls, q)
-		if h.calm || !h.chance(4) {
+		if h.faultsOver || !h.chance(4) {
 			h.pull(q)
 		} else if h.accept(q, l.Hold(q.id, t.tickets, longTimeout), longTimeout) {
 			wait := h.upTo(pick(h.run, []time.Duration{10 * ms, 500 * ms, 500 * ms, lease * 3 / 2}))
@@ -258,7 +258,7 @@ func (h *host) pull(q *request) {
 	if h.chance(2) {
 		asked.End = 0
 	}
-	if q.impatient = !h.calm && h.chance(12); q.impatient {
+	if q.shortTimeout = !h.faultsOver && h.chance(12); q.shortTimeout {
 		timeout = 1 + h.upTo(300*ms)
 	}
 	h.accept(q, h.ledger.Pull(q.id, q.tickets, q.blocks, asked, timeout), timeout)
@@ -287,7 +287,7 @@ func (h *host) takeEvents() {
 			q.slots(func(slot int, _ uint32) { h.put(slot, 0xdeadbeef) })
 			h.release(q)
 		}
-		h.todo(h.upTo(10*ms), func() { h.step(func(l *ledger.Ledger) { h.acknowledge(e.Seq, q) }) })
+		h.mustRunAfter(h.upTo(10*ms), func() { h.step(func(l *ledger.Ledger) { h.acknowledge(e.Seq, q) }) })
 	}
 }
 
@@ -298,8 +298,8 @@ func (h *host) acknowledge(seq uint64, q *request) {
 	h.requests = slices.DeleteFunc(h.requests, func(o *request) bool { return o == q })
 }
 
-// writeOff forgets the requests of a host that has died.
-func (h *host) writeOff() {
+// forgetRequests gives up the requests of a host that has died.
+func (h *host) forgetRequests() {
 	for _, q := range h.requests {
 		if !q.ended {
 			q.ended, q.code = true, "died"

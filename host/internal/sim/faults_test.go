@@ -32,11 +32,11 @@ var (
 	pairFaults = []faultKind{linksReset, partitioned, lossy, readsHang, readsFail, bitsFlip}
 )
 
-// A fault acts from one time until another. Its effects may be felt until the last.
+// A fault is active between from and until. It can explain failures up to effectsUntil.
 type fault struct {
-	kind              faultKind
-	a, b              *node
-	from, until, felt time.Duration
+	kind                      faultKind
+	a, b                      *node
+	from, until, effectsUntil time.Duration
 }
 
 func (f *fault) between(a, b *node) bool { return f.a == a && f.b == b || f.a == b && f.b == a }
@@ -51,10 +51,11 @@ func (r *run) active(kind faultKind, a, b *node) *fault {
 	return nil
 }
 
-// suffered reports whether a fault of one of these kinds has been felt there since that time.
-func (r *run) suffered(since time.Duration, a, b *node, kinds ...faultKind) bool {
+// affected reports whether a fault of these kinds has had effects on a node, or between two, since
+// that time.
+func (r *run) affected(since time.Duration, a, b *node, kinds ...faultKind) bool {
 	return slices.ContainsFunc(r.faults, func(f *fault) bool {
-		return f.felt >= since && f.between(a, b) && slices.Contains(kinds, f.kind)
+		return f.effectsUntil >= since && f.between(a, b) && slices.Contains(kinds, f.kind)
 	})
 }
 
@@ -71,14 +72,14 @@ func (r *run) injectFault() {
 	lasts := r.upTo(pick(r, []time.Duration{stall / 4, 2 * stall}))
 	f.until = r.now + lasts
 	// A host takes up to 400 ms to hear of a death, and its peers a moment more.
-	f.felt = f.until + 700*ms
+	f.effectsUntil = f.until + 700*ms
 	r.faults = append(r.faults, f)
 	r.logf("FAULT %s: %s %v (%s) for %s", f.kind, f.a, f.b, p, lasts)
 	over := func() {}
 
 	switch f.kind {
 	case pluginKilled:
-		f.until, f.felt = r.now, r.now+700*ms
+		f.until, f.effectsUntil = r.now, r.now+700*ms
 		p.end(true)
 	case cannotStart:
 		p.end(true)
@@ -88,7 +89,7 @@ func (r *run) injectFault() {
 		if p.ending {
 			return
 		}
-		p.immortal, f.felt = true, r.now+fenceTime+700*ms
+		p.survivesKill, f.effectsUntil = true, r.now+fenceTime+700*ms
 		p.end(false)
 	case hostFrozen:
 		h.frozen, over = true, h.thaw
@@ -96,31 +97,31 @@ func (r *run) injectFault() {
 		h.die()
 		over = func() { r.boot(f.a) }
 	case hostClosed:
-		h.closing, f.felt = true, time.Hour
+		h.closing, f.effectsUntil = true, time.Hour
 		h.step(func(l *ledger.Ledger) {
 			l.Drain()
 			l.Shutdown()
 		})
 		r.restartOnceIdle(h, f)
 	case linksReset:
-		f.until, f.felt = r.now, r.now+200*ms
-		for _, l := range h.clients {
+		f.until, f.effectsUntil = r.now, r.now+200*ms
+		for _, l := range h.consumers {
 			if l.consumer.node == f.b {
 				l.cut()
 			}
 		}
 	}
-	r.todo(f.until-r.now, over)
-	r.todo(min(f.felt, f.until+fenceTime)-r.now, func() {})
+	r.mustRunAfter(f.until-r.now, over)
+	r.mustRunAfter(min(f.effectsUntil, f.until+fenceTime)-r.now, func() {})
 }
 
 func (r *run) restartOnceIdle(h *host, f *fault) {
 	if h.ledger.Live() != (ledger.Live{}) {
-		r.todo(50*ms, func() { r.restartOnceIdle(h, f) })
+		r.mustRunAfter(50*ms, func() { r.restartOnceIdle(h, f) })
 		return
 	}
 	h.die()
-	f.felt = r.now + 700*ms
-	r.todo(r.upTo(200*ms), func() { r.boot(h.node) })
-	r.todo(700*ms, func() {})
+	f.effectsUntil = r.now + 700*ms
+	r.mustRunAfter(r.upTo(200*ms), func() { r.boot(h.node) })
+	r.mustRunAfter(700*ms, func() {})
 }

@@ -21,22 +21,22 @@ type node struct {
 
 func (n *node) String() string { return n.address }
 
-// A host is one incarnation: the real ledger, the World that it acts on, and its engine's books.
+// A host is one incarnation: the real ledger, the ledger.IO that it calls, and its engine.
 type host struct {
 	process
 	*run
 	node        *node
 	incarnation string
 	ledger      *ledger.Ledger
-	alarm       time.Duration
+	timerAt     time.Duration
 	closing     bool
 
-	arena   []byte
-	plugins []*plugin // the newest of each transport
-	links   map[uint64]*link
-	clients []*link // a link's client id is its index
+	arena     []byte
+	plugins   []*plugin // the newest of each transport
+	links     map[uint64]*link
+	consumers []*link // the inbound links; a link's consumerID is its index
 
-	books
+	engine
 }
 
 func (r *run) newNode(address string, spec layout.Spec) *node {
@@ -57,7 +57,7 @@ func (r *run) boot(n *node) {
 		arena: make([]byte, n.cache.Bytes()), links: map[uint64]*link{},
 		plugins: make([]*plugin, len(r.backends)),
 	}
-	h.books = newBooks(h)
+	h.engine = newEngine(h)
 	cfg := ledger.Config{
 		Name: n.address, Incarnation: h.incarnation, Cache: n.cache,
 		Stall: stall, Lease: lease, Attempts: r.attempts, Checksum: r.checksum, Window: r.window,
@@ -85,11 +85,11 @@ func (h *host) step(input func(*ledger.Ledger)) {
 	h.takeEvents()
 	input(h.ledger)
 	h.takeEvents()
-	if at, ok := h.ledger.NextDeadline(); ok && (h.alarm == 0 || at < h.alarm) {
-		h.alarm = at
+	if at, ok := h.ledger.NextDeadline(); ok && (h.timerAt == 0 || at < h.timerAt) {
+		h.timerAt = at
 		h.at(at, func() {
-			if h.alarm == at {
-				h.step(func(*ledger.Ledger) { h.alarm = 0 })
+			if h.timerAt == at {
+				h.step(func(*ledger.Ledger) { h.timerAt = 0 })
 			}
 		})
 	}
@@ -109,24 +109,24 @@ func (h *host) die() {
 	for _, id := range ids {
 		h.links[id].cut()
 	}
-	for _, l := range h.clients {
+	for _, l := range h.consumers {
 		l.cut()
 	}
-	h.writeOff()
+	h.forgetRequests()
 }
 
 func (h *host) Checksum(job uint64, t layout.Table, span layout.Span, heads layout.Heads) {
 	h.after(h.upTo(20*ms), func() {
 		crc, _ := h.node.cache.Checksum(context.Background(), h.arena, t, span, heads)
-		h.step(func(l *ledger.Ledger) { l.Summed(job, crc) })
+		h.step(func(l *ledger.Ledger) { l.ChecksumDone(job, crc) })
 	})
 }
 
-// DropChecksum comes too late here: the result still arrives.
+// DropChecksum does nothing, which models a result that arrives despite the cancel.
 func (*host) DropChecksum(uint64) {}
 
 func (*host) Ended(ledger.Event) {}
-func (h *host) Late()            { h.outcomes["late completion"]++ }
+func (h *host) LateCompletion()  { h.outcomes["late completion"]++ }
 
 func (h *host) FellBack(address, transport, why string) {
 	h.logf("%s falls back to %s for %s: %s", h.node, transport, address, why)

@@ -11,12 +11,12 @@ import (
 // A link is a side channel that is worse than a real one: it may also repeat messages, reorder
 // them, and lose some without breaking.
 type link struct {
-	consumer   *host
-	to         *node
-	producer   *host // once connected
-	id, client uint64
-	broken     bool
-	up, down   pipe
+	consumer       *host
+	to             *node
+	producer       *host // once connected
+	id, consumerID uint64
+	broken         bool
+	up, down       pipe
 }
 
 // delay is how long something sent now takes between two nodes. A partition holds it back.
@@ -45,7 +45,7 @@ func (l *link) carry(p *pipe, what any, deliver func()) {
 		}
 	}
 	p.send(r, r.delay(from, l.to), arrive)
-	if r.repeats && r.chance(10) {
+	if r.duplicates && r.chance(10) {
 		r.at(p.last+r.upTo(300*ms), arrive)
 	}
 	if r.reorders && l.producer != nil {
@@ -65,7 +65,7 @@ func (l *link) cut() {
 	})
 	if l.producer != nil {
 		r.after(r.delay(l.consumer.node, l.to), func() {
-			l.producer.step(func(led *ledger.Ledger) { led.ClientGone(l.client) })
+			l.producer.step(func(led *ledger.Ledger) { led.ConsumerDisconnected(l.consumerID) })
 		})
 	}
 }
@@ -79,24 +79,24 @@ func (h *host) Connect(id uint64, address string) {
 			l.cut()
 			return
 		}
-		l.producer, l.client = to.host, uint64(len(to.host.clients))
-		l.producer.clients = append(l.producer.clients, l)
-		l.producer.step(func(led *ledger.Ledger) { led.ClientArrived(l.client) })
+		l.producer, l.consumerID = to.host, uint64(len(to.host.consumers))
+		l.producer.consumers = append(l.producer.consumers, l)
+		l.producer.step(func(led *ledger.Ledger) { led.ConsumerConnected(l.consumerID) })
 	})
 }
 
 func (h *host) Send(id uint64, m *peerpb.Request) {
 	l := h.links[id]
-	l.carry(&l.up, m, func() { l.producer.step(func(led *ledger.Ledger) { led.ClientRequest(l.client, m) }) })
+	l.carry(&l.up, m, func() { l.producer.step(func(led *ledger.Ledger) { led.ConsumerRequest(l.consumerID, m) }) })
 }
 
 func (h *host) Disconnect(id uint64) {
 	h.after(500*ms, h.links[id].cut)
 }
 
-func (h *host) Reply(client uint64, m *peerpb.Reply) {
-	l := h.clients[client]
+func (h *host) Reply(consumerID uint64, m *peerpb.Reply) {
+	l := h.consumers[consumerID]
 	l.carry(&l.down, m, func() { l.consumer.step(func(led *ledger.Ledger) { led.LinkReply(l.id, m) }) })
 }
 
-func (h *host) Dismiss(client uint64) { h.clients[client].cut() }
+func (h *host) DisconnectConsumer(consumerID uint64) { h.consumers[consumerID].cut() }

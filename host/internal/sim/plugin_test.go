@@ -26,7 +26,7 @@ type cancelStyle int
 const (
 	stops cancelStyle = iota
 	ignores
-	admits // it answers "not stopped", and goes on writing
+	reportsNotStopped // it answers "not stopped", and goes on writing
 )
 
 // What a read does when the plugin at its source dies.
@@ -41,11 +41,11 @@ const (
 // A plugin is one process. It writes to its host's arena for as long as it is not dead.
 type plugin struct {
 	process
-	host      *host
-	transport int
-	epoch     uint64
-	ending    bool
-	immortal  bool // SIGKILL does nothing to it
+	host         *host
+	transport    int
+	epoch        uint64
+	ending       bool
+	survivesKill bool // SIGKILL does nothing to it
 
 	conns   map[uint64]*plugin
 	reads   map[uint64]*read
@@ -67,12 +67,12 @@ func (p *plugin) String() string {
 	return fmt.Sprintf("%s/%s/%d", p.host.incarnation, p.host.backends[p.transport].name, p.epoch)
 }
 
-// launch is the supervisor's start.
+// launch starts a plugin, as the supervisor would.
 func (h *host) launch(transport int) {
 	h.step(func(l *ledger.Ledger) {
 		if h.active(cannotStart, h.node, nil) != nil {
 			l.PluginFailed(transport, "it is broken")
-			h.todo(100*ms, func() { h.launch(transport) })
+			h.mustRunAfter(100*ms, func() { h.launch(transport) })
 			if h.plugins[transport] == nil {
 				h.plugins[transport] = &plugin{process: process{dead: true}, host: h, ending: true}
 			}
@@ -88,20 +88,20 @@ func (h *host) launch(transport int) {
 // end is the supervisor's side of a death or a fence. A killed plugin can write for a while yet.
 func (p *plugin) end(crashed bool) {
 	h := p.host
-	if p.dead = p.dead || crashed && !p.immortal; p.ending {
+	if p.dead = p.dead || crashed && !p.survivesKill; p.ending {
 		return
 	}
 	p.ending = true
 	wait := h.upTo(pick(h.run, []time.Duration{20 * ms, 400 * ms}))
-	if p.immortal {
+	if p.survivesKill {
 		wait = fenceTime
 	}
-	h.todo(wait, func() {
-		p.dead = !p.immortal
+	h.mustRunAfter(wait, func() {
+		p.dead = !p.survivesKill
 		h.logf("%s is down", p)
 		h.step(func(l *ledger.Ledger) {
-			l.PluginDown(p.transport, "died", p.immortal)
-			h.todo(30*ms, func() { h.launch(p.transport) })
+			l.PluginDown(p.transport, "died", p.survivesKill)
+			h.mustRunAfter(30*ms, func() { h.launch(p.transport) })
 		})
 	})
 }
@@ -162,7 +162,7 @@ func (p *plugin) handle(c *pluginpb.Command, r *read) {
 		case r == nil:
 		case h.backends[p.transport].cancel == stops:
 			p.finish(r, &pluginpb.Error{Kind: pluginpb.Error_KIND_CANCELLED})
-		case h.backends[p.transport].cancel == admits:
+		case h.backends[p.transport].cancel == reportsNotStopped:
 			p.reportDone(r, &pluginpb.Error{Kind: pluginpb.Error_KIND_CANCELLED, NotStopped: true})
 		}
 	}
@@ -192,7 +192,7 @@ func (p *plugin) dial(conn uint64, to *plugin) {
 func (p *plugin) later(r *read) {
 	h := p.host
 	pace := 120 * ms
-	if h.calm {
+	if h.faultsOver {
 		pace = 2 * ms
 	}
 	h.after(h.upTo(pace)+h.delay(h.node, r.from.host.node), func() { p.take(func() { p.advance(r) }) })
@@ -206,7 +206,7 @@ func (p *plugin) advance(r *read) {
 	case p.reads[r.id] == nil, r.from.dead && b.orphan == hangs:
 		return
 	case hang != nil:
-		hang.felt = h.now + longTimeout // pulls that queue behind this read stall with it
+		hang.effectsUntil = h.now + longTimeout // pulls that queue behind this read stall with it
 		return
 	case r.from.dead && b.orphan == fails:
 		p.finish(r, &pluginpb.Error{Kind: pluginpb.Error_KIND_PEER_GONE, Message: "reset"})
@@ -215,7 +215,7 @@ func (p *plugin) advance(r *read) {
 		p.later(r)
 		return
 	case h.active(readsFail, h.node, source.node) != nil:
-		r.request.sabotaged = true
+		r.request.readFailed = true
 		if b.cancel == stops {
 			p.finish(r, &pluginpb.Error{Message: "it broke"})
 			return
@@ -262,7 +262,7 @@ func (p *plugin) report(m *pluginpb.Report) {
 		h.step(func(l *ledger.Ledger) { l.PluginReport(p.transport, p.epoch, m) })
 	}
 	p.out.send(h.run, h.upTo(ms), deliver)
-	if h.repeats && m.GetPong() == nil && h.chance(10) {
+	if h.duplicates && m.GetPong() == nil && h.chance(10) {
 		h.at(p.out.last+h.upTo(time.Second), deliver)
 	}
 }

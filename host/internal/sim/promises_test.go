@@ -15,7 +15,7 @@ func (h *host) expectEnd(q *request, timeout time.Duration) {
 	due := h.now + timeout + ledger.CancelGrace + fenceTime + ms
 	q.due = due
 	h.at(due, func() {
-		if !q.ended && q.due == due && !h.suffered(q.accepted, h.node, nil, hostFrozen) {
+		if !q.ended && q.due == due && !h.affected(q.accepted, h.node, nil, hostFrozen) {
 			h.violated("promise 1: %s has not ended", q)
 		}
 	})
@@ -38,7 +38,7 @@ func (h *host) checkEvent(q *request, e ledger.Event) {
 	switch {
 	case e.Code != "" && e.Cause == "":
 		h.violated("promise 5: %s failed as %s with no cause", q, e.Code)
-	case e.Code != "" && (h.calm || !q.explained(e.Code)):
+	case e.Code != "" && (h.faultsOver || !q.explained(e.Code)):
 		h.violated("promise 4: nothing explains that %s failed as %s: %s", q, e.Code, e.Cause)
 	case !q.isPull:
 	case e.Code == "":
@@ -86,10 +86,10 @@ func (q *request) explained(code string) bool {
 	if !q.isPull {
 		others = q.to
 	}
-	here := func(kinds ...faultKind) bool { return h.suffered(q.began, h.node, nil, kinds...) }
+	here := func(kinds ...faultKind) bool { return h.affected(q.began, h.node, nil, kinds...) }
 	at := func(nodes []*node, kinds ...faultKind) bool {
 		return slices.ContainsFunc(nodes, func(n *node) bool {
-			return h.suffered(q.began, n, nil, kinds...) || h.suffered(q.began, n, h.node, kinds...)
+			return h.affected(q.began, n, nil, kinds...) || h.affected(q.began, n, h.node, kinds...)
 		})
 	}
 	crashes := []faultKind{pluginKilled, pluginFrozen, unkillable, cannotStart}
@@ -120,7 +120,7 @@ func (q *request) explained(code string) bool {
 	case ledger.Incompatible:
 		return q.badTickets
 	case ledger.TransportError:
-		return q.sabotaged
+		return q.readFailed
 	case ledger.PluginCrashed:
 		return here(crashes...)
 	case ledger.PeerLost:
@@ -130,7 +130,7 @@ func (q *request) explained(code string) bool {
 	case ledger.NoTransport:
 		return here(cannotStart) || at(q.sources(), cannotStart, partitioned, pluginFrozen)
 	case ledger.Timeout:
-		return q.impatient || at(others, lossy) || at(q.sources(), readsHang)
+		return q.shortTimeout || at(others, lossy) || at(q.sources(), readsHang)
 	case ledger.LeaseExpired:
 		// A consumer that was frozen may repeat a confirm after the producer has forgotten the lease.
 		return q.contested || q.unoffered || here(hostFrozen) || at(others, hostKilled, hostClosed, hostFrozen) || slices.ContainsFunc(q.offers, failed)

@@ -22,11 +22,11 @@ const (
 	loadTime    = 1200 * ms // requests and faults begin within this
 )
 
-// A run is one seed's world.
+// A run is the simulation of one seed.
 type run struct {
 	*rand.Rand
 	now      time.Duration
-	agenda   agenda
+	schedule schedule
 	steps    int
 	print    func(string)
 	outcomes map[string]int
@@ -39,11 +39,11 @@ type run struct {
 	checksum  bool
 	window    int
 
-	repeats, reorders bool // the network's habits
-	faults            []*fault
-	transfers         int
-	unfinished        int // requests without an event, and things still to be done
-	calm              bool
+	duplicates, reorders bool // what the network does to messages
+	faults               []*fault
+	transfers            int
+	unfinished           int // requests without an event, and things still to be done
+	faultsOver           bool
 }
 
 // A violation is a broken promise.
@@ -67,27 +67,27 @@ func simulate(seed uint64, print func(string)) (outcomes map[string]int, err err
 
 	r.build()
 	for range 4 + r.IntN(8) {
-		r.todo(r.upTo(loadTime), func() { r.transfer(pick(r, r.engines), pick(r, r.engines)) })
+		r.mustRunAfter(r.upTo(loadTime), func() { r.transfer(pick(r, r.engines), pick(r, r.engines)) })
 	}
 	for range r.IntN(4) {
-		r.todo(r.upTo(loadTime), r.injectFault)
+		r.mustRunAfter(r.upTo(loadTime), r.injectFault)
 	}
-	r.settle()
+	r.runUntilIdle()
 
 	r.logf("the faults are over")
-	r.calm = true
+	r.faultsOver = true
 	for _, from := range r.engines {
 		for _, to := range r.engines {
 			r.transfer(from, to)
-			r.settle()
+			r.runUntilIdle()
 		}
 	}
 
 	// Ended leases are swept in batches, and an early abandon waits for the stall time.
-	r.todo(max(lease+lease/4, stall)+100*ms, func() {})
-	r.settle()
+	r.mustRunAfter(max(lease+lease/4, stall)+100*ms, func() {})
+	r.runUntilIdle()
 	for _, n := range r.nodes {
-		if kept := n.host.ledger.Remembered(); kept != n.host.quarantined {
+		if kept := n.host.ledger.Retained(); kept != n.host.quarantined {
 			r.violated("%s still keeps %d things, and has %d blocks that were never fenced", n, kept, n.host.quarantined)
 		}
 	}
@@ -101,7 +101,7 @@ func (r *run) build() {
 	sizes := map[int][]int{1: {1, 1, 2, 3}, 2: {1, 1, 2, 4}, 6: {1, 1, 2, 3}}[model.KVHeads]
 	r.attempts, r.checksum = pick(r, []int{1, 1, 2}), r.chance(3)
 	r.window = pick(r, []int{1, 4, ledger.DefaultWindow})
-	r.repeats, r.reorders = r.chance(2), r.chance(2)
+	r.duplicates, r.reorders = r.chance(2), r.chance(2)
 	for i := range 1 + r.IntN(2) {
 		r.backends = append(r.backends, backend{
 			name: string(rune('a' + i)), cancel: cancelStyle(r.IntN(3)), orphan: orphanStyle(r.IntN(3)),
@@ -120,20 +120,20 @@ func (r *run) build() {
 		}
 		r.engines, r.nodes = append(r.engines, ranks), append(r.nodes, ranks...)
 	}
-	r.logf("%+v, attempts %d, checksum %t, repeats %t, reorders %t", r.backends, r.attempts, r.checksum, r.repeats, r.reorders)
+	r.logf("%+v, attempts %d, checksum %t, repeats %t, reorders %t", r.backends, r.attempts, r.checksum, r.duplicates, r.reorders)
 }
 
-// settle runs until every request has ended and every fault is over.
-func (r *run) settle() {
+// runUntilIdle runs until every request has ended and every fault is over.
+func (r *run) runUntilIdle() {
 	for r.unfinished > 0 {
 		if r.steps++; r.steps > 500_000 {
 			r.violated("the run does not come to an end")
 		}
-		next := r.agenda[0]
-		last := len(r.agenda) - 1
-		r.agenda[0], r.agenda = r.agenda[last], r.agenda[:last]
+		next := r.schedule[0]
+		last := len(r.schedule) - 1
+		r.schedule[0], r.schedule = r.schedule[last], r.schedule[:last]
 		if last > 0 {
-			heap.Fix(&r.agenda, 0)
+			heap.Fix(&r.schedule, 0)
 		}
 		r.now = next.at
 		next.do()
@@ -143,14 +143,14 @@ func (r *run) settle() {
 // at schedules do, after all that is already due at that time.
 func (r *run) at(when time.Duration, do func()) {
 	r.steps++
-	r.agenda = append(r.agenda, item{max(when, r.now), r.steps, do})
-	heap.Fix(&r.agenda, len(r.agenda)-1)
+	r.schedule = append(r.schedule, item{max(when, r.now), r.steps, do})
+	heap.Fix(&r.schedule, len(r.schedule)-1)
 }
 
 func (r *run) after(d time.Duration, do func()) { r.at(r.now+d, do) }
 
-// todo is after for something that the run must not end without.
-func (r *run) todo(d time.Duration, do func()) {
+// mustRunAfter is like after, but runUntilIdle does not return before do has run.
+func (r *run) mustRunAfter(d time.Duration, do func()) {
 	r.unfinished++
 	r.after(d, func() {
 		r.unfinished--
@@ -177,15 +177,16 @@ type item struct {
 	do    func()
 }
 
-// An agenda is a heap that is only ever mended with heap.Fix, which spares boxing its items.
-type agenda []item
+// A schedule is a heap that is only changed through heap.Fix, since Push and Pop would box its
+// items.
+type schedule []item
 
-func (a agenda) Len() int      { return len(a) }
-func (a agenda) Swap(i, j int) { a[i], a[j] = a[j], a[i] }
-func (agenda) Push(any)        { panic("unused") }
-func (agenda) Pop() any        { panic("unused") }
+func (a schedule) Len() int      { return len(a) }
+func (a schedule) Swap(i, j int) { a[i], a[j] = a[j], a[i] }
+func (schedule) Push(any)        { panic("unused") }
+func (schedule) Pop() any        { panic("unused") }
 
-func (a agenda) Less(i, j int) bool {
+func (a schedule) Less(i, j int) bool {
 	return a[i].at < a[j].at || a[i].at == a[j].at && a[i].order < a[j].order
 }
 

@@ -2,12 +2,12 @@ package supervise
 
 import "time"
 
-// A backoff spaces out the restarts of a plugin that keeps failing. The first is immediate.
-// A start that merely succeeds forgives nothing, since the next read may crash it again.
+// A backoff spaces out the restarts of a plugin that keeps failing. The first is immediate. A
+// successful start does not reset it, since the next read may crash the plugin again.
 type backoff struct {
-	first, most time.Duration
-	stable      time.Duration // a life this long forgives what came before
-	pause       time.Duration
+	first, limit time.Duration
+	stable       time.Duration // an uptime this long resets the backoff
+	pause        time.Duration
 }
 
 // ran records how long the plugin lived.
@@ -20,6 +20,6 @@ func (b *backoff) ran(d time.Duration) {
 // next returns how long to wait after a failure.
 func (b *backoff) next() time.Duration {
 	pause := b.pause
-	b.pause = min(max(2*pause, b.first), b.most)
+	b.pause = min(max(2*pause, b.first), b.limit)
 	return pause
 }

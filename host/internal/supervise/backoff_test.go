@@ -8,10 +8,10 @@ import (
 )
 
 func TestBackoffGrowsToItsCapAndForgivesOnlyAStableLife(t *testing.T) {
-	b := backoff{first: 1, most: 5, stable: 100}
+	b := backoff{first: 1, limit: 5, stable: 100}
 	var pauses []time.Duration
-	for _, life := range []time.Duration{0, 0, 99, 0, 0, 0, 100, 0} {
-		b.ran(life)
+	for _, uptime := range []time.Duration{0, 0, 99, 0, 0, 0, 100, 0} {
+		b.ran(uptime)
 		pauses = append(pauses, b.next())
 	}
 	assert.Equal(t, []time.Duration{0, 1, 2, 4, 5, 5, 0, 1}, pauses)

@@ -17,11 +17,11 @@ import (
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
-// exitTime is how long a plugin gets to clean up when its host closes.
-const exitTime = time.Second
+// exitTimeout is how long a plugin gets to clean up when its host closes.
+const exitTimeout = time.Second
 
-// A Watcher hears of a plugin's life. The calls never overlap. Each Up is followed by any number
-// of reports and then, unless the supervisor is stopping, by one Down.
+// A Watcher is told of a plugin's starts, reports and exits. The calls never overlap. Each Up is
+// followed by any number of reports and then, unless the supervisor is stopping, by one Down.
 type Watcher interface {
 	Up(p *launch.Plugin)
 	Report(r *pluginpb.Report)
@@ -36,18 +36,18 @@ type Supervisor struct {
 	spec    launch.Spec
 	watcher Watcher
 	backoff backoff
-	current atomic.Pointer[life]
+	current atomic.Pointer[process]
 }
 
-// A life is one run of the plugin.
-type life struct {
+// A process is one run of the plugin.
+type process struct {
 	*launch.Plugin
-	fenced chan bool // takes whether the fence is deliberate
+	fenced chan bool // requests a fence; true if it is deliberate
 }
 
 // New returns a supervisor whose restarts are paced by the host's stall time.
 func New(spec launch.Spec, stall time.Duration, w Watcher) *Supervisor {
-	return &Supervisor{spec: spec, watcher: w, backoff: backoff{first: stall / 50, most: stall, stable: 2 * stall}}
+	return &Supervisor{spec: spec, watcher: w, backoff: backoff{first: stall / 50, limit: stall, stable: 2 * stall}}
 }
 
 // Fence asks for the plugin that was last reported up to be killed, and returns at once.
@@ -68,7 +68,7 @@ func (s *Supervisor) Run(ctx context.Context) error {
 		switch {
 		case err == nil:
 			began := time.Now()
-			deliberate, err := s.watch(ctx, &life{Plugin: p, fenced: make(chan bool, 1)})
+			deliberate, err := s.watch(ctx, &process{Plugin: p, fenced: make(chan bool, 1)})
 			if ctx.Err() != nil {
 				return err
 			}
@@ -91,49 +91,49 @@ func (s *Supervisor) Run(ctx context.Context) error {
 	}
 }
 
-// watch sees one life through to its fence.
-func (s *Supervisor) watch(ctx context.Context, p *life) (deliberate bool, stopErr error) {
+// watch passes on a process's reports until it dies, is fenced or ctx ends, and then stops it.
+func (s *Supervisor) watch(ctx context.Context, p *process) (deliberate bool, stopErr error) {
 	s.current.Store(p)
 	s.watcher.Up(p.Plugin)
 
-	var broke error
-	silent := make(chan struct{})
+	var recvErr error
+	recvDone := make(chan struct{})
 	go func() {
-		defer close(silent)
+		defer close(recvDone)
 		for {
 			var r *pluginpb.Report
-			if r, broke = p.Recv(); broke != nil {
+			if r, recvErr = p.Recv(); recvErr != nil {
 				return
 			}
 			s.watcher.Report(r)
 		}
 	}()
 
-	var offence string
+	var violation string
 	select {
 	case deliberate = <-p.fenced:
-	case <-silent:
-		// A plugin that is dying gets a moment, or our SIGKILL would hide the true cause.
-		if code := status.Code(broke); code == codes.ResourceExhausted || !p.Dying() {
-			offence = "it ended its session"
-			if !errors.Is(broke, io.EOF) {
-				offence = "it broke the protocol: " + safelog.Text(status.Convert(broke).Message())
+	case <-recvDone:
+		// Give a dying plugin a moment to exit, or our SIGKILL would hide the real cause.
+		if code := status.Code(recvErr); code == codes.ResourceExhausted || !p.Dying() {
+			violation = "it ended its session"
+			if !errors.Is(recvErr, io.EOF) {
+				violation = "it broke the protocol: " + safelog.Text(status.Convert(recvErr).Message())
 			}
 		}
 	case <-ctx.Done():
 		p.Finish()
 		select {
 		case <-p.Exited():
-		case <-time.After(exitTime):
+		case <-time.After(exitTimeout):
 		}
 	}
 	stopErr = p.Stop()
-	<-silent
+	<-recvDone
 
 	switch {
 	case ctx.Err() != nil:
-	case offence != "":
-		s.watcher.Down("was killed: "+offence, stopErr != nil)
+	case violation != "":
+		s.watcher.Down("was killed: "+violation, stopErr != nil)
 	default:
 		s.watcher.Down("died: "+p.Cause(), stopErr != nil)
 	}
