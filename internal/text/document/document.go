@@ -22,7 +22,7 @@ import (
 
 const maxBytes = 1 << 20
 
-// An Error is why a file has no tree. Line is 0 if no one line is at fault.
+// An Error says why a file cannot be read or parsed. Line is 0 if no one line is at fault.
 type Error struct {
 	Line    int
 	Message string
@@ -37,7 +37,7 @@ func (e *Error) Error() string {
 
 // Read returns the tree of the file at path.
 func Read(path string) (*yaml.Node, *Error) {
-	text, err := readSome(path)
+	text, err := readLimited(path)
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		err = pathErr.Err // the caller names the file
 	}
@@ -50,7 +50,7 @@ func Read(path string) (*yaml.Node, *Error) {
 	return Parse(text)
 }
 
-func readSome(path string) ([]byte, error) {
+func readLimited(path string) ([]byte, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -76,9 +76,9 @@ func Parse(text []byte) (*yaml.Node, *Error) {
 	}
 	text = []byte(strings.Join(lines, "\n"))
 
-	// Not all JSON is YAML to the YAML parser, which refuses some of its escapes.
-	if json.Valid(text) {
-		return fromJSON(text)
+	isJSON := json.Valid(text)
+	if isJSON {
+		text = jsonToYAML(text)
 	}
 	var root *yaml.Node
 	for documents := yaml.NewDecoder(bytes.NewReader(text)); ; {
@@ -91,13 +91,32 @@ func Parse(text []byte) (*yaml.Node, *Error) {
 			return root, nil
 		case err != nil:
 			return nil, syntaxError(err, text)
-		case len(next.Content) == 0 || IsNull(next.Content[0]):
+		case len(next.Content) == 0 || IsNull(next.Content[0]) && !isJSON: // an empty document
 		case root != nil:
 			return nil, &Error{next.Line, "a second document starts here, and the file must have one"}
 		default:
 			root = next.Content[0]
 		}
 	}
+}
+
+// jsonString matches a JSON string, and the colon after it if it is a key.
+var jsonString = regexp.MustCompile(`("(?:[^"\\]|\\.)*")(\s*:)?`)
+
+// jsonToYAML rewrites the parts of valid JSON that the YAML parser refuses, and keeps every value on
+// its line. Those are tabs, escapes such as \/ and surrogate pairs, and a key that is very long or
+// has its colon on a later line, which YAML allows only after a "?".
+func jsonToYAML(text []byte) []byte {
+	text = bytes.ReplaceAll(text, []byte("\t"), []byte(" "))
+	return jsonString.ReplaceAllFunc(text, func(match []byte) []byte {
+		parts := jsonString.FindSubmatch(match)
+		var s string
+		_ = json.Unmarshal(parts[1], &s) // the JSON is valid
+		if colon := parts[2]; len(colon) > 0 {
+			return fmt.Appendf(nil, "? %+q%s", s, colon)
+		}
+		return fmt.Appendf(nil, "%+q", s)
+	})
 }
 
 // IsNull reports whether n is null or was left empty.
@@ -108,8 +127,8 @@ var (
 	slashComment = regexp.MustCompile(`(?m)^[ \t]*(//|/\*)`)
 )
 
-// slips are the usual causes of a syntax error. The parser tends to blame an earlier line for them.
-var slips = []struct {
+// commonMistakes are the usual causes of a syntax error. The parser tends to blame an earlier line for them.
+var commonMistakes = []struct {
 	pattern *regexp.Regexp
 	advice  string
 }{
@@ -129,9 +148,9 @@ func syntaxError(err error, text []byte) *Error {
 			return &Error{lineAt(max(int(bad.Offset)-1, 0)), "this is not valid JSON: " + bad.Error()}
 		}
 	}
-	for _, slip := range slips {
-		if at := slip.pattern.FindIndex(text); at != nil {
-			return &Error{lineAt(at[0]), slip.advice}
+	for _, mistake := range commonMistakes {
+		if at := mistake.pattern.FindIndex(text); at != nil {
+			return &Error{lineAt(at[0]), mistake.advice}
 		}
 	}
 	parts := yamlError.FindStringSubmatch(err.Error())
