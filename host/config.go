@@ -1,5 +1,11 @@
 package host
 
+// To add a config key:
+//  1. Add a field with a yaml tag below. LoadConfig finds it by the tag, if it is a string, bool,
+//     int or duration, or a list or struct of those. A field of Cache also goes in layout.Spec.
+//  2. Give it its default in withDefaults, and its limits in check (validate.go).
+//  3. Describe it in docs/config.md, and run `make api`.
+
 import (
 	"cmp"
 	"os"
@@ -9,6 +15,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
+	"github.com/kvhaul/kvhaul/host/internal/config"
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 )
 
@@ -53,7 +60,8 @@ type Config struct {
 // whose element is one head's vector.
 //
 // Two hosts can exchange tokens if they agree on Model, DType, Layers, KVHeads, HeadSize, MLA and
-// Format. The other fields may differ freely. Those up to Blocks have no default.
+// Format. The other fields may differ freely. Model, DType, Layers, KVHeads, HeadSize and Blocks
+// are required.
 type Cache struct {
 	Model string `yaml:"model"`
 	// DType is float32, float16, bfloat16, fp8_e4m3, fp8_e5m2, int8 or uint8, in any usual spelling.
@@ -108,6 +116,13 @@ type Timeouts struct {
 type Log struct {
 	Level  string `yaml:"level"`  // debug, info (the default), warn or error
 	Format string `yaml:"format"` // text (the default) or json
+}
+
+// LoadConfig reads a YAML or JSON file and returns its config with the defaults filled in.
+// The error joins a [*ConfigError] for everything that is wrong, in the order of the file.
+func LoadConfig(path string) (Config, error) {
+	c, found := config.Load(path, Config.withDefaults, Config.checkWithHints)
+	return c, problems(found).errIn(path)
 }
 
 // withDefaults returns c with its zero fields filled in and its names in lower case.

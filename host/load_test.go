@@ -13,12 +13,10 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.yaml.in/yaml/v3"
 	"golang.org/x/text/encoding/unicode"
-
-	"github.com/kvhaul/kvhaul/internal/text/document"
 )
 
-// leastYAML is one line, so that what a test adds to it starts on line 2.
-const leastYAML = "cache: {model: m, dtype: half, layers: 2, kv_heads: 4, head_size: 8, blocks: 10}\n"
+// minimalYAML is one line, so that what a test adds to it starts on line 2.
+const minimalYAML = "cache: {model: m, dtype: half, layers: 2, kv_heads: 4, head_size: 8, blocks: 10}\n"
 
 const fullYAML = `# é
 name: decode/0 😀
@@ -94,7 +92,7 @@ func TestLoadConfigAsPeopleSaveIt(t *testing.T) {
 		assert.Equal(t, want, got, name)
 	}
 
-	got, err := loadText(t, leastYAML+"transports: [SHM, {name: a, env: &e {K: v}}, {name: b, env: *e}]")
+	got, err := loadText(t, minimalYAML+"transports: [SHM, {name: a, env: &e {K: v}}, {name: b, env: *e}]")
 	require.NoError(t, err)
 	env := map[string]string{"K": "v"}
 	assert.Equal(t, []Transport{{Name: "shm"}, {Name: "a", Env: env}, {Name: "b", Env: env}}, got.Transports)
@@ -161,7 +159,7 @@ func TestLoadConfigRefuses(t *testing.T) {
 		"log: &l {<<: *l}":                               "has more than 100000 values",
 		"# " + strings.Repeat("x", 1<<20):                "f: is larger than 1 MiB",
 	} {
-		_, err := loadText(t, leastYAML+added)
+		_, err := loadText(t, minimalYAML+added)
 		if assert.ErrorContains(t, err, says, "%.80s", added) {
 			assert.NotContains(t, err.Error(), "\n", "one mistake is one error")
 			assert.NotContains(t, err.Error(), "hunter2")
@@ -200,18 +198,16 @@ func TestLoadConfigOnTheExamples(t *testing.T) {
 // FuzzLoadConfig checks that whatever loads is valid and survives being saved, and that every
 // refusal is a ConfigError that is safe to print.
 func FuzzLoadConfig(f *testing.F) {
-	for _, text := range []string{leastYAML, fullYAML, fullJSON, leastYAML + "log: &l {<<: [*l, {level: warn}]}"} {
+	for _, text := range []string{minimalYAML, fullYAML, fullJSON, minimalYAML + "log: &l {<<: [*l, {level: warn}]}"} {
 		f.Add([]byte(text))
 	}
-	load := func(text []byte) (Config, error) {
-		tree, err := document.Parse(text)
-		if err != nil {
-			return Config{}, &ConfigError{Message: err.Message}
-		}
-		return loadTree("f", tree)
+	path := filepath.Join(f.TempDir(), "f")
+	load := func(t *testing.T, text []byte) (Config, error) {
+		require.NoError(t, os.WriteFile(path, text, 0o600))
+		return LoadConfig(path)
 	}
 	f.Fuzz(func(t *testing.T, text []byte) {
-		config, err := load(text)
+		config, err := load(t, text)
 		if err != nil {
 			require.ErrorAs(t, err, new(*ConfigError))
 			require.NotContains(t, err.Error(), "\x1b")
@@ -220,7 +216,7 @@ func FuzzLoadConfig(f *testing.F) {
 		require.Positive(t, config.Cache.Bytes())
 		saved, err := yaml.Marshal(config.Cache)
 		require.NoError(t, err)
-		again, err := load(fmt.Appendf(nil, "cache:\n  %s", strings.ReplaceAll(string(saved), "\n", "\n  ")))
+		again, err := load(t, fmt.Appendf(nil, "cache:\n  %s", strings.ReplaceAll(string(saved), "\n", "\n  ")))
 		require.NoError(t, err, "%s", saved)
 		require.Equal(t, config.Cache.Bytes(), again.Cache.Bytes())
 	})

@@ -13,13 +13,15 @@ import (
 	"strings"
 	"time"
 
+	"github.com/kvhaul/kvhaul/host/internal/config"
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/internal/plugin/launch"
+	"github.com/kvhaul/kvhaul/internal/text/spelling"
 )
 
 const (
-	maxTransports = 16
-	minSecret     = 16
+	maxTransports  = 16
+	minSecretBytes = 16
 	// minTimeout keeps the pings and renewals that are paced by a timeout from spinning.
 	minTimeout = 10 * time.Millisecond
 )
@@ -47,19 +49,34 @@ func (e *ConfigError) Error() string {
 	return text
 }
 
-// problems collects everything that is wrong, so that one round of edits can mend it.
-type problems []*ConfigError
+// problems collects everything that is wrong, so that one round of edits can fix it.
+type problems []config.Problem
 
 func (p *problems) add(key, format string, args ...any) {
-	*p = append(*p, &ConfigError{Key: key, Message: fmt.Sprintf(format, args...)})
+	*p = append(*p, config.Problem{Key: key, Message: fmt.Sprintf(format, args...)})
 }
 
-func (p problems) err() error {
+func (p problems) err() error { return p.errIn("") }
+
+func (p problems) errIn(file string) error {
 	errs := make([]error, len(p))
 	for i, e := range p {
-		errs[i] = e
+		errs[i] = &ConfigError{File: file, Line: e.Line, Key: e.Key, Message: e.Message}
 	}
 	return errors.Join(errs...)
+}
+
+// checkWithHints is check for a config that was typed: it suggests a spelling for an unknown dtype.
+func (c Config) checkWithHints() []config.Problem {
+	found := c.check()
+	for i, p := range found {
+		if _, choices, ok := strings.Cut(p.Message, "one of "); ok && p.Key == "cache.dtype" {
+			if nearest := spelling.Nearest(c.Cache.DType, strings.Split(choices, ", ")); nearest != "" {
+				found[i].Message += ": did you mean " + nearest + "?"
+			}
+		}
+	}
+	return found
 }
 
 // check returns what is wrong with a config that has its defaults, judging by the config alone.
@@ -183,10 +200,10 @@ func (c Config) secret() (string, error) {
 			return "", nil
 		}
 	}
-	// Editors add a byte-order mark or a line's end to a file, and a variable has neither.
-	if secret = strings.TrimSpace(strings.TrimPrefix(secret, "\uFEFF")); len(secret) < minSecret {
+	// Drop what an editor adds to a file, so that the same secret in a variable matches it.
+	if secret = strings.TrimSpace(strings.TrimPrefix(secret, "\uFEFF")); len(secret) < minSecretBytes {
 		return "", &ConfigError{Key: key, Message: fmt.Sprintf(
-			"holds a secret of %d bytes, and the least is %d: make one with `openssl rand -hex 32`", len(secret), minSecret)}
+			"holds a secret of %d bytes, and the least is %d: make one with `openssl rand -hex 32`", len(secret), minSecretBytes)}
 	}
 	return secret, nil
 }

@@ -1,4 +1,4 @@
-package host
+package config
 
 import (
 	"maps"
@@ -10,8 +10,8 @@ import (
 	"github.com/kvhaul/kvhaul/internal/text/spelling"
 )
 
-// keysOf returns the fields of a config's section by their keys in a file.
-func keysOf(section reflect.Type) map[string]reflect.StructField {
+// fieldsByKey returns a struct's fields by their yaml tags.
+func fieldsByKey(section reflect.Type) map[string]reflect.StructField {
 	keys := map[string]reflect.StructField{}
 	for field := range section.Fields() {
 		if key := field.Tag.Get("yaml"); key != "" && key != "-" {
@@ -22,11 +22,11 @@ func keysOf(section reflect.Type) map[string]reflect.StructField {
 }
 
 // suggestKey says what may have been meant by a key that section does not have.
-func suggestKey(typed string, section reflect.Type) string {
+func suggestKey(typed string, section, root reflect.Type) string {
 	if typed == "secret" {
 		return "name a file that holds it in secret_file, or set " + launch.SecretVariable
 	}
-	top := keysOf(reflect.TypeFor[Config]())
+	top := fieldsByKey(root)
 	if _, ok := top[typed]; ok {
 		return "it belongs at the top level"
 	}
@@ -35,11 +35,11 @@ func suggestKey(typed string, section reflect.Type) string {
 		if other.Kind() == reflect.Slice {
 			other = other.Elem()
 		}
-		if other.Kind() == reflect.Struct && keysOf(other)[typed].Name != "" {
+		if other.Kind() == reflect.Struct && fieldsByKey(other)[typed].Name != "" {
 			return "it belongs under " + name
 		}
 	}
-	valid := slices.Sorted(maps.Keys(keysOf(section)))
+	valid := slices.Sorted(maps.Keys(fieldsByKey(section)))
 	if nearest := spelling.Nearest(typed, valid); nearest != "" {
 		return "did you mean " + nearest + "?"
 	}

@@ -1,4 +1,4 @@
-package host
+package config
 
 import (
 	"encoding/json"
@@ -18,16 +18,13 @@ var (
 	bareNumber  = regexp.MustCompile(`^\d+(\.\d+)?$`)
 
 	booleans = map[string]bool{"true": true, "yes": true, "on": true, "false": false, "no": false, "off": false}
-
-	// counts are the numbers for which a Config would take a 0 for a wish to have the default.
-	counts = map[string]bool{"attempts": true, "cache.block_size": true, "cache.tp_size": true}
 )
 
-// scalar reads a value by the type of its field and not by its looks, so that `format: 1.10`
+// scalar reads a value by the type of its field and not by its spelling, so that `format: 1.10`
 // keeps its last digit and `blocks: "010"` is ten.
-func (l *loader) scalar(key string, n *yaml.Node, into reflect.Value) {
+func (d *decoder) scalar(key string, n *yaml.Node, into reflect.Value) {
 	if n.Kind != yaml.ScalarNode {
-		l.refuse(key, n, "is %s, and must be a single value", describe(n))
+		d.reject(key, n, "is %s, and must be a single value", describe(n))
 		return
 	}
 	word := strings.ToLower(strings.TrimSpace(n.Value))
@@ -41,27 +38,28 @@ func (l *loader) scalar(key string, n *yaml.Node, into reflect.Value) {
 			want = "true or false"
 		}
 	case *int:
-		*field, want = parseNumber(key, word)
+		hasDefault := *field != 0
+		*field, want = parseNumber(word)
+		if want == "" && *field == 0 && hasDefault {
+			want = "at least 1"
+		}
 	case *time.Duration:
 		*field, want = parseDuration(key, word)
 	}
 	if want != "" {
-		l.refuse(key, n, "is %s, and must be %s", describe(n), want)
+		d.reject(key, n, "is %s, and must be %s", describe(n), want)
 	}
 }
 
 // parseNumber returns the number, or else what word should have been.
-func parseNumber(key, word string) (n int, want string) {
+func parseNumber(word string) (n int, want string) {
 	digits := wholeNumber.FindStringSubmatch(word)
 	if digits == nil {
 		return 0, "a whole number in plain digits, such as 1024"
 	}
 	n, err := strconv.Atoi(strings.ReplaceAll(digits[1], "_", ""))
-	switch {
-	case err != nil:
+	if err != nil {
 		return 0, "far smaller"
-	case n == 0 && counts[key]:
-		return 0, "at least 1"
 	}
 	return n, ""
 }
@@ -75,59 +73,59 @@ func parseDuration(key, word string) (d time.Duration, want string) {
 	case err != nil:
 		return 0, "a duration with a unit, such as 500ms, 30s, 10m or 1h30m"
 	case d == 0 && key == "timeouts.drain":
-		return time.Nanosecond, "" // 0 would mean the default
+		return time.Nanosecond, "" // no wait at all: 0 would be replaced by the default
 	case d == 0:
 		return 0, "more than 0, such as 30s: no wait is without a deadline"
 	}
 	return d, ""
 }
 
-// settings reads a transport's env or options, whose keys are not ours to know.
-func (l *loader) settings(key string, n *yaml.Node) map[string]string {
+// stringMap reads a transport's env or options, which may have any keys.
+func (d *decoder) stringMap(key string, n *yaml.Node) map[string]string {
 	settings := map[string]string{}
-	for _, e := range l.entries(key, n) {
-		name, inner := e.key.Value, join(key, e.key.Value)
+	for _, e := range d.entries(key, n) {
+		name, inner := e.key.Value, child(key, e.key.Value)
 		if name == "" || strings.ContainsAny(name, "=\x00") {
-			l.refuse(inner, e.key, "is not a valid name: write NAME: value")
+			d.reject(inner, e.key, "is not a valid name: write NAME: value")
 		} else if strings.HasSuffix(key, ".options") {
-			settings[name] = l.option(inner, e.value)
+			settings[name] = d.option(inner, e.value)
 		} else {
-			settings[name] = l.text(inner, e.value)
+			settings[name] = d.text(inner, e.value)
 		}
 	}
 	return settings
 }
 
-// option puts a list or a map in the form that the SDK decodes.
-func (l *loader) option(key string, n *yaml.Node) string {
-	switch n = l.resolve(n); {
+// option reads a plugin's option as the SDK expects it: a list as "a,b", and a map as JSON.
+func (d *decoder) option(key string, n *yaml.Node) string {
+	switch n = d.resolve(n); {
 	case n == nil:
 		return ""
 	case n.Kind == yaml.SequenceNode:
 		items := make([]string, len(n.Content))
 		for i, item := range n.Content {
-			if items[i] = l.text(key, item); strings.Contains(items[i], ",") {
-				l.refuse(key, item, "has an entry with a comma, which the plugin would take for two")
+			if items[i] = d.text(key, item); strings.Contains(items[i], ",") {
+				d.reject(key, item, "has an entry with a comma, which the plugin would take for two")
 			}
 		}
 		return strings.Join(items, ",")
 	case n.Kind == yaml.MappingNode:
 		object := map[string]string{}
-		for _, e := range l.entries(key, n) {
-			object[e.key.Value] = l.text(join(key, e.key.Value), e.value)
+		for _, e := range d.entries(key, n) {
+			object[e.key.Value] = d.text(child(key, e.key.Value), e.value)
 		}
-		text, _ := json.Marshal(object) // strings always can be
+		text, _ := json.Marshal(object) // a map of strings cannot fail
 		return string(text)
 	}
 	return n.Value
 }
 
-func (l *loader) text(key string, n *yaml.Node) string {
-	if n = l.resolve(n); n == nil {
+func (d *decoder) text(key string, n *yaml.Node) string {
+	if n = d.resolve(n); n == nil {
 		return ""
 	}
 	if n.Kind != yaml.ScalarNode {
-		l.refuse(key, n, "is %s, and must be a single value", describe(n))
+		d.reject(key, n, "is %s, and must be a single value", describe(n))
 	}
 	return n.Value
 }
