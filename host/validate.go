@@ -28,6 +28,17 @@ const (
 
 var transportName = regexp.MustCompile(`^[a-z0-9][a-z0-9_.-]{0,63}$`)
 
+// Validate returns what [Open] would find wrong with c, as joined [*ConfigError] values, or nil.
+// Zero fields count as their defaults. It judges by c alone: it does not read SecretFile or the
+// environment, look for plugins or listen, so Open can still fail.
+func (c Config) Validate() error {
+	var secretErr error
+	if c.Secret != "" {
+		_, secretErr = c.secret()
+	}
+	return errors.Join(c.withDefaults().check().err(), secretErr)
+}
+
 // A ConfigError is one thing wrong with a config. Several come joined by [errors.Join].
 type ConfigError struct {
 	// File and Line are set when the config came from a file.
