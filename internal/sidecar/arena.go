@@ -10,8 +10,8 @@ import (
 	"github.com/kvhaul/kvhaul/host"
 )
 
-// acceptPause is the wait after a failed accept, which means that descriptors have run out.
-const acceptPause = 50 * time.Millisecond
+// acceptBackoff is the wait after a failed accept, which means that descriptors have run out.
+const acceptBackoff = 50 * time.Millisecond
 
 // serveArena sends everyone who connects the incarnation and the arena's descriptor, until stop.
 func serveArena(listener *net.UnixListener, h *host.Host) (stop func()) {
@@ -26,7 +26,7 @@ func serveArena(listener *net.UnixListener, h *host.Host) (stop func()) {
 				return
 			}
 			if err != nil {
-				time.Sleep(acceptPause)
+				time.Sleep(acceptBackoff)
 				continue
 			}
 			// A new connection has room for one line, so this fails only if the client has gone.

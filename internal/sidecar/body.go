@@ -10,17 +10,17 @@ import (
 
 const (
 	maxBody = 16 << 20
-	// Bodies over smallBody take turns, so that many connections cannot each hold the largest.
-	smallBody   = 128 << 10
-	largeBodies = 2
+	// Only maxLargeBodies bodies over smallBody are read at a time, which bounds their total memory.
+	smallBody      = 128 << 10
+	maxLargeBodies = 2
 )
 
 var errTooLarge = &api.Error{Code: api.TooLarge, Message: "the body is over 16 MiB"}
 
 // A bodyReader reads requests' bodies within a bound on their memory.
-type bodyReader struct{ turns chan struct{} }
+type bodyReader struct{ largeSlots chan struct{} }
 
-func newBodyReader() bodyReader { return bodyReader{make(chan struct{}, largeBodies)} }
+func newBodyReader() bodyReader { return bodyReader{make(chan struct{}, maxLargeBodies)} }
 
 // decode fills the message that into points to from r's body.
 func (b bodyReader) decode(r *http.Request, into any) error {
@@ -30,8 +30,8 @@ func (b bodyReader) decode(r *http.Request, into any) error {
 	var body bytes.Buffer
 	n, err := body.ReadFrom(io.LimitReader(r.Body, smallBody))
 	if err == nil && n == smallBody {
-		b.turns <- struct{}{} // the read timeout ends every turn
-		defer func() { <-b.turns }()
+		b.largeSlots <- struct{}{} // the read timeout bounds how long a slot is held
+		defer func() { <-b.largeSlots }()
 		body.Grow(max(int(r.ContentLength)-smallBody, 0) + bytes.MinRead)
 		_, err = body.ReadFrom(io.LimitReader(r.Body, maxBody+1-smallBody))
 	}

@@ -19,9 +19,11 @@ import (
 // maxTickets is the host's limit, kept here too so that a body of empty objects is not expanded.
 const maxTickets = 1024
 
-// decodeMessage is json.Unmarshal without the leniency that could move the wrong bytes: a field
-// in another letter case or given twice, a null that becomes block 0, an id whose bad bytes are
-// replaced. A field is required unless its tag says omitempty.
+// decodeMessage fills a struct from a JSON body. A field is required unless its tag says omitempty.
+//
+// It walks the fields itself because json.Unmarshal, whatever its options, accepts mistakes that
+// could move the wrong bytes: a field that is missing, repeated or in another letter case, a null
+// that becomes block 0, and an id whose invalid characters it replaces.
 func decodeMessage(body []byte, into any) error {
 	if !utf8.Valid(body) {
 		return invalidf("the body is not UTF-8")
@@ -32,7 +34,8 @@ func decodeMessage(body []byte, into any) error {
 	return decodeObject("", body, reflect.ValueOf(into).Elem())
 }
 
-// decodeObject takes valid JSON, as do the functions below. The prefix leads to it from the body.
+// decodeObject takes valid JSON, as do the functions below. For errors, prefix is the object's path,
+// such as "tickets[0].", and is empty for the body itself.
 func decodeObject(prefix string, text []byte, into reflect.Value) error {
 	var names []string
 	required := map[string]bool{}
@@ -43,7 +46,7 @@ func decodeObject(prefix string, text []byte, into reflect.Value) error {
 
 	members := json.NewDecoder(bytes.NewReader(text))
 	if open, _ := members.Token(); open != json.Delim('{') {
-		return invalidf("%s must be an object with the fields %s", subject(prefix), strings.Join(names, ", "))
+		return invalidf("%s must be an object with the fields %s", objectName(prefix), strings.Join(names, ", "))
 	}
 	given := map[string]bool{}
 	for members.More() {
@@ -73,7 +76,7 @@ func decodeObject(prefix string, text []byte, into reflect.Value) error {
 	return nil
 }
 
-func subject(prefix string) string {
+func objectName(prefix string) string {
 	if prefix == "" {
 		return "the body"
 	}
@@ -85,12 +88,12 @@ func unknownField(prefix, name string, names []string) error {
 	if nearest := spelling.Nearest(name, names); nearest != "" {
 		advice = "did you mean " + nearest + "?"
 	}
-	return invalidf("%s has the unknown field %.100q: %s", subject(prefix), name, advice)
+	return invalidf("%s has the unknown field %.100q: %s", objectName(prefix), name, advice)
 }
 
 func decodeField(name string, value []byte, into any, required bool) (err error) {
-	_, isTable := into.(*[]int)
-	if string(value) == "null" && (!required || isTable) { // some encoders write an empty list so
+	_, isBlocks := into.(*[]int)
+	if string(value) == "null" && (!required || isBlocks) { // some encoders write an empty list as null
 		return nil
 	}
 	switch field := into.(type) {
@@ -102,7 +105,7 @@ func decodeField(name string, value []byte, into any, required bool) (err error)
 		*field = new(int)
 		**field, err = decodeNumber(name, value)
 	case *[]int:
-		*field, err = decodeTable(name, value)
+		*field, err = decodeBlocks(name, value)
 	case *[]api.Ticket:
 		*field, err = decodeTickets(name, value)
 	default:
@@ -111,14 +114,14 @@ func decodeField(name string, value []byte, into any, required bool) (err error)
 	return err
 }
 
-// wholeEscapes matches the escapes of a JSON string, but for half of a surrogate pair.
-var wholeEscapes = regexp.MustCompile(`(?i)\\(ud[89ab]..\\ud[c-f]..|u[^d]|ud[0-7]|[^u])`)
+// validEscapes matches every escape in a JSON string except an unpaired surrogate.
+var validEscapes = regexp.MustCompile(`(?i)\\(ud[89ab]..\\ud[c-f]..|u[^d]|ud[0-7]|[^u])`)
 
 func decodeString(name string, value []byte) (s string, err error) {
 	if value[0] != '"' || json.Unmarshal(value, &s) != nil {
 		return "", invalidf("%s must be a string", name)
 	}
-	if strings.ContainsRune(s, utf8.RuneError) && bytes.ContainsRune(wholeEscapes.ReplaceAll(value, nil), '\\') {
+	if strings.ContainsRune(s, utf8.RuneError) && bytes.ContainsRune(validEscapes.ReplaceAll(value, nil), '\\') {
 		return "", invalidf("%s has half of a surrogate pair", name)
 	}
 	return s, nil
@@ -141,8 +144,9 @@ func wholeNumber(value []byte) (int, bool) {
 	return int(f), err == nil && f == math.Trunc(f) && math.Abs(f) < 1<<53
 }
 
-// decodeTable splits at commas: a list in which one does not follow a number fails at that entry.
-func decodeTable(name string, value []byte) ([]int, error) {
+// decodeBlocks splits the list at commas. That is safe: an entry that itself holds a comma is not
+// a number, and neither is its first part.
+func decodeBlocks(name string, value []byte) ([]int, error) {
 	if value[0] != '[' {
 		return nil, invalidf("%s must be a list of block numbers", name)
 	}
@@ -150,15 +154,15 @@ func decodeTable(name string, value []byte) ([]int, error) {
 	if len(entries) == 0 {
 		return []int{}, nil
 	}
-	table := make([]int, 0, 1+bytes.Count(entries, []byte(",")))
+	blocks := make([]int, 0, 1+bytes.Count(entries, []byte(",")))
 	for entry := range bytes.SplitSeq(entries, []byte(",")) {
 		block, ok := wholeNumber(bytes.TrimSpace(entry))
 		if !ok {
-			return nil, invalidf("%s[%d] must be a block number, or -1 for none", name, len(table))
+			return nil, invalidf("%s[%d] must be a block number, or -1 for none", name, len(blocks))
 		}
-		table = append(table, block)
+		blocks = append(blocks, block)
 	}
-	return table, nil
+	return blocks, nil
 }
 
 func decodeTickets(name string, value []byte) ([]api.Ticket, error) {

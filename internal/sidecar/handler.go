@@ -43,7 +43,7 @@ const (
 	statusPath   = "/v1/status"
 )
 
-// routes are matched by hand because a ServeMux would tidy an id such as ".." or "a//b" away.
+// routes are matched by hand because a ServeMux cleans paths, which breaks an id such as ".." or "a//b".
 var routes = []route{
 	{http.MethodPost, "/v1/offers", http.StatusCreated, (*handler).offer},
 	{http.MethodPost, "/v1/holds", http.StatusAccepted, (*handler).hold},
@@ -121,7 +121,7 @@ func (s *handler) pull(r *http.Request) (any, error) {
 	return nil, s.host.Pull(pull)
 }
 
-// milliseconds saturates, so that a huge number cannot wrap round to a valid duration.
+// milliseconds saturates, so that a huge number cannot overflow to a valid duration.
 func milliseconds(n int) time.Duration {
 	const most = math.MaxInt64 / time.Millisecond
 	return max(-most, min(time.Duration(n), most)) * time.Millisecond
@@ -146,7 +146,7 @@ func (s *handler) events(r *http.Request) (any, error) {
 	case s.polled <- struct{}{}:
 	default:
 	}
-	// A wait that ran out is no refusal, and neither is the last acknowledgement of a drain.
+	// A poll that times out, or that acknowledges the last event of a drain, gets an empty list.
 	if err != nil && !errors.Is(err, ctx.Err()) && !errors.Is(err, host.ErrShutdown) {
 		return nil, err
 	}

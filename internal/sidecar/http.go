@@ -16,16 +16,16 @@ import (
 
 const (
 	headerTimeout = 5 * time.Second
-	// messageTimeout is for a whole request to arrive, and for an answer to be taken.
+	// messageTimeout is for a whole request to arrive, and for its response to be read.
 	messageTimeout = 10 * time.Second
 	maxHeader      = 16 << 10
 	maxConnections = 512
-	// lastAnswers is how long the answers that are being written may take when the server stops.
-	lastAnswers = 250 * time.Millisecond
+	// shutdownGrace is how long responses in progress have to finish when the server stops.
+	shutdownGrace = 250 * time.Millisecond
 )
 
-// serveHTTP serves until stop, within limits on what a client can hold. A connection that has made
-// a request may then idle for ever, since closing it could race with a call that must not be repeated.
+// serveHTTP serves until stop is called, with limits on time, header size and connections. There is
+// no idle timeout: closing an idle connection could race with a call that is not safe to retry.
 func serveHTTP(listener net.Listener, handler http.Handler, logger hclog.Logger) (stop func()) {
 	server := &http.Server{
 		Handler:           handler,
@@ -34,7 +34,7 @@ func serveHTTP(listener net.Listener, handler http.Handler, logger hclog.Logger)
 		WriteTimeout:      messageTimeout, // reply starts it again after a long wait for events
 		IdleTimeout:       -1,
 		MaxHeaderBytes:    maxHeader,
-		ConnState:         (&crowd{limit: maxConnections, members: map[net.Conn]member{}}).track,
+		ConnState:         (&connLimiter{limit: maxConnections, conns: map[net.Conn]trackedConn{}}).track,
 		ErrorLog:          log.New(limitedLog{safelog.NewLimiter(logger)}, "", 0),
 	}
 	done := make(chan struct{})
@@ -45,7 +45,7 @@ func serveHTTP(listener net.Listener, handler http.Handler, logger hclog.Logger)
 		}
 	}()
 	return func() {
-		ctx, cancel := context.WithTimeout(context.Background(), lastAnswers)
+		ctx, cancel := context.WithTimeout(context.Background(), shutdownGrace)
 		defer cancel()
 		if server.Shutdown(ctx) != nil {
 			server.Close()
@@ -61,51 +61,51 @@ func (l limitedLog) Write(line []byte) (int, error) {
 	return len(line), nil
 }
 
-// A crowd bounds a server's connections. It makes room for every newcomer, so that
-// silent connections cannot lock out an engine or a liveness probe.
-type crowd struct {
+// A connLimiter bounds a server's connections. At the limit it evicts an old one to admit a new one,
+// so that silent connections cannot lock out an engine or a liveness probe.
+type connLimiter struct {
 	limit int
 
-	mu      sync.Mutex
-	members map[net.Conn]member
+	mu    sync.Mutex
+	conns map[net.Conn]trackedConn
 }
 
-type member struct {
+type trackedConn struct {
 	state http.ConnState
 	since time.Time
 }
 
-// claims ranks connections by their right to stay.
-var claims = map[http.ConnState]int{http.StateNew: 0, http.StateIdle: 1, http.StateActive: 2}
+// keepPriority orders connections for eviction: the lowest goes first, and among equals the oldest.
+var keepPriority = map[http.ConnState]int{http.StateNew: 0, http.StateIdle: 1, http.StateActive: 2}
 
-func (m member) yieldsTo(other member) bool {
-	if m.state != other.state {
-		return claims[m.state] < claims[other.state]
+func (t trackedConn) evictsBefore(other trackedConn) bool {
+	if t.state != other.state {
+		return keepPriority[t.state] < keepPriority[other.state]
 	}
-	return m.since.Before(other.since)
+	return t.since.Before(other.since)
 }
 
-func (c *crowd) track(conn net.Conn, state http.ConnState) {
-	if surplus := c.update(conn, state); surplus != nil {
-		surplus.Close()
+func (c *connLimiter) track(conn net.Conn, state http.ConnState) {
+	if evicted := c.update(conn, state); evicted != nil {
+		evicted.Close()
 	}
 }
 
-func (c *crowd) update(conn net.Conn, state http.ConnState) (surplus net.Conn) {
+func (c *connLimiter) update(conn net.Conn, state http.ConnState) (evicted net.Conn) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if state == http.StateNew && len(c.members) >= c.limit {
-		for other, m := range c.members {
-			if surplus == nil || m.yieldsTo(c.members[surplus]) {
-				surplus = other
+	if state == http.StateNew && len(c.conns) >= c.limit {
+		for other, t := range c.conns {
+			if evicted == nil || t.evictsBefore(c.conns[evicted]) {
+				evicted = other
 			}
 		}
-		delete(c.members, surplus)
+		delete(c.conns, evicted)
 	}
-	if _, known := c.members[conn]; state == http.StateClosed || state == http.StateHijacked {
-		delete(c.members, conn)
+	if _, known := c.conns[conn]; state == http.StateClosed || state == http.StateHijacked {
+		delete(c.conns, conn)
 	} else if known || state == http.StateNew {
-		c.members[conn] = member{state, time.Now()}
+		c.conns[conn] = trackedConn{state, time.Now()}
 	}
-	return surplus
+	return evicted
 }

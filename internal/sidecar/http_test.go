@@ -8,13 +8,13 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
-func TestACrowdShedsTheConnectionWithTheLeastClaim(t *testing.T) {
-	c := &crowd{limit: 3, members: map[net.Conn]member{}}
-	arrive := func(then http.ConnState) (conn, shed net.Conn) {
+func TestConnLimiterEvictsTheLowestPriority(t *testing.T) {
+	c := &connLimiter{limit: 3, conns: map[net.Conn]trackedConn{}}
+	arrive := func(then http.ConnState) (conn, evicted net.Conn) {
 		conn = new(net.UnixConn)
-		shed = c.update(conn, http.StateNew)
+		evicted = c.update(conn, http.StateNew)
 		c.update(conn, then)
-		return conn, shed
+		return conn, evicted
 	}
 	arrive(http.StateClosed)
 	polling, _ := arrive(http.StateActive)
@@ -23,9 +23,9 @@ func TestACrowdShedsTheConnectionWithTheLeastClaim(t *testing.T) {
 	assert.Nil(t, c.update(silent, http.StateNew))
 
 	for _, want := range []net.Conn{silent, idle, polling} {
-		_, shed := arrive(http.StateActive)
-		assert.Same(t, want, shed)
-		c.update(shed, http.StateIdle) // its goroutine may not have noticed yet
-		assert.Len(t, c.members, 3)
+		_, evicted := arrive(http.StateActive)
+		assert.Same(t, want, evicted)
+		c.update(evicted, http.StateIdle) // its goroutine may not have noticed yet
+		assert.Len(t, c.conns, 3)
 	}
 }

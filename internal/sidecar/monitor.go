@@ -28,11 +28,11 @@ func newMonitor() *monitor {
 	m.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	m.Handle("GET /metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}))
 	m.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
-		m.unready() // a host that is stuck gives no status, and the probe times out
+		m.notReadyReason() // a host that is stuck gives no status, and the probe times out
 		fmt.Fprintln(w, "ok")
 	})
 	m.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if why := m.unready(); why != "" {
+		if why := m.notReadyReason(); why != "" {
 			http.Error(w, why, http.StatusServiceUnavailable)
 			return
 		}
@@ -46,8 +46,8 @@ func (m *monitor) watch(h *host.Host) error {
 	return m.registry.Register(h.Metrics())
 }
 
-// unready returns why new requests should go elsewhere, or "".
-func (m *monitor) unready() string {
+// notReadyReason returns why new requests should go elsewhere, or "".
+func (m *monitor) notReadyReason() string {
 	h := m.host.Load()
 	if h == nil {
 		return "starting"

@@ -16,15 +16,15 @@ import (
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
 )
 
-// acknowledgeTime is how long the engine has to read the last events of a drain.
-const acknowledgeTime = time.Second
+// ackTimeout is how long the engine has to acknowledge the last events of a drain.
+const ackTimeout = time.Second
 
 // A Sidecar is a host and its sockets.
 type Sidecar struct {
 	host    *host.Host
 	handler *handler
-	// undo is run backwards to free what Start has taken.
-	undo     []func()
+	// cleanups are run in reverse order to release what Start acquired.
+	cleanups []func()
 	closeErr error
 }
 
@@ -36,18 +36,18 @@ func Start(ctx context.Context, config host.Config) (*Sidecar, error) {
 	}
 	s := &Sidecar{}
 	if err := s.start(ctx, config); err != nil {
-		return nil, errors.Join(err, s.free())
+		return nil, errors.Join(err, s.close())
 	}
 	return s, nil
 }
 
 func (s *Sidecar) start(ctx context.Context, config host.Config) error {
-	// What can be refused cheaply comes before the arena, which may be most of the machine's memory.
-	claim, err := claimSocket(config.Socket)
+	// The cheap steps that can fail come before allocating the arena, which may be most of the machine's memory.
+	lock, err := lockSocket(config.Socket)
 	if err != nil {
 		return err
 	}
-	s.undo = append(s.undo, claim.release)
+	s.cleanups = append(s.cleanups, lock.release)
 
 	monitor, ready := newMonitor(), []any{"socket", config.Socket}
 	if config.Metrics != "" {
@@ -55,17 +55,17 @@ func (s *Sidecar) start(ctx context.Context, config host.Config) error {
 		if err != nil {
 			return fmt.Errorf("serving metrics: %w: free the port, or set metrics to another", err)
 		}
-		s.undo = append(s.undo, serveHTTP(listener, monitor, config.Logger))
+		s.cleanups = append(s.cleanups, serveHTTP(listener, monitor, config.Logger))
 		ready = append(ready, "metrics", listener.Addr().String())
 	}
 
 	if s.host, err = host.Open(ctx, config); err != nil {
 		return err
 	}
-	s.undo = append(s.undo, func() { s.closeErr = s.host.Close() })
+	s.cleanups = append(s.cleanups, func() { s.closeErr = s.host.Close() })
 	s.handler = newHandler(s.host)
 
-	// Neither socket answers until both are there, so an engine that one has answered can use the other.
+	// Both sockets listen before either is served, so a client that reaches one can reach the other.
 	arenaListener, err := listenPrivately(config.Socket + api.ArenaSuffix)
 	if err != nil {
 		return err
@@ -75,7 +75,7 @@ func (s *Sidecar) start(ctx context.Context, config host.Config) error {
 		arenaListener.Close()
 		return err
 	}
-	s.undo = append(s.undo, serveHTTP(apiListener, s.handler, config.Logger), serveArena(arenaListener, s.host))
+	s.cleanups = append(s.cleanups, serveHTTP(apiListener, s.handler, config.Logger), serveArena(arenaListener, s.host))
 
 	if err := monitor.watch(s.host); err != nil {
 		return fmt.Errorf("registering the host's metrics: %w", err)
@@ -88,16 +88,16 @@ func (s *Sidecar) start(ctx context.Context, config host.Config) error {
 // the engine acknowledge them and frees everything. It stops waiting for any of that when ctx ends.
 func (s *Sidecar) Shutdown(ctx context.Context) error {
 	s.host.Drain(ctx)
-	ctx, cancel := context.WithTimeout(ctx, acknowledgeTime)
+	ctx, cancel := context.WithTimeout(ctx, ackTimeout)
 	defer cancel()
 	s.handler.awaitAcknowledgement(ctx)
-	return s.free()
+	return s.close()
 }
 
-func (s *Sidecar) free() error {
-	for _, undo := range slices.Backward(s.undo) {
-		undo()
+func (s *Sidecar) close() error {
+	for _, cleanup := range slices.Backward(s.cleanups) {
+		cleanup()
 	}
-	s.undo = nil
+	s.cleanups = nil
 	return s.closeErr
 }

@@ -21,50 +21,50 @@ import (
 // maxSocketPath leaves room for the arena socket's suffix in the 107 bytes that Linux allows.
 const maxSocketPath = 107 - len(api.ArenaSuffix)
 
-// A claim is the right to a socket's path, held as a lock on a file beside it. The socket cannot
-// be its own claim, since it must not appear until the host is ready.
-type claim struct{ lock *os.File }
+// A socketLock reserves a socket's path by locking a file beside it. Binding the socket cannot do
+// that, since the socket must not appear until the host is ready.
+type socketLock struct{ file *os.File }
 
 // CheckSocket returns why a sidecar could not start on socket now, or nil.
 func CheckSocket(socket string) error {
-	c, err := claimSocket(socket)
+	lock, err := lockSocket(socket)
 	if err == nil {
-		c.release()
+		lock.release()
 	}
 	return err
 }
 
-// claimSocket makes socket and its arena socket free to listen on, by removing those of a dead sidecar.
-func claimSocket(socket string) (claim, error) {
+// lockSocket reserves socket and its arena socket, and removes any that a dead sidecar left behind.
+func lockSocket(socket string) (socketLock, error) {
 	if len(socket) > maxSocketPath {
-		return claim{}, &host.ConfigError{Key: "socket", Message: fmt.Sprintf(
+		return socketLock{}, &host.ConfigError{Key: "socket", Message: fmt.Sprintf(
 			"has %d bytes, and Linux allows %d: choose a shorter path", len(socket), maxSocketPath)}
 	}
 	if strings.HasPrefix(socket, "@") || strings.ContainsRune(socket, 0) {
-		return claim{}, &host.ConfigError{Key: "socket", Message: "must be a file's path: any user can reach an abstract socket"}
+		return socketLock{}, &host.ConfigError{Key: "socket", Message: "must be a file's path: any user can reach an abstract socket"}
 	}
-	lock, err := lockFile(socket + ".lock")
+	file, err := lockFile(socket + ".lock")
 	switch {
 	case errors.Is(err, unix.EWOULDBLOCK):
-		return claim{}, fmt.Errorf("the socket %s is in use by another sidecar: stop that one, or choose another path", socket)
+		return socketLock{}, fmt.Errorf("the socket %s is in use by another sidecar: stop that one, or choose another path", socket)
 	case errors.Is(err, fs.ErrNotExist):
-		return claim{}, fmt.Errorf("the socket %s cannot be made: create the folder %s first", socket, filepath.Dir(socket))
+		return socketLock{}, fmt.Errorf("the socket %s cannot be made: create the folder %s first", socket, filepath.Dir(socket))
 	case err != nil:
-		return claim{}, fmt.Errorf("the socket %s cannot be made: %w", socket, err)
+		return socketLock{}, fmt.Errorf("the socket %s cannot be made: %w", socket, err)
 	}
-	c := claim{lock}
+	lock := socketLock{file}
 	for _, path := range []string{socket, socket + api.ArenaSuffix} {
-		if err := removeDead(path); err != nil {
-			c.release()
-			return claim{}, err
+		if err := removeStaleSocket(path); err != nil {
+			lock.release()
+			return socketLock{}, err
 		}
 	}
-	return c, nil
+	return lock, nil
 }
 
-func (c claim) release() {
-	os.Remove(c.lock.Name())
-	c.lock.Close()
+func (l socketLock) release() {
+	os.Remove(l.file.Name())
+	l.file.Close()
 }
 
 func lockFile(path string) (*os.File, error) {
@@ -90,8 +90,8 @@ func lockFile(path string) (*os.File, error) {
 	}
 }
 
-// removeDead removes the socket at path if nothing listens on it, and never anything else.
-func removeDead(path string) error {
+// removeStaleSocket removes the socket at path if nothing listens on it, and never anything else.
+func removeStaleSocket(path string) error {
 	info, err := os.Lstat(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):

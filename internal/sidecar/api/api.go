@@ -58,7 +58,7 @@ type Events struct {
 	Events []Event `json:"events"`
 }
 
-// An Event is the one ending of a request.
+// An Event says how a request ended. Each request has exactly one.
 type Event struct {
 	Seq       uint64 `json:"seq"`
 	ID        string `json:"id"`

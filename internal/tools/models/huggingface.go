@@ -12,8 +12,8 @@ import (
 	"github.com/kvhaul/kvhaul/internal/text/document"
 )
 
-// FromHuggingFace reads a model's config.json, given the file or its folder. The notes say what
-// the file leaves in doubt. DType is empty if the file names none.
+// FromHuggingFace reads a model's config.json, given the file or its folder. The notes warn of
+// model state that the cache does not cover. DType is empty if the file names none.
 func FromHuggingFace(path string) (m Model, notes []string, err error) {
 	if info, err := os.Stat(path); err == nil && info.IsDir() {
 		path = filepath.Join(path, "config.json")
@@ -26,21 +26,21 @@ func FromHuggingFace(path string) (m Model, notes []string, err error) {
 	if err := tree.Decode(&decoded); err != nil {
 		return Model{}, nil, fmt.Errorf("%s: this is not a model's config.json, which is one object with each key once", path)
 	}
-	top := settings(decoded)
-	text := top.languageModel()
-	if m, err = text.shape(); err != nil {
+	top := hfConfig(decoded)
+	llm := top.languageModel()
+	if m, err = llm.shape(); err != nil {
 		return Model{}, nil, fmt.Errorf("%s: %w", path, err)
 	}
-	m.DType = cmp.Or(text.word("dtype"), text.word("torch_dtype"), top.word("dtype"), top.word("torch_dtype"))
-	m.ID = cmp.Or(cachedID(path), top.word("_name_or_path"), folderName(path))
-	return m, text.notes(), nil
+	m.DType = cmp.Or(llm.text("dtype"), llm.text("torch_dtype"), top.text("dtype"), top.text("torch_dtype"))
+	m.ID = cmp.Or(cachedID(path), top.text("_name_or_path"), folderName(path))
+	return m, llm.notes(), nil
 }
 
-// settings is one object of a config.json.
-type settings map[string]any
+// hfConfig is one object of a config.json.
+type hfConfig map[string]any
 
 // languageModel finds the part of a multimodal model that has the KV cache.
-func (s settings) languageModel() settings {
+func (s hfConfig) languageModel() hfConfig {
 	for _, key := range []string{"text_config", "llm_config", "language_config", "thinker_config"} {
 		if inner := s.object(key); inner != nil {
 			return inner.languageModel()
@@ -49,7 +49,7 @@ func (s settings) languageModel() settings {
 	return s
 }
 
-func (s settings) shape() (Model, error) {
+func (s hfConfig) shape() (Model, error) {
 	m := Model{Layers: s.number("num_hidden_layers", "num_layers", "n_layer", "n_layers")}
 	if m.Layers == 0 {
 		return m, missing("num_hidden_layers")
@@ -79,7 +79,7 @@ func (s settings) shape() (Model, error) {
 	return m, nil
 }
 
-func (s settings) kvHeads(heads int) (int, error) {
+func (s hfConfig) kvHeads(heads int) (int, error) {
 	switch {
 	case s["multi_query"] == true && s["new_decoder_architecture"] != true:
 		return 1, nil
@@ -91,12 +91,12 @@ func (s settings) kvHeads(heads int) (int, error) {
 	return cmp.Or(s.number("num_key_value_heads", "num_kv_heads", "n_head_kv"), s.object("attn_config").number("kv_n_heads"), heads), nil
 }
 
-func (s settings) headSize(heads int) (int, error) {
+func (s hfConfig) headSize(heads int) (int, error) {
 	if size := s.number("head_dim", "kv_channels"); size > 0 {
 		return size, nil
 	}
-	// Gemma's files leave out what is the default of its class, which is not the usual quotient.
-	if s["head_dim"] == nil && strings.HasPrefix(s.word("model_type"), "gemma") {
+	// Gemma's files omit head_dim when it is the default, 256, which is not hidden_size / heads.
+	if s["head_dim"] == nil && strings.HasPrefix(s.text("model_type"), "gemma") {
 		return 256, nil
 	}
 	hidden := s.number("hidden_size", "n_embd", "d_model")
@@ -106,12 +106,12 @@ func (s settings) headSize(heads int) (int, error) {
 	return hidden / heads, nil
 }
 
-func (s settings) notes() (notes []string) {
+func (s hfConfig) notes() (notes []string) {
 	kinds, _ := s["layer_types"].([]any)
 	hybrid := slices.ContainsFunc(kinds, func(kind any) bool {
 		return kind == "linear_attention" || kind == "mamba" || kind == "conv"
 	})
-	if hybrid || s.number("attn_layer_period", "full_attention_interval") > 1 || s.word("hybrid_override_pattern") != "" {
+	if hybrid || s.number("attn_layer_period", "full_attention_interval") > 1 || s.text("hybrid_override_pattern") != "" {
 		notes = append(notes, "some of this model's layers keep a state in place of keys and values, which kvhaul does not move")
 	}
 	if s.number("index_head_dim") > 0 {
@@ -125,7 +125,7 @@ func missing(key string) error {
 }
 
 // number returns the first positive whole number that one of the keys has, or 0.
-func (s settings) number(keys ...string) int {
+func (s hfConfig) number(keys ...string) int {
 	for _, key := range keys {
 		n, _ := s[key].(int)
 		if f, ok := s[key].(float64); ok && f == float64(int32(f)) {
@@ -138,19 +138,19 @@ func (s settings) number(keys ...string) int {
 	return 0
 }
 
-func (s settings) word(key string) string {
-	word, _ := s[key].(string)
-	return word
+func (s hfConfig) text(key string) string {
+	text, _ := s[key].(string)
+	return text
 }
 
-func (s settings) object(key string) settings {
+func (s hfConfig) object(key string) hfConfig {
 	object, _ := s[key].(map[string]any)
 	return object
 }
 
 // cachedID reads a model's ID off a path in Hugging Face's download cache.
 func cachedID(path string) string {
-	path, _ = filepath.Abs(path) // without it there is no ID to find
+	path, _ = filepath.Abs(path) // on failure the path is empty, and no ID is found
 	for folder := range strings.SplitSeq(path, "/") {
 		if id, ok := strings.CutPrefix(folder, "models--"); ok {
 			return strings.Replace(id, "--", "/", 1)
