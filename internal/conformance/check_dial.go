@@ -72,7 +72,7 @@ func checkGarbageAddress(r *rig) {
 func checkStaleAddress(r *rig) {
 	nodes := r.start(r.sink("the reader", mib), r.source("the dead source", mib))
 	reader, dead := nodes[0], nodes[1]
-	ports := listeningPorts(dead.process().own(tcpSockets(), tcpInode))
+	ports := listeningPorts(dead.process().sockets())
 	dead.kill()
 	for _, port := range ports {
 		r.reserve(port)
@@ -90,7 +90,7 @@ func (r *rig) reserve(port int) {
 	r.cleanups = append(r.cleanups, func() { syscall.Close(fd) })
 	// This also fails if a connection of the plugin's lingers there, which holds the port as well.
 	err = syscall.Bind(fd, &syscall.SockaddrInet4{Port: port, Addr: [4]byte{127, 0, 0, 1}})
-	if err != nil && slices.Contains(listeningPorts(tcpSockets()), port) {
+	if err != nil && slices.Contains(listeningPorts(func(string) bool { return true }), port) {
 		r.skipf("another program has taken the dead plugin's port %d", port)
 	}
 }

@@ -161,7 +161,7 @@ func (r *rig) offspring() (found []process) {
 		if s.Born < born || s.State == 'Z' || s.State == 'X' || isPlugin(p) {
 			continue
 		}
-		if isPlugin(process(s.Parent)) || isPlugin(process(s.Group)) || p.hasVariable(markVariable+"="+r.mark) {
+		if isPlugin(process(s.Parent)) || isPlugin(process(s.Group)) || procfs.HasVariable(pid, markVariable+"="+r.mark) {
 			found = append(found, p)
 		}
 	}
@@ -188,7 +188,7 @@ func checkNoFile(r *rig) {
 		n.kill()
 	}
 	for _, n := range nodes {
-		left = append(left, n.process().segments(began)...)
+		left = append(left, n.process().sysvSegments(began)...)
 	}
 	left = append(left, slices.DeleteFunc(held, func(path string) bool { return !madeSince(path, began) })...)
 	entries, err := os.ReadDir(r.temp)

@@ -1,7 +1,6 @@
 package conformance
 
 import (
-	"bytes"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -10,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	promfs "github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
@@ -18,29 +18,6 @@ import (
 // A process is a process id, looked up in /proc. One that has gone holds nothing.
 type process int
 
-func (p process) path(name string) string { return fmt.Sprintf("/proc/%d/%s", p, name) }
-
-func (p process) list(folder string) []string {
-	paths, _ := filepath.Glob(p.path(folder + "/*")) // the pattern is well formed
-	return paths
-}
-
-// table returns the fields of each line of a file that has at least so many.
-func table(path string, fields int) (rows [][]string) {
-	text, _ := os.ReadFile(path)
-	for line := range strings.Lines(string(text)) {
-		if row := strings.Fields(line); len(row) >= fields {
-			rows = append(rows, row)
-		}
-	}
-	return rows
-}
-
-func number(s string) int {
-	n, _ := strconv.Atoi(s)
-	return n
-}
-
 func (p process) stat() procfs.Stat { return procfs.StatOf(int(p)) }
 
 // hasThread reports whether a thread is in one of the given states.
@@ -48,51 +25,43 @@ func (p process) hasThread(states string) bool {
 	return strings.ContainsAny(procfs.Threads(int(p)), states)
 }
 
-func (p process) hasVariable(entry string) bool {
-	environment, _ := os.ReadFile(p.path("environ"))
-	return bytes.Contains(environment, []byte(entry+"\x00"))
-}
-
 type usage struct{ descriptors, threads, mappings, memory int }
 
 func (p process) usage() usage {
-	u := usage{descriptors: len(p.list("fd")), threads: len(p.list("task"))}
-	for _, row := range table(p.path("maps"), 2) {
-		if strings.HasSuffix(row[1], "s") {
+	u := usage{descriptors: len(p.descriptors()), threads: len(procfs.Threads(int(p))), memory: int(procfs.Status(int(p)).RssAnon)}
+	maps, _ := procfs.Maps(int(p))
+	for _, m := range maps {
+		if m.Perms.Shared {
 			u.mappings++
-		}
-	}
-	for _, row := range table(p.path("status"), 2) {
-		if row[0] == "RssAnon:" {
-			u.memory = number(row[1]) * kib
 		}
 	}
 	return u
 }
 
-// These are the columns of a socket's inode in the tables under /proc/net.
-const tcpInode, unixInode = 9, 6
-
-func tcpSockets() [][]string {
-	return append(table("/proc/net/tcp", tcpInode+1), table("/proc/net/tcp6", tcpInode+1)...)
+// descriptors returns the path of the link in /proc for each of p's descriptors.
+func (p process) descriptors() []string {
+	links, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", p)) // the pattern is well formed
+	return links
 }
 
-// own returns those rows of a table of sockets that are p's.
-func (p process) own(sockets [][]string, inode int) [][]string {
+// sockets returns a test for whether p now holds the socket with a given inode.
+func (p process) sockets() func(inode string) bool {
 	held := map[string]bool{}
-	for _, fd := range p.list("fd") {
-		target, _ := os.Readlink(fd)
+	for _, link := range p.descriptors() {
+		target, _ := os.Readlink(link)
 		held[target] = true
 	}
-	return slices.DeleteFunc(sockets, func(row []string) bool { return !held["socket:["+row[inode]+"]"] })
+	return func(inode string) bool { return held["socket:["+inode+"]"] }
 }
 
-func listeningPorts(sockets [][]string) (ports []int) {
-	const listening = "0A"
-	for _, row := range sockets {
-		_, hex, _ := strings.Cut(row[1], ":")
-		if port, err := strconv.ParseUint(hex, 16, 16); err == nil && row[3] == listening {
-			ports = append(ports, int(port))
+// listeningPorts returns the ports of the listening TCP sockets whose inodes pass a test.
+func listeningPorts(wanted func(inode string) bool) (ports []int) {
+	fs, _ := promfs.NewDefaultFS() // a table that cannot be read is empty
+	v4, _ := fs.NetTCP()
+	v6, _ := fs.NetTCP6()
+	for _, socket := range slices.Concat(v4, v6) {
+		if socket.St == unix.BPF_TCP_LISTEN && wanted(fmt.Sprint(socket.Inode)) {
+			ports = append(ports, int(socket.LocalPort))
 		}
 	}
 	slices.Sort(ports)
@@ -101,31 +70,50 @@ func listeningPorts(sockets [][]string) (ports []int) {
 
 // writtenFiles returns the paths that p has open for writing, has mapped shared, or listens on.
 func (p process) writtenFiles() (paths []string) {
-	for _, fd := range p.list("fd") {
-		if link, err := os.Lstat(fd); err == nil && link.Mode()&0o200 != 0 {
-			target, _ := os.Readlink(fd)
+	for _, link := range p.descriptors() {
+		if info, err := os.Lstat(link); err == nil && info.Mode()&0o200 != 0 {
+			target, _ := os.Readlink(link)
 			paths = append(paths, target)
 		}
 	}
-	for _, row := range table(p.path("maps"), 6) {
-		if row[1] == "rw-s" {
-			paths = append(paths, strings.Join(row[5:], " "))
+	maps, _ := procfs.Maps(int(p))
+	for _, m := range maps {
+		if *m.Perms == (promfs.ProcMapPermissions{Read: true, Write: true, Shared: true}) {
+			paths = append(paths, m.Pathname)
 		}
 	}
-	for _, row := range p.own(table("/proc/net/unix", unixInode+1), unixInode) {
-		paths = append(paths, strings.Join(row[unixInode+1:], " "))
+	const inode = 6 // the column before the path
+	holds := p.sockets()
+	for _, row := range table("/proc/net/unix", inode+1) {
+		if holds(row[inode]) {
+			paths = append(paths, strings.Join(row[inode+1:], " "))
+		}
 	}
 	return slices.DeleteFunc(paths, func(path string) bool { return !filepath.IsAbs(path) })
 }
 
-// segments names the System V shared memory that p has made since a time. It outlives p.
-func (p process) segments(since time.Time) (names []string) {
-	for _, row := range table("/proc/sysvipc/shm", 14) {
-		if process(number(row[4])) == p && int64(number(row[13])) >= since.Unix() {
-			names = append(names, "System V segment "+row[1])
+// sysvSegments names the System V shared memory that p has made since a time. Such memory
+// outlives the process.
+func (p process) sysvSegments(since time.Time) (names []string) {
+	const id, creator, changed = 1, 4, 13 // columns
+	for _, row := range table("/proc/sysvipc/shm", changed+1) {
+		if at, _ := strconv.ParseInt(row[changed], 10, 64); row[creator] == strconv.Itoa(int(p)) && at >= since.Unix() {
+			names = append(names, "System V segment "+row[id])
 		}
 	}
 	return names
+}
+
+// table returns the fields of each line of a file that has at least so many. It is for what
+// prometheus/procfs lacks: System V segments, and unix sockets with a space in their path.
+func table(path string, fields int) (rows [][]string) {
+	text, _ := os.ReadFile(path)
+	for line := range strings.Lines(string(text)) {
+		if row := strings.Fields(line); len(row) >= fields {
+			rows = append(rows, row)
+		}
+	}
+	return rows
 }
 
 // madeSince reports whether path exists and is known to have been created since a time.

@@ -1,17 +1,17 @@
-// Package procfs says what a process holds and whether it runs, for the fence and for the checks
-// that nothing is left behind.
+// Package procfs says what a process holds and whether it runs, for the fence and for the leak
+// checks. It builds on github.com/prometheus/procfs, and treats a process that exits while it is
+// being read as gone, not as an error.
 package procfs
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/prometheus/procfs"
 )
 
 // Usage is what a process holds.
@@ -21,29 +21,45 @@ type Usage struct {
 	Arenas int
 }
 
-// UsageOf returns what a process holds now.
+// UsageOf returns what a process holds now. It fails if the process has ended.
 func UsageOf(pid int) (u Usage, err error) {
-	dir := fmt.Sprintf("/proc/%d", pid)
-	fds, err := os.ReadDir(dir + "/fd")
-	if err != nil {
+	if u.Descriptors, err = read(pid, procfs.Proc.FileDescriptorsLen); err != nil {
 		return u, err
 	}
-	u.Descriptors = len(fds)
-
-	maps, err := os.ReadFile(dir + "/maps")
-	if err != nil {
-		return u, err
+	maps, err := Maps(pid)
+	if err == nil && len(maps) == 0 {
+		err = fmt.Errorf("process %d has no memory: it has ended", pid)
 	}
-	for line := range strings.Lines(string(maps)) {
+	for _, m := range maps {
 		// The kernel may list one mapping in several pieces. Only the first has offset 0.
-		if strings.Contains(line, "memfd:kvhaul-arena") && strings.Fields(line)[2] == "00000000" {
+		if strings.Contains(m.Pathname, "memfd:kvhaul-arena") && m.Offset == 0 {
 			u.Arenas++
 		}
 	}
-	if len(maps) == 0 {
-		return u, fmt.Errorf("process %d has no memory: it has ended", pid)
+	return u, err
+}
+
+// Maps returns a process's memory mappings.
+func Maps(pid int) ([]*procfs.ProcMap, error) { return read(pid, procfs.Proc.ProcMaps) }
+
+// Status returns /proc/PID/status, which is zero for a process that is gone.
+func Status(pid int) procfs.ProcStatus {
+	status, _ := read(pid, procfs.Proc.NewStatus)
+	return status
+}
+
+// HasVariable reports whether a process started with entry, which is NAME=VALUE, in its environment.
+func HasVariable(pid int, entry string) bool {
+	environment, _ := read(pid, procfs.Proc.Environ)
+	return slices.Contains(environment, entry)
+}
+
+func read[T any](pid int, file func(procfs.Proc) (T, error)) (value T, err error) {
+	p, err := procfs.NewProc(pid)
+	if err != nil {
+		return value, err
 	}
-	return u, nil
+	return file(p)
 }
 
 // Runs reports whether any thread of a process is left. A zombie does not run: in a container
@@ -63,11 +79,26 @@ func GroupRuns(pgid int) bool {
 	}
 	pids := Processes()
 	return len(pids) == 0 || // without /proc, only the signal's answer counts
-		slices.ContainsFunc(pids, func(pid int) bool { return StatOf(pid).Group == pgid && Runs(pid) })
+		slices.ContainsFunc(pids, func(pid int) bool { return groupOf(pid) == pgid && Runs(pid) })
 }
 
-// Processes lists every process.
-func Processes() []int { return ids("/proc") }
+// groupOf tries getpgid first: the fence asks about every process of the machine, and one system
+// call is much cheaper than parsing a file. A security module may refuse that call.
+func groupOf(pid int) int {
+	if group, err := syscall.Getpgid(pid); err == nil {
+		return group
+	}
+	return StatOf(pid).Group
+}
+
+// Processes lists every process, or none if /proc cannot be read.
+func Processes() (pids []int) {
+	all, _ := procfs.AllProcs()
+	for _, p := range all {
+		pids = append(pids, p.PID)
+	}
+	return pids
+}
 
 // Children returns the processes that pid has started and not reaped.
 func Children(pid int) []int {
@@ -77,9 +108,9 @@ func Children(pid int) []int {
 // Threads returns the state of each of a process's threads, as a letter.
 func Threads(pid int) string {
 	var states []byte
-	dir := fmt.Sprintf("/proc/%d/task", pid)
-	for _, thread := range ids(dir) {
-		states = append(states, stat(fmt.Sprint(dir, "/", thread)).State)
+	threads, _ := procfs.AllThreads(pid)
+	for _, thread := range threads {
+		states = append(states, newStat(thread.Stat()).State)
 	}
 	return string(states)
 }
@@ -94,33 +125,14 @@ type Stat struct {
 }
 
 // StatOf returns a process's Stat.
-func StatOf(pid int) Stat { return stat(fmt.Sprint("/proc/", pid)) }
+func StatOf(pid int) Stat { return newStat(read(pid, procfs.Proc.Stat)) }
 
-func stat(dir string) Stat {
-	const tick = 10 * time.Millisecond // on every Linux that Go runs on
-	text, _ := os.ReadFile(dir + "/stat")
-	open, end := bytes.IndexByte(text, '('), bytes.LastIndexByte(text, ')') // the name may hold anything
-	fields := bytes.Fields(text[end+1:])
-	if open < 0 || len(fields) < 20 {
+func newStat(s procfs.ProcStat, err error) Stat {
+	if err != nil {
 		return Stat{State: 'X'}
 	}
-	number := func(i int) int {
-		n, _ := strconv.Atoi(string(fields[i]))
-		return n
-	}
 	return Stat{
-		Name: string(text[open+1 : end]), State: fields[0][0], Parent: number(1), Group: number(2),
-		CPU: time.Duration(number(11)+number(12)) * tick, Born: number(19),
+		Name: s.Comm, State: s.State[0], Parent: s.PPID, Group: s.PGRP,
+		CPU: time.Duration(s.CPUTime() * float64(time.Second)), Born: int(s.Starttime),
 	}
-}
-
-// ids returns the numbered entries of a folder, which has none if it cannot be read.
-func ids(dir string) (ids []int) {
-	entries, _ := os.ReadDir(dir)
-	for _, e := range entries {
-		if id, err := strconv.Atoi(e.Name()); err == nil {
-			ids = append(ids, id)
-		}
-	}
-	return ids
 }

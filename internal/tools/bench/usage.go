@@ -2,16 +2,17 @@ package bench
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"runtime"
 	"runtime/pprof"
-	"strconv"
 	"strings"
 	"time"
 
+	promfs "github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
+
+	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
 )
 
 // Usage is what a half and its plugins have taken.
@@ -27,7 +28,8 @@ func (h half) usage() Usage {
 	for _, r := range h.ranks() {
 		if pid := r.plugin().PID; pid != 0 {
 			plugins = append(plugins, pid)
-			u.PluginBytes = max(u.PluginBytes, residentBytes(pid))
+			status := procfs.Status(pid)
+			u.PluginBytes = max(u.PluginBytes, int(status.RssAnon+status.RssFile+status.VmPTE))
 		}
 	}
 	for _, pid := range append(plugins, os.Getpid()) {
@@ -43,25 +45,6 @@ func cpuTime(pid int) time.Duration {
 	return time.Duration(t.Nano())
 }
 
-func residentBytes(pid int) (bytes int) {
-	for _, key := range []string{"RssAnon", "RssFile", "VmPTE"} {
-		kib, _ := strconv.Atoi(strings.TrimSuffix(procField(fmt.Sprintf("/proc/%d/status", pid), key), " kB"))
-		bytes += kib << 10
-	}
-	return bytes
-}
-
-// procField returns the value on a "key: value" line of a file, or nothing.
-func procField(path, key string) string {
-	text, _ := os.ReadFile(path)
-	for line := range strings.Lines(string(text)) {
-		if k, value, _ := strings.Cut(line, ":"); strings.TrimSpace(k) == key {
-			return strings.TrimSpace(value)
-		}
-	}
-	return ""
-}
-
 // A Machine is where a half ran.
 type Machine struct {
 	CPU      string `json:"cpu"`
@@ -73,12 +56,15 @@ type Machine struct {
 
 // ThisMachine describes the machine that it is called on.
 func ThisMachine() Machine {
-	release, _ := os.ReadFile("/proc/sys/kernel/osrelease") // a description may have gaps
-	kernel, _, _ := strings.Cut(strings.TrimSpace(string(release)), "-")
-	return Machine{
-		CPU: procField("/proc/cpuinfo", "model name"), Cores: runtime.GOMAXPROCS(0),
-		Kernel: kernel, Platform: runtime.GOOS + "/" + runtime.GOARCH, Go: runtime.Version(),
+	m := Machine{Cores: runtime.GOMAXPROCS(0), Platform: runtime.GOOS + "/" + runtime.GOARCH, Go: runtime.Version()}
+	var name unix.Utsname
+	_ = unix.Uname(&name) // a field that cannot be read stays empty, here and below
+	m.Kernel, _, _ = strings.Cut(unix.ByteSliceToString(name.Release[:]), "-")
+	fs, _ := promfs.NewDefaultFS()
+	if cpus, _ := fs.CPUInfo(); len(cpus) > 0 {
+		m.CPU = strings.TrimSpace(cpus[0].ModelName)
 	}
+	return m
 }
 
 // profile writes this process's CPU profile, if one is asked for, until stop is called.
