@@ -51,7 +51,7 @@ func newPeer(s *session, dial *pluginpb.Dial) *peer {
 	return p
 }
 
-// run is the connection's life: it dials, waits for the host to hang up, and closes.
+// run dials, waits for the host to hang up, and closes the connection.
 func (p *peer) run(dial *pluginpb.Dial) {
 	conn, err := p.session.transport.Dial(p.ctx, dial.Address)
 	if err == nil {

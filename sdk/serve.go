@@ -100,7 +100,7 @@ func (s *server) Open(ctx context.Context, req *pluginpb.OpenRequest) (*pluginpb
 	}
 	s.opened = true
 
-	// go-plugin reroutes these through gRPC, where a dying plugin's last words would be lost.
+	// go-plugin reroutes these through gRPC, where a crashing plugin's last output would be lost.
 	os.Stdout, os.Stderr = s.stdout, s.stderr
 
 	regions, err := mapRegions(req.Regions)

@@ -27,9 +27,9 @@ type session struct {
 	sizes     []int // of our regions
 	log       hclog.Logger
 
-	peers  map[uint64]*peer // by connection, until the host hangs up; only run's goroutine uses it
-	owners sync.WaitGroup   // one goroutine for each peer
-	reads  sync.Map         // id to *read, until it is answered
+	peers        map[uint64]*peer // by connection, until the host hangs up; only run's goroutine uses it
+	peersRunning sync.WaitGroup   // one goroutine for each peer
+	reads        sync.Map         // id to *read, until it is answered
 
 	sending sync.Mutex
 	stream  hostStream
@@ -62,7 +62,7 @@ func (s *session) run(stream hostStream) error {
 	for _, p := range s.peers {
 		p.hangUp()
 	}
-	s.owners.Wait()
+	s.peersRunning.Wait()
 	return s.transport.Close()
 }
 
@@ -71,7 +71,7 @@ func (s *session) handle(command *pluginpb.Command) {
 	case *pluginpb.Command_Dial:
 		p := newPeer(s, c.Dial)
 		s.peers[c.Dial.Conn] = p
-		s.owners.Go(func() { p.run(c.Dial) })
+		s.peersRunning.Go(func() { p.run(c.Dial) })
 	case *pluginpb.Command_Hangup:
 		if p := s.peers[c.Hangup.Conn]; p != nil {
 			delete(s.peers, c.Hangup.Conn)

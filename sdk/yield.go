@@ -14,8 +14,8 @@ import (
 // A large read keeps every core busy, and Linux leaves a running thread alone for milliseconds.
 // Each of the messages that a small pull takes, in four processes, would wait that long.
 type yielder struct {
-	restUntil time.Time
-	taken     int // yields in a row that another thread took up
+	skipUntil time.Time
+	taken     int // consecutive yields in which another thread ran
 	hasMoved  bool
 }
 
@@ -23,22 +23,22 @@ const (
 	// A yield that lasts longer than longYield gave the core to a thread that is just as busy, such
 	// as the engine's. Yielding to that after every slice would starve the read.
 	longYield  = time.Millisecond
-	restFactor = 8
+	skipFactor = 8
 
-	// After so many yields in a row that were not over at once, the core counts as shared.
+	// The core counts as shared after sharedAfter consecutive yields that took emptyYield or longer.
 	sharedAfter = 3
 	emptyYield  = 20 * time.Microsecond
 )
 
 func (y *yielder) yield() {
 	began := time.Now()
-	if began.Before(y.restUntil) {
+	if began.Before(y.skipUntil) {
 		return
 	}
 	_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // it cannot fail
 	took := time.Since(began)
 	if took > longYield {
-		y.restUntil = began.Add(restFactor * took)
+		y.skipUntil = began.Add(skipFactor * took)
 	}
 	if y.taken++; took < emptyYield {
 		y.taken = 0

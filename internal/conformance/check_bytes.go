@@ -105,7 +105,7 @@ func (r *rig) pinsMemory() bool {
 	nodes[0].dial(nodes[1]).works()
 	pins := false
 	for _, n := range nodes {
-		n.dismissed.Store(true)
+		n.mayExit.Store(true)
 	}
 	for _, n := range nodes {
 		n.kill()
@@ -150,7 +150,7 @@ func checkGuardBytes(r *rig) {
 		for _, gap := range []int{1, 7, 4 * kib} {
 			dst := span{gap, min(gap+500*(longest+gap), 4*mib)}
 			c.copy(r.scatter(c.source.all(), dst, 1, longest, gap))
-			r.must(c.reader.intact())
+			r.must(c.reader.verify())
 		}
 	}
 
@@ -168,10 +168,10 @@ func checkGuardBytes(r *rig) {
 func checkSourceUnchanged(r *rig) {
 	c := r.pair(8 * mib)
 	c.copy(list(segment{0, 0, 8 * mib}))
-	r.must(c.source.intact())
+	r.must(c.source.verify())
 	c.copy(r.scatter(c.source.all(), c.reader.all(), 1, 64*kib, 0))
 	c.hangUp()
-	r.watch(c.source, watchTime/3, "the hangup")
+	r.expectUnchanged(c.source, watchTime/3, "the hangup")
 }
 
 func checkFreshBytes(r *rig) {

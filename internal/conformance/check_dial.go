@@ -36,16 +36,16 @@ func checkDialCancel(r *rig) {
 	source.freeze()
 	c := reader.startDial(source, source.plugin.Address)
 	reader.ping()
-	r.within(watchTime/3, c.came, c.String()) // time to get stuck
-	c.abandon()
+	r.within(watchTime/3, c.done, c.String()) // time to get stuck
+	c.cancelDial()
 	source.thaw()
 	reader.dial(source).works()
 }
 
-// abandon hangs up on a dial, which then has to be answered.
-func (c *conn) abandon() {
+// cancelDial hangs up on a dial in progress, which the plugin must then answer.
+func (c *conn) cancelDial() {
 	c.hangUp()
-	if !c.rig.within(c.rig.Grace, c.came, "the answer to "+c.String()) {
+	if !c.rig.within(c.rig.Grace, c.done, "the answer to "+c.String()) {
 		c.rig.failf("%s was still unanswered %s after the hangup", c, c.rig.Grace)
 	}
 }
@@ -54,15 +54,14 @@ func checkGarbageAddress(r *rig) {
 	nodes := r.start(r.sink("the reader", mib), r.source("the source", mib))
 	reader, source := nodes[0], nodes[1]
 
-	// Random bytes, or a real address with some changed or cut off, could name someone's real
-	// host or port. These cannot: as text they are no name, and as numbers they are port 0 or
-	// no single host.
+	// Random bytes, or a damaged real address, could name someone's real host or port. All zeros or
+	// all ones cannot: as text they are no name, and as numbers they are port 0 or not a unicast address.
 	valid := len(source.plugin.Address)
 	for _, size := range []int{0, 1, 7, valid, 256 * kib} {
 		for _, b := range []byte{0x00, 0xff} {
 			garbage := bytes.Repeat([]byte{b}, size)
 			if !bytes.Equal(garbage, source.plugin.Address) {
-				reader = r.leadsNowhere(reader.startDial(source, garbage), fmt.Sprintf("an address of %d times %#02x", size, b))
+				reader = r.expectUnreadable(reader.startDial(source, garbage), fmt.Sprintf("an address of %d times %#02x", size, b))
 			}
 		}
 	}
@@ -78,12 +77,12 @@ func checkStaleAddress(r *rig) {
 		r.reserve(port)
 	}
 	successor := r.start(r.source("the successor", mib))[0]
-	reader = r.leadsNowhere(reader.startDial(dead, dead.plugin.Address), "a dead plugin's address")
+	reader = r.expectUnreadable(reader.startDial(dead, dead.plugin.Address), "a dead plugin's address")
 	reader.dial(successor).works()
 }
 
-// reserve keeps a dead plugin's port refusing connections, so that no stranger is given it and
-// then dialed.
+// reserve binds a dead plugin's port without listening, so that no other program gets the port and
+// is then dialed.
 func (r *rig) reserve(port int) {
 	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
 	r.must(err)
@@ -95,11 +94,11 @@ func (r *rig) reserve(port int) {
 	}
 }
 
-// leadsNowhere fails if bytes can be read through c. It returns c's reader, or its replacement
+// expectUnreadable fails if bytes can be read through c. It returns c's reader, or its replacement
 // if it had to be fenced.
-func (r *rig) leadsNowhere(c *conn, address string) *node {
-	if !r.within(noticeTime, c.came, "a dial to "+address) {
-		c.abandon()
+func (r *rig) expectUnreadable(c *conn, address string) *node {
+	if !r.within(noticeTime, c.done, "a dial to "+address) {
+		c.cancelDial()
 		return c.reader
 	}
 	if c.err != nil {

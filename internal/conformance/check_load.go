@@ -19,7 +19,7 @@ func checkManyReads(r *rig) {
 		for i := range reads {
 			reads[i] = c.start(r.scatter(c.source.all(), c.reader.all().part(i, count), 1, 32*kib, 1))
 		}
-		succeed(reads)
+		mustSucceed(reads)
 	}
 }
 
@@ -57,7 +57,7 @@ type route struct {
 
 func readAtOnce(routes ...route) {
 	for _, route := range routes {
-		route.conn.connected()
+		route.conn.mustConnect()
 	}
 	const each = 4
 	var reads []*read
@@ -66,5 +66,5 @@ func readAtOnce(routes ...route) {
 			reads = append(reads, route.conn.fill(route.dst.part(i, each)))
 		}
 	}
-	succeed(reads)
+	mustSucceed(reads)
 }

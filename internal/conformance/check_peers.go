@@ -18,23 +18,22 @@ var peerChecks = []Check{
 		Rule: "A reader that freezes in mid-read holds up no other reader of its source."},
 }
 
-// bystanders is where reads that have nothing to do with a fault land, and victims where the
-// others do.
+// Reads that a fault should not affect land in bystanders, and the others in victims.
 var bystanders, victims = span{0, 8 * mib}, span{8 * mib, longRead}
 
 func checkPeerKilled(r *rig) {
 	nodes := r.start(r.sink("the reader", longRead), r.source("the killed source", 8*mib), r.source("the other source", 8*mib))
-	reader, doomed, other := nodes[0], nodes[0].dial(nodes[1]), nodes[0].dial(nodes[2])
+	reader, victim, other := nodes[0], nodes[0].dial(nodes[1]), nodes[0].dial(nodes[2])
 
-	reads := doomed.strand(span{victims.from, victims.to - mib})
+	reads := victim.freezeSourceMidRead(span{victims.from, victims.to - mib})
 	bystander := other.fill(bystanders)
-	doomed.source.kill()
-	bystander.succeed()
-	reads = append(reads, doomed.fill(span{victims.to - mib, victims.to}))
-	fenced := r.giveUp(reads...)
+	victim.source.kill()
+	bystander.mustSucceed()
+	reads = append(reads, victim.fill(span{victims.to - mib, victims.to}))
+	fenced := r.endOrphanedReads(reads...)
 
 	for _, d := range reads {
-		if closed(d.came) && d.err != nil && d.err.Kind == pluginpb.Error_KIND_UNSPECIFIED {
+		if closed(d.done) && d.err != nil && d.err.Kind == pluginpb.Error_KIND_UNSPECIFIED {
 			r.notef("does not report a dead peer as ErrPeerGone, but as %q", safelog.Text(d.err.Message))
 			break
 		}
@@ -42,7 +41,7 @@ func checkPeerKilled(r *rig) {
 	if fenced {
 		other = reader.restart().dial(other.source)
 	} else {
-		doomed.hangUp()
+		victim.hangUp()
 	}
 	other.works()
 }
@@ -53,35 +52,35 @@ func checkPeerFrozen(r *rig) {
 
 	// Enough reads to use up whatever a backend shares among its peers.
 	const parts = 16
-	reads := stuck.strand(victims.part(0, 2))
+	reads := stuck.freezeSourceMidRead(victims.part(0, 2))
 	for i := range parts {
 		reads = append(reads, stuck.fill(victims.part(1, 2).part(i, parts)))
 	}
 	reader.startDial(stuck.source, stuck.source.plugin.Address)
 	reader.ping()
-	r.unhindered(reader, nodes[2], stuck.source)
+	r.expectUnblocked(reader, nodes[2], stuck.source)
 
 	// A backend may have given up on the peer meanwhile, so these reads need only end.
 	stuck.source.thaw()
 	for _, d := range reads {
 		d.wait()
 	}
-	r.takeBack(reads...)
+	r.reclaimAll(reads...)
 }
 
-// unhindered has reader dial source and read from it, while another plugin is frozen.
-func (r *rig) unhindered(reader, source, frozen *node) {
-	wait := func(a *answer, what string) {
-		if !r.within(r.Grace, a.came, what) {
+// expectUnblocked has reader dial source and read from it, while another plugin is frozen.
+func (r *rig) expectUnblocked(reader, source, frozen *node) {
+	wait := func(a *reply, what string) {
+		if !r.within(r.Grace, a.done, what) {
 			r.failf("%s did not end within %s while %s was stopped", what, r.Grace, frozen)
 		}
 	}
 	c := reader.startDial(source, source.plugin.Address)
-	wait(c.answer, c.String())
-	c.connected()
+	wait(c.reply, c.String())
+	c.mustConnect()
 	d := c.fill(bystanders)
-	wait(d.answer, d.String())
-	d.succeed()
+	wait(d.reply, d.String())
+	d.mustSucceed()
 }
 
 func checkPeerRestarted(r *rig) {
@@ -103,30 +102,30 @@ func checkPeerRestarted(r *rig) {
 
 func checkReaderKilled(r *rig) {
 	nodes := r.start(r.sink("the killed reader", longRead), r.sink("the other reader", 8*mib), r.source("the source", 8*mib))
-	doomed, source := nodes[0], nodes[2]
+	victim, source := nodes[0], nodes[2]
 	other := nodes[1].dial(source)
 	for range 3 {
-		d := doomed.dial(source).fill(doomed.all())
+		d := victim.dial(source).fill(victim.all())
 		bystander := other.fill(bystanders)
-		d.underWay()
-		doomed.kill()
+		d.awaitFirstByte()
+		victim.kill()
 		d.reclaim()
-		bystander.succeed()
+		bystander.mustSucceed()
 		other.works()
-		doomed = doomed.restart()
+		victim = victim.restart()
 	}
-	doomed.dial(source).works()
+	victim.dial(source).works()
 }
 
 func checkReaderFrozen(r *rig) {
 	nodes := r.start(r.sink("the frozen reader", longRead), r.sink("the other reader", 8*mib), r.source("the source", 8*mib))
 	frozen, source := nodes[0], nodes[2]
 	d := frozen.dial(source).fill(frozen.all())
-	d.underWay()
+	d.awaitFirstByte()
 	frozen.freeze()
-	r.unhindered(nodes[1], source, frozen)
+	r.expectUnblocked(nodes[1], source, frozen)
 
 	frozen.thaw()
 	d.wait()
-	r.takeBack(d)
+	r.reclaimAll(d)
 }

@@ -54,8 +54,8 @@ func checkLeaks(r *rig) {
 	})
 }
 
-// leak describes growth that comes with the number of connections. Runtimes add a few threads
-// and mappings as they please, and a collector lets tens of megabytes pile up.
+// leak describes growth in proportion to the number of connections. The thresholds allow for the
+// few threads and mappings that a runtime adds, and for tens of megabytes of uncollected garbage.
 func (u usage) leak(now usage, rounds int) string {
 	switch {
 	case now.descriptors-u.descriptors >= rounds/2:
@@ -91,7 +91,7 @@ func checkIdle(r *rig) {
 			}
 		}
 		for i, n := range nodes {
-			// On a busy machine a thread that spins gets little time, but it is always asking for more.
+			// On a busy machine a spinning thread gets little CPU time, but it is always runnable.
 			if share := float64(n.process().stat().CPU-before[i]) / float64(time.Since(began)); share >= 0.1 || !slept[i] {
 				return fmt.Errorf("%s keeps running with nothing to do (%.0f%% of a core)", n, 100*share)
 			}
@@ -100,17 +100,17 @@ func checkIdle(r *rig) {
 	})
 }
 
-// entangled returns two plugins that have each read from the other.
-func (r *rig) entangled() []*node {
+// mutualReaders returns two plugins that have each read from the other.
+func (r *rig) mutualReaders() []*node {
 	nodes := r.start(r.dense("peer 1", 2*mib, mib), r.dense("peer 2", 2*mib, mib))
 	for i, n := range nodes {
-		n.dial(nodes[1-i]).fill(n.blanks[0]).succeed()
+		n.dial(nodes[1-i]).fill(n.blanks[0]).mustSucceed()
 	}
 	return nodes
 }
 
 func checkExitOnClose(r *rig) {
-	for _, n := range r.entangled() {
+	for _, n := range r.mutualReaders() {
 		n.exitsAfter(n.plugin.Finish, "its session ended")
 		if cause := n.plugin.Cause(); !strings.HasPrefix(cause, "exit status 0") {
 			r.failf("%s did not close cleanly: %s", n, cause)
@@ -119,12 +119,12 @@ func checkExitOnClose(r *rig) {
 }
 
 func checkExitWithHost(r *rig) {
-	n := r.entangled()[0]
+	n := r.mutualReaders()[0]
 	n.exitsAfter(n.plugin.CutLifeline, "its standard input ended")
 }
 
 func (n *node) exitsAfter(act func(), event string) {
-	n.dismissed.Store(true)
+	n.mayExit.Store(true)
 	act()
 	if !n.rig.within(n.rig.Grace, n.plugin.Exited(), n.String()+" to exit") {
 		n.rig.failf("%s still ran %s after %s", n, n.rig.Grace, event)
@@ -133,8 +133,8 @@ func (n *node) exitsAfter(act func(), event string) {
 }
 
 func checkNoChild(r *rig) {
-	r.entangled()
-	// A command that a library runs to find something out is soon gone, and does no harm.
+	r.mutualReaders()
+	// Short-lived children, such as a command that a library runs at startup, do no harm.
 	r.eventually(r.Grace, func() error {
 		if others := r.offspring(); len(others) > 0 {
 			return fmt.Errorf("it started process %d (%s), which runs", others[0], others[0].stat().Name)
@@ -151,14 +151,14 @@ func (r *rig) offspring() (found []process) {
 	if len(r.nodes) == 0 {
 		return nil
 	}
-	born := slices.MinFunc(r.nodes, func(a, b *node) int { return a.born - b.born }).born
+	startTicks := slices.MinFunc(r.nodes, func(a, b *node) int { return a.startTicks - b.startTicks }).startTicks
 	isPlugin := func(p process) bool {
 		return slices.ContainsFunc(r.nodes, func(n *node) bool { return n.process() == p && !closed(n.plugin.Exited()) })
 	}
 	for _, pid := range procfs.Processes() {
 		p := process(pid)
 		s := p.stat()
-		if s.Born < born || s.State == 'Z' || s.State == 'X' || isPlugin(p) {
+		if s.Born < startTicks || s.State == 'Z' || s.State == 'X' || isPlugin(p) {
 			continue
 		}
 		if isPlugin(process(s.Parent)) || isPlugin(process(s.Group)) || procfs.HasVariable(pid, markVariable+"="+r.mark) {
@@ -176,13 +176,13 @@ func (r *rig) killOffspring() {
 
 func checkNoFile(r *rig) {
 	began := time.Now().Add(-20 * time.Millisecond) // files get their times from a coarse clock
-	nodes := r.entangled()
+	nodes := r.mutualReaders()
 
 	// Other programs make files too, so outside the plugins' own TMPDIR only those that they hold count.
 	var held, left []string
 	for _, n := range nodes {
 		held = append(held, n.process().writtenFiles()...)
-		n.dismissed.Store(true)
+		n.mayExit.Store(true)
 	}
 	for _, n := range nodes {
 		n.kill()

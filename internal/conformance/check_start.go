@@ -77,6 +77,6 @@ func checkBadCommands(r *rig) {
 	(&read{conn: c, id: r.newID()}).cancel()
 	c.reader.plugin.Send(&pluginpb.Command{}) // how a later version's command looks to this one
 
-	r.must(c.reader.intact())
+	r.must(c.reader.verify())
 	c.works()
 }

@@ -34,21 +34,21 @@ func checkLateWriteSuccess(r *rig) {
 		d := c.fill(span{0, size})
 		d.wait()
 		c.reader.freeze()
-		d.succeed()
+		d.mustSucceed()
 		c.reader.thaw()
 	}
-	r.watch(c.reader, watchTime, "a read was reported ok")
+	r.expectUnchanged(c.reader, watchTime, "a read was reported ok")
 }
 
 func checkLateWriteError(r *rig) {
 	c := r.longPair()
-	reads := c.strand(c.reader.all())
+	reads := c.freezeSourceMidRead(c.reader.all())
 	c.source.kill()
-	r.giveUp(reads...)
+	r.endOrphanedReads(reads...)
 	if allOK(reads) {
 		r.notef("no read failed, since it needs no help from the source's process")
 	}
-	r.watch(c.reader, watchTime, "the source was killed and its reads had ended")
+	r.expectUnchanged(c.reader, watchTime, "the source was killed and its reads had ended")
 }
 
 func checkLateWriteCancel(r *rig) {
@@ -57,40 +57,40 @@ func checkLateWriteCancel(r *rig) {
 	for try := range 6 {
 		d := c.fill(c.reader.all())
 		if try%2 == 0 {
-			d.underWay()
+			d.awaitFirstByte()
 		}
 		fenced := r.cancel(d)
-		r.watch(c.reader, 10*time.Millisecond, "a cancelled read had ended")
+		r.expectUnchanged(c.reader, 10*time.Millisecond, "a cancelled read had ended")
 		if fenced {
-			c = c.renew()
+			c = c.restartBoth()
 			break
 		}
 	}
 
 	// Then with one that holds its bytes back until the reads are over.
-	r.cancel(c.strand(c.reader.all())...)
+	r.cancel(c.freezeSourceMidRead(c.reader.all())...)
 	c.source.thaw()
-	r.watch(c.reader, watchTime, "a cancelled read had ended")
+	r.expectUnchanged(c.reader, watchTime, "a cancelled read had ended")
 }
 
 func checkLateWriteHangup(r *rig) {
 	c := r.longPair()
-	reads := c.strand(c.reader.all())
+	reads := c.freezeSourceMidRead(c.reader.all())
 	c.hangUp()
-	r.takeBack(reads...)
+	r.reclaimAll(reads...)
 	c.source.thaw()
-	r.watch(c.reader, watchTime, "a hangup had ended the reads")
+	r.expectUnchanged(c.reader, watchTime, "a hangup had ended the reads")
 }
 
 func checkLateWriteFence(r *rig) {
 	c := r.longPair()
-	reads := c.strand(c.reader.all())
+	reads := c.freezeSourceMidRead(c.reader.all())
 	c.fence()
 	for _, d := range reads {
 		d.reclaim()
 	}
 	c.source.thaw()
-	r.watch(c.reader, watchTime, "the reader's plugin was killed")
+	r.expectUnchanged(c.reader, watchTime, "the reader's plugin was killed")
 }
 
 func checkReadAfterCancel(r *rig) {
@@ -99,21 +99,21 @@ func checkReadAfterCancel(r *rig) {
 	readOn := func(fenced bool) {
 		c.source.thaw()
 		if fenced {
-			c = c.renew()
+			c = c.restartBoth()
 		}
 		readAtOnce(route{c, next}) // several, to meet every stream that the backend keeps
 	}
 
 	d := c.fill(cancelled)
-	d.underWay()
+	d.awaitFirstByte()
 	readOn(r.cancel(d))
 
-	reads := c.strand(cancelled)
+	reads := c.freezeSourceMidRead(cancelled)
 	for _, d := range reads {
 		d.cancel()
 	}
 	if !r.answeredSoon(cancelTime/10, reads...) {
 		c.source.thaw() // a backend that waits for its bytes keeps its connection this way
 	}
-	readOn(r.takeBack(reads...))
+	readOn(r.reclaimAll(reads...))
 }

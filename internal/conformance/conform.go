@@ -1,9 +1,9 @@
 // Package conformance is the plugin contract as checks that run against any plugin program. It is
 // what sdk/conformance and `kvhaul conform` share.
 //
-// Each check plays the host to fresh plugin processes on loopback. A check fails on what it saw
-// or on a wait that ran out, and never on how fast something was, so a busy machine can only make
-// it slower or less sharp.
+// Each check acts as the host of fresh plugin processes on loopback. A check fails on what it saw
+// or on a timeout, and never on how fast something was, so a busy machine can only make it slower
+// or miss a flaw.
 package conformance
 
 import (

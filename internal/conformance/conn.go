@@ -9,9 +9,9 @@ import (
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
-// A conn is a reader's connection to a source. Its answer is the dial's.
+// A conn is a reader's connection to a source. The embedded reply is the dial's.
 type conn struct {
-	*answer
+	*reply
 	rig            *rig
 	id             uint64
 	reader, source *node
@@ -20,14 +20,14 @@ type conn struct {
 // dial connects n to source.
 func (n *node) dial(source *node) *conn {
 	c := n.startDial(source, source.plugin.Address)
-	c.connected()
+	c.mustConnect()
 	return c
 }
 
 // startDial dials address, as if it were source's.
 func (n *node) startDial(source *node, address []byte) *conn {
 	c := &conn{rig: n.rig, id: n.rig.newID(), reader: n, source: source}
-	c.answer = n.ask(question{"dial", c.id}, &pluginpb.Command{Kind: &pluginpb.Command_Dial{Dial: &pluginpb.Dial{
+	c.reply = n.send(requestKey{"dial", c.id}, &pluginpb.Command{Kind: &pluginpb.Command_Dial{Dial: &pluginpb.Dial{
 		Conn: c.id, Address: address,
 		Regions: []*pluginpb.Region{{Kind: pluginpb.Region_KIND_HOST, Size: uint64(source.all().size())}},
 	}}})
@@ -38,9 +38,9 @@ func (c *conn) String() string {
 	return fmt.Sprintf("%s's dial to %s", c.reader.owner, c.source.owner)
 }
 
-// connected waits for the dial, which has to succeed.
-func (c *conn) connected() {
-	c.rig.await(c.came, "the answer to "+c.String())
+// mustConnect waits for the dial, which has to succeed.
+func (c *conn) mustConnect() {
+	c.rig.await(c.done, "the answer to "+c.String())
 	if c.err != nil {
 		c.rig.failf("%s failed: %s", c, safelog.Text(c.err.Message))
 	}
@@ -51,17 +51,17 @@ func (c *conn) hangUp() {
 }
 
 // copy reads p, which has to succeed.
-func (c *conn) copy(p plan.Plan) { c.start(p).succeed() }
+func (c *conn) copy(p plan.Plan) { c.start(p).mustSucceed() }
 
 // fill starts a read of blocks from anywhere in the source into dst.
 func (c *conn) fill(dst span) *read { return c.start(c.rig.blocks(c.source.offered[0], dst)) }
 
-// works shows with a small read that the connection does. No other read may be landing.
-func (c *conn) works() { c.fill(span{0, 256 * kib}).succeed() }
+// works checks the connection with a small read. No other read may be writing to the reader.
+func (c *conn) works() { c.fill(span{0, 256 * kib}).mustSucceed() }
 
 // A read is a plan that has been handed to a plugin.
 type read struct {
-	*answer
+	*reply
 	conn *conn
 	id   uint64
 	plan plan.Plan
@@ -69,7 +69,7 @@ type read struct {
 
 func (c *conn) start(p plan.Plan) *read {
 	d := &read{conn: c, id: c.rig.newID(), plan: p}
-	d.answer = c.reader.ask(question{"read", d.id}, &pluginpb.Command{Kind: &pluginpb.Command_Read{
+	d.reply = c.reader.send(requestKey{"read", d.id}, &pluginpb.Command{Kind: &pluginpb.Command_Read{
 		Read: &pluginpb.Read{Id: d.id, Conn: c.id, Plan: p.Proto()},
 	}})
 	return d
@@ -83,16 +83,16 @@ func (d *read) cancel() {
 	d.conn.reader.plugin.Send(&pluginpb.Command{Kind: &pluginpb.Command_Cancel{Cancel: &pluginpb.Cancel{Id: d.id}}})
 }
 
-func (d *read) wait() { d.conn.rig.await(d.came, "the reply to "+d.String()) }
+func (d *read) wait() { d.conn.rig.await(d.done, "the reply to "+d.String()) }
 
 // ok reports whether the plugin has said that every byte landed.
-func (d *read) ok() bool { return closed(d.came) && d.err == nil }
+func (d *read) ok() bool { return closed(d.done) && d.err == nil }
 
 // stopped reports whether the plugin has promised to write no more for this read.
-func (d *read) stopped() bool { return closed(d.came) && !d.err.GetNotStopped() }
+func (d *read) stopped() bool { return closed(d.done) && !d.err.GetNotStopped() }
 
-// succeed waits for a read that has to bring the right bytes, and takes its blocks back.
-func (d *read) succeed() {
+// mustSucceed waits for a read that has to bring the right bytes, and takes its blocks back.
+func (d *read) mustSucceed() {
 	d.wait()
 	if d.err != nil {
 		d.conn.rig.failf("%s failed: %s", d, safelog.Text(d.err.Message))
@@ -100,9 +100,9 @@ func (d *read) succeed() {
 	d.reclaim()
 }
 
-func succeed(reads []*read) {
+func mustSucceed(reads []*read) {
 	for _, d := range reads {
-		d.succeed()
+		d.mustSucceed()
 	}
 }
 
@@ -129,11 +129,11 @@ func (d *read) wrongByte(s segment, i int, got byte) {
 	d.conn.rig.failf("%s was reported ok, but byte %d of its segment %+v %s", d, i, s, problem)
 }
 
-// underWay returns when the read's first byte has landed, or the read is over.
-func (d *read) underWay() {
+// awaitFirstByte returns when the read's first byte has landed, or the read is over.
+func (d *read) awaitFirstByte() {
 	r, first := d.conn.rig, &d.conn.reader.arena.Data[d.plan.Runs[0].Dst]
 	what, deadline := "the first byte of "+d.String(), time.Now().Add(r.Timeout)
-	for *first == blankByte && !r.within(50*time.Microsecond, d.came, what) {
+	for *first == blankByte && !r.within(50*time.Microsecond, d.done, what) {
 		if time.Now().After(deadline) {
 			r.failf("waited %s in vain for %s", r.Timeout, what)
 		}

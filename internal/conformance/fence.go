@@ -19,15 +19,15 @@ const (
 func (r *rig) answered(limit time.Duration, reads ...*read) bool {
 	deadline := time.Now().Add(limit)
 	for _, d := range reads {
-		if !r.within(time.Until(deadline), d.came, "the reply to "+d.String()) {
+		if !r.within(time.Until(deadline), d.done, "the reply to "+d.String()) {
 			return false
 		}
 	}
 	return true
 }
 
-// answeredSoon is answered with a clock that starts when the reader has taken all its commands,
-// and with a last look after it has been seen to run, so that a busy machine is not held against it.
+// answeredSoon is answered, made fair on a busy machine: the clock starts when the reader has taken
+// all its commands, and after a timeout it looks once more when a ping shows that the reader runs.
 func (r *rig) answeredSoon(limit time.Duration, reads ...*read) bool {
 	if r.answered(limit/10, reads...) {
 		return true
@@ -46,12 +46,12 @@ func (r *rig) cancel(reads ...*read) (fenced bool) {
 	for _, d := range reads {
 		d.cancel()
 	}
-	return r.takeBack(reads...)
+	return r.reclaimAll(reads...)
 }
 
-// takeBack reclaims the blocks of reads that have failed or been told to stop, as early as a host
-// may: upon their replies or else after the fence. It reports whether that took the fence.
-func (r *rig) takeBack(reads ...*read) (fenced bool) {
+// reclaimAll reclaims the blocks of reads that have failed or been cancelled, as early as a host
+// may: upon their replies, or else after the fence. It reports whether the fence was needed.
+func (r *rig) reclaimAll(reads ...*read) (fenced bool) {
 	reader := reads[0].conn.reader
 	switch {
 	case !r.answeredSoon(cancelTime, reads...):
@@ -64,7 +64,7 @@ func (r *rig) takeBack(reads ...*read) (fenced bool) {
 	if fenced {
 		reads[0].conn.fence()
 	} else {
-		// Held still, a plugin that is not really done cannot finish while we wipe its traces.
+		// Freeze the plugin, so that any write still pending lands after the wipe and is detected.
 		reader.freeze()
 		defer reader.thaw()
 	}
@@ -74,22 +74,22 @@ func (r *rig) takeBack(reads ...*read) (fenced bool) {
 	return fenced
 }
 
-// giveUp ends reads from a source that is not there, and takes their blocks back.
-func (r *rig) giveUp(reads ...*read) (fenced bool) {
+// endOrphanedReads ends reads whose source has died, and reclaims their blocks.
+func (r *rig) endOrphanedReads(reads ...*read) (fenced bool) {
 	if r.answered(noticeTime, reads...) {
-		return r.takeBack(reads...)
+		return r.reclaimAll(reads...)
 	}
 	r.notef("does not notice within %s that a peer is gone", noticeTime)
 	return r.cancel(reads...)
 }
 
-// watch fails if reader's memory changes within limit, now that all its reads are over.
-func (r *rig) watch(reader *node, limit time.Duration, after string) {
+// expectUnchanged fails if reader's memory changes within limit, now that all its reads are over.
+func (r *rig) expectUnchanged(reader *node, limit time.Duration, after string) {
 	r.pause(limit)
 	for _, n := range r.nodes {
 		n.ping() // on a busy machine it may not have run during the pause
 	}
-	if err := reader.intact(); err != nil {
+	if err := reader.verify(); err != nil {
 		r.failf("after %s, %v", after, err)
 	}
 }
@@ -97,12 +97,12 @@ func (r *rig) watch(reader *node, limit time.Duration, after string) {
 // fence kills c's reader in mid-read. Whether the source survives that is for the check
 // reader-killed to judge, so that one flaw fails one check.
 func (c *conn) fence() {
-	c.source.dismissed.Store(true)
+	c.source.mayExit.Store(true)
 	c.reader.kill()
 }
 
-// renew replaces both plugins of a connection that has been fenced, and connects the new ones.
-func (c *conn) renew() *conn {
+// restartBoth replaces both plugins of a connection that has been fenced, and connects the new ones.
+func (c *conn) restartBoth() *conn {
 	c.source.kill()
 	nodes := c.rig.start(c.reader.memory, c.source.memory)
 	return nodes[0].dial(nodes[1])
@@ -111,11 +111,12 @@ func (c *conn) renew() *conn {
 // restart returns a new plugin on the memory of one that has been killed.
 func (n *node) restart() *node { return n.rig.start(n.memory)[0] }
 
-// strand freezes c's source under two reads into dst. The first is most likely half done. The
-// second cannot have begun, unless the backend reads with no help from the source's process.
-func (c *conn) strand(dst span) []*read {
+// freezeSourceMidRead starts two reads into dst and leaves c's source frozen. The first is most
+// likely half done. The second cannot have begun, unless the backend reads with no help from the
+// source's process.
+func (c *conn) freezeSourceMidRead(dst span) []*read {
 	first := c.fill(dst.part(0, 2))
-	first.underWay()
+	first.awaitFirstByte()
 	c.source.freeze()
 	second := c.fill(dst.part(1, 2))
 	c.reader.ping()

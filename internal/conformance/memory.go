@@ -14,8 +14,8 @@ const (
 	gib = 1 << 30
 )
 
-// A pattern is an endless run of bytes, kept as two periods of it so that filling and comparing
-// go at the speed of memory.
+// A pattern is a repeating sequence of bytes. Two periods are stored, so that one period from any
+// offset is a slice, and filling and comparing go at the speed of memory.
 type pattern []byte
 
 // period is prime, so an offset that is off by a power of two, or cut to 32 bits, meets other bytes.
@@ -95,17 +95,17 @@ func (r *rig) dense(owner string, size, split int) *memory {
 		}
 		r.must(err)
 	}
-	return r.adopt(&memory{owner: owner, arena: a, offered: []span{{0, split}}, blanks: []span{{split, size}}})
+	return r.addMemory(&memory{owner: owner, arena: a, offered: []span{{0, split}}, blanks: []span{{split, size}}})
 }
 
 // sparse returns memory of which only the given spans are ever touched.
 func (r *rig) sparse(owner string, size int, offered, blanks []span) *memory {
 	a, err := arena.NewSparse(size)
 	r.must(err)
-	return r.adopt(&memory{owner: owner, arena: a, offered: offered, blanks: blanks})
+	return r.addMemory(&memory{owner: owner, arena: a, offered: offered, blanks: blanks})
 }
 
-func (r *rig) adopt(m *memory) *memory {
+func (r *rig) addMemory(m *memory) *memory {
 	r.memories = append(r.memories, m)
 	m.rewrite(newPattern(r.rand))
 	for _, s := range m.blanks {
@@ -125,8 +125,8 @@ func (m *memory) rewrite(p pattern) {
 	}
 }
 
-// intact reports a byte that is not as it should be while no read is under way.
-func (m *memory) intact() error {
+// verify reports a byte that is not as it should be while no read is under way.
+func (m *memory) verify() error {
 	for _, s := range m.offered {
 		if i := m.pattern.differs(m.bytes(s), s.from); i >= 0 {
 			return fmt.Errorf("byte %d of %s's memory changed, which was only there to be read", s.from+i, m.owner)

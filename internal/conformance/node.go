@@ -17,28 +17,28 @@ import (
 
 const loopback = "127.0.0.1"
 
-// A node is one plugin process, with the suite as its host. Unless it has been dismissed, its
-// death ends the check, and so does a report that nothing asked for.
+// A node is one plugin process, with the suite as its host. Its death fails the check unless
+// mayExit is set. A report that answers no command always does.
 type node struct {
 	*memory
-	rig       *rig
-	plugin    *launch.Plugin
-	log       *safelog.Limiter
-	born      int // in clock ticks since boot
-	dismissed atomic.Bool
-	silent    chan struct{} // closed when its session has ended
-	asked     sync.Map      // question to *answer, until it is answered
+	rig          *rig
+	plugin       *launch.Plugin
+	log          *safelog.Limiter
+	startTicks   int // in clock ticks since boot
+	mayExit      atomic.Bool
+	sessionEnded chan struct{} // closed when its session has ended
+	pending      sync.Map      // requestKey to *reply, until it is answered
 }
 
-// A question is a command that gets one report.
-type question struct {
+// A requestKey identifies a command that gets exactly one report.
+type requestKey struct {
 	kind string
 	id   uint64
 }
 
-// An answer is valid once came is closed.
-type answer struct {
-	came  chan struct{}
+// A reply is the report for one command. It is valid once done is closed.
+type reply struct {
+	done  chan struct{}
 	err   *pluginpb.Error
 	moved []uint64
 }
@@ -64,7 +64,7 @@ func (r *rig) tryStart(options map[string]string, memories ...*memory) ([]*node,
 	nodes, errs := make([]*node, len(memories)), make([]error, len(memories))
 	var starting sync.WaitGroup
 	for i, m := range memories {
-		n := &node{memory: m, rig: r, log: safelog.NewLimiter(r.log.Named(m.owner)), silent: make(chan struct{})}
+		n := &node{memory: m, rig: r, log: safelog.NewLimiter(r.log.Named(m.owner)), sessionEnded: make(chan struct{})}
 		nodes[i] = n
 		starting.Go(func() {
 			n.plugin, errs[i] = launch.Start(r.ctx, launch.Spec{
@@ -81,48 +81,48 @@ func (r *rig) tryStart(options map[string]string, memories ...*memory) ([]*node,
 			err = fmt.Errorf("%s did not start: %w", n, errs[i])
 			continue
 		}
-		n.born = n.process().stat().Born
+		n.startTicks = n.process().stat().Born
 		r.nodes = append(r.nodes, n)
 		go n.listen()
 	}
 	return nodes, err
 }
 
-// listen hands each report to the question that it answers.
+// listen matches each report with the command that it answers.
 func (n *node) listen() {
-	defer close(n.silent)
+	defer close(n.sessionEnded)
 	for {
 		report, err := n.plugin.Recv()
 		if err != nil {
-			n.lost(err)
+			n.sessionFailed(err)
 			return
 		}
-		var q question
+		var q requestKey
 		var failure *pluginpb.Error
 		switch k := report.Kind.(type) {
 		case *pluginpb.Report_Dialed:
-			q, failure = question{"dial", k.Dialed.Conn}, k.Dialed.Error
+			q, failure = requestKey{"dial", k.Dialed.Conn}, k.Dialed.Error
 		case *pluginpb.Report_Done:
-			q, failure = question{"read", k.Done.Id}, k.Done.Error
+			q, failure = requestKey{"read", k.Done.Id}, k.Done.Error
 		case *pluginpb.Report_Pong:
-			q = question{"ping", k.Pong.Seq}
+			q = requestKey{"ping", k.Pong.Seq}
 		default:
 			continue
 		}
-		asked, ok := n.asked.LoadAndDelete(q)
+		waiting, ok := n.pending.LoadAndDelete(q)
 		if !ok {
 			n.rig.abort(fmt.Errorf("%s answered %s %d twice, or without being asked", n, q.kind, q.id))
 			continue
 		}
-		a := asked.(*answer)
+		a := waiting.(*reply)
 		a.err, a.moved = failure, report.GetPong().GetMoved()
-		close(a.came)
+		close(a.done)
 	}
 }
 
-func (n *node) lost(err error) {
+func (n *node) sessionFailed(err error) {
 	switch {
-	case n.dismissed.Load():
+	case n.mayExit.Load():
 	case n.plugin.Dying():
 		_ = n.plugin.Stop() // completes the cause; tearDown reports its error
 		n.rig.abort(fmt.Errorf("%s died: %s", n, n.plugin.Cause()))
@@ -131,22 +131,22 @@ func (n *node) lost(err error) {
 	}
 }
 
-func (n *node) ask(q question, command *pluginpb.Command) *answer {
-	a := &answer{came: make(chan struct{})}
-	n.asked.Store(q, a)
+func (n *node) send(q requestKey, command *pluginpb.Command) *reply {
+	a := &reply{done: make(chan struct{})}
+	n.pending.Store(q, a)
 	n.plugin.Send(command)
 	return a
 }
 
-// ping returns once the plugin has taken every earlier command, with the connections on which
-// it says that bytes have landed. A dismissed plugin may die instead.
+// ping returns once the plugin has taken every earlier command, with the connections on which it
+// says that bytes have landed. If mayExit is set, the plugin may die instead.
 func (n *node) ping() (moved []uint64) {
 	seq := n.rig.newID()
-	a := n.ask(question{"ping", seq}, &pluginpb.Command{Kind: &pluginpb.Command_Ping{Ping: &pluginpb.Ping{Seq: seq}}})
+	a := n.send(requestKey{"ping", seq}, &pluginpb.Command{Kind: &pluginpb.Command_Ping{Ping: &pluginpb.Ping{Seq: seq}}})
 	select {
-	case <-a.came:
+	case <-a.done:
 		return a.moved
-	case <-n.silent:
+	case <-n.sessionEnded:
 	case <-n.rig.ctx.Done():
 	case <-time.After(n.rig.Timeout):
 		n.rig.failf("%s did not answer a ping within %s", n, n.rig.Timeout)
@@ -157,7 +157,7 @@ func (n *node) ping() (moved []uint64) {
 
 // kill is the host's fence.
 func (n *node) kill() {
-	n.dismissed.Store(true)
+	n.mayExit.Store(true)
 	if err := n.plugin.Stop(); err != nil {
 		n.rig.failf("%s: %v", n, err)
 	}

@@ -16,7 +16,7 @@ import (
 
 // A rig is all that one check sets up. Only the check's goroutine calls its methods and those of
 // its nodes. Like a test's Fatal, they end that goroutine when something goes wrong, so a check
-// reads as the plain story of a plugin that behaves.
+// needs no error handling.
 type rig struct {
 	Config
 	ctx   context.Context
@@ -55,16 +55,16 @@ func play(ctx context.Context, config Config, log hclog.Logger, check func(*rig)
 	return r.status, strings.Join(r.detail, "; ")
 }
 
-// audit is how every check ends: the plugins that should live do, and no byte has strayed.
+// audit ends every check: plugins that should be alive answer a ping, and no stray byte was written.
 func (r *rig) audit() {
 	for _, n := range r.nodes {
-		if !n.dismissed.Load() {
+		if !n.mayExit.Load() {
 			n.thaw()
 			n.ping()
 		}
 	}
 	for _, m := range r.memories {
-		r.must(m.intact())
+		r.must(m.verify())
 	}
 }
 
@@ -72,7 +72,7 @@ func (r *rig) tearDown() {
 	// Killing one plugin may crash another, which no longer counts.
 	var live []*node
 	for _, n := range r.nodes {
-		if !n.dismissed.Swap(true) {
+		if !n.mayExit.Swap(true) {
 			live = append(live, n)
 		}
 	}
@@ -84,7 +84,7 @@ func (r *rig) tearDown() {
 		if err := n.plugin.Stop(); err != nil && r.status != Fail {
 			r.status, r.detail = Fail, []string{fmt.Sprintf("%s: %v", n, err)}
 		}
-		<-n.silent
+		<-n.sessionEnded
 		n.log.Flush()
 	}
 	// A read often fails a moment before the death that caused it is noticed.

@@ -43,7 +43,7 @@ func (t *transport) Dial(ctx context.Context, encoded []byte) (sdk.Conn, error) 
 	}
 	p, err := t.join(addr)
 	if err != nil {
-		return nil, t.explain(err) // NIXL gives no reason, so it may be one that passes
+		return nil, t.explain(err) // NIXL gives no reason, so the failure may be temporary
 	}
 	if err = p.probe(ctx); err == nil {
 		err = t.checkRoutes()
@@ -137,7 +137,7 @@ func (p *peer) disconnected() bool {
 	return p.replaced
 }
 
-// checkRoutes enforces require_rdma. No word from UCX counts as a no.
+// checkRoutes enforces require_rdma. It also fails if UCX has logged no route.
 func (t *transport) checkRoutes() error {
 	t.readLog()
 	if !t.options.RequireRDMA {

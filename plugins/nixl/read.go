@@ -12,7 +12,7 @@ import (
 )
 
 // cancelGrace is how long a cancelled read waits for its window to land. A live
-// peer needs milliseconds, and the host's patience is a second.
+// peer needs milliseconds, and the host fences the plugin after a second.
 const cancelGrace = 750 * time.Millisecond
 
 var windows = sync.Pool{New: func() any { return new(window) }}

@@ -23,8 +23,8 @@ const (
 	// nothing to do. Traffic wakes it sooner.
 	progressIdle = 100 * time.Millisecond
 
-	// tidyEvery is how often the reader gets to finish closing its connections.
-	tidyEvery = 250 * time.Millisecond
+	// progressEvery is how often the reader gets to finish closing its connections.
+	progressEvery = 250 * time.Millisecond
 )
 
 type transport struct {
@@ -38,7 +38,7 @@ type transport struct {
 	// peer's endpoint even while a post uses it, which crashes all peers' reads.
 	source, reader *capi.Agent
 	closing        chan struct{}
-	tidying        sync.WaitGroup
+	progressing    sync.WaitGroup
 
 	self    address
 	encoded []byte
@@ -110,7 +110,7 @@ func (t *transport) start(ctx context.Context, regions []sdk.Region) error {
 	if t.reader, err = t.newAgent(t.self.Agent+"-reader", capi.NoThread, append(spans, t.scratch)); err != nil {
 		return err
 	}
-	t.tidying.Go(t.tidy)
+	t.progressing.Go(t.progressLoop)
 	if t.self.Metadata, err = t.source.Metadata(); err != nil {
 		return fmt.Errorf("NIXL's %s backend cannot be read by peers: %w", t.options.Backend, t.explain(err))
 	}
@@ -164,9 +164,10 @@ func (t *transport) startBackend(agent *capi.Agent) error {
 	return nil
 }
 
-// tidy moves the reader along between reads. NIXL keeps that apart from posts.
-func (t *transport) tidy() {
-	tick := time.NewTicker(tidyEvery)
+// progressLoop calls Progress on the reader, which has no progress thread. NIXL's
+// locking keeps that call from overlapping a post.
+func (t *transport) progressLoop() {
+	tick := time.NewTicker(progressEvery)
 	defer tick.Stop()
 	for {
 		select {
@@ -187,12 +188,12 @@ func (t *transport) readLog() {
 	t.ucx.catchUp()
 }
 
-// explain adds what UCX has just complained of to an error of NIXL's, which
-// never carries a reason.
+// explain adds UCX's latest warnings to an error of NIXL's, which never carries a
+// reason.
 func (t *transport) explain(err error) error {
 	t.readLog()
-	if complaints := t.ucx.takeComplaints(); len(complaints) > 0 {
-		return fmt.Errorf("%w; UCX said: %s", err, strings.Join(complaints, "; "))
+	if warnings := t.ucx.takeComplaints(); len(warnings) > 0 {
+		return fmt.Errorf("%w; UCX said: %s", err, strings.Join(warnings, "; "))
 	}
 	return err
 }
@@ -213,7 +214,7 @@ func (t *transport) Describe() string {
 
 func (t *transport) Close() (err error) {
 	close(t.closing)
-	t.tidying.Wait()
+	t.progressing.Wait()
 	for _, agent := range []*capi.Agent{t.reader, t.source} {
 		if agent != nil {
 			err = errors.Join(err, agent.Close())

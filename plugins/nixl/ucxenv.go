@@ -3,6 +3,7 @@ package nixl
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 )
 
@@ -14,7 +15,7 @@ func ucxEnvironment(o options, bindHost string, getenv func(string) string) (map
 		// Go could report or recover from into a silent death.
 		"UCX_ERROR_SIGNALS": "",
 		"UCX_DEBUG_SIGNO":   "0",
-		// The tables that this prints are the one true account of what carries a read.
+		// The tables that this prints are the only reliable record of what carries a read.
 		"UCX_PROTO_INFO": "y",
 	}
 	byDefault := func(name, value string) {
@@ -58,29 +59,17 @@ func family(transport string) string {
 
 // isFabric reports whether a UCX transport, or an alias, runs on an RDMA device.
 func isFabric(transport string) bool {
-	switch family(transport) {
-	case "ib", "rc", "dc", "ud", "srd":
-		return true
-	}
-	return false
+	return slices.Contains([]string{"ib", "rc", "dc", "ud", "srd"}, family(transport))
 }
 
 // isAccelerator reports whether a UCX transport is for device memory only, and
 // so can never carry a read between two arenas.
 func isAccelerator(transport string) bool {
-	switch family(transport) {
-	case "cuda", "gdr", "rocm", "ze":
-		return true
-	}
-	return false
+	return slices.Contains([]string{"cuda", "gdr", "rocm", "ze"}, family(transport))
 }
 
 // isCopied reports whether a UCX transport's bytes are stored by UCX itself, on
 // one of this process's threads.
 func isCopied(transport string) bool {
-	switch transport {
-	case "tcp", "cma", "sysv", "posix", "self":
-		return true
-	}
-	return false
+	return slices.Contains([]string{"tcp", "cma", "sysv", "posix", "self"}, transport)
 }

@@ -34,7 +34,7 @@ type window struct {
 	pending   []*capi.Transfer // those not seen to finish
 }
 
-// sort deals the segments out to the two transfers. The caller holds the peer's lock.
+// sort divides the segments between the two transfers. The caller holds the peer's lock.
 func (w *window) sort(src, dst region) {
 	w.to, w.from, w.local, w.remote, w.offGrid = w.to[:0], w.from[:0], w.local[:0], w.remote[:0], w.offGrid[:0]
 	// Grids cover the first region of each side, which holds the cache.

@@ -21,7 +21,7 @@ const (
 // An address is sent as JSON, so that fields can be added within a version.
 type address struct {
 	Version int `json:"version"`
-	place
+	location
 	Socket string `json:"socket"`
 	Key    []byte `json:"key"`
 }
@@ -38,21 +38,22 @@ func parseAddress(data []byte) (a address, err error) {
 	return a, nil
 }
 
-// A place is where an abstract socket's name holds. A field is empty if /proc does not tell.
-type place struct {
+// A location is the machine and network namespace in which an abstract socket's name is valid.
+// A field is empty if /proc does not tell.
+type location struct {
 	Boot  string `json:"boot_id"`
 	Netns string `json:"netns"`
 }
 
-func here() place {
+func localLocation() location {
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	netns, _ := os.Readlink("/proc/self/ns/net")
-	return place{Boot: strings.TrimSpace(string(boot)), Netns: netns}
+	return location{Boot: strings.TrimSpace(string(boot)), Netns: netns}
 }
 
-// reaches returns an error if the places are known to differ. A refused connection cannot tell
-// that, because a peer next door that has just restarted refuses too.
-func (p place) reaches(peer place) error {
+// reaches returns an error if the locations are known to differ. A refused connection cannot tell
+// that, because a local peer that has just restarted refuses too.
+func (p location) reaches(peer location) error {
 	differ := func(a, b string) bool { return a != "" && b != "" && a != b }
 	switch {
 	case differ(p.Boot, peer.Boot):

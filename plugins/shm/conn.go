@@ -33,7 +33,7 @@ type mapping struct {
 func (t *transport) Dial(ctx context.Context, data []byte) (sdk.Conn, error) {
 	peer, err := parseAddress(data)
 	if err == nil {
-		err = t.address.reaches(peer.place)
+		err = t.address.reaches(peer.location)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", sdk.ErrUnreachable, err)

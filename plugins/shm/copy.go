@@ -6,14 +6,14 @@ import (
 	"github.com/kvhaul/kvhaul/sdk"
 )
 
-// minStream is the shortest segment that is worth copying around the cache. It is no less
-// than what prefetch asks for.
+// minStream is the shortest segment that is worth a non-temporal copy. It is no less than the
+// bytes that prefetch loads.
 const minStream = 256
 
 // copyPlan carries out plan. The SDK has checked it against the size that the peer's host
 // announced, but src is what the peer's plugin granted, so that side is checked again.
 func copyPlan(dst, src []byte, plan sdk.Plan, nonTemporal bool) error {
-	// A streamed segment waits for one turn, so that the next is on its way while it is copied.
+	// Each non-temporal copy is delayed by one segment, so that the next is prefetched meanwhile.
 	var waiting struct{ to, from []byte }
 	if nonTemporal {
 		defer storeFence()

@@ -19,9 +19,9 @@ import (
 )
 
 const (
-	sliceBytes = 1 << 20
-	maxThreads = 256
-	grantTime  = 5 * time.Second
+	sliceBytes   = 1 << 20
+	maxThreads   = 256
+	grantTimeout = 5 * time.Second
 )
 
 // Plugin returns the transport, for [sdk.Serve].
@@ -53,7 +53,7 @@ func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
 	t.NonTemporal = t.NonTemporal && canStream
 
 	key := gate.NewKey()
-	t.address = address{Version: version, place: here(), Socket: socketPrefix + rand.Text(), Key: key[:]}
+	t.address = address{Version: version, location: localLocation(), Socket: socketPrefix + rand.Text(), Key: key[:]}
 	listener, err := net.Listen("unix", t.address.Socket)
 	if err != nil {
 		return nil, err
@@ -64,12 +64,12 @@ func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
 
 // serve grants a proven peer our regions, and keeps the socket open for as long as we live.
 func (t *transport) serve(c *net.UnixConn) {
-	if c.SetWriteDeadline(time.Now().Add(grantTime)) == nil && sendGrant(c, t.regions) == nil {
+	if c.SetWriteDeadline(time.Now().Add(grantTimeout)) == nil && sendGrant(c, t.regions) == nil {
 		awaitEnd(c)
 	}
 }
 
-// awaitEnd returns when c is closed at either end, or the other breaks the protocol by speaking.
+// awaitEnd returns when c is closed at either end, or the peer breaks the protocol by sending data.
 func awaitEnd(c net.Conn) { _, _ = c.Read(make([]byte, 1)) }
 
 func (t *transport) Address() []byte {

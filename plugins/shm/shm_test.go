@@ -71,7 +71,7 @@ func TestDialTellsElsewhereFromGone(t *testing.T) {
 		"a short key":             {func(a *address) { a.Key = a.Key[1:] }, sdk.ErrUnreachable},
 		"not one of our sockets":  {func(a *address) { a.Socket = filepath.Join(t.TempDir(), "socket") }, sdk.ErrUnreachable},
 		"refused next door":       {func(a *address) { a.Socket += "x" }, sdk.ErrPeerGone},
-		"refused who knows where": {func(a *address) { a.Socket, a.place = a.Socket+"x", place{} }, sdk.ErrPeerGone},
+		"refused who knows where": {func(a *address) { a.Socket, a.location = a.Socket+"x", location{} }, sdk.ErrPeerGone},
 		"the wrong key":           {func(a *address) { a.Key = make([]byte, len(a.Key)) }, sdk.ErrPeerGone},
 	} {
 		t.Run(name, func(t *testing.T) {

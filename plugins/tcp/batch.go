@@ -96,7 +96,7 @@ func (b *batch) flush() error {
 		return b.flushPacked(pieces, bytes)
 	case !b.sending:
 		return b.socket.fill(b.vector.of(pieces...))
-	case bytes < max(len(pieces)*spliceFrom, leastSplice):
+	case bytes < max(len(pieces)*minSplicePiece, minSpliceBatch):
 		return b.socket.send(b.vector.of(pieces...), nil)
 	case b.pipes != nil:
 		b.pipe, b.pipes = b.pipes.open(), nil

@@ -14,8 +14,8 @@ import (
 	"github.com/kvhaul/kvhaul/sdk/gate"
 )
 
-// detourAfter is how long one of several endpoints has to connect before the next is tried.
-const detourAfter = time.Second
+// fallbackTimeout is how long one of several endpoints has to connect before the next is tried.
+const fallbackTimeout = time.Second
 
 // A conn is the streams to one peer. A read has a stream to itself, and one that does not run to
 // its end closes the stream, so what is left of its bytes can never reach another read.
@@ -39,10 +39,10 @@ func (t *transport) Dial(ctx context.Context, data []byte) (sdk.Conn, error) {
 	first := &stream{}
 	if failures := c.connect(ctx, first); failures != nil {
 		err := errors.Join(failures...)
-		if !slices.ContainsFunc(failures, mayPass) {
+		if !slices.ContainsFunc(failures, isTransient) {
 			return nil, fmt.Errorf("%w: %w", sdk.ErrUnreachable, err)
 		}
-		return nil, explain(ctx, err)
+		return nil, classify(ctx, err)
 	}
 	c.idle <- first
 	for i := 1; i < t.Streams; i++ {
@@ -66,10 +66,10 @@ func (c *conn) connect(ctx context.Context, s *stream) (failures []error) {
 	return failures
 }
 
-func dial(ctx context.Context, endpoint string, key gate.Key, detour bool) (*socket, error) {
-	if detour {
+func dial(ctx context.Context, endpoint string, key gate.Key, hasFallback bool) (*socket, error) {
+	if hasFallback {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, detourAfter)
+		ctx, cancel = context.WithTimeout(ctx, fallbackTimeout)
 		defer cancel()
 	}
 	c, err := key.Dial(ctx, "tcp", endpoint)
@@ -83,8 +83,8 @@ func dial(ctx context.Context, endpoint string, key gate.Key, detour bool) (*soc
 	return s, nil
 }
 
-// mayPass reports whether an endpoint that failed so could work later.
-func mayPass(err error) bool {
+// isTransient reports whether a dial that failed with err could succeed later.
+func isTransient(err error) bool {
 	dns, _ := errors.AsType[*net.DNSError](err)
 	return !isAny(err, syscall.ENETUNREACH, syscall.EAFNOSUPPORT) && (dns == nil || !dns.IsNotFound)
 }
@@ -102,7 +102,7 @@ func (c *conn) Read(ctx context.Context, plan sdk.Plan) error {
 	defer func() { c.idle <- s }()
 	if s.socket == nil {
 		if failures := c.connect(ctx, s); failures != nil {
-			return explain(ctx, errors.Join(failures...))
+			return classify(ctx, errors.Join(failures...))
 		}
 	}
 
@@ -114,7 +114,7 @@ func (c *conn) Read(ctx context.Context, plan sdk.Plan) error {
 		s.socket = nil
 	}
 	if err != nil {
-		return explain(ctx, fmt.Errorf("reading from %s: %w", c.peer.Endpoints[s.endpoint], err))
+		return classify(ctx, fmt.Errorf("reading from %s: %w", c.peer.Endpoints[s.endpoint], err))
 	}
 	return nil
 }
@@ -142,8 +142,8 @@ func (c *conn) Close() (err error) {
 	return err
 }
 
-// explain puts a stream's failure in the SDK's terms.
-func explain(ctx context.Context, err error) error {
+// classify turns a stream's failure into the SDK's errors.
+func classify(ctx context.Context, err error) error {
 	switch {
 	case ctx.Err() != nil:
 		return ctx.Err()
@@ -155,10 +155,5 @@ func explain(ctx context.Context, err error) error {
 }
 
 func isAny(err error, targets ...error) bool {
-	for _, target := range targets {
-		if errors.Is(err, target) {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(targets, func(target error) bool { return errors.Is(err, target) })
 }

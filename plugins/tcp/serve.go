@@ -8,14 +8,14 @@ import (
 	"time"
 )
 
-// serve answers one stream's requests until it ends or misbehaves. A stream may be idle for as
-// long as it likes, since keep-alives find a reader that has died. Inside a message it must move.
+// serve answers one stream's requests until it ends or breaks the protocol. An idle stream has no
+// timeout, since keep-alives detect a dead reader. The timeout applies once a request has begun.
 func (t *transport) serve(c net.Conn) {
 	s, err := newSocket(c)
 	if err != nil {
 		return
 	}
-	s.patience = t.Timeout
+	s.sendTimeout = t.Timeout
 	if remote := c.RemoteAddr().(*net.TCPAddr).IP; remote.IsLoopback() || remote.Equal(c.LocalAddr().(*net.TCPAddr).IP) {
 		useReno(c.(syscall.Conn))
 	}
@@ -25,7 +25,7 @@ func (t *transport) serve(c net.Conn) {
 	}
 	if errors.Is(err, errProtocol) && c.SetWriteDeadline(time.Now().Add(t.Timeout)) == nil {
 		reason := err.Error()
-		_, _ = c.Write(appendMessage(nil, kindRefusal, []byte(reason[:min(len(reason), maxRefusal)]))) // a courtesy
+		_, _ = c.Write(appendMessage(nil, kindRefusal, []byte(reason[:min(len(reason), maxRefusal)]))) // best effort
 	}
 }
 

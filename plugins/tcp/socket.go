@@ -16,8 +16,8 @@ import (
 // time, and another may close it.
 type socket struct {
 	net.Conn
-	raw      syscall.RawConn
-	patience time.Duration // for each batch that is sent
+	raw         syscall.RawConn
+	sendTimeout time.Duration // for each batch that is sent
 
 	// The transfer under way, kept here so that step needs no closure of its own.
 	step  func(fd uintptr) bool
@@ -28,7 +28,7 @@ type socket struct {
 	err   error
 }
 
-// A vector is room for a batch in the kernel's terms.
+// A vector holds a batch as iovecs.
 type vector [batchPieces]unix.Iovec
 
 func (v *vector) of(pieces ...[]byte) []unix.Iovec {
@@ -61,7 +61,7 @@ func (s *socket) sendHeader(header []byte) error {
 
 // send sends all of pieces, through p unless that is nil.
 func (s *socket) send(pieces []unix.Iovec, p *pipe) error {
-	if err := s.SetWriteDeadline(time.Now().Add(s.patience)); err != nil {
+	if err := s.SetWriteDeadline(time.Now().Add(s.sendTimeout)); err != nil {
 		return err
 	}
 	s.trap, s.left, s.pipe, s.piped, s.err = unix.SYS_WRITEV, pieces, p, 0, nil

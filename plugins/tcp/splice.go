@@ -7,24 +7,25 @@ import (
 )
 
 const (
-	// Lending pages beats copying them for pieces of spliceFrom bytes on average, in a batch of
-	// at least leastSplice.
-	spliceFrom  = 4096
-	leastSplice = 128 << 10
+	// Splicing is faster than copying for pieces of at least minSplicePiece bytes on average, in a
+	// batch of at least minSpliceBatch.
+	minSplicePiece = 4096
+	minSpliceBatch = 128 << 10
 
 	// maxPipes bounds the answers that are spliced at once, because Linux counts the size of pipes
 	// against a quota for each user. Any others are copied.
 	maxPipes = 16
 )
 
-// A pipe lends pages of the arena to a socket, which then sends them without a copy. They are read
-// at some time before the peer has them, and so before it confirms its lease.
+// A pipe passes references to the arena's pages to a socket, which sends them without a copy. The
+// kernel reads them before the peer has the bytes, and so before the peer confirms its lease.
 type pipe struct{ out, in int }
 
-// pipes has an item for each pipe that is open. If it is nil, none can be.
+// pipes is a semaphore with an item for each open pipe. It is nil if splicing is off.
 type pipes chan struct{}
 
-// newPipes returns an error where splicing is not allowed, as under Docker's default seccomp profile.
+// newPipes returns an error where vmsplice is not allowed. Podman's default seccomp profile denies
+// it with EPERM, and Docker's allows it.
 func newPipes() (pipes, error) {
 	var fds [2]int
 	if err := unix.Pipe2(fds[:], unix.O_CLOEXEC|unix.O_NONBLOCK); err != nil {
@@ -38,8 +39,8 @@ func newPipes() (pipes, error) {
 	return make(pipes, maxPipes), nil
 }
 
-// open returns nil if there is no pipe to be had now. Each answer has a new one, which costs
-// microseconds and leaves nothing of one answer for the next.
+// open returns nil if no pipe is available now. Each answer gets a new one, which costs
+// microseconds and ensures that no bytes of one answer are left over for the next.
 func (ps pipes) open() *pipe {
 	select {
 	case ps <- struct{}{}:

@@ -84,7 +84,7 @@ func TestAProvenPeerIsServedWithNoDeadline(t *testing.T) {
 	echoServer(t, func(t *testing.T, l *pipeListener, key Key, _ *atomic.Int32) {
 		c := l.connect()
 		require.NoError(t, key.Answer(c))
-		time.Sleep(10 * proofTime)
+		time.Sleep(10 * proofTimeout)
 		assert.True(t, echoes(c))
 	})
 }
@@ -131,7 +131,7 @@ func TestAListenerCannotEchoTheDialersProof(t *testing.T) {
 func TestSilenceRunsOut(t *testing.T) {
 	echoServer(t, func(t *testing.T, l *pipeListener, _ Key, served *atomic.Int32) {
 		c := l.connect()
-		time.Sleep(proofTime - time.Millisecond)
+		time.Sleep(proofTimeout - time.Millisecond)
 		require.False(t, hungUp(c))
 		time.Sleep(2 * time.Millisecond)
 		assert.True(t, hungUp(c))
@@ -189,7 +189,7 @@ func TestCloseEndsConnectionsAndWaitsForServe(t *testing.T) {
 		began := time.Now()
 		require.NoError(t, s.Close())
 		assert.True(t, returned.Load())
-		assert.Less(t, time.Since(began), proofTime)
+		assert.Less(t, time.Since(began), proofTimeout)
 		assert.True(t, hungUp(proven))
 		assert.True(t, hungUp(unproven))
 	})

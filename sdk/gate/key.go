@@ -53,7 +53,7 @@ func (k Key) challenge(conn io.ReadWriter) error {
 		return err
 	}
 	if !hmac.Equal(answer[size:], k.proof("dialer", nonce[:], answer[:size])) {
-		_, _ = conn.Write(make([]byte, size)) // a courtesy, so that the dialer can say what is wrong
+		_, _ = conn.Write(make([]byte, size)) // best effort, so that the dialer can say what is wrong
 		return ErrWrongKey
 	}
 	_, err := conn.Write(k.proof("listener", nonce[:], answer[:size]))
@@ -86,8 +86,8 @@ func (k Key) Dial(ctx context.Context, network, address string) (net.Conn, error
 	if err != nil {
 		return nil, err
 	}
-	undisturbed := context.AfterFunc(ctx, func() { conn.Close() })
-	if err = k.Answer(conn); !undisturbed() {
+	stop := context.AfterFunc(ctx, func() { conn.Close() })
+	if err = k.Answer(conn); !stop() {
 		err = ctx.Err()
 	}
 	if err != nil {

@@ -9,9 +9,9 @@ import (
 )
 
 const (
-	proofTime   = 5 * time.Second
-	maxUnproven = 256
-	proofGrace  = 250 * time.Millisecond // keeps a burst of peers from closing each other's connections
+	proofTimeout = 5 * time.Second
+	maxUnproven  = 256
+	proofGrace   = 250 * time.Millisecond // keeps a burst of peers from closing each other's connections
 )
 
 // A Server accepts connections and serves those that prove themselves.
@@ -64,7 +64,7 @@ func (s *Server) accept() {
 		case errors.Is(err, net.ErrClosed) || err != nil && s.isClosed():
 			return
 		case err != nil:
-			time.Sleep(50 * time.Millisecond) // out of descriptors, most likely, which passes
+			time.Sleep(50 * time.Millisecond) // most likely out of descriptors, which is temporary
 		case s.admit(c):
 			s.running.Go(func() { s.handle(c) })
 		default:
@@ -101,7 +101,7 @@ func (s *Server) admit(c net.Conn) bool {
 
 func (s *Server) handle(c net.Conn) {
 	var proven net.Conn
-	err := c.SetDeadline(time.Now().Add(proofTime))
+	err := c.SetDeadline(time.Now().Add(proofTimeout))
 	if err == nil {
 		proven, err = s.prove(c)
 	}

@@ -1,7 +1,7 @@
 // Package launch starts a plugin program, talks to it, and makes sure that it is gone afterwards.
 //
-// It assumes that the plugin may do anything but attack us: every wait has a bound, and so has
-// everything that is kept of what the plugin sends or prints.
+// It assumes that the plugin may be buggy in any way, but not malicious: every wait has a timeout,
+// and everything kept of what the plugin sends or prints has a size limit.
 package launch
 
 import (
@@ -54,13 +54,13 @@ type Plugin struct {
 	Name, Version, Detail string
 	Address               []byte
 
-	runner   *runner
-	client   *plugin.Client
-	conn     *grpc.ClientConn
-	session  pluginpb.Plugin_SessionClient
-	commands *outbox.Outbox[*pluginpb.Command]
-	hangUp   context.CancelFunc
-	running  sync.WaitGroup
+	runner        *runner
+	client        *plugin.Client
+	conn          *grpc.ClientConn
+	session       pluginpb.Plugin_SessionClient
+	commands      *outbox.Outbox[*pluginpb.Command]
+	cancelSession context.CancelFunc
+	running       sync.WaitGroup
 
 	stop    sync.Once
 	stopErr error
@@ -116,16 +116,16 @@ func (p *Plugin) open(ctx context.Context) error {
 		},
 		RunnerFunc: func(_ hclog.Logger, cmd *exec.Cmd, dir string) (pluginrunner.Runner, error) {
 			r.prepare(cmd, dir)
-			return libraryView{r, ctx, p.stopped}, nil
+			return runnerAdapter{r, ctx, p.stopped}, nil
 		},
 	})
 	if _, err := p.client.Start(); err != nil {
 		return err
 	}
 
-	// The library connects with no deadline, so ours works by taking the plugin away.
-	inTime := context.AfterFunc(ctx, r.process.kill)
-	defer inTime()
+	// go-plugin connects with no deadline, so we enforce ours by killing the plugin.
+	disarm := context.AfterFunc(ctx, r.process.kill)
+	defer disarm()
 	protocol, err := p.client.Client()
 	if err != nil {
 		return err
@@ -138,17 +138,17 @@ func (p *Plugin) open(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := p.greet(ctx, service.(pluginpb.PluginClient)); err != nil {
+	if err := p.openSession(ctx, service.(pluginpb.PluginClient)); err != nil {
 		return err
 	}
-	if !inTime() {
+	if !disarm() {
 		return ctx.Err()
 	}
 	return nil
 }
 
-// greet calls Open and starts the session.
-func (p *Plugin) greet(ctx context.Context, service pluginpb.PluginClient) error {
+// openSession calls Open and starts the session.
+func (p *Plugin) openSession(ctx context.Context, service pluginpb.PluginClient) error {
 	spec := p.runner.spec
 	req := &pluginpb.OpenRequest{Options: spec.Options, BindHost: spec.BindHost, AdvertiseHost: spec.AdvertiseHost}
 	for i, region := range spec.Regions {
@@ -166,13 +166,13 @@ func (p *Plugin) greet(ctx context.Context, service pluginpb.PluginClient) error
 	p.Name, p.Version, p.Detail = safelog.Text(opened.Name), safelog.Text(opened.Version), safelog.Text(opened.Detail)
 	p.Address = opened.Address
 
-	life, hangUp := context.WithCancel(context.Background())
-	p.hangUp = hangUp
-	if p.session, err = service.Session(life); err != nil {
+	sessionCtx, cancelSession := context.WithCancel(context.Background())
+	p.cancelSession = cancelSession
+	if p.session, err = service.Session(sessionCtx); err != nil {
 		return err
 	}
 	p.running.Go(func() {
-		if p.commands.Run(life, p.session.Send) == nil {
+		if p.commands.Run(sessionCtx, p.session.Send) == nil {
 			_ = p.session.CloseSend() // it always returns nil
 		}
 	})
@@ -180,21 +180,21 @@ func (p *Plugin) greet(ctx context.Context, service pluginpb.PluginClient) error
 		// A child that inherited the socket would hide the plugin's death from Recv.
 		select {
 		case <-p.Exited():
-			hangUp()
-		case <-life.Done():
+			cancelSession()
+		case <-sessionCtx.Done():
 		}
 	})
 	return nil
 }
 
-// startError tells the ways in which a start fails apart. The plugin has been stopped.
+// startError explains why a start failed. The plugin has been stopped.
 func (p *Plugin) startError(err error, late bool) error {
 	r := p.runner
 	answer, answered := status.FromError(err)
 	switch {
 	case errors.Is(err, errExitedEarly):
 		return fmt.Errorf("%s exited before its handshake, so it is broken or not a kvhaul plugin: %s", r.path, p.Cause())
-	case errors.Is(err, errSilent):
+	case errors.Is(err, errNoHandshake):
 		return errors.New(r.output.explain(
 			fmt.Sprintf("%s gave no handshake within %s, so it hangs or is not a kvhaul plugin", r.path, r.spec.Timeout)))
 	case late:
@@ -247,8 +247,8 @@ func (p *Plugin) awaitExit(ctx context.Context) bool {
 // Kill sends SIGKILL to the plugin's process group and returns at once.
 func (p *Plugin) Kill() { p.runner.process.kill() }
 
-// CutLifeline closes the plugin's standard input, which is all that it would see of its host's
-// death where the kernel's signal does not reach it.
+// CutLifeline closes the plugin's standard input. That simulates the death of its host where the
+// kernel's parent-death signal does not reach the plugin.
 func (p *Plugin) CutLifeline() { p.runner.pipes[0].Close() }
 
 // Finish ends the session, which asks the plugin to clean up and exit.
@@ -261,18 +261,18 @@ func (p *Plugin) Stop() error {
 	p.stop.Do(func() {
 		p.stopErr = p.runner.stop()
 		close(p.stopped)
-		if p.hangUp != nil {
-			p.hangUp()
+		if p.cancelSession != nil {
+			p.cancelSession()
 		}
 		p.running.Wait()
 		if p.conn != nil {
-			p.conn.Close() // so that the library's goodbye fails at once, whoever holds the socket
+			p.conn.Close() // so that go-plugin's shutdown call fails at once, even if a child holds the socket
 		}
 		p.client.Kill()
 	})
 	return p.stopErr
 }
 
-// Cause says how the plugin ended: the signal, the panic, or its exit status and last words.
+// Cause says how the plugin ended: the signal, the panic, or its exit status and last output.
 // It is complete after Stop.
-func (p *Plugin) Cause() string { return p.runner.output.explain(p.runner.process.ending()) }
+func (p *Plugin) Cause() string { return p.runner.output.explain(p.runner.process.exitStatus()) }

@@ -19,7 +19,7 @@ import (
 
 const (
 	maxLine   = 4096 // the rest of a longer line is dropped
-	lastLines = 3    // how many are kept as last words
+	lastLines = 3    // how many are kept to explain a death
 	maxFields = 16   // of a JSON line
 
 	// A plugin that floods is read at 64 KiB a millisecond at most, which costs us little of a core.
@@ -98,17 +98,17 @@ func parseLine(line string) (level hclog.Level, msg string, args []any) {
 	return level, safelog.Text(msg), args
 }
 
-// explain adds the plugin's last words to how it ended.
-func (o *output) explain(ending string) string {
+// explain adds the plugin's fatal message, or its last lines of output, to how it ended.
+func (o *output) explain(exitStatus string) string {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	switch {
-	case strings.HasPrefix(o.fatal, "SIG") && !strings.HasPrefix(ending, "signal"):
+	case strings.HasPrefix(o.fatal, "SIG") && !strings.HasPrefix(exitStatus, "signal"):
 		return "signal " + o.fatal // Go catches the signal, names it and exits with 2
 	case o.fatal != "":
-		return ending + ": " + o.fatal
+		return exitStatus + ": " + o.fatal
 	case len(o.last) > 0:
-		return ending + "; its last words: " + safelog.Text(strings.Join(o.last, " | "))
+		return exitStatus + "; its last words: " + safelog.Text(strings.Join(o.last, " | "))
 	}
-	return ending
+	return exitStatus
 }

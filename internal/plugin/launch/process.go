@@ -56,8 +56,8 @@ func spawn(path string, env []string, files []*os.File) (*process, error) {
 
 func (p *process) reap(child *os.Process) {
 	defer close(p.exited)
-	// Until the leader is reaped its number cannot be given out again, so this is the last
-	// moment at which the rest of its group can be killed with no risk to a stranger.
+	// Until the leader is reaped its pid cannot be reused, so this is the last moment at which its
+	// group can be killed with no risk of hitting an unrelated process.
 	var info unix.Siginfo
 	for errors.Is(unix.Waitid(unix.P_PID, p.pid, &info, unix.WEXITED|unix.WNOWAIT, nil), unix.EINTR) {
 	}
@@ -111,8 +111,8 @@ func (p *process) reapOrphans() {
 	}
 }
 
-// ending says how the leader ended.
-func (p *process) ending() string {
+// exitStatus says how the leader ended.
+func (p *process) exitStatus() string {
 	select {
 	case <-p.exited:
 	default:

@@ -42,7 +42,7 @@ type runner struct {
 
 // start launches the program and waits for its handshake.
 func (r *runner) start(ctx context.Context) error {
-	// The plugin's standard input is a lifeline. We never write to it, and it ends when we do.
+	// We never write to the plugin's standard input. Its EOF tells the plugin that the host has died.
 	var theirs []*os.File
 	defer func() { closeAll(theirs) }()
 	for fd := range 3 {
@@ -91,13 +91,13 @@ func (r *runner) start(ctx context.Context) error {
 	case <-process.exited:
 		return errExitedEarly
 	case <-ctx.Done():
-		return errSilent
+		return errNoHandshake
 	}
 }
 
 var (
 	errExitedEarly = errors.New("exited before its handshake")
-	errSilent      = errors.New("gave no handshake")
+	errNoHandshake = errors.New("gave no handshake")
 
 	handshakeLine = regexp.MustCompile(`\d\|\d+\|(unix|tcp)\|.*$`)
 )
@@ -140,7 +140,7 @@ func (r *runner) prepare(cmd *exec.Cmd, dir string) {
 	}
 }
 
-// stop fences the process, collects its last words and closes the pipes.
+// stop fences the process, reads the rest of its output and closes the pipes.
 func (r *runner) stop() (err error) {
 	if r.process != nil {
 		err = r.process.fence()
@@ -159,37 +159,37 @@ func closeAll(files []*os.File) {
 	}
 }
 
-// libraryView is the runner as go-plugin sees it. The library only ever gets to wait and kill
-// after stop, or along with it, so neither call can hang it.
-type libraryView struct {
+// runnerAdapter implements go-plugin's Runner. Its Wait returns as soon as Stop has run and its Kill
+// only sends a signal, so a misbehaving plugin cannot hang the library in either.
+type runnerAdapter struct {
 	*runner
 	ctx     context.Context // of the launch
 	stopped <-chan struct{}
 }
 
-func (v libraryView) Start(context.Context) error   { return v.start(v.ctx) }
-func (v libraryView) Stdout() io.ReadCloser         { return io.NopCloser(strings.NewReader(v.handshake)) }
-func (libraryView) Stderr() io.ReadCloser           { return io.NopCloser(strings.NewReader("")) }
-func (v libraryView) Name() string                  { return v.path }
-func (v libraryView) ID() string                    { return v.dir }
-func (libraryView) Diagnose(context.Context) string { return "" }
+func (v runnerAdapter) Start(context.Context) error   { return v.start(v.ctx) }
+func (v runnerAdapter) Stdout() io.ReadCloser         { return io.NopCloser(strings.NewReader(v.handshake)) }
+func (runnerAdapter) Stderr() io.ReadCloser           { return io.NopCloser(strings.NewReader("")) }
+func (v runnerAdapter) Name() string                  { return v.path }
+func (v runnerAdapter) ID() string                    { return v.dir }
+func (runnerAdapter) Diagnose(context.Context) string { return "" }
 
-func (v libraryView) Wait(context.Context) error {
+func (v runnerAdapter) Wait(context.Context) error {
 	<-v.stopped
 	return nil
 }
 
-func (v libraryView) Kill(context.Context) error {
+func (v runnerAdapter) Kill(context.Context) error {
 	if v.process != nil {
 		v.process.kill()
 	}
 	return nil
 }
 
-func (libraryView) PluginToHost(network, address string) (string, string, error) {
+func (runnerAdapter) PluginToHost(network, address string) (string, string, error) {
 	return network, address, nil
 }
 
-func (libraryView) HostToPlugin(network, address string) (string, string, error) {
+func (runnerAdapter) HostToPlugin(network, address string) (string, string, error) {
 	return network, address, nil
 }

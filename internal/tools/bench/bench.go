@@ -7,6 +7,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,9 +19,9 @@ import (
 )
 
 const (
-	// The limit is measured between leastLimits and mostLimits times, spread over the run.
-	leastLimits, mostLimits = 5, 24
-	emptyCalls              = 500
+	// The limit is measured between minLimitRuns and maxLimitRuns times, spread over the run.
+	minLimitRuns, maxLimitRuns = 5, 24
+	emptyCalls                 = 500
 )
 
 // Run measures one transport. If wrong bytes arrive, it returns a result that is not Verified
@@ -45,38 +46,31 @@ func Run(ctx context.Context, transport string, o Options) (result Result, err e
 	if err != nil {
 		return result, err
 	}
-	defer func() { err = firstOf(err, c.producer.close(ctx)) }()
+	// An error from cleaning up would only obscure the one that caused it.
+	defer func() { err = cmp.Or(err, c.producer.close(ctx)) }()
 
-	ours, err := openHalf(ctx, "consumer", c.producer.ip, HalfConfig{transport, s.consumer, 1, o.Checksum}, o.Local)
+	ours, err := openEngines(ctx, "consumer", c.producer.ip, EngineConfig{transport, s.consumer, 1, o.Checksum}, o.Local)
 	if err != nil {
 		return result, fmt.Errorf("%w: %w", ErrStart, err)
 	}
 	c.engine = ours[0]
 	c.listen()
 	defer c.listening.Wait()
-	defer func() { err = firstOf(err, ours.close()) }()
+	defer func() { err = cmp.Or(err, ours.close()) }()
 
 	var theirs Opened
-	if err := c.producer.call(ctx, "Open", HalfConfig{transport, s.producer, o.Peers, o.Checksum}, &theirs); err != nil {
+	if err := c.producer.call(ctx, "Open", EngineConfig{transport, s.producer, o.Peers, o.Checksum}, &theirs); err != nil {
 		return result, err
 	}
 	if theirs.StartError != "" {
 		return result, fmt.Errorf("the producer: %w: %s", ErrStart, theirs.StartError)
 	}
-	c.yardsticks = theirs.Yardsticks
+	c.limitSupport = theirs.Yardsticks
 	return c.measure(ctx)
 }
 
-// firstOf keeps the cause of a failure clear of what went wrong in tidying up after it.
-func firstOf(cause, later error) error {
-	if cause != nil {
-		return cause
-	}
-	return later
-}
-
-// A tally is what the rounds have shown so far.
-type tally struct {
+// measurements collects the figures of the rounds so far.
+type measurements struct {
 	rounds   []sample
 	requests []time.Duration
 	small    []time.Duration
@@ -87,15 +81,15 @@ type tally struct {
 }
 
 func (c *consumer) measure(ctx context.Context) (Result, error) {
-	t := &tally{requests: make([]time.Duration, len(c.Requests)), limits: map[string][]sample{}}
+	t := &measurements{requests: make([]time.Duration, len(c.Requests)), limits: map[string][]sample{}}
 	err := c.runRounds(ctx, t)
 	if err == nil {
 		err = c.runRestarts(ctx, t)
 	}
 	if err == nil {
-		bounded, cancel := context.WithTimeout(ctx, patience)
+		bounded, cancel := context.WithTimeout(ctx, waitTimeout)
 		defer cancel()
-		t.emptyCalls, err = limit.EmptyCalls(bounded, c.yardsticks.EmptyCalls, emptyCalls)
+		t.emptyCalls, err = limit.EmptyCalls(bounded, c.limitSupport.EmptyCalls, emptyCalls)
 	}
 	if errors.As(err, new(*pattern.Mismatch)) {
 		return Result{Transport: c.transport}, fmt.Errorf("a pull ended ok with the wrong bytes: %w", err)
@@ -106,13 +100,13 @@ func (c *consumer) measure(ctx context.Context) (Result, error) {
 	return c.result(t), nil
 }
 
-func (c *consumer) runRounds(ctx context.Context, t *tally) error {
+func (c *consumer) runRounds(ctx context.Context, t *measurements) error {
 	// The first round is run twice: once to say hello, connect and touch the memory.
 	if _, err := c.runRound(ctx, c.rounds[0], false); err != nil {
 		return err
 	}
 	all, done := c.bytes(c.rounds...), 0
-	limits := min(max(len(c.rounds), leastLimits), mostLimits)
+	limits := min(max(len(c.rounds), minLimitRuns), maxLimitRuns)
 	for i, r := range c.rounds {
 		o, err := c.runRound(ctx, r, c.SmallPulls)
 		if err != nil {
@@ -137,10 +131,10 @@ func (c *consumer) runRounds(ctx context.Context, t *tally) error {
 }
 
 // runRestarts times the run's first pull on new plugins, and then again on the same ones.
-func (c *consumer) runRestarts(ctx context.Context, t *tally) error {
+func (c *consumer) runRestarts(ctx context.Context, t *measurements) error {
 	first := round{c.rounds[0][0][:1]}
 	for range c.Restarts {
-		if err := firstOf(c.producer.call(ctx, "RestartPlugins", 0, nil), half{c.engine}.restartPlugins(ctx)); err != nil {
+		if err := cmp.Or(c.producer.call(ctx, "RestartPlugins", 0, nil), engineSet{c.engine}.restartPlugins(ctx)); err != nil {
 			return err
 		}
 		for _, times := range []*[]time.Duration{&t.restarted, &t.warm} {
@@ -154,7 +148,7 @@ func (c *consumer) runRestarts(ctx context.Context, t *tally) error {
 	return nil
 }
 
-func (c *consumer) result(t *tally) Result {
+func (c *consumer) result(t *measurements) Result {
 	sum := total(t.rounds)
 	r := Result{
 		Transport: c.transport, Detail: c.engine.ranks[0].plugin().Detail,
@@ -167,9 +161,9 @@ func (c *consumer) result(t *tally) Result {
 		CPUPerGB: float64(t.CPU) / float64(sum.bytes), PluginMiB: float64(t.PluginBytes) / (1 << 20),
 		Verified: true,
 	}
-	for way, samples := range t.limits {
-		if r.Limits[way] = medianRate(samples); r.Limits[way] > r.LimitGBps {
-			r.Limit, r.LimitGBps = way, r.Limits[way]
+	for method, samples := range t.limits {
+		if r.Limits[method] = medianRate(samples); r.Limits[method] > r.LimitGBps {
+			r.Limit, r.LimitGBps = method, r.Limits[method]
 		}
 	}
 	return r

@@ -17,20 +17,20 @@ import (
 // smallPullGap spreads a round's small pulls over its large ones.
 const smallPullGap = time.Millisecond
 
-// A consumer is the half that pulls, times and verifies.
+// A consumer is the side that pulls, times and verifies.
 type consumer struct {
 	*setup
-	transport  string
-	producer   *link
-	yardsticks Yardsticks
-	engine     *engine
+	transport    string
+	producer     *link
+	limitSupport LimitSupport
+	engine       *engine
 
-	waiting   sync.Map // a request's id to the channel that takes its endings
+	waiting   sync.Map // a request's id to the channel that takes its events
 	listening sync.WaitGroup
 }
 
-// An ending is one rank's event, and when the engine had it.
-type ending struct {
+// A timedEvent is one rank's event, and when the engine received it.
+type timedEvent struct {
 	host.Event
 	at time.Time
 }
@@ -45,8 +45,8 @@ type pull struct {
 	took  time.Duration
 }
 
-// An outcome is a round that has been moved and verified.
-type outcome struct {
+// A roundResult is a round that has been moved and verified.
+type roundResult struct {
 	pulls []*pull
 	small []time.Duration // of the small pulls that began while large ones ran
 	took  time.Duration
@@ -63,15 +63,15 @@ func (c *consumer) listen() {
 				if err != nil {
 					return
 				}
-				if endings, ok := c.waiting.Load(event.ID); ok {
-					endings.(chan ending) <- ending{event, at}
+				if events, ok := c.waiting.Load(event.ID); ok {
+					events.(chan timedEvent) <- timedEvent{event, at}
 				}
 			}
 		})
 	}
 }
 
-func (c *consumer) runRound(ctx context.Context, r round, withSmall bool) (o outcome, err error) {
+func (c *consumer) runRound(ctx context.Context, r round, withSmall bool) (o roundResult, err error) {
 	lanes, small, err := c.prepare(ctx, r, withSmall)
 	if err != nil {
 		return o, err
@@ -81,16 +81,16 @@ func (c *consumer) runRound(ctx context.Context, r round, withSmall bool) (o out
 		return o, err
 	}
 
-	var large, beside errgroup.Group
+	var large, background errgroup.Group
 	began := time.Now()
 	for _, lane := range lanes {
 		o.pulls = append(o.pulls, lane...)
 		large.Go(func() error { return c.runLane(ctx, lane, 0) })
 	}
-	beside.Go(func() error { return c.runLane(ctx, small, smallPullGap) })
+	background.Go(func() error { return c.runLane(ctx, small, smallPullGap) })
 	err = large.Wait()
 	o.took = time.Since(began)
-	if err := errors.Join(err, beside.Wait()); err != nil {
+	if err := errors.Join(err, background.Wait()); err != nil {
 		return o, err
 	}
 
@@ -157,8 +157,8 @@ func (c *consumer) pull(ctx context.Context, p *pull) error {
 		ID: requestID(p.tokens.Seed), Tickets: p.tickets,
 		Blocks: p.tokens.Blocks, Tokens: p.tokens.Tokens, SkipTokens: p.tokens.SkipTokens,
 	}
-	endings := make(chan ending, len(c.engine.ranks))
-	c.waiting.Store(request.ID, endings)
+	events := make(chan timedEvent, len(c.engine.ranks))
+	c.waiting.Store(request.ID, events)
 	defer c.waiting.Delete(request.ID)
 
 	p.began = time.Now()
@@ -171,7 +171,7 @@ func (c *consumer) pull(ctx context.Context, p *pull) error {
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
-		case e := <-endings:
+		case e := <-events:
 			if !e.OK() {
 				return fmt.Errorf("its pull failed as %s: %s", e.Code, e.Cause)
 			}
@@ -182,19 +182,19 @@ func (c *consumer) pull(ctx context.Context, p *pull) error {
 }
 
 func (c *consumer) verify(pulls []*pull) error {
-	verifying := onAllCores()
+	verifying := newWorkerGroup()
 	for _, p := range pulls {
-		c.engine.everywhere(verifying, p.tokens, func(k rank, r pattern.Request) error {
+		c.engine.forEachChunk(verifying, p.tokens, func(k rank, r pattern.Request) error {
 			return k.layout.Verify(k.Arena(), r)
 		})
 	}
 	return verifying.Wait()
 }
 
-// usage adds up both halves.
+// usage adds up both sides.
 func (c *consumer) usage(ctx context.Context) (Usage, error) {
 	var theirs Usage
 	err := c.producer.call(ctx, "Usage", 0, &theirs)
-	ours := half{c.engine}.usage()
+	ours := engineSet{c.engine}.usage()
 	return Usage{CPU: ours.CPU + theirs.CPU, PluginBytes: max(ours.PluginBytes, theirs.PluginBytes)}, err
 }

@@ -18,10 +18,10 @@ import (
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
 )
 
-// patience bounds every wait. It lets a whole round cross a slow network.
-const patience = 5 * time.Minute
+// waitTimeout bounds every wait. It is long enough for a whole round to cross a slow network.
+const waitTimeout = 5 * time.Minute
 
-// ErrStart wraps the error of a transport that could not be started, by either half.
+// ErrStart wraps the error of a transport that could not be started, on either side.
 var ErrStart = errors.New("it could not start")
 
 // A rank is one host, and where its cache keeps things.
@@ -37,18 +37,18 @@ type engine struct {
 	free  []int // blocks that this round has not used, shuffled
 }
 
-// A half is the engines of one process.
-type half []*engine
+// An engineSet is the engines of one process: the producer's or the consumer's.
+type engineSet []*engine
 
-// A HalfConfig is what the consumer's half decides for both.
-type HalfConfig struct {
+// An EngineConfig describes one side's engines. The consumer decides it for both sides.
+type EngineConfig struct {
 	Transport string
 	Cache     host.Cache
 	Engines   int
 	Checksum  bool
 }
 
-func openHalf(ctx context.Context, name, ip string, c HalfConfig, local Local) (h half, err error) {
+func openEngines(ctx context.Context, name, ip string, c EngineConfig, local Local) (h engineSet, err error) {
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, h.close())
@@ -66,7 +66,7 @@ func openHalf(ctx context.Context, name, ip string, c HalfConfig, local Local) (
 			opened, err := host.Open(ctx, host.Config{
 				Name: name, Listen: net.JoinHostPort(ip, "0"), Secret: local.Secret,
 				Cache: c.Cache, Transports: []host.Transport{local.plugin(c.Transport)}, Checksum: c.Checksum,
-				Timeouts: host.Timeouts{Pull: patience, Lease: patience},
+				Timeouts: host.Timeouts{Pull: waitTimeout, Lease: waitTimeout},
 				Logger:   hclog.New(&hclog.LoggerOptions{Name: name, Level: hclog.Error, Output: local.Log}),
 			})
 			if err != nil {
@@ -78,14 +78,14 @@ func openHalf(ctx context.Context, name, ip string, c HalfConfig, local Local) (
 	return h, nil
 }
 
-func (h half) ranks() (all []rank) {
+func (h engineSet) ranks() (all []rank) {
 	for _, e := range h {
 		all = append(all, e.ranks...)
 	}
 	return all
 }
 
-func (h half) arenas() (all [][]byte) {
+func (h engineSet) arenas() (all [][]byte) {
 	for _, r := range h.ranks() {
 		all = append(all, r.Arena())
 	}
@@ -96,8 +96,8 @@ func (h half) arenas() (all [][]byte) {
 func (r rank) plugin() host.TransportStatus { return r.Status().Transports[0] }
 
 // restartPlugins kills every plugin, and waits until the hosts have replaced them.
-func (h half) restartPlugins(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+func (h engineSet) restartPlugins(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	for _, r := range h.ranks() {
 		old := r.plugin()
@@ -118,8 +118,8 @@ func (h half) restartPlugins(ctx context.Context) error {
 	return nil
 }
 
-// close does not drain: after a failure, what is still live is of no use.
-func (h half) close() error {
+// close does not wait for live requests: any that remain are left over from a failure.
+func (h engineSet) close() error {
 	now, cancel := context.WithCancel(context.Background())
 	cancel()
 	var closing errgroup.Group
@@ -143,19 +143,19 @@ func (e *engine) place(r Request, seed uint64) pattern.Request {
 	return pattern.Request{Seed: seed, Blocks: blocks, SkipTokens: r.Skip, Tokens: r.Tokens}
 }
 
-// everywhere runs work on all of r, on each rank, in stretches that share out the cores.
-func (e *engine) everywhere(g *errgroup.Group, r pattern.Request, work func(rank, pattern.Request) error) {
-	const stretch = 512
+// forEachChunk runs work in g for every rank and every chunk of r's tokens, to use all cores.
+func (e *engine) forEachChunk(g *errgroup.Group, r pattern.Request, work func(rank, pattern.Request) error) {
+	const chunkTokens = 512
 	for _, k := range e.ranks {
-		for skip := r.SkipTokens; skip < r.Tokens; skip += stretch {
+		for skip := r.SkipTokens; skip < r.Tokens; skip += chunkTokens {
 			some := r
-			some.SkipTokens, some.Tokens = skip, min(skip+stretch, r.Tokens)
+			some.SkipTokens, some.Tokens = skip, min(skip+chunkTokens, r.Tokens)
 			g.Go(func() error { return work(k, some) })
 		}
 	}
 }
 
-func onAllCores() *errgroup.Group {
+func newWorkerGroup() *errgroup.Group {
 	var g errgroup.Group
 	g.SetLimit(runtime.GOMAXPROCS(0))
 	return &g

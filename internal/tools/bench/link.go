@@ -17,11 +17,11 @@ import (
 )
 
 const (
-	loopback = "127.0.0.1"
-	dialTime = 10 * time.Second
+	loopback    = "127.0.0.1"
+	dialTimeout = 10 * time.Second
 )
 
-// A link is the consumer's hold on the producer's half.
+// A link is the consumer's RPC connection to the producer.
 type link struct {
 	client *rpc.Client
 	ip     string // ours, as the producer reaches it
@@ -29,7 +29,7 @@ type link struct {
 }
 
 func (l *link) call(ctx context.Context, method string, args, reply any) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	stop := context.AfterFunc(ctx, func() { l.client.Close() })
 	defer stop()
@@ -45,14 +45,14 @@ func (l *link) close(ctx context.Context) (err error) {
 	}
 	l.client.Close()
 	if l.child != nil {
-		kill := time.AfterFunc(dialTime, func() { _ = l.child.Process.Kill() })
+		kill := time.AfterFunc(dialTimeout, func() { _ = l.child.Process.Kill() })
 		defer kill.Stop()
 		err = errors.Join(err, l.child.Wait())
 	}
 	return err
 }
 
-// startChild runs the producer's half on this machine, with a socket as its standard input.
+// startChild runs the producer on this machine, with a socket as its standard input.
 func startChild(o Options) (*link, error) {
 	fds, err := syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
 	if err != nil {
@@ -76,7 +76,7 @@ func startChild(o Options) (*link, error) {
 	return &link{client: rpc.NewClient(conn), ip: loopback, child: child}, nil
 }
 
-// ServeParent is the producer's half for the Run that started this process.
+// ServeParent runs the producer for the Run that started this process.
 func ServeParent(ctx context.Context, local Local) error {
 	conn, err := net.FileConn(os.Stdin)
 	if err != nil {
@@ -85,10 +85,11 @@ func ServeParent(ctx context.Context, local Local) error {
 	return runProducer(ctx, conn, loopback, local)
 }
 
-// key is what the halves prove to each other. Without a secret anyone knows it, and both keep to loopback.
+// key authenticates the two sides to each other. With no secret it is public, so Resolve then
+// allows only loopback.
 func (l Local) key() gate.Key { return sha256.Sum256([]byte("kvhaul bench\x00" + l.Secret)) }
 
-// Resolve returns the address of a producer's half, or an error if this half may not use it.
+// Resolve returns the producer's address, or an error if using it needs a secret that is not set.
 func (l Local) Resolve(address string) (*net.TCPAddr, error) {
 	a, err := net.ResolveTCPAddr("tcp", address)
 	if err != nil {
@@ -105,11 +106,11 @@ func dialProducer(ctx context.Context, o Options) (*link, error) {
 	if err != nil {
 		return nil, err
 	}
-	conn, err := (&net.Dialer{Timeout: dialTime}).DialContext(ctx, "tcp", address.String())
+	conn, err := (&net.Dialer{Timeout: dialTimeout}).DialContext(ctx, "tcp", address.String())
 	if err != nil {
 		return nil, fmt.Errorf("%w: is `kvhaul bench --serve` running there?", err)
 	}
-	err = errors.Join(conn.SetDeadline(time.Now().Add(dialTime)), o.key().Answer(conn), conn.SetDeadline(time.Time{}))
+	err = errors.Join(conn.SetDeadline(time.Now().Add(dialTimeout)), o.key().Answer(conn), conn.SetDeadline(time.Time{}))
 	if err != nil {
 		conn.Close()
 		return nil, fmt.Errorf("%s is not a `kvhaul bench --serve` with the same secret: %w", o.Connect, err)
@@ -117,7 +118,7 @@ func dialProducer(ctx context.Context, o Options) (*link, error) {
 	return &link{client: rpc.NewClient(conn), ip: localIP(conn)}, nil
 }
 
-// Serve is the producer's half for consumers that connect to l, one at a time, until ctx ends.
+// Serve runs the producer for consumers that connect to l, one at a time, until ctx ends.
 func Serve(ctx context.Context, l net.Listener, local Local) error {
 	var turn sync.Mutex
 	server := gate.Serve(l, local.key(), func(conn net.Conn) {

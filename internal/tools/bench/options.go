@@ -30,7 +30,7 @@ type Options struct {
 	// Limit is LimitCopy or LimitTCP, or empty to go by the transport.
 	Limit string
 
-	// Connect is the address of a producer half. Without one, Command is run to start it, and
+	// Connect is the address of a running producer. Without one, Command is run to start it, and
 	// must call ServeParent.
 	Connect string
 	Command []string
@@ -40,11 +40,11 @@ type Options struct {
 	Progress func(done, total int)
 }
 
-// Local is what each half decides for itself, because it names files and programs of its machine.
+// Local is what each side sets for itself, because it names files and programs of its machine.
 type Local struct {
 	PluginOptions, PluginEnv []Setting
 	Secret                   string
-	// Profile is a folder for the CPU profiles of this half and its plugins.
+	// Profile is a folder for the CPU profiles of this process and its plugins.
 	Profile string
 	Log     io.Writer
 }
@@ -79,7 +79,7 @@ type Side struct {
 // A Request is the tokens from Skip up to Tokens.
 type Request struct{ Skip, Tokens int }
 
-// The limits that a transport can be held against.
+// The kinds of limit that a transport can be compared with.
 const (
 	LimitCopy = "copy"
 	LimitTCP  = "tcp"

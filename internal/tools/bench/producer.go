@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/rpc"
+	"slices"
 	"sync"
 
 	"github.com/kvhaul/kvhaul/host"
@@ -13,18 +14,18 @@ import (
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
 )
 
-// service names the calls between the halves. It changes whenever they do.
+// service names the RPC protocol between consumer and producer. Change it whenever the calls change.
 const service = "kvhaul-bench-2"
 
-// A producer is the half that offers. Its exported methods are the consumer's calls, for net/rpc.
+// A producer is the side that offers. Its exported methods are the consumer's calls, for net/rpc.
 type producer struct {
 	ctx   context.Context
 	local Local
 	ip    string
 
 	mu      sync.Mutex
-	half    half
-	offers  []rank // that of each offer whose event is still to come
+	engines engineSet
+	offers  []rank // the rank of each offer whose event is still to come
 	closers []func() error
 }
 
@@ -38,40 +39,41 @@ func runProducer(ctx context.Context, conn net.Conn, ip string, local Local) err
 	if err := server.RegisterName(service, p); err != nil {
 		return err
 	}
-	server.ServeConn(hangUpConn{conn, cancel})
+	server.ServeConn(cancelOnEOF{conn, cancel})
 	return p.Close(0, nil)
 }
 
-// A hangUpConn ends the calls in progress when the consumer goes, since the server waits for them.
-type hangUpConn struct {
+// A cancelOnEOF cancels the calls in progress when the consumer disconnects. Otherwise the RPC
+// server would wait for them.
+type cancelOnEOF struct {
 	net.Conn
-	hungUp func()
+	cancel func()
 }
 
-func (c hangUpConn) Read(b []byte) (int, error) {
+func (c cancelOnEOF) Read(b []byte) (int, error) {
 	n, err := c.Conn.Read(b)
 	if err != nil {
-		c.hungUp()
+		c.cancel()
 	}
 	return n, err
 }
 
-// Yardsticks are what a producer has for measuring limits.
-type Yardsticks struct {
-	EmptyCalls string   // the address that answers them
-	Sends      []string // its ways to send on a bare stream
+// LimitSupport is what the producer offers for measuring limits.
+type LimitSupport struct {
+	EmptyCalls string   // the address of its gRPC server for empty calls
+	Sends      []string // the system calls that it can send a bare stream with
 }
 
 // Opened is the answer to Open.
 type Opened struct {
-	Yardsticks
+	Yardsticks LimitSupport // gob sends field names, so renaming one needs a new service name
 	// StartError is why the hosts did not start. As the call's error it would arrive as mere text,
 	// and could not be told from any other.
 	StartError string
 }
 
 // Open starts the hosts.
-func (p *producer) Open(c HalfConfig, o *Opened) error {
+func (p *producer) Open(c EngineConfig, o *Opened) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	stopProfile, err := p.local.profile("producer", c.Transport)
@@ -79,12 +81,12 @@ func (p *producer) Open(c HalfConfig, o *Opened) error {
 		return err
 	}
 	p.closers = append(p.closers, stopProfile)
-	h, err := openHalf(p.ctx, "producer", p.ip, c, p.local)
+	h, err := openEngines(p.ctx, "producer", p.ip, c, p.local)
 	if err != nil {
 		o.StartError = err.Error()
 		return nil
 	}
-	p.half, p.closers = h, append(p.closers, h.close)
+	p.engines, p.closers = h, append(p.closers, h.close)
 
 	l, err := net.Listen("tcp", net.JoinHostPort(p.ip, "0"))
 	if err != nil {
@@ -92,9 +94,9 @@ func (p *producer) Open(c HalfConfig, o *Opened) error {
 	}
 	stop := limit.ServeEmptyCalls(l)
 	p.closers = append(p.closers, func() error { stop(); return nil })
-	o.Yardsticks = Yardsticks{EmptyCalls: l.Addr().String(), Sends: []string{"writev"}}
+	o.Yardsticks = LimitSupport{EmptyCalls: l.Addr().String(), Sends: []string{"writev"}}
 	if limit.CanSplice() {
-		o.Sends = append(o.Sends, "vmsplice")
+		o.Yardsticks.Sends = append(o.Yardsticks.Sends, "vmsplice")
 	}
 	return nil
 }
@@ -110,13 +112,13 @@ type Order struct {
 func (p *producer) Offer(orders []Order, tickets *[][]host.Ticket) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for _, e := range p.half {
+	for _, e := range p.engines {
 		e.shuffle()
 	}
-	filling, placed := onAllCores(), make([]pattern.Request, len(orders))
+	filling, placed := newWorkerGroup(), make([]pattern.Request, len(orders))
 	for i, o := range orders {
-		placed[i] = p.half[o.Engine].place(o.offered(), o.Seed)
-		p.half[o.Engine].everywhere(filling, placed[i], func(k rank, r pattern.Request) error {
+		placed[i] = p.engines[o.Engine].place(o.offered(), o.Seed)
+		p.engines[o.Engine].forEachChunk(filling, placed[i], func(k rank, r pattern.Request) error {
 			k.layout.Fill(k.Arena(), r)
 			return nil
 		})
@@ -127,7 +129,7 @@ func (p *producer) Offer(orders []Order, tickets *[][]host.Ticket) error {
 
 	*tickets = make([][]host.Ticket, len(orders))
 	for i, r := range placed {
-		for _, k := range p.half[orders[i].Engine].ranks {
+		for _, k := range p.engines[orders[i].Engine].ranks {
 			ticket, err := k.Offer(host.Offer{ID: requestID(r.Seed), Blocks: r.Blocks, Tokens: r.Tokens, SkipTokens: r.SkipTokens})
 			if err != nil {
 				return err
@@ -156,11 +158,11 @@ func (p *producer) Settle(int, *int) error {
 	return nil
 }
 
-// Usage returns what this half has taken so far.
+// Usage returns the resources that the producer has used so far.
 func (p *producer) Usage(_ int, u *Usage) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	*u = p.half.usage()
+	*u = p.engines.usage()
 	return nil
 }
 
@@ -168,17 +170,17 @@ func (p *producer) Usage(_ int, u *Usage) error {
 func (p *producer) RestartPlugins(int, *int) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.half.restartPlugins(p.ctx)
+	return p.engines.restartPlugins(p.ctx)
 }
 
 // Close ends the hosts, so that their memory is free before the next transport's is taken.
 func (p *producer) Close(int, *int) (err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for i := len(p.closers) - 1; i >= 0; i-- {
-		err = errors.Join(err, p.closers[i]())
+	for _, closer := range slices.Backward(p.closers) {
+		err = errors.Join(err, closer())
 	}
-	p.half, p.closers = nil, nil
+	p.engines, p.closers = nil, nil
 	return err
 }
 

@@ -39,12 +39,12 @@ type Result struct {
 	Seconds float64 `json:"seconds"`
 	GBps    float64 `json:"gbps"`
 
-	// Limits has the rate of each bare way to move pieces of LimitPiece bytes. Limit names the fastest.
+	// Limits has the rate of each bare method, in pieces of LimitPiece bytes. Limit names the fastest.
 	Limits     map[string]float64 `json:"limits"`
 	Limit      string             `json:"limit"`
 	LimitPiece int                `json:"limit_piece_bytes"`
 	LimitGBps  float64            `json:"limit_gbps"`
-	// RoundTrip is the median time of an empty gRPC call between the two halves.
+	// RoundTrip is the median time of an empty gRPC call from the consumer to the producer.
 	RoundTrip float64 `json:"grpc_round_trip_ms"`
 
 	// A request's time runs from the Pull call to its event, and is summed over its parts.
@@ -58,7 +58,7 @@ type Result struct {
 	RestartP50 float64 `json:"restart_p50_ms,omitempty"`
 	WarmP50    float64 `json:"warm_p50_ms,omitempty"`
 
-	// CPUPerGB counts both halves and their plugins. PluginMiB is the largest plugin, less the arenas.
+	// CPUPerGB counts both sides and their plugins. PluginMiB is the largest plugin, less the arenas.
 	CPUPerGB  float64 `json:"cpu_seconds_per_gb"`
 	PluginMiB float64 `json:"plugin_mib"`
 	Verified  bool    `json:"verified"`

@@ -22,7 +22,7 @@ func (r Request) entries(blockSize int) int {
 	return (r.Tokens-1)/blockSize - r.offered().Skip/blockSize + 1
 }
 
-// schedule deals requests out to lanes that each hold so many units of tokens.
+// schedule assigns requests to rounds. In a round, each lane holds laneUnits units of unit tokens.
 func schedule(requests []Request, lanes, laneUnits, unit int) (rounds []round) {
 	rest := make([]*part, lanes) // what each lane has left of its request
 	next := 0

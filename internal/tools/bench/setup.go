@@ -12,8 +12,8 @@ import (
 const (
 	// DefaultArena is the most that a side holds unless it is told otherwise.
 	DefaultArena = 2 << 30
-	// leastArena keeps even small requests out of the processor's caches.
-	leastArena = 1 << 30
+	// minArena keeps even small requests out of the processor's caches.
+	minArena = 1 << 30
 
 	maxHosts = 256
 	// smallPulls is how many one-block pulls a round has ready.
@@ -47,7 +47,7 @@ func newSetup(o Options) (*setup, error) {
 		s.pieceBytes /= 2
 	}
 
-	// Room is dealt out in units of tokens that are whole blocks on both sides.
+	// Space is allotted in units of tokens that are whole blocks on both sides.
 	unit := lcm(o.Producer.BlockSize, o.Consumer.BlockSize)
 	unitBytes := unit * max(producerToken, s.tokenBytes)
 	spare := 0
@@ -60,7 +60,7 @@ func newSetup(o Options) (*setup, error) {
 		for _, r := range o.Requests {
 			largest = max(largest, r.entries(unit))
 		}
-		size = min(max(2*o.Concurrency*largest*unitBytes, leastArena)+spare*unitBytes, DefaultArena)
+		size = min(max(2*o.Concurrency*largest*unitBytes, minArena)+spare*unitBytes, DefaultArena)
 	}
 	lanesPerPeer := (o.Concurrency + o.Peers - 1) / o.Peers
 	laneUnits := (size/unitBytes - spare) / (lanesPerPeer * o.Peers)

@@ -15,14 +15,14 @@ import (
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
 )
 
-// Usage is what a half and its plugins have taken.
+// Usage is the resources that one side and its plugins have used.
 type Usage struct {
 	CPU time.Duration
 	// PluginBytes is the resident memory of the largest plugin, page tables included and arenas not.
 	PluginBytes int
 }
 
-func (h half) usage() Usage {
+func (h engineSet) usage() Usage {
 	var plugins []int
 	var u Usage
 	for _, r := range h.ranks() {
@@ -45,7 +45,7 @@ func cpuTime(pid int) time.Duration {
 	return time.Duration(t.Nano())
 }
 
-// A Machine is where a half ran.
+// A Machine describes where a benchmark ran.
 type Machine struct {
 	CPU      string `json:"cpu"`
 	Cores    int    `json:"cores"`
@@ -68,14 +68,14 @@ func ThisMachine() Machine {
 }
 
 // profile writes this process's CPU profile, if one is asked for, until stop is called.
-func (l Local) profile(half, transport string) (stop func() error, err error) {
+func (l Local) profile(role, transport string) (stop func() error, err error) {
 	if l.Profile == "" {
 		return func() error { return nil }, nil
 	}
 	if err := os.MkdirAll(l.Profile, 0o755); err != nil {
 		return nil, err
 	}
-	f, err := os.Create(filepath.Join(l.Profile, filepath.Base(transport)+"-"+half+".pprof"))
+	f, err := os.Create(filepath.Join(l.Profile, filepath.Base(transport)+"-"+role+".pprof"))
 	if err != nil {
 		return nil, err
 	}

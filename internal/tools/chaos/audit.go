@@ -29,8 +29,8 @@ func usageOf(n *node) (u usage, err error) {
 	return u, err
 }
 
-// settles counts a leak unless check passes within the time that a host has to tidy up.
-func (c *campaign) settles(n *node, check func() error) bool {
+// auditEventually counts a leak unless check passes within the time that a host has to clean up.
+func (c *campaign) auditEventually(n *node, check func() error) bool {
 	err := check()
 	for began := time.Now(); err != nil && !c.blame.overdue(began, 3*c.Stall); err = check() {
 		time.Sleep(c.Stall / 50)
@@ -44,45 +44,45 @@ func (c *campaign) settles(n *node, check func() error) bool {
 // auditProcesses checks that no process, descriptor or mapping has been left behind.
 func (c *campaign) auditProcesses() {
 	for _, n := range c.nodes {
-		c.auditRetired(n)
+		c.auditOldPlugins(n)
 		var now usage
-		if !c.settles(n, func() (err error) {
+		if !c.auditEventually(n, func() (err error) {
 			if err = c.findPlugins(nil); err == nil {
 				now, err = usageOf(n)
 			}
-			return errors.Join(err, exceeds("host", now.host, n.usual.host), exceeds("plugin", now.plugin, n.usual.plugin))
+			return errors.Join(err, exceeds("host", now.host, n.baseline.host), exceeds("plugin", now.plugin, n.baseline.plugin))
 		}) {
-			n.usual = now // so that one leak is counted once
+			n.baseline = now // so that one leak is counted once
 		}
 	}
 }
 
-func exceeds(who string, now, usual procfs.Usage) error {
+func exceeds(who string, now, baseline procfs.Usage) error {
 	switch {
-	case now.Descriptors > usual.Descriptors+spareDescriptors:
-		return fmt.Errorf("its %s has %d descriptors, up from %d", who, now.Descriptors, usual.Descriptors)
-	case now.Arenas > usual.Arenas:
-		return fmt.Errorf("its %s maps %d arenas, up from %d", who, now.Arenas, usual.Arenas)
+	case now.Descriptors > baseline.Descriptors+spareDescriptors:
+		return fmt.Errorf("its %s has %d descriptors, up from %d", who, now.Descriptors, baseline.Descriptors)
+	case now.Arenas > baseline.Arenas:
+		return fmt.Errorf("its %s maps %d arenas, up from %d", who, now.Arenas, baseline.Arenas)
 	}
 	return nil
 }
 
-func (c *campaign) auditRetired(n *node) {
-	c.settles(n, func() error {
-		if n.retired = slices.DeleteFunc(n.retired, func(pid int) bool { return !procfs.Runs(pid) }); len(n.retired) > 0 {
-			return fmt.Errorf("its former plugins %v still run", n.retired)
+func (c *campaign) auditOldPlugins(n *node) {
+	c.auditEventually(n, func() error {
+		if n.oldPlugins = slices.DeleteFunc(n.oldPlugins, func(pid int) bool { return !procfs.Runs(pid) }); len(n.oldPlugins) > 0 {
+			return fmt.Errorf("its former plugins %v still run", n.oldPlugins)
 		}
 		return nil
 	})
-	n.retired = nil
+	n.oldPlugins = nil
 }
 
 // auditRequests checks, with the load stopped, that no host keeps a lease, a peer or a child too many.
 func (c *campaign) auditRequests() {
 	producers := len(slices.DeleteFunc(slices.Clone(c.nodes), func(n *node) bool { return !n.produces }))
 	for _, n := range c.nodes {
-		c.settles(n, func() error {
-			ctx, cancel := c.bounded()
+		c.auditEventually(n, func() error {
+			ctx, cancel := c.waitContext()
 			defer cancel()
 			l := n.life.Load()
 			status, err := l.Status(ctx)

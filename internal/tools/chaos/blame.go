@@ -13,8 +13,9 @@ func (s span) overlaps(o span) bool {
 	return (s.to.IsZero() || !s.to.Before(o.from)) && (o.to.IsZero() || !o.to.Before(s.from))
 }
 
-// blame decides whether a request had a right to fail: only if a host that it needed was broken
-// during its life, or the machine stood still for so long that a timeout could fairly run out.
+// blame classifies failed requests. A failure is expected only if a host that the request needed
+// had a fault during its lifetime. It is excused if the machine paused for long enough to cause a
+// timeout. Any other is a violation.
 type blame struct {
 	tally *tally
 	stall time.Duration
@@ -37,7 +38,7 @@ type failure struct {
 	span
 	needs []*node
 	what  string
-	// dawdled means that we took so long from its offer to its pull that the lease could run out.
+	// dawdled means that we took so long from its offer to its pull that the lease could expire.
 	dawdled bool
 	// late means that its event, whatever it said, came after its deadline.
 	late bool
@@ -49,19 +50,19 @@ func newBlame(t *tally, stall time.Duration) *blame {
 	return b
 }
 
-// watchForPauses takes the delays that we suffer as a measure of those that the hosts do. They
-// are added up over a stall time, since a starved process loses its time in many small pieces.
+// watchForPauses detects pauses of the machine from the scheduling delays of this process. Delays
+// are summed over one stall time, since a starved process loses its time in many small pieces.
 func (b *blame) watchForPauses() {
-	const beats = 30
-	beat := b.stall / beats
-	for recent := []time.Time{time.Now()}; ; recent = recent[max(len(recent)-beats, 0):] {
+	const ticks = 30
+	tick := b.stall / ticks
+	for recent := []time.Time{time.Now()}; ; recent = recent[max(len(recent)-ticks, 0):] {
 		select {
 		case <-b.stop:
 			return
-		case <-time.After(beat):
+		case <-time.After(tick):
 		}
 		now := time.Now()
-		if lost := now.Sub(recent[0]) - time.Duration(len(recent))*beat; lost > b.stall/3 {
+		if lost := now.Sub(recent[0]) - time.Duration(len(recent))*tick; lost > b.stall/3 {
 			b.mu.Lock()
 			b.pauses = append(b.pauses, span{recent[0], now.Add(b.stall)}) // a timeout may fall some time after
 			b.mu.Unlock()
@@ -71,8 +72,8 @@ func (b *blame) watchForPauses() {
 	}
 }
 
-// overdue reports whether a wait has gone on for longer than its limit, which is ten times as
-// long if the machine has stood still meanwhile.
+// overdue reports whether a wait has exceeded its limit. The limit is ten times as long if the
+// machine has paused meanwhile.
 func (b *blame) overdue(began time.Time, limit time.Duration) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -101,7 +102,7 @@ func (b *blame) failed(f failure) {
 	b.failures = append(b.failures, f)
 }
 
-// judge rules on the failures that came before a time up to which every fault is known.
+// judge classifies the failures that ended before a time. Every fault up to then must be recorded.
 func (b *blame) judge(before time.Time) {
 	b.mu.Lock()
 	defer b.mu.Unlock()

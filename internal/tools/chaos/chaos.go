@@ -1,9 +1,9 @@
 // Package chaos checks kvhaul's promises on real hosts and plugins, by breaking them under load.
 //
 // Two prefill and two decode engines, of one and two ranks, move requests along all four routes
-// between them. One fault at a time strikes a read that has been caught half done. Every request
-// has contents of its own, and blocks that no request owns hold poison, so the arenas themselves
-// show a wrong byte or a late write.
+// between them. Faults are injected one at a time, each while a chosen request (the victim) is in
+// mid-read. Every request has contents of its own, and blocks that no request owns hold poison, so
+// the arenas themselves show a wrong byte or a late write.
 package chaos
 
 import (
@@ -60,18 +60,18 @@ type campaign struct {
 	running  sync.WaitGroup // the goroutines that wait for an event, or for a host to exit
 }
 
-// patience bounds every wait for something that a host has promised: a pull's timeout, a fence,
+// waitTimeout bounds every wait for something that a host has promised: a pull's timeout, a fence,
 // and as much again for a busy machine.
-func (c *campaign) patience() time.Duration { return 2 * (c.pullTimeout() + launch.FenceTime) }
+func (c *campaign) waitTimeout() time.Duration { return 2 * (c.pullTimeout() + launch.FenceTime) }
 
 func (c *campaign) pullTimeout() time.Duration { return 8 * c.Stall }
 
-// bounded returns the context for one such wait. An interrupt does not end it: a campaign stops
-// between faults, so that its report is still true.
-func (c *campaign) bounded() (context.Context, context.CancelFunc) {
+// waitContext returns the context for one such wait. An interrupt does not end it: a campaign stops
+// only between faults, so that its report stays accurate.
+func (c *campaign) waitContext() (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	go func(began time.Time) {
-		for !c.blame.overdue(began, c.patience()) {
+		for !c.blame.overdue(began, c.waitTimeout()) {
 			select {
 			case <-ctx.Done():
 				return
@@ -83,7 +83,7 @@ func (c *campaign) bounded() (context.Context, context.CancelFunc) {
 	return ctx, func() { cancel(nil) }
 }
 
-// Run injects the faults and reports what came of them. It stops early if ctx ends or a host
+// Run injects the faults and reports the results. It stops early if ctx ends or a host
 // does not recover. An error means that the hosts could not be started.
 func Run(ctx context.Context, o Options) (*Report, error) {
 	dir, err := rig.NewDir("kvhaul-chaos-")
@@ -121,12 +121,12 @@ func (c *campaign) run(ctx context.Context) error {
 	stopLoad := c.startLoad()
 	defer stopLoad()
 
-	dice := rand.New(rand.NewPCG(c.Seed, 0))
-	for n, kind := range deal(c.Kinds, c.Faults, dice) {
+	rng := rand.New(rand.NewPCG(c.Seed, 0))
+	for n, kind := range deal(c.Kinds, c.Faults, rng) {
 		if ctx.Err() != nil {
 			break
 		}
-		s := c.aim(kind, dice)
+		s := c.newInjection(kind, rng)
 		if err := s.run(); err != nil {
 			return fmt.Errorf("after fault %d (%s, %s to %s), %w", n+1, kind.Name, s.producer.name(), s.consumer.name(), err)
 		}

@@ -17,7 +17,7 @@ import (
 
 const (
 	// A token takes 8 KiB. A fault's victim must be large enough to be caught in mid-read, and a
-	// cache large enough that blocks rest for a while between requests.
+	// cache large enough that freed blocks stay unused for a while, which exposes late writes.
 	victimTokens = 4096
 	cacheTokens  = 7 * victimTokens / 2
 )
@@ -37,22 +37,22 @@ type node struct {
 	life   atomic.Pointer[life]
 
 	// The rest belongs to the goroutine that injects faults.
-	produces bool
-	plugin   *os.Process // the last one that was seen ready
-	seen     time.Time   // and when
-	retired  []int       // the pids of those before it, until an audit has seen them gone
-	usual    usage
+	produces   bool
+	plugin     *os.Process // the last one that was seen ready
+	seen       time.Time   // and when
+	oldPlugins []int       // the pids of earlier plugins, until an audit has seen them gone
+	baseline   usage
 }
 
 func (n *node) name() string { return n.config.Name }
 
-// elder reports whether the host is never killed, so that whatever it leaks adds up.
-func (n *node) elder() bool { return n.config.Cache.TPSize > 1 && n.config.Cache.TPRank == 0 }
+// neverKilled reports whether faults spare this host's process, so that whatever it leaks adds up.
+func (n *node) neverKilled() bool { return n.config.Cache.TPSize > 1 && n.config.Cache.TPRank == 0 }
 
-// pick returns one of the engine's hosts.
-func (e engine) pick(dice *rand.Rand, mortal bool) *node {
+// pick returns one of the engine's hosts at random, and if killable is set, one that may be killed.
+func (e engine) pick(rng *rand.Rand, killable bool) *node {
 	for {
-		if n := e[dice.IntN(len(e))]; !mortal || !n.elder() {
+		if n := e[rng.IntN(len(e))]; !killable || !n.neverKilled() {
 			return n
 		}
 	}
@@ -105,7 +105,7 @@ func (c *campaign) addEngine(name string, ranks, blockSize int, order []string) 
 
 // start gives n a new incarnation, on the address of the last one.
 func (c *campaign) start(n *node) error {
-	ctx, cancel := c.bounded()
+	ctx, cancel := c.waitContext()
 	defer cancel()
 	h, err := rig.Start(ctx, c.Program, c.dir, n.config)
 	if err != nil && ctx.Err() == nil && n.life.Load() != nil {
@@ -124,7 +124,7 @@ func (c *campaign) start(n *node) error {
 // findPlugin waits until n has a plugin ready whose pid is not old, and reports whether it is
 // another than last time.
 func (c *campaign) findPlugin(n *node, old int) (replaced bool, err error) {
-	ctx, cancel := c.bounded()
+	ctx, cancel := c.waitContext()
 	defer cancel()
 	plugin, err := n.life.Load().Plugin(ctx, old)
 	if err != nil {
@@ -136,7 +136,7 @@ func (c *campaign) findPlugin(n *node, old int) (replaced bool, err error) {
 		return false, nil
 	}
 	if replaced = last.Pid != plugin.Pid; replaced {
-		n.retired = append(n.retired, last.Pid)
+		n.oldPlugins = append(n.oldPlugins, last.Pid)
 	}
 	return replaced, last.Release()
 }
@@ -152,7 +152,7 @@ func (c *campaign) findPlugins(target *node) error {
 			return err
 		}
 		if replaced && n.produces && n != target {
-			c.tally.crashedByItself()
+			c.tally.unprovokedCrash()
 			c.blame.fault(n, lastSeen.Add(-c.Stall))() // a host takes a while to notice a plugin that hangs
 		}
 	}
@@ -161,10 +161,10 @@ func (c *campaign) findPlugins(target *node) error {
 
 // stopCluster shuts every host down as an operator would.
 func (c *campaign) stopCluster() {
-	ctx, cancel := c.bounded()
+	ctx, cancel := c.waitContext()
 	defer cancel()
 	for _, n := range c.nodes {
-		if l := n.life.Load(); l != nil && !l.over() {
+		if l := n.life.Load(); l != nil && !l.exited() {
 			l.mayExit.Store(true)
 			if err := l.Stop(ctx); err != nil {
 				c.tally.broken(hostDeath, "%s did not shut down cleanly: %v: %s", n.name(), err, l.LastWords())
@@ -175,8 +175,8 @@ func (c *campaign) stopCluster() {
 	c.running.Wait()
 	for _, n := range c.nodes {
 		if n.plugin != nil {
-			n.retired = append(n.retired, n.plugin.Pid)
-			c.auditRetired(n)
+			n.oldPlugins = append(n.oldPlugins, n.plugin.Pid)
+			c.auditOldPlugins(n)
 		}
 	}
 }

@@ -16,12 +16,12 @@ type Kind struct {
 	// weight is its share of the faults. Those that must wait out a timeout are the rarer.
 	weight int
 	on     side
-	// inject finds the consumer's plugin frozen in mid-read. It returns when whatever it broke has
-	// been repaired or replaced.
-	inject func(*strike) error
+	// inject is called with the consumer's plugin frozen in mid-read. It returns when whatever it
+	// broke has been repaired or replaced.
+	inject func(*injection) error
 }
 
-// A side is what a fault strikes: one of the victim's hosts, or only the victim itself.
+// A side is what a fault targets: one of the victim's hosts, or only the victim itself.
 type side int
 
 const (
@@ -29,7 +29,7 @@ const (
 	onConsumer
 	onProducer
 
-	fatally side = 4 // added to one of the others, if the host itself is killed
+	killsHost side = 4 // added to one of the others, if the host itself is killed
 )
 
 var kinds = []Kind{
@@ -39,8 +39,8 @@ var kinds = []Kind{
 	{"kill-producer-plugin", 3, onProducer, crashPlugin(syscall.SIGKILL)},
 	{"segv-producer-plugin", 3, onProducer, crashPlugin(syscall.SIGSEGV)},
 	{"freeze-producer-plugin", 1, onProducer, freezePlugin},
-	{"kill-consumer-host", 2, onConsumer | fatally, killHost},
-	{"kill-producer-host", 3, onProducer | fatally, killHost},
+	{"kill-consumer-host", 2, onConsumer | killsHost, killHost},
+	{"kill-producer-host", 3, onProducer | killsHost, killHost},
 	{"freeze-producer-host", 1, onProducer, freezeProducerHost},
 	{"cancel-pull", 3, onRequest, cancelPull},
 	{"cancel-offer", 4, onRequest, cancelOffer},
@@ -69,11 +69,11 @@ func Kinds(names ...string) ([]Kind, error) {
 	}), nil
 }
 
-// deal returns n faults. It starts with one of each kind, so that a short run misses none, and
-// goes on from shuffled decks that hold each kind by its weight.
-func deal(from []Kind, n int, dice *rand.Rand) (dealt []Kind) {
+// deal returns a random sequence of n faults. It starts with one of each kind, so that a short run
+// misses none, and continues with shuffled batches that hold each kind by its weight.
+func deal(from []Kind, n int, rng *rand.Rand) (dealt []Kind) {
 	add := func(deck []Kind) {
-		dice.Shuffle(len(deck), func(i, j int) { deck[i], deck[j] = deck[j], deck[i] })
+		rng.Shuffle(len(deck), func(i, j int) { deck[i], deck[j] = deck[j], deck[i] })
 		dealt = append(dealt, deck...)
 	}
 	add(slices.Clone(from))
@@ -87,20 +87,20 @@ func deal(from []Kind, n int, dice *rand.Rand) (dealt []Kind) {
 	return dealt[:n]
 }
 
-func crashPlugin(signal syscall.Signal) func(*strike) error {
-	return func(s *strike) error {
+func crashPlugin(signal syscall.Signal) func(*injection) error {
+	return func(s *injection) error {
 		_ = s.target.plugin.Signal(signal) // one that has died already is as good
 		rig.Thaw(s.consumer.plugin)
 		return s.awaitNewPlugin()
 	}
 }
 
-func freezePlugin(s *strike) error {
+func freezePlugin(s *injection) error {
 	s.freezeOnlyTarget()
 	return s.awaitNewPlugin()
 }
 
-func killHost(s *strike) error {
+func killHost(s *injection) error {
 	l := s.target.life.Load()
 	l.mayExit.Store(true)
 	l.Kill()
@@ -110,7 +110,7 @@ func killHost(s *strike) error {
 }
 
 // freezeProducerHost is also what a network that drops everything looks like.
-func freezeProducerHost(s *strike) error {
+func freezeProducerHost(s *injection) error {
 	host := s.target.life.Load()
 	rig.Freeze(host.Process)
 	s.freezeOnlyTarget()
@@ -120,7 +120,7 @@ func freezeProducerHost(s *strike) error {
 	return nil
 }
 
-func cancelPull(s *strike) error {
+func cancelPull(s *injection) error {
 	s.cancel(s.victim, s.pull())
 	rig.Thaw(s.consumer.plugin)
 	return nil
@@ -128,7 +128,7 @@ func cancelPull(s *strike) error {
 
 // cancelOffer lets the read go on from blocks that the producer has taken back and poisoned.
 // Only the confirm keeps the pull from ending ok.
-func cancelOffer(s *strike) error {
+func cancelOffer(s *injection) error {
 	s.cancel(s.victim, s.offer())
 	<-s.offer().ended
 	rig.Thaw(s.consumer.plugin)
@@ -137,7 +137,7 @@ func cancelOffer(s *strike) error {
 
 // cancelFrozen thaws a plugin after the cancelled pull's event. Unless the read has really been
 // stopped, or fenced, the rest of it then lands in poison.
-func cancelFrozen(s *strike) error {
+func cancelFrozen(s *injection) error {
 	s.freezeOnlyTarget()
 	s.cancel(s.victim, s.pull())
 	<-s.pull().ended
@@ -145,8 +145,8 @@ func cancelFrozen(s *strike) error {
 	return nil
 }
 
-// expireLease is cancelOffer by way of a consumer that cannot renew.
-func expireLease(s *strike) error {
+// expireLease has the effect of cancelOffer, by freezing the consumer so that it cannot renew.
+func expireLease(s *injection) error {
 	host := s.target.life.Load()
 	rig.Freeze(host.Process)
 	<-s.offer().ended

@@ -13,7 +13,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
 )
 
-// A leg is a request's part on one host.
+// A leg is a request's part on one host: an offer or a pull, and its blocks.
 type leg struct {
 	life   *life
 	layout *pattern.Layout
@@ -53,8 +53,8 @@ func (l *leg) progress() float64 {
 	return l.layout.Progress(l.life.Arena(), l.tokens)
 }
 
-// conclude checks a leg's event, and at once takes the blocks back as an engine may.
-func (c *campaign) conclude(q *request, l *leg) {
+// checkEvent checks a leg's event, and at once takes the blocks back as an engine may.
+func (c *campaign) checkEvent(q *request, l *leg) {
 	l.endedAt = time.Now()
 	e, pull := l.event, !l.life.node.produces
 	what := fmt.Sprintf("the %s %s on %s", e.Op, q.id, l.name())
@@ -76,7 +76,7 @@ func (c *campaign) conclude(q *request, l *leg) {
 		c.tally.broken(wrongEvent, "%s failed with no code or no cause: %+v", what, e)
 	case pull && !slices.Equal(slices.Sorted(slices.Values(e.InvalidBlocks)), slices.Sorted(slices.Values(l.blocks))):
 		c.tally.broken(wrongEvent, "%s failed, and its invalid_blocks are not its blocks", what)
-	case !q.doomed.Load():
+	case !q.failureExpected.Load():
 		// A pull needs its own host and the producer's. An offer also needs every reader.
 		needs := append(slices.Clone(q.route.from), l.life.node)
 		if !pull {
@@ -95,8 +95,8 @@ func (c *campaign) conclude(q *request, l *leg) {
 	}
 }
 
-// checkDeadline holds a pull's event to its timeout, and the time that stopping its read may take.
-// No fault excuses a delay, but a host that we have frozen has that long from its thaw.
+// checkDeadline checks that a pull's event came within its timeout plus the time to stop its read.
+// No fault excuses a delay, but for a host that we froze the clock starts when it was resumed.
 func (c *campaign) checkDeadline(q *request, l *leg, what string) {
 	timeout := cmp.Or(time.Duration(q.timeoutMS)*time.Millisecond, c.pullTimeout())
 	from := l.acceptedAt

@@ -12,17 +12,15 @@ import (
 // A life is one incarnation of a host, as its engine sees it.
 type life struct {
 	*rig.Host
-	node    *node
-	blocks  *pool
-	mayExit atomic.Bool               // we have told it to
-	thawed  atomic.Pointer[time.Time] // when we last let it go on after a freeze
-
-	mu       sync.Mutex
-	expected map[string]chan api.Event // by id
+	node     *node
+	blocks   *pool
+	mayExit  atomic.Bool               // we have killed it or asked it to stop
+	thawed   atomic.Pointer[time.Time] // when we last resumed it after a freeze
+	expected sync.Map                  // a live request's id to the channel that takes its event
 }
 
 func (c *campaign) newLife(n *node, h *rig.Host) *life {
-	l := &life{Host: h, node: n, expected: map[string]chan api.Event{}}
+	l := &life{Host: h, node: n}
 	l.blocks = newPool(n.layout, h.Arena(), n.config.Cache.Blocks, func(err error) {
 		c.tally.broken(lateWrite, "a block of %s was written while no request owned it: %v", n.name(), err)
 	})
@@ -33,7 +31,9 @@ func (c *campaign) newLife(n *node, h *rig.Host) *life {
 				c.tally.broken(missingEvent, "%s gave event %d where %d was due", n.name(), e.Seq, seq)
 				seq = e.Seq
 			}
-			if !l.deliver(e) {
+			if to, ok := l.expected.LoadAndDelete(e.ID); ok {
+				to.(chan api.Event) <- e
+			} else {
 				c.tally.broken(duplicateEvent, "%s ended %s, which was not live: %+v", n.name(), e.ID, e)
 			}
 		}
@@ -48,21 +48,9 @@ func (c *campaign) newLife(n *node, h *rig.Host) *life {
 
 // expect returns where the event of the request id will come.
 func (l *life) expect(id string) <-chan api.Event {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.expected[id] = make(chan api.Event, 1)
-	return l.expected[id]
-}
-
-func (l *life) deliver(e api.Event) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	to, ok := l.expected[e.ID]
-	if ok {
-		delete(l.expected, e.ID)
-		to <- e
-	}
-	return ok
+	event := make(chan api.Event, 1)
+	l.expected.Store(id, event)
+	return event
 }
 
 func (l *life) thaw() {
@@ -70,7 +58,7 @@ func (l *life) thaw() {
 	rig.Thaw(l.Process)
 }
 
-func (l *life) over() bool {
+func (l *life) exited() bool {
 	select {
 	case <-l.Exited():
 		return true

@@ -23,7 +23,7 @@ func (c *campaign) warmUp() error {
 	}
 	for _, n := range c.nodes {
 		var err error
-		if n.usual, err = usageOf(n); err != nil {
+		if n.baseline, err = usageOf(n); err != nil {
 			return err
 		}
 	}
@@ -35,14 +35,14 @@ func (c *campaign) startLoad() (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var routes sync.WaitGroup
 	for i, r := range c.routes {
-		dice := rand.New(rand.NewPCG(c.Seed, uint64(i)+1))
+		rng := rand.New(rand.NewPCG(c.Seed, uint64(i)+1))
 		routes.Go(func() {
 			for {
 				select {
 				case <-ctx.Done():
 					return
-				case <-time.After(time.Duration(dice.Int64N(int64(2 * meanPause)))):
-					c.ordinaryRequest(r, dice)
+				case <-time.After(time.Duration(rng.Int64N(int64(2 * meanPause)))):
+					c.ordinaryRequest(r, rng)
 				}
 			}
 		})
@@ -55,19 +55,19 @@ func (c *campaign) startLoad() (stop func()) {
 
 // ordinaryRequest makes a request that ends in part of a block, and often starts in one. A few
 // are given up at about the time that they finish.
-func (c *campaign) ordinaryRequest(r route, dice *rand.Rand) {
-	tokens := 1 + dice.IntN(smallTokens)
-	q := c.newRequest(r, dice.IntN(2)*dice.IntN(tokens), tokens)
+func (c *campaign) ordinaryRequest(r route, rng *rand.Rand) {
+	tokens := 1 + rng.IntN(smallTokens)
+	q := c.newRequest(r, rng.IntN(2)*rng.IntN(tokens), tokens)
 	if q == nil {
 		return
 	}
-	fate := dice.IntN(30)
-	if fate == 0 {
+	roll := rng.IntN(30)
+	if roll == 0 {
 		q.timeoutMS = 1
-		q.doomed.Store(true)
+		q.failureExpected.Store(true)
 	}
 	c.submit(q)
-	switch fate {
+	switch roll {
 	case 1:
 		c.cancel(q, q.pulls...)
 	case 2:

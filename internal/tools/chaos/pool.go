@@ -15,11 +15,11 @@ type pool struct {
 	arena   []byte
 	written func(error) // called when poison is found disturbed
 
-	mu      sync.Mutex
-	changed sync.Cond
-	free    []int
-	loans   int
-	closed  bool
+	mu          sync.Mutex
+	changed     sync.Cond
+	free        []int
+	outstanding int
+	closed      bool
 }
 
 func newPool(layout *pattern.Layout, arena []byte, blocks int, written func(error)) *pool {
@@ -42,29 +42,29 @@ func (p *pool) take(n int) []int {
 	}
 	blocks := slices.Clone(p.free[:n])
 	p.free = p.free[n:]
-	p.loans++
+	p.outstanding++
 	p.mu.Unlock()
 
 	p.check(blocks)
 	return blocks
 }
 
-// give ends a loan and frees blocks, which the caller has poisoned. Any left out stay unused.
+// give ends a take and frees blocks, which the caller has poisoned. Any left out stay unused.
 func (p *pool) give(blocks []int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.free = append(p.free, blocks...)
-	p.loans--
+	p.outstanding--
 	p.changed.Broadcast()
 }
 
-// close waits for every loan to end and checks the free blocks a last time.
+// close waits for a give for every take, and checks the free blocks a last time.
 func (p *pool) close() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.closed = true
 	p.changed.Broadcast()
-	for p.loans > 0 {
+	for p.outstanding > 0 {
 		p.changed.Wait()
 	}
 	p.check(p.free)

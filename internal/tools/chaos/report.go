@@ -9,7 +9,7 @@ import (
 	"strings"
 )
 
-// A Report is what came of a campaign.
+// A Report is the result of a campaign.
 type Report struct {
 	Transport string  `json:"transport"`
 	Seed      uint64  `json:"seed"`
@@ -32,8 +32,7 @@ type Report struct {
 	NeedlessFailures int `json:"needless_failures"` // of requests that depended on no faulted part
 	Unrecovered      int `json:"unrecovered"`       // a host that did not work again, which ends the run
 
-	// Excused counts failures that would have been needless and events that would have been late,
-	// had the machine not stood still.
+	// Excused counts the needless failures and late events that a pause of the machine explains.
 	Excused int `json:"excused"`
 	// UnprovokedCrashes counts producers' plugins that died although no fault was aimed at them.
 	UnprovokedCrashes int `json:"unprovoked_crashes"`
@@ -44,7 +43,7 @@ type Report struct {
 	Logs   string   `json:"logs,omitempty"`
 }
 
-// A KindReport is what came of one kind of fault.
+// A KindReport is the result of one kind of fault.
 type KindReport struct {
 	Name   string `json:"name"`
 	Faults int    `json:"faults"`
@@ -79,7 +78,7 @@ func (r *Report) Print(w io.Writer) {
 	fmt.Fprintln(w)
 	for _, promise := range []struct {
 		name, counts string
-		breaches     int
+		violations   int
 	}{
 		{
 			"One ending",
@@ -97,7 +96,7 @@ func (r *Report) Print(w io.Writer) {
 		{"Nothing accumulates", fmt.Sprintf("%d leaks", r.Leaks), r.Leaks},
 	} {
 		verdict := "kept"
-		if promise.breaches > 0 {
+		if promise.violations > 0 {
 			verdict = "BROKEN"
 		}
 		fmt.Fprintf(w, "%-6s  %-35s %s\n", verdict, promise.name, promise.counts)

@@ -20,10 +20,10 @@ type request struct {
 	offers, pulls []*leg
 
 	timeoutMS int
-	// doomed means that we are ending it ourselves, so it may fail with no fault to blame.
-	doomed    atomic.Bool
-	began     time.Time
-	submitted atomic.Pointer[time.Time] // when its last call returned
+	// failureExpected is set when we cancel it or give it a tiny timeout, so it may fail with no fault.
+	failureExpected atomic.Bool
+	began           time.Time
+	submitted       atomic.Pointer[time.Time] // when its last call returned
 }
 
 // newRequest takes blocks on every rank of a route and fills the producer's. It returns nil if
@@ -81,7 +81,7 @@ func (c *campaign) submit(q *request) {
 
 // call starts a leg, and reports whether the host took it.
 func (c *campaign) call(q *request, l *leg, do func(context.Context) error) bool {
-	ctx, cancel := c.bounded()
+	ctx, cancel := c.waitContext()
 	event := l.life.expect(q.id)
 	err := do(ctx)
 	l.acceptedAt = time.Now()
@@ -95,11 +95,11 @@ func (c *campaign) call(q *request, l *leg, do func(context.Context) error) bool
 		}
 		select {
 		case l.event = <-event:
-			c.conclude(q, l)
+			c.checkEvent(q, l)
 		case <-l.life.Exited():
 			l.abandon()
 		case <-ctx.Done():
-			c.tally.broken(missingEvent, "%s did not end %s within %s (the call's error: %v)", l.name(), q.id, c.patience(), err)
+			c.tally.broken(missingEvent, "%s did not end %s within %s (the call's error: %v)", l.name(), q.id, c.waitTimeout(), err)
 			l.release()
 		}
 	})
@@ -108,8 +108,8 @@ func (c *campaign) call(q *request, l *leg, do func(context.Context) error) bool
 
 // cancel asks the hosts of some legs to end the request.
 func (c *campaign) cancel(q *request, legs ...*leg) {
-	q.doomed.Store(true)
-	ctx, cancel := c.bounded()
+	q.failureExpected.Store(true)
+	ctx, cancel := c.waitContext()
 	defer cancel()
 	for _, l := range legs {
 		_ = l.life.Cancel(ctx, q.id) // a host that is down has nothing to cancel

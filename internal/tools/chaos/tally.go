@@ -13,8 +13,8 @@ import (
 // maxDetails is how many broken promises are described. All are counted.
 const maxDetails = 50
 
-// A breach is one way to break a promise. It picks the report's count.
-type breach func(*Report) *int
+// A violation is a kind of broken promise. It returns the report's counter for that kind.
+type violation func(*Report) *int
 
 func hostDeath(r *Report) *int       { return &r.HostDeaths }
 func wrongBytes(r *Report) *int      { return &r.WrongBytes }
@@ -36,7 +36,7 @@ type tally struct {
 	kinds map[string]*outcomes
 }
 
-// outcomes is what came of one kind of fault.
+// outcomes collects the results of one kind of fault.
 type outcomes struct {
 	KindReport
 	toEvent, toOK []time.Duration
@@ -55,7 +55,7 @@ func (t *tally) update(change func(*Report)) {
 	change(&t.r)
 }
 
-func (t *tally) broken(b breach, format string, args ...any) {
+func (t *tally) broken(b violation, format string, args ...any) {
 	t.update(func(r *Report) {
 		*b(r)++
 		if len(r.Broken) < maxDetails {
@@ -67,7 +67,7 @@ func (t *tally) broken(b breach, format string, args ...any) {
 }
 
 func (t *tally) excused()         { t.update(func(r *Report) { r.Excused++ }) }
-func (t *tally) crashedByItself() { t.update(func(r *Report) { r.UnprovokedCrashes++ }) }
+func (t *tally) unprovokedCrash() { t.update(func(r *Report) { r.UnprovokedCrashes++ }) }
 
 func (t *tally) pulled(ok bool) {
 	t.update(func(r *Report) {
@@ -79,8 +79,8 @@ func (t *tally) pulled(ok bool) {
 	})
 }
 
-// struck records a fault, how its victim's pull ended, and how long that and the next good pull took.
-func (t *tally) struck(kind Kind, midRead bool, victim api.Event, toEvent, toOK time.Duration) {
+// recordFault counts a fault, with its victim's event and the times to that and to the next good pull.
+func (t *tally) recordFault(kind Kind, midRead bool, victim api.Event, toEvent, toOK time.Duration) {
 	t.update(func(r *Report) {
 		r.Faults++
 		o := t.kinds[kind.Name]

@@ -109,7 +109,7 @@ func benchProgress(w io.Writer, transport string) (draw func(done, total int), e
 	return draw, func() { fmt.Fprint(w, "\r\x1b[K") }
 }
 
-// childCommand runs this program as the producer's half, with the flags that each half takes for itself.
+// childCommand returns the command that runs this program as the producer, with the per-side flags.
 func (f *benchFlags) childCommand() ([]string, error) {
 	self, err := os.Executable()
 	each := func(flag string, values []string) (args []string) {

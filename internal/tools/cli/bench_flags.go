@@ -63,7 +63,7 @@ func (*benchFlags) defineSide(flags *pflag.FlagSet, name string, side *bench.Sid
 	flags.StringSliceVar(&side.Order, name+"-order", []string{"layer", "kv", "block", "token", "head"}, "the "+name+"'s `axes`, outermost first")
 }
 
-// local returns what each half takes from its own command line.
+// local returns the settings that each side takes from its own command line.
 func (f *benchFlags) local(cmd *cobra.Command) (l bench.Local, err error) {
 	if f.serve != "" {
 		cmd.Flags().Visit(func(flag *pflag.Flag) {

@@ -16,12 +16,13 @@ import (
 )
 
 type chaosFlags struct {
-	transport, path    string
-	options, env, only []string
-	faults             int
-	seed               uint64
-	stall              time.Duration
-	json               bool
+	pluginFlags
+	transport, path string
+	only            []string
+	faults          int
+	seed            uint64
+	stall           time.Duration
+	json            bool
 }
 
 func chaosCommand() *cobra.Command {
@@ -52,8 +53,7 @@ The faults are:
 	flags := cmd.Flags()
 	flags.StringVar(&f.transport, "transport", "shm", "the transport's `name`")
 	flags.StringVar(&f.path, "path", "", "the plugin's `program`, if it is not found by name")
-	flags.StringArrayVar(&f.options, "option", nil, "give the plugin the option `K=V`; may be repeated")
-	flags.StringArrayVar(&f.env, "env", nil, "set `K=V` in the plugin's environment; may be repeated")
+	f.define(cmd)
 	flags.IntVar(&f.faults, "faults", 30, "how many faults to inject")
 	flags.Uint64Var(&f.seed, "seed", 0, "decides the faults' order and targets (default random)")
 	flags.StringSliceVar(&f.only, "only", nil, "inject only these `faults`, separated by commas")
@@ -74,10 +74,7 @@ func (f chaosFlags) campaign(log io.Writer) (o chaos.Options, err error) {
 		return o, err
 	}
 	t := &o.Transport
-	if t.Options, err = keyValues("--option", f.options); err != nil {
-		return o, err
-	}
-	if t.Env, err = keyValues("--env", f.env); err != nil {
+	if t.Options, t.Env, err = f.parse(); err != nil {
 		return o, err
 	}
 	t.Name = strings.ToLower(f.transport)

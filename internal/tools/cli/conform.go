@@ -18,7 +18,8 @@ import (
 )
 
 type conformFlags struct {
-	options, env, run   []string
+	pluginFlags
+	run                 []string
 	timeout             time.Duration
 	junit               string
 	json, list, verbose bool
@@ -53,8 +54,7 @@ PROGRAM is a path, or a transport's name, which is looked for as a host would.`,
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringArrayVar(&f.options, "option", nil, "give the plugin the option `K=V`; may be repeated")
-	flags.StringArrayVar(&f.env, "env", nil, "set `K=V` in the plugin's environment; may be repeated")
+	f.define(cmd)
 	flags.StringSliceVar(&f.run, "run", nil, "run only these `checks`: names or regular expressions, separated by commas")
 	flags.DurationVar(&f.timeout, "timeout", conformance.DefaultTimeout, "the longest wait for any one answer of the plugin")
 	flags.StringVar(&f.junit, "junit", "", "also write the report as JUnit XML to `file`")
@@ -107,26 +107,11 @@ func (f conformFlags) config(program string) (c conformance.Config, err error) {
 	if c.Timeout = f.timeout; c.Timeout <= 0 {
 		return c, fmt.Errorf("--timeout is %s, and must be positive", c.Timeout)
 	}
-	if c.Options, err = keyValues("--option", f.options); err != nil {
-		return c, err
-	}
-	if c.Env, err = keyValues("--env", f.env); err != nil {
+	if c.Options, c.Env, err = f.parse(); err != nil {
 		return c, err
 	}
 	c.Path, err = findProgram(program)
 	return c, err
-}
-
-func keyValues(flag string, pairs []string) (map[string]string, error) {
-	values := map[string]string{}
-	for _, pair := range pairs {
-		key, value, ok := strings.Cut(pair, "=")
-		if !ok || key == "" {
-			return nil, fmt.Errorf("%s %s: give it as K=V", flag, pair)
-		}
-		values[key] = value
-	}
-	return values, nil
 }
 
 // findProgram takes a path or, where there is no such file, the name of a transport.

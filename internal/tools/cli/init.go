@@ -89,18 +89,14 @@ func describeModel(cmd *cobra.Command, name string, cache *host.Cache) error {
 	case cache.BlockSize < 1 || cache.TPSize < 1:
 		return errors.New("--block-size and --tp-size must be at least 1")
 	case cache.Bytes() == 0:
-		_, err = host.Open(cmd.Context(), host.Config{Cache: *cache}) // it does nothing but say why
+		_, err = host.Open(cmd.Context(), host.Config{Cache: *cache}) // it only validates, and says what is wrong
 	}
 	return err
 }
 
 func renderConfig(cache host.Cache) ([]byte, error) {
-	t, err := template.New("config").Parse(configTemplate)
-	if err != nil {
-		return nil, err
-	}
 	var text bytes.Buffer
-	err = t.Execute(&text, struct {
+	err := template.Must(template.New("config").Parse(configTemplate)).Execute(&text, struct {
 		host.Cache
 		Tokens int
 		Size   arena.Size

@@ -7,6 +7,7 @@ import (
 	"os/signal"
 	"syscall"
 
+	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
 
 	"github.com/kvhaul/kvhaul/internal/sidecar"
@@ -36,23 +37,25 @@ func serve(cmd *cobra.Command, path string, exitWithStdin bool) error {
 	if err != nil {
 		return err
 	}
-	config.Logger = newLogger(config.Log, cmd.ErrOrStderr())
+	config.Logger = hclog.New(&hclog.LoggerOptions{
+		Name: "kvhaul", Output: cmd.ErrOrStderr(), Level: hclog.LevelFromString(config.Log.Level), JSONFormat: config.Log.Format == "json",
+	})
 
-	// Neither a repeated SIGTERM nor the death of the log's reader may skip the shutdown.
-	// These are caught and not ignored, which plugins would inherit.
-	unheeded := make(chan os.Signal, 1)
-	signal.Notify(unheeded, syscall.SIGTERM, syscall.SIGPIPE)
-	defer signal.Stop(unheeded)
+	// Neither a repeated SIGTERM nor a closed log pipe may skip the shutdown. The signals are
+	// caught and dropped, because plugins would inherit signal.Ignore.
+	dropped := make(chan os.Signal, 1)
+	signal.Notify(dropped, syscall.SIGTERM, syscall.SIGPIPE)
+	defer signal.Stop(dropped)
 
-	// The end of running starts the drain, and the end of patience cuts it short.
+	// Cancelling running starts the drain, and cancelling draining cuts it short.
 	running, stop := context.WithCancel(cmd.Context())
 	defer stop()
-	patience, hurry := context.WithCancel(context.WithoutCancel(running))
-	defer hurry()
+	draining, abortDrain := context.WithCancel(context.WithoutCancel(running))
+	defer abortDrain()
 	if exitWithStdin {
 		go func() { // a read of standard input cannot be interrupted, so this may last until the exit
 			_, _ = io.Copy(io.Discard, cmd.InOrStdin())
-			hurry()
+			abortDrain()
 			stop()
 		}()
 	}
@@ -62,12 +65,12 @@ func serve(cmd *cobra.Command, path string, exitWithStdin bool) error {
 		config.Logger.Info("stopped while starting", "error", err)
 		return nil
 	} else if err != nil {
-		return blameConfig(path, err)
+		return configUsageError(path, err)
 	}
 	<-running.Done()
 
-	patience, restore := signal.NotifyContext(patience, syscall.SIGINT)
+	draining, restore := signal.NotifyContext(draining, syscall.SIGINT)
 	defer restore()
 	config.Logger.Info("shutting down")
-	return s.Shutdown(patience)
+	return s.Shutdown(draining)
 }

@@ -18,14 +18,14 @@ import (
 
 const (
 	preset = "llama-3.1-8b"
-	// cacheTokens is what each host has room for, and the size of the request that is broken.
+	// cacheTokens is what each host has room for, and the size of the request whose plugin is killed.
 	cacheTokens = 4096
 	// killTries is how often a transfer may finish before the kill can land.
 	killTries = 20
 )
 
 type demo struct {
-	*page
+	*printer
 	program, dir, transport string
 	model                   models.Model
 	prefill, decode         *engine
@@ -36,7 +36,7 @@ type demo struct {
 func Run(ctx context.Context, program, transport string, w io.Writer) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Minute)
 	defer cancel()
-	d := &demo{page: newPage(w), program: program, transport: transport}
+	d := &demo{printer: newPrinter(w), program: program, transport: transport}
 	if d.model, err = models.Lookup(preset); err != nil {
 		return err
 	}
@@ -45,8 +45,8 @@ func Run(ctx context.Context, program, transport string, w io.Writer) (err error
 	}
 	defer func() { err = errors.Join(err, d.prefill.close(), d.decode.close(), os.RemoveAll(d.dir)) }()
 
-	for _, act := range []func(context.Context) error{d.start, d.move, d.kill, d.carryOn} {
-		if err := act(ctx); err != nil {
+	for _, step := range []func(context.Context) error{d.start, d.move, d.kill, d.carryOn} {
+		if err := step(ctx); err != nil {
 			return err
 		}
 	}
@@ -108,7 +108,7 @@ func (d *demo) show(ctx context.Context, sizes ...int) error {
 
 func (d *demo) kill(ctx context.Context) error {
 	d.heading("Kill decode's plugin in the middle of a transfer.")
-	t, landed, err := d.catch(ctx)
+	t, landed, err := d.catchMidRead(ctx)
 	if err != nil {
 		return err
 	}
@@ -132,9 +132,9 @@ func (d *demo) kill(ctx context.Context) error {
 	return nil
 }
 
-// catch returns a transfer whose plugin is frozen with part of it landed, so that the kill cannot
+// catchMidRead returns a transfer whose plugin is frozen with part of it landed, so that the kill cannot
 // come too late however fast or busy the machine is.
-func (d *demo) catch(ctx context.Context) (t *transfer, landed float64, err error) {
+func (d *demo) catchMidRead(ctx context.Context) (t *transfer, landed float64, err error) {
 	for try := range killTries {
 		if t, err = d.begin(ctx, cacheTokens); err != nil {
 			return nil, 0, err

@@ -42,11 +42,11 @@ func (c Check) withFix(format string, args ...any) Check {
 	return c
 }
 
-// An exam is one run of the checks.
-type exam struct {
+// A checker is one run of the checks.
+type checker struct {
 	config host.Config
-	// running is the status of the sidecar on the config's socket, or nil. What that sidecar has
-	// taken, such as its ports and memory, is not held against the config.
+	// running is the status of the sidecar on the config's socket, or nil. The ports and memory that
+	// this sidecar holds count as available to the config.
 	running *host.Status
 }
 
@@ -54,7 +54,7 @@ type exam struct {
 // The config has its defaults, as [host.LoadConfig] gives them.
 func Examine(ctx context.Context, config host.Config, peers []string) iter.Seq[Check] {
 	return func(yield func(Check) bool) {
-		e := exam{config: config, running: runningSidecar(ctx, config.Socket)}
+		d := checker{config: config, running: runningSidecar(ctx, config.Socket)}
 		devices := rdmaPorts(os.DirFS("/"))
 		// Our other plugins use no RDMA, and a vendor's may.
 		mayUseRDMA := slices.ContainsFunc(config.Transports, func(t host.Transport) bool { return t.Name != "shm" && t.Name != "tcp" })
@@ -64,22 +64,22 @@ func Examine(ctx context.Context, config host.Config, peers []string) iter.Seq[C
 			run  func() Check
 		}
 		steps := []step{
-			{"socket", e.socket},
-			{"listen", e.listen},
-			{"advertise", func() Check { return e.advertise(ctx) }},
-			{"metrics", e.metrics},
-			{"secret", func() Check { return e.secret(ctx) }},
-			{"memory", e.memory},
-			{"huge pages", e.hugePages},
+			{"socket", d.socket},
+			{"listen", d.listen},
+			{"advertise", func() Check { return d.advertise(ctx) }},
+			{"metrics", d.metrics},
+			{"secret", func() Check { return d.secret(ctx) }},
+			{"memory", d.memory},
+			{"huge pages", d.hugePages},
 			{"descriptors", descriptors},
 			{"rdma", func() Check { return rdma(os.DirFS("/"), devices, mayUseRDMA) }},
 			{"memlock", func() Check { return memlock(lockable(), config.Cache.Bytes(), mayUseRDMA && len(devices) > 0) }},
 		}
 		for _, t := range config.Transports {
-			steps = append(steps, step{"transport " + t.Name, func() Check { return e.transport(ctx, t) }})
+			steps = append(steps, step{"transport " + t.Name, func() Check { return d.transport(ctx, t) }})
 		}
 		for _, address := range peers {
-			steps = append(steps, step{"peer " + address, func() Check { return e.peer(ctx, address) }})
+			steps = append(steps, step{"peer " + address, func() Check { return d.peer(ctx, address) }})
 		}
 		for _, s := range steps {
 			check := s.run()

@@ -15,13 +15,13 @@ const (
 	wantDescriptors = 16384
 )
 
-func (e exam) memory() Check {
-	need := e.config.Cache.Bytes()
+func (d checker) memory() Check {
+	need := d.config.Cache.Bytes()
 	free, where := arena.Available()
-	if e.running != nil {
-		free += min(e.running.ArenaBytes, math.MaxInt-free)
+	if d.running != nil {
+		free += min(d.running.ArenaBytes, math.MaxInt-free)
 	}
-	return memory(need, e.config.Cache.Blocks, free, where)
+	return memory(need, d.config.Cache.Blocks, free, where)
 }
 
 func memory(need, blocks, free int, where string) Check {
@@ -40,7 +40,7 @@ func memory(need, blocks, free int, where string) Check {
 	return check.withFix("add memory")
 }
 
-func (e exam) hugePages() Check {
+func (d checker) hugePages() Check {
 	sample, err := arena.New(4 << 20)
 	if err != nil {
 		return finding(Fail, "%v", err).withFix("free some memory, and allow memfd_create if a seccomp profile forbids it")
@@ -49,8 +49,8 @@ func (e exam) hugePages() Check {
 	why := ""
 	if sample.HugeErr != nil {
 		why = sample.HugeErr.Error()
-	} else if e.running != nil {
-		why = e.running.HugePagesDetail
+	} else if d.running != nil {
+		why = d.running.HugePagesDetail
 	}
 	if why != "" {
 		return finding(Warn, "small pages make a restarted plugin's first pulls slow: %s", why).withFix(

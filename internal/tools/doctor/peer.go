@@ -16,11 +16,11 @@ var peerFixes = map[host.Code]string{
 
 const unreachableFix = "check that the peer is running, that this is its listen address, and that no firewall is between"
 
-// peer greets a host as this config's would, and connects to it. No offer is there to be read.
-func (e exam) peer(ctx context.Context, address string) Check {
-	cache := e.config.Cache
+// peer connects to a host with this config's settings. It reads nothing, since there is no offer.
+func (d checker) peer(ctx context.Context, address string) Check {
+	cache := d.config.Cache
 	cache.Blocks = 1
-	config := e.standIn(cache, e.config.Transports...)
+	config := d.trialConfig(cache, d.config.Transports...)
 	for i := range config.Transports {
 		config.Transports[i].Optional = true // each has a finding of its own
 	}

@@ -11,9 +11,9 @@ import (
 
 const secretFix = "put the output of `openssl rand -hex 32` in a file, give every host a copy, and name it in secret_file"
 
-func (e exam) secret(ctx context.Context) Check {
-	path := e.config.SecretFile
-	// Given no cache, Open does nothing but report all that is wrong.
+func (d checker) secret(ctx context.Context) Check {
+	path := d.config.SecretFile
+	// With no cache, Open starts nothing and returns every error in the config.
 	_, err := host.Open(ctx, host.Config{SecretFile: path})
 	if bad := secretError(err); bad != nil {
 		return finding(Fail, "%v", bad).withFix(secretFix)
@@ -28,8 +28,8 @@ func (e exam) secret(ctx context.Context) Check {
 	if os.Getenv(launch.SecretVariable) != "" {
 		return finding(Pass, "from %s", launch.SecretVariable)
 	}
-	if address, err := net.ResolveTCPAddr("tcp", e.config.Listen); err == nil && !address.IP.IsLoopback() {
-		return finding(Fail, "there is none, and listening on %s needs one", e.config.Listen).withFix(secretFix)
+	if address, err := net.ResolveTCPAddr("tcp", d.config.Listen); err == nil && !address.IP.IsLoopback() {
+		return finding(Fail, "there is none, and listening on %s needs one", d.config.Listen).withFix(secretFix)
 	}
 	return finding(Skip, "there is none, so only hosts on this machine can be reached")
 }

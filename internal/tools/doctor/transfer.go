@@ -23,9 +23,9 @@ var trialCache = host.Cache{
 	Order: []string{"layer", "kv", "block", "token", "head"}, TPSize: 1,
 }
 
-// standIn returns the config of a host that is like the real one, but takes none of its ports.
-func (e exam) standIn(cache host.Cache, transports ...host.Transport) host.Config {
-	c := e.config
+// trialConfig returns the config of a host that is like the real one, but takes none of its ports.
+func (d checker) trialConfig(cache host.Cache, transports ...host.Transport) host.Config {
+	c := d.config
 	c.Cache, c.Logger, c.Timeouts.Drain = cache, hclog.NewNullLogger(), time.Nanosecond
 	c.Listen, c.Advertise = net.JoinHostPort(hostOf(c.Listen), "0"), hostOf(c.Advertise)
 	c.Transports = nil
@@ -37,8 +37,8 @@ func (e exam) standIn(cache host.Cache, transports ...host.Transport) host.Confi
 	return c
 }
 
-func (e exam) transport(ctx context.Context, t host.Transport) Check {
-	check := e.trial(ctx, t)
+func (d checker) transport(ctx context.Context, t host.Transport) Check {
+	check := d.trial(ctx, t)
 	if check.Status == Fail && t.Optional {
 		check.Status, check.Detail = Warn, check.Detail+" (it is optional)"
 	}
@@ -46,15 +46,15 @@ func (e exam) transport(ctx context.Context, t host.Transport) Check {
 }
 
 // trial moves bytes between two hosts that have this transport alone.
-func (e exam) trial(ctx context.Context, t host.Transport) Check {
+func (d checker) trial(ctx context.Context, t host.Transport) Check {
 	program, err := launch.Find(t.Name, t.Path)
 	if err != nil {
 		return finding(Fail, "%v", err).withFix("put kvhaul-plugin-%s beside kvhaul or on PATH, or set the transport's path", t.Name)
 	}
 	t.Optional = false
-	source, sink := e.standIn(trialCache, t), e.standIn(trialCache, t)
+	source, sink := d.trialConfig(trialCache, t), d.trialConfig(trialCache, t)
 	sink.AllowedNetworks = nil // it need not list this machine
-	if e.running == nil {
+	if d.running == nil {
 		source.Transports = []host.Transport{t} // one of the two can try a fixed port
 	}
 

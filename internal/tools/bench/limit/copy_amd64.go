@@ -15,7 +15,7 @@ func init() {
 func nonTemporal(dst, src [][]byte) {
 	for i, to := range dst {
 		if from := src[i][:len(to)]; (uintptr(unsafe.Pointer(&to[0]))|uintptr(len(to)))%128 == 0 {
-			copyAround(&to[0], &from[0], len(to))
+			copyNonTemporal(&to[0], &from[0], len(to))
 		} else {
 			copy(to, from)
 		}
@@ -23,9 +23,9 @@ func nonTemporal(dst, src [][]byte) {
 	sfence()
 }
 
-// copyAround copies around the cache. dst and n are multiples of 128, and n is positive.
+// copyNonTemporal copies with stores that bypass the cache. dst and n are multiples of 128, and n > 0.
 //
 //go:noescape
-func copyAround(dst, src *byte, n int)
+func copyNonTemporal(dst, src *byte, n int)
 
 func sfence()

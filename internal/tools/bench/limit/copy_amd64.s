@@ -1,7 +1,7 @@
 #include "textflag.h"
 
-// func copyAround(dst, src *byte, n int)
-TEXT ·copyAround(SB), NOSPLIT, $0-24
+// func copyNonTemporal(dst, src *byte, n int)
+TEXT ·copyNonTemporal(SB), NOSPLIT, $0-24
 	MOVQ dst+0(FP), AX
 	MOVQ src+8(FP), BX
 	MOVQ n+16(FP), DX

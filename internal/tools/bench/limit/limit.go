@@ -1,5 +1,5 @@
 // Package limit measures what a machine can do with no protocol at all: a bare copy, a bare TCP
-// stream and an empty gRPC call. It is the yardstick for the transports, so it shares no code
+// stream and an empty gRPC call. It is the baseline for the transports, so it shares no code
 // with them.
 package limit
 
@@ -31,8 +31,8 @@ func Pieces(memory [][]byte, size, count int) [][]byte {
 
 func perBatch(pieces [][]byte) int { return min(max(batchBytes/len(pieces[0]), 1), 1024) }
 
-// Copies are the ways to copy that this processor has, by name. Which is fastest depends on the
-// machine and on the size of the pieces.
+// Copies are the copy routines that this processor supports, by name. Which is fastest depends on
+// the machine and on the size of the pieces.
 var Copies = map[string]func(dst, src [][]byte){"memmove": memmove}
 
 func memmove(dst, src [][]byte) {
@@ -42,8 +42,8 @@ func memmove(dst, src [][]byte) {
 }
 
 // Copy times one of the Copies from src to dst, on that many threads.
-func Copy(way string, dst, src [][]byte, threads int) time.Duration {
-	move, step := Copies[way], perBatch(dst)
+func Copy(method string, dst, src [][]byte, threads int) time.Duration {
+	move, step := Copies[method], perBatch(dst)
 	var taken atomic.Int64
 	var running sync.WaitGroup
 	began := time.Now()

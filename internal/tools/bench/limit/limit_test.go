@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// A limit that moved fewer bytes than it counts would be too high, so each way is checked.
+// A limit that moved fewer bytes than it counts would be too high, so each method is checked.
 func sides(size int) (dst, src [][]byte) {
 	to, from := make([]byte, 5<<20), make([]byte, 5<<20)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(from)
@@ -18,11 +18,11 @@ func sides(size int) (dst, src [][]byte) {
 }
 
 func TestEveryCopyMovesEveryPiece(t *testing.T) {
-	for way := range Copies {
+	for method := range Copies {
 		for _, size := range []int{100, 4096, 2 << 20} {
 			dst, src := sides(size)
-			require.Positive(t, Copy(way, dst, src, 3))
-			require.True(t, slices.EqualFunc(dst, src, bytes.Equal), "%s in pieces of %d", way, size)
+			require.Positive(t, Copy(method, dst, src, 3))
+			require.True(t, slices.EqualFunc(dst, src, bytes.Equal), "%s in pieces of %d", method, size)
 		}
 	}
 }

@@ -33,8 +33,8 @@ func Send(streams []*net.TCPConn, pieces [][]byte, splice bool) error {
 	})
 }
 
-// Dial opens a stream for Send. Within one machine it has the congestion control that costs least,
-// which is best chosen before connecting, where the address already tells.
+// Dial opens a stream for Send. Within one machine it uses Reno, the cheapest congestion control.
+// That works best if set before connecting, which is possible when the address is loopback.
 func Dial(ctx context.Context, address string) (net.Conn, error) {
 	d := net.Dialer{Control: func(_, to string, raw syscall.RawConn) error {
 		if peer, err := netip.ParseAddrPort(to); err != nil || !peer.Addr().IsLoopback() {

@@ -8,58 +8,58 @@ import (
 
 // The cases' names.
 const (
-	large      = "512 MiB in pieces of 32 KiB"
-	small      = "512 MiB in pieces of 4 KiB"
-	gather     = "TP 4 to TP 1, pieces of 512 B"
-	spread     = "TP 1 to TP 4, pieces of 512 B"
-	reblock    = "blocks of 16 to blocks of 24"
-	checksums  = "512 MiB with checksums"
-	traced     = "the trace, 8 at a time"
-	oneBlock   = "one block of 2 MiB"
-	tinyBlock  = "one block of 256 KiB"
-	crowded    = "512 MiB with one-block pulls beside"
-	onePeer    = "64 pulls of 16 MiB from one peer"
-	manyPeers  = "64 pulls of 16 MiB from 64 peers"
-	huge       = "2 GiB in 524,288 pieces"
-	nixlMemory = ", over shared memory"
-	nixlTCP    = ", over TCP"
+	large          = "512 MiB in pieces of 32 KiB"
+	small          = "512 MiB in pieces of 4 KiB"
+	gather         = "TP 4 to TP 1, pieces of 512 B"
+	spread         = "TP 1 to TP 4, pieces of 512 B"
+	reblock        = "blocks of 16 to blocks of 24"
+	checksums      = "512 MiB with checksums"
+	traced         = "the trace, 8 at a time"
+	oneBlock       = "one block of 2 MiB"
+	tinyBlock      = "one block of 256 KiB"
+	withSmallPulls = "512 MiB with one-block pulls beside"
+	onePeer        = "64 pulls of 16 MiB from one peer"
+	manyPeers      = "64 pulls of 16 MiB from 64 peers"
+	huge           = "2 GiB in 524,288 pieces"
+	nixlMemory     = ", over shared memory"
+	nixlTCP        = ", over TCP"
 )
 
 const (
 	traceFile = "TRACE"
 
-	ours     = "--transport shm,tcp"
-	in4KiB   = " --tp 8 --tokens 32768"
-	onMemory = "--transport nixl --requests 10 --env UCX_TLS=sysv,posix,self --env UCX_MM_SEG_SIZE=34K --env UCX_MM_ERROR_HANDLING=y"
-	onTCP    = "--transport nixl --requests 6 --env UCX_TLS=tcp --env UCX_TCP_TX_SEG_SIZE=72K --env UCX_TCP_RX_SEG_SIZE=72K"
+	ourTransports = "--transport shm,tcp"
+	in4KiB        = " --tp 8 --tokens 32768"
+	onMemory      = "--transport nixl --requests 10 --env UCX_TLS=sysv,posix,self --env UCX_MM_SEG_SIZE=34K --env UCX_MM_ERROR_HANDLING=y"
+	onTCP         = "--transport nixl --requests 6 --env UCX_TLS=tcp --env UCX_TCP_TX_SEG_SIZE=72K --env UCX_TCP_RX_SEG_SIZE=72K"
 )
 
 // Cases that are compared with each other are neighbours, since a machine's speed drifts.
 var cases = []struct{ name, args string }{
-	{gather, ours + " --producer-tp 4"},
-	{reblock, ours + " --consumer-block-size 24"},
-	{large, ours + " --requests 40 --restarts 5"},
-	{small, ours + in4KiB + " --requests 40"},
+	{gather, ourTransports + " --producer-tp 4"},
+	{reblock, ourTransports + " --consumer-block-size 24"},
+	{large, ourTransports + " --requests 40 --restarts 5"},
+	{small, ourTransports + in4KiB + " --requests 40"},
 	{large + nixlMemory, onMemory},
 	{large + nixlTCP, onTCP},
 	{small + nixlMemory, onMemory + in4KiB},
 	{small + nixlTCP, onTCP + in4KiB + " --env UCX_TCP_NODELAY=n --option window=1024 --option parallel=16"},
-	{spread, ours + " --consumer-tp 4"},
-	{checksums, ours + " --checksum"},
-	{traced, ours + " --trace " + traceFile + " --requests 100 --concurrency 8"},
-	{oneBlock, ours + " --tokens 16 --requests 5000"},
-	{tinyBlock, ours + " --tp 8 --tokens 16 --requests 10000"},
-	{crowded, ours + " --small-pulls --requests 60"},
-	{onePeer, ours + " --tokens 128 --requests 1280 --concurrency 64"},
-	{manyPeers, ours + " --tokens 128 --requests 1280 --peers 64"},
-	{huge, ours + " --tp 8 --tokens 131072 --requests 3"},
+	{spread, ourTransports + " --consumer-tp 4"},
+	{checksums, ourTransports + " --checksum"},
+	{traced, ourTransports + " --trace " + traceFile + " --requests 100 --concurrency 8"},
+	{oneBlock, ourTransports + " --tokens 16 --requests 5000"},
+	{tinyBlock, ourTransports + " --tp 8 --tokens 16 --requests 10000"},
+	{withSmallPulls, ourTransports + " --small-pulls --requests 60"},
+	{onePeer, ourTransports + " --tokens 128 --requests 1280 --concurrency 64"},
+	{manyPeers, ourTransports + " --tokens 128 --requests 1280 --peers 64"},
+	{huge, ourTransports + " --tp 8 --tokens 131072 --requests 3"},
 }
 
-// A bar is a promise about one case, perhaps in comparison with a base case.
+// A bar is a performance target for one case, perhaps relative to a base case.
 type bar struct {
 	promise    string
 	name, base string
-	judge      func(r, base bench.Result) (figure string, met bool)
+	check      func(r, base bench.Result) (figure string, met bool)
 }
 
 var bars = []bar{
@@ -70,7 +70,7 @@ var bars = []bar{
 	{"80% of the limit", traced, traced, ofLimit(80, 80)},
 	{"5 empty gRPC calls and its copy", oneBlock, oneBlock, withinFiveCalls},
 	{"5 empty gRPC calls and its copy", tinyBlock, tinyBlock, withinFiveCalls},
-	{"their p99 under a tenth of a large pull", crowded, crowded, func(r, _ bench.Result) (string, bool) {
+	{"their p99 under a tenth of a large pull", withSmallPulls, withSmallPulls, func(r, _ bench.Result) (string, bool) {
 		return within(r.SmallP99, r.P50/10, "ms")
 	}},
 	{"80% of the speed with one peer", manyPeers, onePeer, ofBase(80)},

@@ -11,8 +11,8 @@ import (
 	"github.com/kvhaul/kvhaul/internal/tools/bench"
 )
 
-// alone stands for a transport in the results of NIXL without kvhaul, which have only a rate.
-const alone = "NIXL alone"
+// nixlAlone is the transport name in the results of NIXL without kvhaul, which have only a rate.
+const nixlAlone = "NIXL alone"
 
 var directLine = regexp.MustCompile(`(?m)^BenchmarkDirect/(same-machine|tcp)/(32|4)KiB\S*\s.*?([\d.]+) GB/s`)
 
@@ -33,7 +33,7 @@ func parseDirect(command, out string) (rs runs) {
 	for _, m := range directLine.FindAllStringSubmatch(out, -1) {
 		name := map[string]string{"32": large, "4": small}[m[2]] + map[string]string{"same-machine": nixlMemory, "tcp": nixlTCP}[m[1]]
 		gbps, _ := strconv.ParseFloat(m[3], 64) // the testing package printed it
-		rs = append(rs, run{Case: name, Command: command, Report: bench.Report{Results: []bench.Result{{Transport: alone, GBps: gbps}}}})
+		rs = append(rs, run{Case: name, Command: command, Report: bench.Report{Results: []bench.Result{{Transport: nixlAlone, GBps: gbps}}}})
 	}
 	return rs
 }

@@ -110,7 +110,7 @@ func measure(program, trace string) (rs runs, err error) {
 			return nil, fmt.Errorf("%s: %w", command, err)
 		}
 		rs = append(rs, r)
-		if c.name == small && hasNIXL { // as close in time as can be to the two cases that it is held against
+		if c.name == small && hasNIXL { // right after the two cases that it is compared with
 			direct, err := measureDirect()
 			if err != nil {
 				return nil, err

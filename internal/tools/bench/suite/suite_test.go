@@ -22,8 +22,8 @@ func TestTheRatioIsToTheFasterNIXL(t *testing.T) {
 		return run{Case: name, Report: bench.Report{Results: []bench.Result{{Transport: transport, GBps: gbps}}}}
 	}
 	table := nixlTable(runs{
-		of(large, "shm", 12), of(large+nixlMemory, alone, 4), of(large+nixlMemory, "nixl", 6),
-		of(large, "tcp", 12), of(large+nixlTCP, alone, 4), of(large+nixlTCP, "nixl", 2),
+		of(large, "shm", 12), of(large+nixlMemory, nixlAlone, 4), of(large+nixlMemory, "nixl", 6),
+		of(large, "tcp", 12), of(large+nixlTCP, nixlAlone, 4), of(large+nixlTCP, "nixl", 2),
 	})
 	require.Contains(t, table, "| 4.0 | 6.0 | 2.0 |")
 	require.Contains(t, table, "| 4.0 | 2.0 | 3.0 |")

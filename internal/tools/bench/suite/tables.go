@@ -15,7 +15,7 @@ func withTables(page string, rs runs) string {
 	return page
 }
 
-// nixlTable holds the large cases against NIXL on the same medium, in Markdown.
+// nixlTable compares the large cases with NIXL on the same medium, in Markdown.
 func nixlTable(rs runs) string {
 	var b strings.Builder
 	b.WriteString("| GB/s | shm or tcp | Limit | NIXL alone | The nixl plugin | Ratio to the faster NIXL |\n|---|--:|--:|--:|--:|--:|\n")
@@ -23,7 +23,7 @@ func nixlTable(rs runs) string {
 		for _, name := range []string{large, small} {
 			r, row := rs.result(name, medium[0]), name+medium[1]
 			fmt.Fprintf(&b, "| %s | %.1f | %.1f |", row, r.GBps, r.LimitGBps)
-			if direct := rs.result(row, alone).GBps; direct > 0 {
+			if direct := rs.result(row, nixlAlone).GBps; direct > 0 {
 				fmt.Fprintf(&b, " %.1f | %.1f | %.1f |\n", direct, rs.result(row, "nixl").GBps, r.GBps/rs.bestNIXL(row))
 			} else {
 				b.WriteString(" not run | | |\n")
@@ -36,10 +36,10 @@ func nixlTable(rs runs) string {
 // bestNIXL is the faster of NIXL alone and NIXL behind kvhaul. They are measured a minute apart, and
 // a slow moment of the machine's must not count in our favour.
 func (rs runs) bestNIXL(name string) float64 {
-	return max(rs.result(name, alone).GBps, rs.result(name, "nixl").GBps)
+	return max(rs.result(name, nixlAlone).GBps, rs.result(name, "nixl").GBps)
 }
 
-// barTable holds each figure against its bar, in Markdown.
+// barTable compares each figure with its target, in Markdown.
 func barTable(rs runs) string {
 	var b strings.Builder
 	b.WriteString("| Case | Bar | shm | tcp |\n|---|---|---|---|\n")
@@ -49,7 +49,7 @@ func barTable(rs runs) string {
 			cell := "not run"
 			if r, base := rs.result(bar.name, transport), rs.result(bar.base, transport); r.Verified && base.Verified {
 				var met bool
-				if cell, met = bar.judge(r, base); !met {
+				if cell, met = bar.check(r, base); !met {
 					cell += ", **missed**"
 				}
 			}
@@ -67,7 +67,7 @@ func figureTable(rs runs) string {
 	for _, run := range rs {
 		name := run.Case
 		for _, r := range run.Results {
-			if r.Transport == alone {
+			if r.Transport == nixlAlone {
 				continue
 			}
 			fmt.Fprintf(&b, "| %s | %s | %.1f | %.1f | %.2f | %.2f | %.2f |\n", name, r.Transport, r.GBps, r.LimitGBps, r.P50, r.P99, r.CPUPerGB)

@@ -8,6 +8,7 @@ import (
 	"unsafe"
 
 	"github.com/ebitengine/purego"
+	"golang.org/x/sys/unix"
 )
 
 // Values of the C API's enums.
@@ -109,7 +110,7 @@ func (a *Agent) Backends() ([]string, error) {
 		if err := a.lib.stringsGet.call(list, i, uintptr(unsafe.Pointer(&name))); err != nil {
 			return nil, err
 		}
-		names[i] = goString(name)
+		names[i] = unix.BytePtrToString(name)
 	}
 	return names, nil
 }
@@ -172,7 +173,7 @@ func (a *Agent) AddPeer(metadata []byte) (string, error) {
 		return "", err
 	}
 	defer purego.SyscallN(a.lib.free, uintptr(unsafe.Pointer(name)))
-	return goString(name), nil
+	return unix.BytePtrToString(name), nil
 }
 
 // HasPeer reports whether the peer's metadata is loaded. NIXL unloads it when a

@@ -174,12 +174,3 @@ func (f function) call(args ...uintptr) error {
 func cString(s string) unsafe.Pointer {
 	return unsafe.Pointer(unsafe.StringData(s + "\x00"))
 }
-
-// goString copies the terminated string at p.
-func goString(p *byte) string {
-	n := 0
-	for *(*byte)(unsafe.Add(unsafe.Pointer(p), n)) != 0 {
-		n++
-	}
-	return string(unsafe.Slice(p, n))
-}

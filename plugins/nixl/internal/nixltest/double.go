@@ -51,40 +51,33 @@ func once(t testing.TB, name string, command func(path string) *exec.Cmd) string
 // defined. It skips the test if there is no C compiler.
 func Double(t testing.TB, macros ...string) string {
 	t.Helper()
-	cc := compiler(t)
-	return once(t, "libnixl_double"+strings.Join(macros, "")+".so", func(path string) *exec.Cmd {
-		args := []string{"-Wall", "-shared", "-fPIC", "-pthread", "-o", path, "-x", "c", "-"}
-		for _, m := range macros {
-			args = append(args, "-D"+m)
-		}
-		cmd := exec.Command(cc, args...)
-		cmd.Stdin = strings.NewReader(doubleSource)
-		return cmd
-	})
+	var flags []string
+	for _, m := range macros {
+		flags = append(flags, "-D"+m)
+	}
+	return compileDouble(t, "libnixl_double"+strings.Join(macros, "")+".so", flags...)
 }
 
 // Wrapped returns the path of a library that needs the double, which lies beside
 // it where the loader does not look.
 func Wrapped(t testing.TB) string {
 	t.Helper()
-	cc := compiler(t)
-	inner := once(t, "libnixl_inner.so", func(path string) *exec.Cmd {
-		cmd := exec.Command(cc, "-shared", "-fPIC", "-pthread", "-Wl,-soname,libnixl_inner.so", "-o", path, "-x", "c", "-")
-		cmd.Stdin = strings.NewReader(doubleSource)
-		return cmd
-	})
+	inner := compileDouble(t, "libnixl_inner.so", "-Wl,-soname,libnixl_inner.so")
 	return once(t, "libnixl_outer.so", func(path string) *exec.Cmd {
-		return exec.Command(cc, "-shared", "-o", path, "-Wl,--no-as-needed", inner)
+		return exec.Command("cc", "-shared", "-o", path, "-Wl,--no-as-needed", inner)
 	})
 }
 
-func compiler(t testing.TB) string {
+func compileDouble(t testing.TB, name string, flags ...string) string {
 	t.Helper()
-	cc, err := exec.LookPath("cc")
-	if err != nil {
+	if _, err := exec.LookPath("cc"); err != nil {
 		t.Skip("the double of NIXL needs a C compiler, and there is no cc on PATH")
 	}
-	return cc
+	return once(t, name, func(path string) *exec.Cmd {
+		cmd := exec.Command("cc", append(flags, "-Wall", "-shared", "-fPIC", "-pthread", "-o", path, "-x", "c", "-")...)
+		cmd.Stdin = strings.NewReader(doubleSource)
+		return cmd
+	})
 }
 
 // A Fault is what the double does with the transfers that are posted to it.

@@ -10,34 +10,34 @@ import (
 	"golang.org/x/term"
 )
 
-// A page is where the demo is told, in colour if that is a terminal.
-type page struct {
+// A printer writes the demo's output, in colour if that goes to a terminal.
+type printer struct {
 	w        io.Writer
 	colour   bool
 	headings int
 }
 
-func newPage(w io.Writer) *page {
+func newPrinter(w io.Writer) *printer {
 	file, ok := w.(*os.File)
-	return &page{w: w, colour: ok && term.IsTerminal(int(file.Fd())) && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"}
+	return &printer{w: w, colour: ok && term.IsTerminal(int(file.Fd())) && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"}
 }
 
-func (p *page) heading(format string, args ...any) {
+func (p *printer) heading(format string, args ...any) {
 	p.headings++
 	p.closing("%d. %s", p.headings, fmt.Sprintf(format, args...))
 }
 
 // closing is a heading with no number.
-func (p *page) closing(format string, args ...any) {
+func (p *printer) closing(format string, args ...any) {
 	fmt.Fprintf(p.w, "\n%s\n\n", p.styled("1", fmt.Sprintf(format, args...)))
 }
 
-func (p *page) line(format string, args ...any) { fmt.Fprintf(p.w, "   "+format+"\n", args...) }
+func (p *printer) line(format string, args ...any) { fmt.Fprintf(p.w, "   "+format+"\n", args...) }
 
-func (p *page) green(text string) string { return p.styled("32", text) }
-func (p *page) red(text string) string   { return p.styled("31", text) }
+func (p *printer) green(text string) string { return p.styled("32", text) }
+func (p *printer) red(text string) string   { return p.styled("31", text) }
 
-func (p *page) styled(style, text string) string {
+func (p *printer) styled(style, text string) string {
 	if !p.colour {
 		return text
 	}

@@ -13,8 +13,8 @@ import (
 // catchTries is how many victims may finish too soon before a fault is injected regardless.
 const catchTries = 8
 
-// A strike is one fault, from catching its victim to the first request that works again.
-type strike struct {
+// An injection is one fault, from catching its victim to the first request that works again.
+type injection struct {
 	*campaign
 	kind Kind
 	// The victim goes along route, and its read by consumer from producer is the one to be caught.
@@ -24,29 +24,29 @@ type strike struct {
 	victim             *request
 }
 
-// aim decides where a fault lands. Nothing but the seed has a say in it.
-func (c *campaign) aim(kind Kind, dice *rand.Rand) *strike {
-	s := &strike{campaign: c, kind: kind, route: c.routes[dice.IntN(len(c.routes))]}
-	mortal := kind.on&fatally != 0
-	s.producer, s.consumer = s.route.from.pick(dice, mortal), s.route.to.pick(dice, mortal)
-	if len(s.route.from) == len(s.route.to) { // then each rank reads from its like alone
+// newInjection picks a fault's route and target. They depend on the seed alone.
+func (c *campaign) newInjection(kind Kind, rng *rand.Rand) *injection {
+	s := &injection{campaign: c, kind: kind, route: c.routes[rng.IntN(len(c.routes))]}
+	killable := kind.on&killsHost != 0
+	s.producer, s.consumer = s.route.from.pick(rng, killable), s.route.to.pick(rng, killable)
+	if len(s.route.from) == len(s.route.to) { // then each rank reads only from the same rank
 		s.producer = s.route.from[s.consumer.config.Cache.TPRank]
 	}
-	s.target = map[side]*node{onProducer: s.producer, onConsumer: s.consumer}[kind.on&^fatally]
+	s.target = map[side]*node{onProducer: s.producer, onConsumer: s.consumer}[kind.on&^killsHost]
 	return s
 }
 
-func (s *strike) run() error {
+func (s *injection) run() error {
 	began := time.Now()
-	midRead, err := s.catch()
+	midRead, err := s.catchMidRead()
 	if err != nil {
 		return err
 	}
 	// With the consumer's plugin frozen, these are sure to be under way when the fault lands.
 	bystanders := s.onEveryRoute(smallTokens)
 
-	struck := time.Now()
-	repaired := s.blame.fault(s.target, struck)
+	injectedAt := time.Now()
+	repaired := s.blame.fault(s.target, injectedAt)
 	if err := s.kind.inject(s); err != nil {
 		repaired()
 		return err
@@ -65,18 +65,19 @@ func (s *strike) run() error {
 	}
 
 	pull := s.pull()
-	s.tally.struck(s.kind, midRead, pull.event, max(pull.endedAt.Sub(struck), 0), time.Since(struck))
+	s.tally.recordFault(s.kind, midRead, pull.event, max(pull.endedAt.Sub(injectedAt), 0), time.Since(injectedAt))
 	s.blame.judge(began.Add(-s.Stall))
 	return nil
 }
 
-// catch starts a victim and leaves the consumer's plugin frozen. It reports whether that is in mid-read.
-func (s *strike) catch() (bool, error) {
+// catchMidRead starts a victim and leaves the consumer's plugin frozen. It reports whether the
+// plugin froze before the read had finished.
+func (s *injection) catchMidRead() (bool, error) {
 	for try := 1; ; try++ {
 		if s.victim = s.newRequest(s.route, 0, victimTokens); s.victim == nil {
 			return false, errHostDown
 		}
-		// Held back until the calls are made, the read cannot finish while we are not looking.
+		// Keep the plugin frozen until the calls are made, so that the read cannot finish before we poll it.
 		rig.Freeze(s.consumer.plugin)
 		s.submit(s.victim)
 		rig.Thaw(s.consumer.plugin)
@@ -88,18 +89,18 @@ func (s *strike) catch() (bool, error) {
 	}
 }
 
-func (s *strike) offer() *leg { return s.victim.on(s.producer) }
-func (s *strike) pull() *leg  { return s.victim.on(s.consumer) }
+func (s *injection) offer() *leg { return s.victim.on(s.producer) }
+func (s *injection) pull() *leg  { return s.victim.on(s.consumer) }
 
 // freezeOnlyTarget leaves the target's plugin frozen, and no other.
-func (s *strike) freezeOnlyTarget() {
+func (s *injection) freezeOnlyTarget() {
 	if s.target != s.consumer {
 		rig.Freeze(s.target.plugin)
 		rig.Thaw(s.consumer.plugin)
 	}
 }
 
-func (s *strike) awaitNewPlugin() error {
+func (s *injection) awaitNewPlugin() error {
 	_, err := s.findPlugin(s.target, s.target.plugin.Pid)
 	return err
 }

@@ -16,11 +16,11 @@ import (
 
 // A limit is measured on as many bytes as the round before it, within these bounds.
 const (
-	leastLimitBytes = 64 << 20
-	mostLimitBytes  = 512 << 20
+	minLimitBytes = 64 << 20
+	maxLimitBytes = 512 << 20
 )
 
-// limitKind returns the limit that the transport is held against.
+// limitKind returns the kind of limit that the transport is compared with.
 func (c *consumer) limitKind() string {
 	onTCP := strings.TrimSuffix(c.plugin(c.transport).Env["UCX_TLS"], ",self") == "tcp"
 	switch {
@@ -32,50 +32,50 @@ func (c *consumer) limitKind() string {
 	return LimitCopy
 }
 
-// measureLimit moves about that many bytes through the arenas in each of the bare ways, and adds
-// the rates to ways. The best way's median is the limit.
-func (c *consumer) measureLimit(ctx context.Context, bytes int, ways map[string][]sample) error {
-	arenas, cores := half{c.engine}.arenas(), runtime.GOMAXPROCS(0)
+// measureLimit moves about that many bytes through the arenas by each bare method, and adds the
+// timings to samples. The fastest method's median is the limit.
+func (c *consumer) measureLimit(ctx context.Context, bytes int, samples map[string][]sample) error {
+	arenas, cores := engineSet{c.engine}.arenas(), runtime.GOMAXPROCS(0)
 	size := len(arenas[0]) * len(arenas)
-	count := max(min(max(bytes, leastLimitBytes), mostLimitBytes, size/2)/c.pieceBytes, 1)
+	count := max(min(max(bytes, minLimitBytes), maxLimitBytes, size/2)/c.pieceBytes, 1)
 	bytes = count * c.pieceBytes
 
 	if c.limitKind() == LimitCopy {
-		for way := range limit.Copies {
+		for method := range limit.Copies {
 			pieces := limit.Pieces(arenas, c.pieceBytes, 2*count)
-			took := limit.Copy(way, pieces[:count], pieces[count:], cores)
-			name := fmt.Sprintf("%s copy on %d threads", way, cores)
-			ways[name] = append(ways[name], sample{bytes, took})
+			took := limit.Copy(method, pieces[:count], pieces[count:], cores)
+			name := fmt.Sprintf("%s copy on %d threads", method, cores)
+			samples[name] = append(samples[name], sample{bytes, took})
 		}
 		return nil
 	}
-	for _, way := range c.yardsticks.Sends {
+	for _, method := range c.limitSupport.Sends {
 		streams := min(2*cores, 16)
-		took, err := c.bareTCP(ctx, way, streams, limit.Pieces(arenas, c.pieceBytes, count))
+		took, err := c.bareTCP(ctx, method, streams, limit.Pieces(arenas, c.pieceBytes, count))
 		if err != nil {
 			return fmt.Errorf("measuring the TCP limit: %w", err)
 		}
-		name := fmt.Sprintf("%s and readv on %d streams", way, streams)
-		ways[name] = append(ways[name], sample{bytes, took})
+		name := fmt.Sprintf("%s and readv on %d streams", method, streams)
+		samples[name] = append(samples[name], sample{bytes, took})
 	}
 	return nil
 }
 
-// Streams asks the producer to connect that many times to Address, say Token on each connection
-// when it is ready, and send pieces of its arenas in one of its ways.
+// Streams asks the producer to open Count connections to Address, write Token on each when it is
+// ready, and send pieces of its arenas. Way is the system call, one of LimitSupport.Sends.
 type Streams struct {
 	Address, Token, Way string
 	Count               int
 	Pieces, PieceBytes  int
 }
 
-func (c *consumer) bareTCP(ctx context.Context, way string, count int, pieces [][]byte) (time.Duration, error) {
+func (c *consumer) bareTCP(ctx context.Context, method string, count int, pieces [][]byte) (time.Duration, error) {
 	l, err := net.Listen("tcp", net.JoinHostPort(c.producer.ip, "0"))
 	if err != nil {
 		return 0, err
 	}
 	defer l.Close()
-	order := Streams{Address: l.Addr().String(), Token: rand.Text(), Way: way, Count: count, Pieces: len(pieces), PieceBytes: len(pieces[0])}
+	order := Streams{Address: l.Addr().String(), Token: rand.Text(), Way: method, Count: count, Pieces: len(pieces), PieceBytes: len(pieces[0])}
 	sent := make(chan error, 1)
 	go func() {
 		err := c.producer.call(ctx, "SendBare", order, nil)
@@ -102,12 +102,12 @@ func acceptStreams(ctx context.Context, l net.Listener, order Streams) (streams 
 			return streams, err
 		}
 		token := make([]byte, len(order.Token))
-		_ = conn.SetDeadline(time.Now().Add(dialTime)) // the read reports a closed connection
+		_ = conn.SetDeadline(time.Now().Add(dialTimeout)) // the read reports a closed connection
 		if _, err := io.ReadFull(conn, token); err != nil || string(token) != order.Token {
 			conn.Close()
 			continue
 		}
-		_ = conn.SetDeadline(time.Now().Add(patience))
+		_ = conn.SetDeadline(time.Now().Add(waitTimeout))
 		streams = append(streams, conn.(*net.TCPConn))
 	}
 	return streams, ctx.Err()
@@ -117,13 +117,13 @@ func acceptStreams(ctx context.Context, l net.Listener, order Streams) (streams 
 func (p *producer) SendBare(order Streams, _ *int) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	pieces := limit.Pieces(p.half.arenas(), order.PieceBytes, order.Pieces)
+	pieces := limit.Pieces(p.engines.arenas(), order.PieceBytes, order.Pieces)
 	if len(pieces) < order.Pieces {
 		return errors.New("one of the consumer's pieces is larger than an arena here: give a larger --arena")
 	}
 	var streams []*net.TCPConn
 	defer func() { closeStreams(streams) }()
-	dialing, cancel := context.WithTimeout(p.ctx, dialTime)
+	dialing, cancel := context.WithTimeout(p.ctx, dialTimeout)
 	defer cancel()
 	for range order.Count {
 		conn, err := limit.Dial(dialing, order.Address)
@@ -131,7 +131,7 @@ func (p *producer) SendBare(order Streams, _ *int) error {
 			return err
 		}
 		streams = append(streams, conn.(*net.TCPConn))
-		_ = conn.SetDeadline(time.Now().Add(patience)) // the write reports a closed connection
+		_ = conn.SetDeadline(time.Now().Add(waitTimeout)) // the write reports a closed connection
 		if _, err := io.WriteString(conn, order.Token); err != nil {
 			return err
 		}
