@@ -56,12 +56,12 @@ func (p process) sockets() func(inode string) bool {
 
 // listeningPorts returns the ports of the listening TCP sockets whose inodes pass a test.
 func listeningPorts(wanted func(inode string) bool) (ports []int) {
-	fs, _ := promfs.NewDefaultFS() // a table that cannot be read is empty
-	v4, _ := fs.NetTCP()
-	v6, _ := fs.NetTCP6()
-	for _, socket := range slices.Concat(v4, v6) {
-		if socket.St == unix.BPF_TCP_LISTEN && wanted(fmt.Sprint(socket.Inode)) {
-			ports = append(ports, int(socket.LocalPort))
+	const local, state, inode = 1, 3, 9 // columns
+	const listening = "0A"
+	for _, row := range slices.Concat(table("/proc/net/tcp", inode+1), table("/proc/net/tcp6", inode+1)) {
+		_, hex, _ := strings.Cut(row[local], ":")
+		if port, err := strconv.ParseUint(hex, 16, 16); err == nil && row[state] == listening && wanted(row[inode]) {
+			ports = append(ports, int(port))
 		}
 	}
 	slices.Sort(ports)
@@ -104,8 +104,9 @@ func (p process) sysvSegments(since time.Time) (names []string) {
 	return names
 }
 
-// table returns the fields of each line of a file that has at least so many. It is for what
-// prometheus/procfs lacks: System V segments, and unix sockets with a space in their path.
+// table returns the fields of each line of a file that has at least so many. It is for the files
+// that prometheus/procfs does not cover: it has no reader of System V segments, its TCP readers
+// are deprecated, and it cuts a unix socket's path at the first space.
 func table(path string, fields int) (rows [][]string) {
 	text, _ := os.ReadFile(path)
 	for line := range strings.Lines(string(text)) {
