@@ -89,7 +89,7 @@ func describeModel(cmd *cobra.Command, name string, cache *host.Cache) error {
 	case cache.BlockSize < 1 || cache.TPSize < 1:
 		return errors.New("--block-size and --tp-size must be at least 1")
 	case cache.Bytes() == 0:
-		_, err = host.Open(cmd.Context(), host.Config{Cache: *cache}) // it only validates, and says what is wrong
+		return host.Config{Cache: *cache}.Validate()
 	}
 	return err
 }

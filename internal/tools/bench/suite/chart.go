@@ -42,7 +42,7 @@ func panel(b *strings.Builder, rs runs, x int, title, transport, nixl string) {
 		rows[name] = []chartRow{
 			{"limit", limitColour, r.LimitGBps},
 			{"kvhaul " + transport, ourColour, r.GBps},
-			{"NIXL, tuned", nixlColour, rs.bestNIXL(name + nixl)},
+			{"NIXL at best", nixlColour, rs.bestNIXL(name + nixl)},
 		}
 		for _, row := range rows[name] {
 			most = max(most, row.gbps)

@@ -42,7 +42,7 @@ func (rs runs) bestNIXL(name string) float64 {
 // barTable compares each figure with its target, in Markdown.
 func barTable(rs runs) string {
 	var b strings.Builder
-	b.WriteString("| Case | Bar | shm | tcp |\n|---|---|---|---|\n")
+	b.WriteString("| Case | Target | shm | tcp |\n|---|---|---|---|\n")
 	for _, bar := range bars {
 		fmt.Fprintf(&b, "| %s | %s |", bar.name, bar.promise)
 		for _, transport := range []string{"shm", "tcp"} {
