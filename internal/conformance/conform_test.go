@@ -12,19 +12,22 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/kvhaul/kvhaul/internal/testing/testbin"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 )
 
-// planted lists each buggy plugin of ./planted, the check that has to catch it, and what that
-// has to say, so that a failure for any other reason does not count.
-var planted = []struct{ bug, check, says string }{
-	{"not-a-plugin", "start", "exited before its handshake"},
+// bugs lists faults of the faulty plugin, the check that has to catch each, and what that check has
+// to say, so that a failure for any other reason does not count.
+var bugs = []struct {
+	fault       faulty.Fault
+	check, says string
+}{
+	{faulty.ExitAtStart, "start", "exited before its handshake"},
 	{"clears-memory", "start", "byte 0 of the source's memory changed"},
 	{"ignores-options", "options", "it started with the option"},
 	{"copies-nothing", "read", "reported ok, but byte 0 .* had not been written"},
-	{"raw-answers-twice", "read", `answered read \d+ twice`},
-	{"raw-no-progress", "progress", `the pong listed \[\]`},
-	{"raw-clips-plans", "bad-commands", "past the end of the source was reported ok"},
+	{faulty.AnswerTwice, "read", `answered read \d+ twice`},
+	{faulty.NoProgress, "progress", `the pong listed \[\]`},
+	{faulty.AcceptBadPlans, "bad-commands", "past the end of the source was reported ok"},
 
 	{"drops-odd-tails", "sizes", "byte 1048576 of its segment .* had not been written"},
 	{"27-bit-offsets", "large", "reported ok, but byte .* and not"},
@@ -60,14 +63,14 @@ var planted = []struct{ bug, check, says string }{
 	{"trusts-addresses", "garbage-address", "the reader's plugin died: .*panic"},
 	{"looks-peers-up-by-name", "stale-address", "a read from a dead plugin's address was reported ok"},
 
-	{"leaks-descriptors", "leaks", `the reader's plugin went from \d+ to \d+ descriptors`},
+	{faulty.LeakDescriptors, "leaks", `the reader's plugin went from \d+ to \d+ descriptors`},
 	{"leaks-mappings", "leaks", "shared mappings"},
 	{"leaks-threads", "leaks", "threads"},
 	{"leaks-memory", "leaks", "MiB of memory"},
 	{"spins", "idle", "keeps running with nothing to do"},
 	{"close-hangs", "exit-on-close", "still ran"},
 	{"close-fails", "exit-on-close", "did not close cleanly: exit status 1.*the device is busy"},
-	{"ignores-stdin", "exit-with-host", "still ran"},
+	{faulty.OutliveHost, "exit-with-host", "still ran"},
 	{"starts-a-daemon", "no-child", `it started process \d+`},
 	{"leaves-a-file", "no-file", `it left .*/lock\d+`},
 	{"leaves-a-socket", "no-file", `it left .*\.sock`},
@@ -80,12 +83,16 @@ func named(t *testing.T, name string) Check {
 	return Checks()[i]
 }
 
-func plant(t *testing.T, name string) Config {
+// withFault returns the faulty plugin on its basic transport, unless the fault needs a shipped one.
+func withFault(t *testing.T, fault faulty.Fault) Config {
 	t.Helper()
-	dir, err := os.MkdirTemp("", "planted") // t.TempDir is too long for a socket
-	require.NoError(t, err)
-	t.Cleanup(func() { os.RemoveAll(dir) })
-	return Config{Path: testbin.Build(t, "internal/testing/planted"), Env: map[string]string{"PLANTED": name, "PLANTED_DIR": dir}}
+	transport := faulty.Basic
+	switch fault {
+	case faulty.Raw, faulty.AnswerTwice, faulty.NoProgress, faulty.AcceptBadPlans, faulty.OutliveHost, faulty.LeakDescriptors:
+		transport = "tcp"
+	}
+	plugin := faulty.New(t, transport, fault)
+	return Config{Path: plugin.Path, Env: plugin.Env}
 }
 
 func run(t *testing.T, config Config, check string) Result {
@@ -95,13 +102,13 @@ func run(t *testing.T, config Config, check string) Result {
 
 func TestEachBugIsCaught(t *testing.T) {
 	t.Parallel()
-	for _, p := range planted {
-		t.Run(p.check+"/"+p.bug, func(t *testing.T) {
+	for _, p := range bugs {
+		t.Run(p.check+"/"+string(p.fault), func(t *testing.T) {
 			t.Parallel()
-			config := plant(t, p.bug)
+			config := withFault(t, p.fault)
 			// Some bugs are caught only when the grace runs out, so it is kept short. But close-fails
 			// is caught by its exit status, and must have time to exit on a busy machine.
-			if p.bug != "close-fails" {
+			if p.fault != "close-fails" {
 				config.Grace = 100 * time.Millisecond
 			}
 			result := run(t, config, p.check)
@@ -113,7 +120,7 @@ func TestEachBugIsCaught(t *testing.T) {
 
 func TestEachCheckHasABugToCatch(t *testing.T) {
 	caught := map[string]bool{}
-	for _, p := range planted {
+	for _, p := range bugs {
 		caught[p.check] = true
 	}
 	for _, c := range Checks() {
@@ -121,25 +128,26 @@ func TestEachCheckHasABugToCatch(t *testing.T) {
 	}
 }
 
-func TestQuirksAreAllowed(t *testing.T) {
+func TestUnusualButLegalPluginsPass(t *testing.T) {
 	t.Parallel()
 	for _, q := range []struct {
-		quirk, check string
-		status       Status
-		says         string
+		fault  faulty.Fault
+		check  string
+		status Status
+		says   string
 	}{
-		{"sound", "late-write-cancel", Pass, "^$"},
-		{"not-stopped", "late-write-cancel", Pass, "^cannot cancel: it answers ErrNotStopped$"},
-		{"not-stopped", "read-after-cancel", Pass, "^cannot cancel: it answers ErrNotStopped$"},
+		{faulty.None, "late-write-cancel", Pass, "^$"},
+		{"cannot-cancel", "late-write-cancel", Pass, "^cannot cancel: it answers ErrNotStopped$"},
+		{"cannot-cancel", "read-after-cancel", Pass, "^cannot cancel: it answers ErrNotStopped$"},
 		{"waits-for-the-fence", "late-write-cancel", Pass, "^cannot cancel: it waits to be fenced$"},
 		{"waits-for-the-fence", "read-after-cancel", Pass, ""},
 		{"dials-lazily", "garbage-address", Pass, ""},
 		{"pins-1-gib-at-most", "past-4gib", Skip, "makes whole regions resident"},
-		{"raw", "strided", Pass, "^$"},
+		{faulty.Raw, "strided", Pass, "^$"},
 	} {
-		t.Run(q.check+"/"+q.quirk, func(t *testing.T) {
+		t.Run(q.check+"/"+string(q.fault), func(t *testing.T) {
 			t.Parallel()
-			result := run(t, plant(t, q.quirk), q.check)
+			result := run(t, withFault(t, q.fault), q.check)
 			assert.Equal(t, q.status, result.Status)
 			assert.Regexp(t, q.says, result.Detail)
 		})
@@ -148,7 +156,7 @@ func TestQuirksAreAllowed(t *testing.T) {
 
 func TestLaterChecksAreSkippedWhenNothingWorks(t *testing.T) {
 	t.Parallel()
-	suite := NewSuite(plant(t, "copies-nothing"))
+	suite := NewSuite(withFault(t, "copies-nothing"))
 	var statuses []Status
 	for _, c := range Checks()[:4] {
 		statuses = append(statuses, suite.Run(t.Context(), c, hclog.NewNullLogger()).Status)
@@ -162,7 +170,7 @@ func TestAnEndedCheckLeavesNothing(t *testing.T) {
 	defer interrupt()
 	var started []process
 	var temp string
-	status, detail := play(ctx, NewSuite(plant(t, "helper-writes")).config, hclog.NewNullLogger(), func(r *rig) {
+	status, detail := play(ctx, NewSuite(withFault(t, "helper-writes")).config, hclog.NewNullLogger(), func(r *rig) {
 		c := r.pair(mib)
 		started, temp = append(r.offspring(), c.reader.process(), c.source.process()), r.temp
 		c.source.freeze()

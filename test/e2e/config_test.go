@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/kvhaul/kvhaul/host"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 )
 
@@ -16,7 +16,7 @@ func configOf(t testing.TB, name string, options ...option) host.Config {
 	c := host.Config{
 		Name: name, Listen: "127.0.0.1:0",
 		Cache:    host.Cache{Model: "test", DType: "bfloat16", Layers: 2, KVHeads: 4, HeadSize: 64, Blocks: 64, BlockSize: 16},
-		Timeouts: host.Timeouts{Start: patience, Pull: never, Hold: never, Stall: never, Lease: never},
+		Timeouts: host.Timeouts{Start: waitLimit, Pull: never, Hold: never, Stall: never, Lease: never},
 	}
 	on("tcp")(t, &c)
 	for _, o := range options {
@@ -35,11 +35,11 @@ func on(names ...string) option {
 	}
 }
 
-// directed gives a host the rogue plugin, under the name of the transport that it wraps.
-func directed(d *rogue.Director) option {
-	return func(_ testing.TB, c *host.Config) {
-		c.Transports = []host.Transport{{Name: d.Env[rogue.TransportVariable], Path: d.Path, Env: d.Env}}
-	}
+// onFaulty gives a host the faulty plugin, under the name of the transport that it wraps.
+func onFaulty(p *faulty.Plugin) option {
+	return with(func(c *host.Config) {
+		c.Transports = []host.Transport{{Name: p.Env[faulty.TransportVariable], Path: p.Path, Env: p.Env}}
+	})
 }
 
 func with(change func(*host.Config)) option {

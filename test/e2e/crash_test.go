@@ -8,19 +8,19 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/host"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 )
 
 func TestAPluginsDeathFailsItsPullsAndNothingElse(t *testing.T) {
 	const killed, signalled = "sigkill", "sigsegv"
-	causes := map[rogue.Mode]string{
-		killed: "signal SIGKILL", signalled: "signal SIGSEGV", rogue.Segfault: "signal SIGSEGV",
-		rogue.Panic: "panic: " + rogue.Complaint, rogue.Exit: "exit status 0",
+	causes := map[faulty.Fault]string{
+		killed: "signal SIGKILL", signalled: "signal SIGSEGV", faulty.Segfault: "signal SIGSEGV",
+		faulty.Panic: "panic: " + faulty.ErrorText, faulty.Exit: "exit status 0",
 	}
-	each(t, []rogue.Mode{killed, signalled, rogue.Segfault, rogue.Panic, rogue.Exit}, func(t *testing.T, death rogue.Mode) {
+	each(t, []faulty.Fault{killed, signalled, faulty.Segfault, faulty.Panic, faulty.Exit}, func(t *testing.T, death faulty.Fault) {
 		other := open(t, "other")
-		victim, director := paused(t, "tcp")
+		victim, faults := paused(t, "tcp")
 		ownOffer, held := victim.offer(), victim.hold(other.offer())
 		offer := other.offer()
 		pull := victim.pull(offer).inMidRead()
@@ -31,13 +31,13 @@ func TestAPluginsDeathFailsItsPullsAndNothingElse(t *testing.T) {
 		case signalled:
 			require.NoError(t, victim.plugin().Signal(syscall.SIGSEGV))
 		default:
-			director.Set(death)
+			faults.Set(death)
 		}
 		pull.failsAs(host.CodePluginCrashed, causes[death])
 		require.ElementsMatch(t, pull.blocks, pull.event.InvalidBlocks)
 		offer.failsAs(host.CodeAbandoned, "plugin_crashed")
 
-		director.Set(rogue.Honest)
+		faults.Set(faulty.None)
 		held.pull().endsOK()
 		other.pull(ownOffer).endsOK()
 		ownOffer.endsOK()
@@ -47,14 +47,14 @@ func TestAPluginsDeathFailsItsPullsAndNothingElse(t *testing.T) {
 func TestReadersOfADeadPluginFindItsSuccessor(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
 		producer := open(t, "producer", on(transport))
-		consumer, director := paused(t, transport)
+		consumer, faults := paused(t, transport)
 		spare := producer.offer()
 		pull := consumer.pull(producer.offer()).inMidRead()
 
 		plugin := producer.plugin()
 		require.NoError(t, plugin.Kill())
 		awaitExit(t, plugin)
-		director.Set(rogue.Honest)
+		faults.Set(faulty.None)
 		if transport != "shm" || !pull.wait().OK() { // shared memory may outlast its plugin
 			pull.failsAs(host.CodePeerLost, "plugin of producer .* died")
 		}
@@ -65,14 +65,14 @@ func TestReadersOfADeadPluginFindItsSuccessor(t *testing.T) {
 func TestFurtherAttemptsHideACrash(t *testing.T) {
 	each(t, []string{"producer", "consumer"}, func(t *testing.T, side string) {
 		producer := open(t, "producer")
-		consumer, director := paused(t, "tcp", with(func(c *host.Config) { c.Attempts = 2 }))
+		consumer, faults := paused(t, "tcp", with(func(c *host.Config) { c.Attempts = 2 }))
 		offer := producer.offer()
 		pull := consumer.pull(offer).inMidRead()
 
 		plugin := map[string]*node{"producer": producer, "consumer": consumer}[side].plugin()
 		require.NoError(t, plugin.Kill())
 		awaitExit(t, plugin)
-		director.Set(rogue.Honest)
+		faults.Set(faulty.None)
 		pull.endsOK()
 		offer.endsOK()
 	})
@@ -81,8 +81,8 @@ func TestFurtherAttemptsHideACrash(t *testing.T) {
 func TestAPluginThatCannotStartIsRetriedUntilItIsRepaired(t *testing.T) {
 	t.Parallel()
 	producer := open(t, "producer")
-	consumer, director := paused(t, "tcp", with(func(c *host.Config) { c.Timeouts.Stall = 5 * brief }))
-	director.Set(rogue.PanicInOpen)
+	consumer, faults := paused(t, "tcp", with(func(c *host.Config) { c.Timeouts.Stall = 5 * brief }))
+	faults.Set(faulty.PanicInOpen)
 	plugin, killed := consumer.plugin(), time.Now()
 	require.NoError(t, plugin.Kill())
 
@@ -91,17 +91,17 @@ func TestAPluginThatCannotStartIsRetriedUntilItIsRepaired(t *testing.T) {
 	require.GreaterOrEqual(t, time.Since(killed), 3*consumer.config.Timeouts.Stall/50)
 	status := consumer.Status().Transports[0]
 	require.Equal(t, "down", status.State)
-	require.Contains(t, status.Detail, rogue.Complaint)
-	consumer.pull(producer.offer()).failsAs(host.CodeNoTransport, rogue.Complaint)
+	require.Contains(t, status.Detail, faulty.ErrorText)
+	consumer.pull(producer.offer()).failsAs(host.CodeNoTransport, faulty.ErrorText)
 
-	director.Set(rogue.Honest)
+	faults.Set(faulty.None)
 	consumer.pluginAfter(plugin)
 	works(producer, consumer)
 }
 
 func TestPluginsDieWithTheirHostAndAnotherTakesItsPlace(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
-		producer, consumer := spawn(t, "producer", directed(rogue.New(t, transport, rogue.Cling))), open(t, "consumer", on(transport))
+		producer, consumer := spawn(t, "producer", onFaulty(faulty.New(t, transport, faulty.OutliveHost))), open(t, "consumer", on(transport))
 		works(producer, consumer)
 		producer.killWhole()
 

@@ -9,7 +9,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
@@ -17,12 +17,12 @@ import (
 func TestAFrozenPluginIsFencedBeforeItsPullsEnd(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
 		producer := open(t, "producer", on(transport))
-		consumer, director := paused(t, transport, briefStall)
+		consumer, faults := paused(t, transport, briefStall)
 		pull := consumer.pull(producer.offer()).inMidRead()
 
 		plugin := consumer.plugin()
 		rig.Freeze(plugin)
-		director.Set(rogue.Honest)
+		faults.Set(faulty.None)
 		pull.failsAs(host.CodePluginCrashed, "answered no ping")
 		require.False(t, procfs.Runs(plugin.Pid), "a SIGCONT could still make it write")
 		rig.Thaw(plugin)
@@ -33,21 +33,21 @@ func TestAFrozenPluginIsFencedBeforeItsPullsEnd(t *testing.T) {
 func TestAReadThatNeverReturnsIsFenced(t *testing.T) {
 	t.Parallel()
 	producer := open(t, "producer")
-	consumer, director := paused(t, "tcp", briefStall)
+	consumer, faults := paused(t, "tcp", briefStall)
 	plugin := consumer.plugin()
-	director.Set(rogue.Hang)
+	faults.Set(faulty.Hang)
 
 	consumer.pull(producer.offer()).failsAs(host.CodeStalled, "no byte came")
 	require.False(t, procfs.Runs(plugin.Pid))
-	director.Set(rogue.Honest)
+	faults.Set(faulty.None)
 	works(producer, consumer)
 }
 
 func TestASlowReadIsNotAStall(t *testing.T) {
 	t.Parallel()
 	producer := open(t, "producer")
-	consumer, director := paused(t, "tcp", briefStall)
-	director.Set(rogue.Slow)
+	consumer, faults := paused(t, "tcp", briefStall)
+	faults.Set(faulty.Slow)
 	long := newPrompt()
 	long.tokens = 512 // 64 slices of 50 ms
 
@@ -55,33 +55,33 @@ func TestASlowReadIsNotAStall(t *testing.T) {
 }
 
 func TestAPluginThatKeepsWritingIsFencedBeforeTheEvent(t *testing.T) {
-	endings := map[rogue.Mode]struct {
+	endings := map[faulty.Fault]struct {
 		code  host.Code
 		cause string
 	}{
-		rogue.Scribble:    {host.CodeCancelled, "cancel"},
-		rogue.NotStopped:  {host.CodeTransportError, "could not be stopped"},
-		rogue.HugeMessage: {host.CodePluginCrashed, "broke the protocol.*larger than max"},
-		rogue.DropSession: {host.CodePluginCrashed, rogue.Complaint},
+		faulty.Scribble:    {host.CodeCancelled, "cancel"},
+		faulty.NotStopped:  {host.CodeTransportError, "could not be stopped"},
+		faulty.HugeMessage: {host.CodePluginCrashed, "broke the protocol.*larger than max"},
+		faulty.DropSession: {host.CodePluginCrashed, faulty.ErrorText},
 	}
-	each(t, []rogue.Mode{rogue.Scribble, rogue.NotStopped, rogue.HugeMessage, rogue.DropSession}, func(t *testing.T, mode rogue.Mode) {
-		director := rogue.New(t, "tcp", mode)
-		producer, consumer := open(t, "producer"), open(t, "consumer", directed(director))
+	each(t, []faulty.Fault{faulty.Scribble, faulty.NotStopped, faulty.HugeMessage, faulty.DropSession}, func(t *testing.T, fault faulty.Fault) {
+		faults := faulty.New(t, "tcp", fault)
+		producer, consumer := open(t, "producer"), open(t, "consumer", onFaulty(faults))
 		plugin := consumer.plugin()
-		if mode == rogue.HugeMessage || mode == rogue.DropSession {
-			director.Set(rogue.Honest) // these last for the plugin's life, and are not for its successor
+		if fault == faulty.HugeMessage || fault == faulty.DropSession {
+			faults.Set(faulty.None) // these last for the plugin's life, and are not for its successor
 		}
 
 		pull := consumer.pull(producer.offer())
-		if mode == rogue.Scribble {
-			// Zeros are the plugin's own, so it is past the point where it would heed a cancel.
+		if fault == faulty.Scribble {
+			// Only Scribble writes zeros, and by then the plugin ignores a cancel.
 			testkit.Eventually(t, "the plugin scribbles", func() bool { return bytes.Contains(consumer.Arena(), make([]byte, 64)) })
 			pull.cancel()
 		}
-		pull.failsAs(endings[mode].code, endings[mode].cause)
+		pull.failsAs(endings[fault].code, endings[fault].cause)
 		require.False(t, procfs.Runs(plugin.Pid), "the event came while the plugin could write")
 
-		director.Set(rogue.Honest)
+		faults.Set(faulty.None)
 		works(producer, consumer)
 	})
 }
@@ -89,8 +89,8 @@ func TestAPluginThatKeepsWritingIsFencedBeforeTheEvent(t *testing.T) {
 func TestAFenceSparesTheBystandersOnBothSides(t *testing.T) {
 	t.Parallel()
 	source := open(t, "source")
-	fenced, director := paused(t, "tcp")
-	reader, readersDirector := paused(t, "tcp")
+	fenced, faults := paused(t, "tcp")
+	reader, readerFaults := paused(t, "tcp")
 
 	culprit := fenced.pull(source.offer()).inMidRead()
 	ownPull := fenced.pull(open(t, "other").offer()).inMidRead()
@@ -98,12 +98,12 @@ func TestAFenceSparesTheBystandersOnBothSides(t *testing.T) {
 
 	plugin := fenced.plugin()
 	rig.Freeze(plugin)
-	director.Set(rogue.Honest)
+	faults.Set(faulty.None)
 	culprit.cancel()
 	culprit.failsAs(host.CodeCancelled, "cancel")
 	require.False(t, procfs.Runs(plugin.Pid))
 
-	readersDirector.Set(rogue.Honest)
+	readerFaults.Set(faulty.None)
 	ownPull.endsOK()
 	readersPull.endsOK()
 }

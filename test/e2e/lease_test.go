@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kvhaul/kvhaul/host"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
@@ -21,7 +21,7 @@ func TestACancelThatRacesTheFinishGivesOneEvent(t *testing.T) {
 		// The delay homes in on the moment of the finish, however fast the machine is.
 		delay, endings := 100*time.Microsecond, map[bool]int{}
 		for began := time.Now(); min(endings[true], endings[false]) < 75; {
-			require.Less(t, time.Since(began), 2*patience, "the cancels never met the finish: %v", endings)
+			require.Less(t, time.Since(began), 2*waitLimit, "the cancels never met the finish: %v", endings)
 			p := newPrompt()
 			p.id = "used again"
 			offer := producer.offerOf(p)
@@ -52,13 +52,13 @@ func TestACancelThatRacesTheFinishGivesOneEvent(t *testing.T) {
 func TestAPullFromAnOfferCancelledInMidReadIsNeverOK(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
 		producer := open(t, "producer", on(transport))
-		consumer, director := paused(t, transport)
+		consumer, faults := paused(t, transport)
 		offer := producer.offer()
 		pull := consumer.pull(offer).inMidRead()
 
 		offer.cancel()
 		offer.failsAs(host.CodeCancelled, "cancel") // and its blocks have been overwritten
-		director.Set(rogue.Honest)
+		faults.Set(faulty.None)
 		pull.failsAs(host.CodeLeaseExpired, "before the pull was confirmed")
 		works(producer, consumer)
 	})
@@ -66,14 +66,14 @@ func TestAPullFromAnOfferCancelledInMidReadIsNeverOK(t *testing.T) {
 
 func TestAPullWhoseLeaseExpiresInMidReadIsNeverOK(t *testing.T) {
 	t.Parallel()
-	director := rogue.New(t, "tcp", rogue.Pause)
-	producer, consumer := open(t, "producer", briefLease), spawn(t, "consumer", directed(director))
+	faults := faulty.New(t, "tcp", faulty.Pause)
+	producer, consumer := open(t, "producer", briefLease), spawn(t, "consumer", onFaulty(faults))
 	offer := producer.offer()
 	pull := consumer.pull(offer).inMidRead()
 
 	rig.Freeze(consumer.sidecar.Process)
 	offer.failsAs(host.CodeLeaseExpired, "renewed")
-	director.Set(rogue.Honest)
+	faults.Set(faulty.None)
 	testkit.Eventually(t, "the plugin has read the overwritten blocks", func() bool { return consumer.layout.Progress(consumer.Arena(), pull.place) == 1 })
 	rig.Thaw(consumer.sidecar.Process)
 	pull.failsAs(host.CodeLeaseExpired, "before the pull was confirmed")
@@ -98,7 +98,7 @@ func TestAHoldKeepsALeaseThatWouldHaveExpired(t *testing.T) {
 func TestAConsumerThatGivesUpFreesTheProducerAtOnce(t *testing.T) {
 	t.Parallel()
 	producer := open(t, "producer")
-	consumer, director := paused(t, "tcp")
+	consumer, faults := paused(t, "tcp")
 
 	for _, start := range []func(*request) *request{
 		func(offer *request) *request { return consumer.pull(offer) }, // before the first hello
@@ -111,7 +111,7 @@ func TestAConsumerThatGivesUpFreesTheProducerAtOnce(t *testing.T) {
 		pull.failsAs(host.CodeCancelled, "cancel")
 		offer.failsAs(host.CodeAbandoned, "consumer gave up: cancelled")
 	}
-	director.Set(rogue.Honest)
+	faults.Set(faulty.None)
 	works(producer, consumer)
 }
 
@@ -128,7 +128,7 @@ func TestAConsumerThatHasTheWholePrefixFreesTheProducer(t *testing.T) {
 
 func TestADeadConsumersLeaseExpires(t *testing.T) {
 	t.Parallel()
-	producer, consumer := open(t, "producer", briefLease), spawn(t, "consumer", directed(rogue.New(t, "tcp", rogue.Pause)))
+	producer, consumer := open(t, "producer", briefLease), spawn(t, "consumer", onFaulty(faulty.New(t, "tcp", faulty.Pause)))
 	offer := producer.offer()
 	consumer.pull(offer).inMidRead()
 
@@ -140,7 +140,7 @@ func TestADeadConsumersLeaseExpires(t *testing.T) {
 func TestAForgedOrUsedTicketDoesNotDisturbTheFirstReader(t *testing.T) {
 	t.Parallel()
 	producer, other := open(t, "producer"), open(t, "other")
-	consumer, director := paused(t, "tcp")
+	consumer, faults := paused(t, "tcp")
 	offer := producer.offer()
 	first := consumer.pull(offer).inMidRead()
 
@@ -152,7 +152,7 @@ func TestAForgedOrUsedTicketDoesNotDisturbTheFirstReader(t *testing.T) {
 		}
 	}
 	offer.isLive()
-	director.Set(rogue.Honest)
+	faults.Set(faulty.None)
 	first.endsOK()
 	offer.endsOK()
 	consumer.pull(offer).failsAs(host.CodeLeaseExpired, "no lease")

@@ -13,10 +13,10 @@ import (
 )
 
 const (
-	// patience bounds every wait for something that must happen, on however busy a machine.
-	patience = 30 * time.Second
-	// never is a host's timeouts by default. What happens within patience owes nothing to them.
-	never = 10 * patience
+	// waitLimit bounds every wait for something that must happen, on however busy a machine.
+	waitLimit = 30 * time.Second
+	// never is the default for a host's timeouts. It is far above waitLimit, so they cannot make a test pass.
+	never = 10 * waitLimit
 	// brief is a timeout that a test waits out.
 	brief = 2 * time.Second
 )

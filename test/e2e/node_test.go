@@ -15,7 +15,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
@@ -76,10 +76,10 @@ func open(t testing.TB, name string, options ...option) *node {
 	return n
 }
 
-// paused opens a host whose reads stop after their first slice, until the director says otherwise.
-func paused(t testing.TB, transport string, options ...option) (*node, *rogue.Director) {
-	d := rogue.New(t, transport, rogue.Pause)
-	return open(t, "consumer", append(options, directed(d))...), d
+// paused opens a host whose reads stop after their first slice, until the test sets another fault.
+func paused(t testing.TB, transport string, options ...option) (*node, *faulty.Plugin) {
+	faults := faulty.New(t, transport, faulty.Pause)
+	return open(t, "consumer", append(options, onFaulty(faults))...), faults
 }
 
 // run poisons the arena and starts to take the host's events.
@@ -87,7 +87,7 @@ func (n *node) run() {
 	var err error
 	n.layout, err = pattern.New(pattern.Cache(n.config.Cache))
 	require.NoError(n.t, err)
-	n.layout = n.layout.WithPoison(byte(1 + nodes.Add(1)%255)) // unlike its peers', and never a rogue's zeros
+	n.layout = n.layout.WithPoison(byte(1 + nodes.Add(1)%255)) // unlike its peers', and never the zeros that the faulty plugin writes
 	n.free, n.live = rand.Perm(n.config.Cache.Blocks), map[string]*request{}
 	n.layout.Poison(n.Arena(), n.layout.Whole(n.free))
 

@@ -11,7 +11,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 )
 
@@ -33,9 +33,9 @@ func requireAFew(t *testing.T, log, text string, since time.Time) {
 }
 
 func TestANoisyPluginWorksAndTheLogStaysShort(t *testing.T) {
-	each(t, []rogue.Mode{rogue.Banner, rogue.OddJSON, rogue.Flood, rogue.EndlessLine}, func(t *testing.T, mode rogue.Mode) {
+	each(t, []faulty.Fault{faulty.Banner, faulty.OddJSON, faulty.Flood, faulty.EndlessLine}, func(t *testing.T, fault faulty.Fault) {
 		began := time.Now()
-		producer, consumer := open(t, "producer"), open(t, "consumer", directed(rogue.New(t, "tcp", mode)))
+		producer, consumer := open(t, "producer"), open(t, "consumer", onFaulty(faulty.New(t, "tcp", fault)))
 		for range 5 {
 			works(producer, consumer)
 		}
@@ -46,21 +46,21 @@ func TestANoisyPluginWorksAndTheLogStaysShort(t *testing.T) {
 
 func TestAPluginsChildIsFencedWithIt(t *testing.T) {
 	t.Parallel()
-	director := rogue.New(t, "tcp", rogue.LeaveChild)
-	producer, consumer := open(t, "producer"), open(t, "consumer", directed(director))
+	faults := faulty.New(t, "tcp", faulty.LeaveChild)
+	producer, consumer := open(t, "producer"), open(t, "consumer", onFaulty(faults))
 	children := procfs.Children(consumer.plugin().Pid)
 	require.Len(t, children, 1)
 
-	director.Set(rogue.Exit)
+	faults.Set(faulty.Exit)
 	consumer.pull(producer.offer()).failsAs(host.CodePluginCrashed, "exit status 0")
 	require.False(t, procfs.Runs(children[0]), "a process that holds the arena outlived the event")
-	director.Set(rogue.Honest)
+	faults.Set(faulty.None)
 	works(producer, consumer)
 }
 
 func TestAnswersToNoLiveReadAreCountedAndDropped(t *testing.T) {
 	t.Parallel()
-	producer, consumer := open(t, "producer"), open(t, "consumer", directed(rogue.New(t, "tcp", rogue.AnswerTwice)))
+	producer, consumer := open(t, "producer"), open(t, "consumer", onFaulty(faulty.New(t, "tcp", faulty.StaleAnswers)))
 	for range 3 {
 		again := newPrompt()
 		again.id = "used again"
@@ -74,10 +74,10 @@ func TestAnswersToNoLiveReadAreCountedAndDropped(t *testing.T) {
 func TestAPluginsRepeatedErrorIsAFewLines(t *testing.T) {
 	t.Parallel()
 	began := time.Now()
-	producer, consumer := open(t, "producer"), open(t, "consumer", directed(rogue.New(t, "tcp", rogue.Nag)))
+	producer, consumer := open(t, "producer"), open(t, "consumer", onFaulty(faulty.New(t, "tcp", faulty.RepeatError)))
 	works(producer, consumer)
-	testkit.Eventually(t, "the error is logged", func() bool { return strings.Contains(consumer.log(), rogue.Complaint) })
-	requireAFew(t, consumer.log(), rogue.Complaint, began)
+	testkit.Eventually(t, "the error is logged", func() bool { return strings.Contains(consumer.log(), faulty.ErrorText) })
+	requireAFew(t, consumer.log(), faulty.ErrorText, began)
 }
 
 // This test keeps a core busy, which would starve the others' timeouts if it were parallel.

@@ -4,24 +4,24 @@ import (
 	"testing"
 
 	"github.com/kvhaul/kvhaul/host"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 )
 
 func TestAPartitionStallsOnlyThePullsAcrossIt(t *testing.T) {
 	t.Parallel()
-	configOf(t, "", directed(rogue.New(t, "tcp", rogue.Honest))) // builds the programs
+	configOf(t, "", onFaulty(faulty.New(t, "tcp", faulty.None))) // builds the programs
 	if !testkit.Isolated(t, []string{"nft", "add table ip probe"}) {
 		return
 	}
 	const farSide = "127.0.0.2"
 	far, near := open(t, "far", with(func(c *host.Config) { c.Listen = farSide + ":0" })), open(t, "near")
-	consumer, director := paused(t, "tcp", briefStall)
+	consumer, faults := paused(t, "tcp", briefStall)
 	pull := consumer.pull(far.offer()).inMidRead()
 
 	testkit.Run(t, "nft", "add table ip cut; add chain ip cut in { type filter hook input priority 0; };"+
 		"add rule ip cut in ip saddr "+farSide+" drop; add rule ip cut in ip daddr "+farSide+" drop")
-	director.Set(rogue.Honest)
+	faults.Set(faulty.None)
 	tradeUntil(pull.ended, near, consumer)
 	pull.failsAs(host.CodeStalled, "far")
 

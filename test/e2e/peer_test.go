@@ -13,23 +13,23 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
 
 func TestAProducersDeathFailsOnlyItsOwnPulls(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
-		doomed, healthy := spawn(t, "doomed", on(transport)), open(t, "healthy", on(transport))
-		consumer, director := paused(t, transport)
-		lost, held := consumer.pull(doomed.offer()).inMidRead(), consumer.hold(doomed.offer())
+		victim, healthy := spawn(t, "victim", on(transport)), open(t, "healthy", on(transport))
+		consumer, faults := paused(t, transport)
+		lost, held := consumer.pull(victim.offer()).inMidRead(), consumer.hold(victim.offer())
 		spared := consumer.pull(healthy.offer()).inMidRead()
 
 		// The paused backend notices nothing, and no timeout is near: the side channel must tell.
-		doomed.sidecar.Kill()
-		lost.failsAs(host.CodePeerLost, "doomed")
-		held.failsAs(host.CodePeerLost, doomed.sidecar.Address)
-		director.Set(rogue.Honest)
+		victim.sidecar.Kill()
+		lost.failsAs(host.CodePeerLost, "victim")
+		held.failsAs(host.CodePeerLost, victim.sidecar.Address)
+		faults.Set(faulty.None)
 		spared.endsOK()
 		works(healthy, consumer)
 	})
@@ -37,15 +37,15 @@ func TestAProducersDeathFailsOnlyItsOwnPulls(t *testing.T) {
 
 func TestAProducersDeathFencesABackendThatCannotStop(t *testing.T) {
 	t.Parallel()
-	doomed, healthy := spawn(t, "doomed"), open(t, "healthy")
-	consumer, director := paused(t, "tcp")
-	lost, spared := consumer.pull(doomed.offer()).inMidRead(), consumer.pull(healthy.offer()).inMidRead()
+	victim, healthy := spawn(t, "victim"), open(t, "healthy")
+	consumer, faults := paused(t, "tcp")
+	lost, spared := consumer.pull(victim.offer()).inMidRead(), consumer.pull(healthy.offer()).inMidRead()
 	plugin := consumer.plugin()
 	rig.Freeze(plugin)
-	director.Set(rogue.Honest)
+	faults.Set(faulty.None)
 
-	doomed.sidecar.Kill()
-	lost.failsAs(host.CodePeerLost, "doomed")
+	victim.sidecar.Kill()
+	lost.failsAs(host.CodePeerLost, "victim")
 	require.False(t, procfs.Runs(plugin.Pid))
 	spared.endsOK()
 }
@@ -84,13 +84,13 @@ func TestARestartedPeersOldTicketsFailAndItsNewOnesWork(t *testing.T) {
 func TestAFrozenPeerStallsOnlyItsOwnPulls(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
 		frozen, healthy := spawn(t, "frozen", on(transport)), open(t, "healthy", on(transport))
-		consumer, director := paused(t, transport, briefStall)
+		consumer, faults := paused(t, transport, briefStall)
 		pull := consumer.pull(frozen.offer()).inMidRead()
 
 		plugin := frozen.plugin()
 		rig.Freeze(frozen.sidecar.Process)
 		rig.Freeze(plugin)
-		director.Set(rogue.Honest)
+		faults.Set(faulty.None)
 		tradeUntil(pull.ended, healthy, consumer)
 		pull.failsAs(host.CodeStalled, "frozen")
 
@@ -102,7 +102,7 @@ func TestAFrozenPeerStallsOnlyItsOwnPulls(t *testing.T) {
 
 // tradeUntil moves requests both ways between two hosts until done is closed, and once after.
 func tradeUntil(done <-chan struct{}, a, b *node) {
-	for giveUp := time.Now().Add(patience); time.Now().Before(giveUp); {
+	for giveUp := time.Now().Add(waitLimit); time.Now().Before(giveUp); {
 		works(a, b)
 		works(b, a)
 		select {
@@ -152,7 +152,7 @@ func TestPeersThatComeAndGoLeaveNothing(t *testing.T) {
 	}
 	visitors.Wait()
 	after := held()
-	for began := time.Now(); !atMost(after, before) && time.Since(began) < patience; after = held() {
+	for began := time.Now(); !atMost(after, before) && time.Since(began) < waitLimit; after = held() {
 		time.Sleep(10 * time.Millisecond)
 	}
 	assert.True(t, atMost(after, before),

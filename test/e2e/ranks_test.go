@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/host"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 )
 
 func rank(index, of int) option {
@@ -97,13 +97,13 @@ func TestEachSourceMayUseAnotherTransport(t *testing.T) {
 func TestAReplicaThatNobodyReadsIsReleasedAtOnce(t *testing.T) {
 	t.Parallel()
 	mla := with(func(c *host.Config) { c.Cache.KVHeads, c.Cache.MLA = 1, true })
-	consumer, director := paused(t, "tcp", mla)
+	consumer, faults := paused(t, "tcp", mla)
 	offers := offerAll(openRanks(t, "producer", 2, mla), newPrompt())
 
 	pull := consumer.pull(offers...).inMidRead()
 	offers[1].endsOK()
 	offers[0].isLive()
-	director.Set(rogue.Honest)
+	faults.Set(faulty.None)
 	pull.endsOK()
 	offers[0].endsOK()
 }
@@ -154,17 +154,17 @@ func TestAPullOfTokensThatWereNotOfferedIsIncompatible(t *testing.T) {
 
 func TestOneRanksDeathFailsThePullOnceAndReleasesTheOthers(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
-		ranks := []*node{open(t, "healthy", on(transport), rank(0, 2)), spawn(t, "doomed", on(transport), rank(1, 2))}
-		consumer, director := paused(t, transport)
+		ranks := []*node{open(t, "healthy", on(transport), rank(0, 2)), spawn(t, "victim", on(transport), rank(1, 2))}
+		consumer, faults := paused(t, transport)
 		offers := offerAll(ranks, newPrompt())
 		pull := consumer.pull(offers...).inMidRead()
 
 		ranks[1].killWhole()
-		pull.failsAs(host.CodePeerLost, "doomed")
+		pull.failsAs(host.CodePeerLost, "victim")
 		offers[0].failsAs(host.CodeAbandoned, "peer_lost")
 
 		// A read from the healthy rank that had not been stopped would now go on, into poison.
-		director.Set(rogue.Honest)
+		faults.Set(faulty.None)
 		ranks[1] = ranks[1].respawn()
 		consumer.pull(offerAll(ranks, newPrompt())...).endsOK()
 	})
@@ -192,7 +192,7 @@ func TestAClaimWaitsOnlyTheStallTimeForItsOffer(t *testing.T) {
 
 func TestAFlippedBitIsCorruptIfEitherSideAsksForChecksums(t *testing.T) {
 	each(t, []string{"producer", "consumer"}, func(t *testing.T, asker string) {
-		options := map[string][]option{"consumer": {otherLayout, directed(rogue.New(t, "tcp", rogue.FlipBit))}}
+		options := map[string][]option{"consumer": {otherLayout, onFaulty(faulty.New(t, "tcp", faulty.FlipBit))}}
 		options[asker] = append(options[asker], checksum)
 		producer, consumer := open(t, "producer", options["producer"]...), open(t, "consumer", options["consumer"]...)
 

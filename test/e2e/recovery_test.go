@@ -28,7 +28,7 @@ func BenchmarkRecovery(b *testing.B) {
 
 			var toEvent, toOK []time.Duration
 			for b.Loop() {
-				time.Sleep(2 * stall) // until the last crash is forgiven, or the restart would be backed off
+				time.Sleep(2 * stall) // until the restart backoff has been reset
 				event, ok := p.crashAndRecover()
 				toEvent, toOK = append(toEvent, event), append(toOK, ok)
 			}
@@ -66,7 +66,7 @@ func (p pair) crashAndRecover() (toEvent, toOK time.Duration) {
 
 	require.NoError(p, p.consumer.Pull(victim))
 	for began := time.Now(); p.layout.Progress(p.consumer.Arena(), victimsPlace) < 0.25; time.Sleep(time.Millisecond) {
-		require.Less(p, time.Since(began), patience)
+		require.Less(p, time.Since(began), waitLimit)
 	}
 	require.Positive(p, plugin)
 	killed := time.Now()

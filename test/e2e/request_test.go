@@ -27,7 +27,7 @@ type prompt struct {
 
 var seeds atomic.Uint64
 
-// newPrompt returns one that ends in mid-block, and takes a rogue plugin a dozen slices.
+// newPrompt returns one that ends in mid-block, and takes the faulty plugin a dozen slices.
 func newPrompt() prompt { return prompt{id: rand.Text(), seed: seeds.Add(1), tokens: 100} }
 
 // A request is an offer or a pull on one host.
@@ -128,7 +128,7 @@ func ticketsOf(offers []*request) (tickets []host.Ticket) {
 
 func (r *request) cancel() { r.node.Cancel(r.id) }
 
-// inMidRead waits until a pull's first bytes have landed. A rogue plugin's mode keeps the rest away.
+// inMidRead waits until a pull's first bytes have landed. The faulty plugin's Pause holds back the rest.
 func (r *request) inMidRead() *request {
 	r.node.t.Helper()
 	testkit.Eventually(r.node.t, "the read has begun", func() bool {
@@ -151,7 +151,7 @@ func (r *request) wait() host.Event {
 	r.node.t.Helper()
 	select {
 	case <-r.ended:
-	case <-time.After(patience):
+	case <-time.After(waitLimit):
 		require.FailNow(r.node.t, "no event on "+r.node.config.Name)
 	}
 	return r.event

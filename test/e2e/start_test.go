@@ -12,7 +12,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
@@ -22,17 +22,17 @@ func TestOpeningFailsWithTheCauseAndLeavesNothing(t *testing.T) {
 	prose := filepath.Join(t.TempDir(), "prose")
 	require.NoError(t, os.WriteFile(prose, []byte("not a program"), 0o600))
 	path := func(path string) option { return with(func(c *host.Config) { c.Transports[0].Path = path }) }
-	mode := func(m rogue.Mode) option { return directed(rogue.New(t, "tcp", m)) }
+	fault := func(f faulty.Fault) option { return onFaulty(faulty.New(t, "tcp", f)) }
 
 	for cause, broken := range map[string]option{
 		"was not found":                    path(prose + ".absent"),
 		"is not executable":                path(prose),
 		"not a kvhaul plugin: exit status": path(testbin.Build(t, "cmd/kvhaul")),
 		"has the sha256":                   with(func(c *host.Config) { c.Transports[0].SHA256 = strings.Repeat("0", 64) }),
-		"plugin protocol version 99":       mode(rogue.WrongVersion),
-		"tcp.*: " + rogue.Complaint:        mode(rogue.FailInOpen),
-		"panic: " + rogue.Complaint:        mode(rogue.PanicInOpen),
-		"last words: " + rogue.Complaint:   mode(rogue.ExitAtStart),
+		"plugin protocol version 99":       fault(faulty.WrongVersion),
+		"tcp.*: " + faulty.ErrorText:       fault(faulty.FailInOpen),
+		"panic: " + faulty.ErrorText:       fault(faulty.PanicInOpen),
+		"last words: " + faulty.ErrorText:  fault(faulty.ExitAtStart),
 		`unknown option "colour"`:          with(func(c *host.Config) { c.Transports[0].Options = map[string]string{"colour": "red"} }),
 		"(?i)arena.*(memory|cgroup|limit)": with(func(c *host.Config) { c.Cache.Blocks = 1 << 30 }),
 	} {
@@ -47,22 +47,22 @@ func TestOpeningFailsWithTheCauseAndLeavesNothing(t *testing.T) {
 }
 
 func TestOpeningDoesNotWaitForEverForAPlugin(t *testing.T) {
-	causes := map[rogue.Mode]string{
-		rogue.Silent: "gave no handshake", rogue.HangAfterHandshake: "hung after its handshake", rogue.HangInOpen: "hung after its handshake",
+	causes := map[faulty.Fault]string{
+		faulty.Silent: "gave no handshake", faulty.HangAfterHandshake: "hung after its handshake", faulty.HangInOpen: "hung after its handshake",
 	}
-	each(t, []rogue.Mode{rogue.Silent, rogue.HangAfterHandshake, rogue.HangInOpen}, func(t *testing.T, mode rogue.Mode) {
-		config := configOf(t, "broken", directed(rogue.New(t, "tcp", mode)))
+	each(t, []faulty.Fault{faulty.Silent, faulty.HangAfterHandshake, faulty.HangInOpen}, func(t *testing.T, fault faulty.Fault) {
+		config := configOf(t, "broken", onFaulty(faulty.New(t, "tcp", fault)))
 		config.Logger = hclog.NewNullLogger()
-		// On a busy machine the time may run out before the plugin has got as far as its mode.
+		// On a busy machine the time may run out before the plugin has got as far as its fault.
 		for config.Timeouts.Start = brief / 4; ; config.Timeouts.Start *= 2 {
 			began := time.Now()
 			_, err := host.Open(t.Context(), config)
 			require.Error(t, err)
-			require.Less(t, time.Since(began), config.Timeouts.Start+patience)
-			if strings.Contains(err.Error(), causes[mode]) {
+			require.Less(t, time.Since(began), config.Timeouts.Start+waitLimit)
+			if strings.Contains(err.Error(), causes[fault]) {
 				return
 			}
-			require.Less(t, config.Timeouts.Start, patience/2, "the cause is still: %v", err)
+			require.Less(t, config.Timeouts.Start, waitLimit/2, "the cause is still: %v", err)
 		}
 	})
 }
@@ -72,6 +72,6 @@ func TestASidecarThatCannotStartExitsWithTheCause(t *testing.T) {
 	dir, err := rig.NewDir("e2e")
 	require.NoError(t, err)
 	defer os.RemoveAll(dir)
-	_, err = rig.Start(t.Context(), testbin.Build(t, "cmd/kvhaul"), dir, configOf(t, "broken", directed(rogue.New(t, "tcp", rogue.FailInOpen))))
-	require.ErrorContains(t, err, rogue.Complaint)
+	_, err = rig.Start(t.Context(), testbin.Build(t, "cmd/kvhaul"), dir, configOf(t, "broken", onFaulty(faulty.New(t, "tcp", faulty.FailInOpen))))
+	require.ErrorContains(t, err, faulty.ErrorText)
 }

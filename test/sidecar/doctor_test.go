@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/tools/doctor"
 )
 
@@ -87,7 +87,7 @@ func TestDoctorFindsEveryFault(t *testing.T) {
 
 func TestDoctorVerifiesTheBytes(t *testing.T) {
 	t.Parallel()
-	plugin := rogue.New(t, "tcp", rogue.FlipBit)
+	plugin := faulty.New(t, "tcp", faulty.FlipBit)
 	code, findings := configure(t, object{"transports": []object{{"name": "tcp", "path": plugin.Path, "env": plugin.Env}}}).doctor()
 	assert.Equal(t, 1, code)
 	assert.Regexp(t, `^fail: .*started, but .*kvhaul conform`, findings["transport tcp"])

@@ -18,7 +18,7 @@ func TestTheCurlExample(t *testing.T) {
 		}
 	}
 	env := append(os.Environ(), "KVHAUL="+program(t))
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), waitLimit)
 	defer cancel()
 	script := exec.CommandContext(ctx, "../../examples/curl/run.sh")
 	script.Env, script.Cancel = env, func() error { return script.Process.Signal(syscall.SIGTERM) }

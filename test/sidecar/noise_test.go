@@ -76,7 +76,7 @@ func TestStrangersAreTurnedAway(t *testing.T) {
 		for kind, sent := range map[string]string{"silence": "", "half a message": p.half, "noise": string(noise), "an endless line": strings.Repeat("A", 1<<20)} {
 			conn, err := net.Dial(p.network, p.address)
 			require.NoError(t, err, p.name)
-			require.NoError(t, conn.SetDeadline(time.Now().Add(patience)))
+			require.NoError(t, conn.SetDeadline(time.Now().Add(waitLimit)))
 			strangers.Go(func() {
 				defer conn.Close()
 				_, _ = io.WriteString(conn, sent) // it may be cut off
@@ -95,9 +95,9 @@ func TestStrangersAreTurnedAway(t *testing.T) {
 	}
 }
 
-func TestACrowdOfStrangersLocksNobodyOut(t *testing.T) {
+func TestManyIdleConnectionsLockNobodyOut(t *testing.T) {
 	t.Parallel()
-	const crowd, most = 900, 600
+	const idleConns, most = 900, 600
 	n := start(t, nil)
 	for _, p := range n.ports() {
 		transport := "tcp"
@@ -107,7 +107,7 @@ func TestACrowdOfStrangersLocksNobodyOut(t *testing.T) {
 		consumer, before := start(t, only(transport)), len(descriptors(p.pid))
 		var conns []net.Conn
 		testkit.Eventually(t, "room in the backlog of "+p.name, func() bool {
-			for len(conns) < crowd {
+			for len(conns) < idleConns {
 				conn, err := net.Dial(p.network, p.address)
 				if err != nil {
 					return false
@@ -117,7 +117,7 @@ func TestACrowdOfStrangersLocksNobodyOut(t *testing.T) {
 			return true
 		})
 
-		// Each of these connects anew, so it is accepted after the whole crowd.
+		// Each of these connects anew, so it is accepted after all the idle ones.
 		move(n, consumer, p.name)
 		status, _ := n.get("/readyz")
 		assert.Equal(t, http.StatusOK, status)

@@ -17,7 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 )
@@ -81,7 +81,7 @@ func TestAnExpiredLeaseIsCounted(t *testing.T) {
 
 func TestAFenceIsCounted(t *testing.T) {
 	t.Parallel()
-	plugin := rogue.New(t, "shm", rogue.NotStopped)
+	plugin := faulty.New(t, "shm", faulty.NotStopped)
 	consumer := start(t, object{"transports": []object{{"name": "shm", "path": plugin.Path, "env": plugin.Env}}})
 	assert.False(t, consumer.pull("r", start(t, only("shm")).offer("r")).OK())
 	_, metrics := consumer.get("/metrics")
@@ -90,7 +90,7 @@ func TestAFenceIsCounted(t *testing.T) {
 
 func TestAFallBackShowsEverywhereAndWarnsOnce(t *testing.T) {
 	t.Parallel()
-	plugin := rogue.New(t, "shm", rogue.Unreachable)
+	plugin := faulty.New(t, "shm", faulty.Unreachable)
 	producer := start(t, nil)
 	consumer := start(t, object{"transports": []object{{"name": "shm", "path": plugin.Path, "env": plugin.Env}, {"name": "tcp"}}})
 	for i := range 5 {
@@ -100,7 +100,7 @@ func TestAFallBackShowsEverywhereAndWarnsOnce(t *testing.T) {
 	address, peers := producer.status().Address, consumer.status().Peers
 	require.Len(t, peers, 1)
 	assert.Equal(t, []string{address, "tcp"}, []string{peers[0].Address, peers[0].Transport})
-	assert.Regexp(t, "shm.*"+rogue.Complaint, peers[0].Detail)
+	assert.Regexp(t, "shm.*"+faulty.ErrorText, peers[0].Detail)
 	_, metrics := consumer.get("/metrics")
 	assert.Contains(t, metrics, "kvhaul_fallbacks_total{transport=\"tcp\"} 1\n")
 
@@ -113,7 +113,7 @@ func TestAFallBackShowsEverywhereAndWarnsOnce(t *testing.T) {
 		}
 	}
 	require.Len(t, warnings, 1)
-	assert.Contains(t, warnings[0], rogue.Complaint)
+	assert.Contains(t, warnings[0], faulty.ErrorText)
 }
 
 // wrappedPlugin returns a tcp plugin that first runs a line of shell.

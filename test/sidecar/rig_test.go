@@ -24,8 +24,8 @@ import (
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
 )
 
-// patience bounds every wait, with room for a machine that is busy with other work.
-const patience = time.Minute
+// waitLimit bounds every wait, with room for a machine that is busy with other work.
+const waitLimit = time.Minute
 
 func program(t testing.TB) string {
 	testbin.Build(t, "cmd/kvhaul-plugin-shm")
@@ -93,7 +93,7 @@ func (n *node) command(ctx context.Context, args ...string) *exec.Cmd {
 // run runs a command on the node's config to its end.
 func (n *node) run(args ...string) (code int, stdout, stderr string) {
 	program(n.t)
-	ctx, cancel := context.WithTimeout(n.t.Context(), patience)
+	ctx, cancel := context.WithTimeout(n.t.Context(), waitLimit)
 	defer cancel()
 	var out, errs strings.Builder
 	cmd := n.command(ctx, args...)
@@ -165,7 +165,7 @@ func (n *node) status() api.Status {
 // event takes and acknowledges the next event.
 func (n *node) event() api.Event {
 	n.t.Helper()
-	events, err := n.Events(n.t.Context(), n.seq, patience)
+	events, err := n.Events(n.t.Context(), n.seq, waitLimit)
 	require.NoError(n.t, err)
 	require.NotEmpty(n.t, events)
 	n.seq++
@@ -209,7 +209,7 @@ func (n *node) get(path string) (status int, body string) {
 }
 
 func get(address, path string) (status int, body string, err error) {
-	probe := http.Client{Timeout: patience, Transport: &http.Transport{DisableKeepAlives: true}}
+	probe := http.Client{Timeout: waitLimit, Transport: &http.Transport{DisableKeepAlives: true}}
 	response, err := probe.Get("http://" + address + path)
 	if err != nil {
 		return 0, "", err

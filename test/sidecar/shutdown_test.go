@@ -31,7 +31,7 @@ func (n *node) poll() (answer func() string) {
 	conn, err := net.Dial("unix", n.socket)
 	require.NoError(n.t, err)
 	n.t.Cleanup(func() { conn.Close() })
-	_, err = fmt.Fprintf(conn, "GET /v1/events?wait_ms=%d HTTP/1.1\r\nHost: k\r\nKvhaul-Incarnation: %s\r\n\r\n", patience.Milliseconds(), n.Incarnation())
+	_, err = fmt.Fprintf(conn, "GET /v1/events?wait_ms=%d HTTP/1.1\r\nHost: k\r\nKvhaul-Incarnation: %s\r\n\r\n", waitLimit.Milliseconds(), n.Incarnation())
 	require.NoError(n.t, err)
 	return func() string {
 		response, err := http.ReadResponse(bufio.NewReader(conn), nil)

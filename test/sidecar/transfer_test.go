@@ -127,7 +127,7 @@ func TestCalls(t *testing.T) {
 	t.Run("an event comes again until it is acknowledged", func(t *testing.T) {
 		producer.offer("again")
 		require.NoError(t, producer.Cancel(ctx, "again"))
-		first, err := producer.Events(ctx, producer.seq, patience)
+		first, err := producer.Events(ctx, producer.seq, waitLimit)
 		require.NoError(t, err)
 		_, err = producer.Offer(ctx, api.Offer{ID: "again", Blocks: sourceBlocks, Tokens: tokens})
 		assert.Equal(t, api.Conflict, api.Code(err))

@@ -12,13 +12,13 @@ import (
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
-// patience bounds every wait for something that must happen, on however busy a machine.
-const patience = 30 * time.Second
+// waitLimit bounds every wait for something that must happen, on however busy a machine.
+const waitLimit = 30 * time.Second
 
 func TestMain(m *testing.M) {
 	if os.Getenv(hostVariable) != "" {
@@ -27,17 +27,17 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
-// rogueSpec returns the spec of a plugin in the given mode, and its log.
-func rogueSpec(t *testing.T, mode rogue.Mode) (Spec, *testkit.Transcript) {
-	director := rogue.New(t, "tcp", mode)
+// faultySpec returns the spec of a plugin in the given fault, and its log.
+func faultySpec(t *testing.T, fault faulty.Fault) (Spec, *testkit.Transcript) {
+	program := faulty.New(t, "tcp", fault)
 	memory, err := arena.NewSparse(1 << 20)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, memory.Close()) })
 	log := &testkit.Transcript{}
 	return Spec{
-		Name: "rogue", Path: director.Path, Env: director.Env,
+		Name: "faulty", Path: program.Path, Env: program.Env,
 		Regions: []*arena.Arena{memory}, BindHost: "127.0.0.1", AdvertiseHost: "127.0.0.1",
-		Timeout: patience, Log: safelog.NewLimiter(hclog.New(&hclog.LoggerOptions{Output: log})),
+		Timeout: waitLimit, Log: safelog.NewLimiter(hclog.New(&hclog.LoggerOptions{Output: log})),
 	}, log
 }
 
@@ -66,8 +66,8 @@ func receive[T any](t *testing.T, c <-chan T) T {
 	select {
 	case v := <-c:
 		return v
-	case <-time.After(patience):
-		require.FailNow(t, "still waiting after "+patience.String())
+	case <-time.After(waitLimit):
+		require.FailNow(t, "still waiting after "+waitLimit.String())
 		panic("unreachable")
 	}
 }
@@ -77,7 +77,7 @@ var eventually = testkit.Eventually
 // leavesNothing checks, when the test ends, that it has left no process, descriptor or socket.
 // Such a test cannot be parallel.
 func leavesNothing(t *testing.T) {
-	rogue.New(t, "tcp", rogue.Honest) // building it may open descriptors for good
+	faulty.New(t, "tcp", faulty.None) // building it may open descriptors for good
 	temporary, err := os.MkdirTemp("", "launch")
 	require.NoError(t, err)
 	t.Setenv("TMPDIR", temporary)

@@ -10,12 +10,12 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 )
 
 func TestABannerIsLoggedAndDoesNotFailTheStart(t *testing.T) {
 	t.Parallel()
-	spec, log := rogueSpec(t, rogue.Banner)
+	spec, log := faultySpec(t, faulty.Banner)
 	stop(t, start(t, spec))
 	require.Contains(t, log.String(), "libwidget 4.2")
 	require.NotContains(t, log.String(), "\x1b")
@@ -23,7 +23,7 @@ func TestABannerIsLoggedAndDoesNotFailTheStart(t *testing.T) {
 
 func TestOddJSONIsLoggedAsText(t *testing.T) {
 	t.Parallel()
-	spec, log := rogueSpec(t, rogue.OddJSON)
+	spec, log := faultySpec(t, faulty.OddJSON)
 	stop(t, start(t, spec))
 	for _, want := range []string{`{"@timestamp":1}`, `{"@message":7}`, "odd level", "odd field"} {
 		require.Contains(t, log.String(), want)
@@ -31,9 +31,9 @@ func TestOddJSONIsLoggedAsText(t *testing.T) {
 }
 
 func TestAFloodOfOutputIsNotKept(t *testing.T) {
-	for mode, volume := range map[rogue.Mode]int{rogue.Flood: 1 << 20, rogue.EndlessLine: 16 << 20} {
-		t.Run(string(mode), func(t *testing.T) {
-			spec, log := rogueSpec(t, mode)
+	for fault, volume := range map[faulty.Fault]int{faulty.Flood: 1 << 20, faulty.EndlessLine: 16 << 20} {
+		t.Run(string(fault), func(t *testing.T) {
+			spec, log := faultySpec(t, fault)
 			before := liveHeap()
 			p := start(t, spec)
 			eventually(t, "the flood was not drained", func() bool { return bytesWritten(p.PID()) > volume })

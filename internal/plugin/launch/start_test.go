@@ -16,25 +16,25 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 )
 
 func TestFailedStartsAreToldApart(t *testing.T) {
 	leavesNothing(t)
-	for mode, want := range map[rogue.Mode]string{
-		rogue.ExitAtStart:  "exited before its handshake.*exit status 0.*" + rogue.Complaint,
-		rogue.WrongVersion: "protocol version 99 and this host speaks version 1",
-		rogue.Certificate:  "holds a certificate",
-		rogue.StraySocket:  "not a unix socket in the folder that it was given",
-		rogue.NetRPC:       `"netrpc", not grpc`,
-		rogue.OtherService: "a go-plugin program but not a kvhaul plugin",
-		rogue.FailInOpen:   "^" + rogue.Complaint + "$",
-		rogue.PanicInOpen:  "went away while it was opening.*panic: " + rogue.Complaint,
-		rogue.HugeAddress:  "its address has 524288 bytes",
+	for fault, want := range map[faulty.Fault]string{
+		faulty.ExitAtStart:  "exited before its handshake.*exit status 0.*" + faulty.ErrorText,
+		faulty.WrongVersion: "protocol version 99 and this host speaks version 1",
+		faulty.Certificate:  "holds a certificate",
+		faulty.StraySocket:  "not a unix socket in the folder that it was given",
+		faulty.NetRPC:       `"netrpc", not grpc`,
+		faulty.OtherService: "a go-plugin program but not a kvhaul plugin",
+		faulty.FailInOpen:   "^" + faulty.ErrorText + "$",
+		faulty.PanicInOpen:  "went away while it was opening.*panic: " + faulty.ErrorText,
+		faulty.HugeAddress:  "its address has 524288 bytes",
 	} {
-		t.Run(string(mode), func(t *testing.T) {
+		t.Run(string(fault), func(t *testing.T) {
 			t.Parallel()
-			spec, _ := rogueSpec(t, mode)
+			spec, _ := faultySpec(t, fault)
 			_, err := Start(t.Context(), spec)
 			require.Error(t, err)
 			require.Regexp(t, want, err.Error())
@@ -53,21 +53,21 @@ func TestTheDeadlineCoversAFileThatHangs(t *testing.T) {
 
 func TestOneDeadlineCoversTheWholeStart(t *testing.T) {
 	leavesNothing(t)
-	for mode, want := range map[rogue.Mode]string{
-		rogue.Silent:             "gave no handshake within .*" + rogue.Complaint,
-		rogue.HangAfterHandshake: "hung after its handshake",
-		rogue.HangInOpen:         "hung after its handshake",
+	for fault, want := range map[faulty.Fault]string{
+		faulty.Silent:             "gave no handshake within .*" + faulty.ErrorText,
+		faulty.HangAfterHandshake: "hung after its handshake",
+		faulty.HangInOpen:         "hung after its handshake",
 	} {
-		t.Run(string(mode), func(t *testing.T) {
+		t.Run(string(fault), func(t *testing.T) {
 			t.Parallel()
-			spec, _ := rogueSpec(t, mode)
+			spec, _ := faultySpec(t, fault)
 			// On a busy machine the plugin may need longer to get as far as its hang.
 			for spec.Timeout = 500 * time.Millisecond; ; spec.Timeout *= 3 {
 				began := time.Now()
 				_, err := Start(t.Context(), spec)
 				require.Error(t, err)
 				require.WithinRange(t, time.Now(), began.Add(spec.Timeout), began.Add(spec.Timeout+FenceTime))
-				if strings.HasSuffix(err.Error(), "hangs or is not a kvhaul plugin") && spec.Timeout < patience {
+				if strings.HasSuffix(err.Error(), "hangs or is not a kvhaul plugin") && spec.Timeout < waitLimit {
 					continue
 				}
 				require.Regexp(t, want, err.Error())
@@ -91,16 +91,16 @@ func startUntilCancelled(t *testing.T, spec Spec) (context.CancelFunc, <-chan er
 
 func TestAStartCanBeCancelled(t *testing.T) {
 	leavesNothing(t)
-	spec, log := rogueSpec(t, rogue.Silent)
+	spec, log := faultySpec(t, faulty.Silent)
 	cancel, failed := startUntilCancelled(t, spec)
-	eventually(t, "the plugin never ran", func() bool { return strings.Contains(log.String(), rogue.Complaint) })
+	eventually(t, "the plugin never ran", func() bool { return strings.Contains(log.String(), faulty.ErrorText) })
 	cancel()
 	require.ErrorIs(t, receive(t, failed), context.Canceled)
 }
 
 func TestAHostKilledDuringOpenWouldLeaveNoSocket(t *testing.T) {
 	leavesNothing(t)
-	spec, _ := rogueSpec(t, rogue.HangInOpen)
+	spec, _ := faultySpec(t, faulty.HangInOpen)
 	cancel, failed := startUntilCancelled(t, spec)
 	// The folder is made before the plugin runs.
 	eventually(t, "the plugin never ran", func() bool { return len(procfs.Children(os.Getpid())) > 0 })
@@ -127,7 +127,7 @@ func TestProgramsThatCannotRunAreToldApart(t *testing.T) {
 		"is not a program for this machine":         {Path: file("text", 0o755)},
 		"but the config asks for 00":                {Path: file("other", 0o755), SHA256: "00"},
 	} {
-		spec.Timeout = patience
+		spec.Timeout = waitLimit
 		_, err := Start(t.Context(), spec)
 		require.ErrorContains(t, err, want)
 	}
@@ -135,16 +135,16 @@ func TestProgramsThatCannotRunAreToldApart(t *testing.T) {
 
 func TestTheRightChecksumStarts(t *testing.T) {
 	t.Parallel()
-	spec, _ := rogueSpec(t, rogue.Honest)
+	spec, _ := faultySpec(t, faulty.None)
 	program, err := os.ReadFile(spec.Path)
 	require.NoError(t, err)
 	sum := sha256.Sum256(program)
 	spec.SHA256 = strings.ToUpper(hex.EncodeToString(sum[:]))
-	require.Equal(t, "rogue", start(t, spec).Name)
+	require.Equal(t, "faulty", start(t, spec).Name)
 }
 
 func TestALongTemporaryFolderDoesNotOverflowTheSocketPath(t *testing.T) {
-	spec, _ := rogueSpec(t, rogue.Honest)
+	spec, _ := faultySpec(t, faulty.None)
 	long := filepath.Join(t.TempDir(), strings.Repeat("d", 120))
 	require.NoError(t, os.Mkdir(long, 0o700))
 	t.Setenv("TMPDIR", long)
@@ -152,7 +152,7 @@ func TestALongTemporaryFolderDoesNotOverflowTheSocketPath(t *testing.T) {
 }
 
 func TestThePluginsEnvironment(t *testing.T) {
-	spec, _ := rogueSpec(t, rogue.Honest)
+	spec, _ := faultySpec(t, faulty.None)
 	t.Setenv(SecretVariable, "for hosts only")
 	t.Setenv("PLUGIN_CLIENT_CERT", "for the engine's own host")
 	t.Setenv("INHERITED", "from the host")

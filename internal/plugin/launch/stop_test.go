@@ -16,12 +16,12 @@ import (
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 )
 
 func TestAFinishedPluginExitsByItself(t *testing.T) {
 	leavesNothing(t)
-	spec, _ := rogueSpec(t, rogue.Honest)
+	spec, _ := faultySpec(t, faulty.None)
 	p := start(t, spec)
 	p.Finish()
 	receive(t, p.Exited())
@@ -31,7 +31,7 @@ func TestAFinishedPluginExitsByItself(t *testing.T) {
 
 func TestAPluginExitsWhenItsLifelineIsCut(t *testing.T) {
 	t.Parallel()
-	spec, _ := rogueSpec(t, rogue.Honest)
+	spec, _ := faultySpec(t, faulty.None)
 	p := start(t, spec)
 	p.CutLifeline()
 	receive(t, p.Exited())
@@ -39,7 +39,7 @@ func TestAPluginExitsWhenItsLifelineIsCut(t *testing.T) {
 
 func TestAFrozenPluginIsStopped(t *testing.T) {
 	leavesNothing(t)
-	spec, _ := rogueSpec(t, rogue.Honest)
+	spec, _ := faultySpec(t, faulty.None)
 	p := start(t, spec)
 	require.NoError(t, syscall.Kill(p.PID(), syscall.SIGSTOP))
 	eventually(t, "it did not freeze", func() bool { return procfs.Frozen(p.PID()) })
@@ -60,7 +60,7 @@ func TestAChildDiesWithItsPlugin(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			leavesNothing(t)
-			spec, _ := rogueSpec(t, rogue.LeaveChild)
+			spec, _ := faultySpec(t, faulty.LeaveChild)
 			p := start(t, spec)
 			child := childOf(t, p.PID())
 			end(t, p)
@@ -74,7 +74,7 @@ func TestAHostThatInheritsOrphansReapsThem(t *testing.T) {
 	leavesNothing(t)
 	require.NoError(t, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
 	defer func() { require.NoError(t, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)) }()
-	spec, _ := rogueSpec(t, rogue.LeaveChild)
+	spec, _ := faultySpec(t, faulty.LeaveChild)
 	p := start(t, spec)
 	child := childOf(t, p.PID())
 	stop(t, p)
@@ -83,7 +83,7 @@ func TestAHostThatInheritsOrphansReapsThem(t *testing.T) {
 
 func TestAnEscapedChildThatHoldsThePipesHidesNoDeath(t *testing.T) {
 	leavesNothing(t)
-	spec, _ := rogueSpec(t, rogue.EscapedChild)
+	spec, _ := faultySpec(t, faulty.EscapedChild)
 	p := start(t, spec)
 	childOf(t, p.PID())
 	require.NoError(t, syscall.Kill(p.PID(), syscall.SIGKILL))
@@ -108,7 +108,7 @@ func childOf(t *testing.T, parent int) int {
 
 func TestAHugeReportEndsTheSession(t *testing.T) {
 	t.Parallel()
-	spec, _ := rogueSpec(t, rogue.HugeMessage)
+	spec, _ := faultySpec(t, faulty.HugeMessage)
 	p := start(t, spec)
 	plan := &pluginpb.Plan{Runs: []uint64{0, 0, 8, 0}, Shapes: []*pluginpb.Shape{{}}, Length: 8}
 	p.Send(&pluginpb.Command{Kind: &pluginpb.Command_Read{Read: &pluginpb.Read{Id: 1, Plan: plan}}})
@@ -118,7 +118,7 @@ func TestAHugeReportEndsTheSession(t *testing.T) {
 
 func TestAPluginOutlivesTheThreadThatStartedIt(t *testing.T) {
 	t.Parallel()
-	spec, _ := rogueSpec(t, rogue.Honest)
+	spec, _ := faultySpec(t, faulty.None)
 	var p *Plugin
 	var err error
 	thread := make(chan int, 1)
@@ -149,10 +149,10 @@ func TestAPluginOutlivesTheThreadThatStartedIt(t *testing.T) {
 
 func TestAPluginThatWouldStayDiesWithItsHost(t *testing.T) {
 	t.Parallel()
-	director := rogue.New(t, "tcp", rogue.Cling)
+	program := faulty.New(t, "tcp", faulty.OutliveHost)
 	host := exec.CommandContext(t.Context(), os.Args[0])
-	host.Env = append(os.Environ(), hostVariable+"="+director.Path)
-	for name, value := range director.Env {
+	host.Env = append(os.Environ(), hostVariable+"="+program.Path)
+	for name, value := range program.Env {
 		host.Env = append(host.Env, name+"="+value)
 	}
 	_, err := host.StdinPipe()
@@ -185,7 +185,7 @@ func actAsHost() {
 	}
 	p, err := Start(context.Background(), Spec{
 		Path: os.Getenv(hostVariable), Regions: []*arena.Arena{memory},
-		BindHost: "127.0.0.1", AdvertiseHost: "127.0.0.1", Timeout: patience,
+		BindHost: "127.0.0.1", AdvertiseHost: "127.0.0.1", Timeout: waitLimit,
 	})
 	if err != nil {
 		panic(err)

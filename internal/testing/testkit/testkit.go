@@ -8,16 +8,16 @@ import (
 	"time"
 )
 
-// patience has room for a machine that is busy with other work.
-const patience = time.Minute
+// waitLimit has room for a machine that is busy with other work.
+const waitLimit = time.Minute
 
 // Eventually waits until condition holds, or fails the test. It calls condition on the caller's
 // goroutine, so that may fail the test too.
 func Eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()
 	for began := time.Now(); !condition(); time.Sleep(5 * time.Millisecond) {
-		if time.Since(began) > patience {
-			t.Fatalf("gave up waiting after %s: %s", patience, what)
+		if time.Since(began) > waitLimit {
+			t.Fatalf("gave up waiting after %s: %s", waitLimit, what)
 		}
 	}
 }

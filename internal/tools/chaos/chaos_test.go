@@ -14,7 +14,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
-	"github.com/kvhaul/kvhaul/internal/testing/rogue"
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 )
 
@@ -69,10 +69,10 @@ func TestOneFaultOfEachKindBreaksNoPromise(t *testing.T) {
 }
 
 func TestABackendThatBreaksPromisesIsFoundOut(t *testing.T) {
-	director := rogue.New(t, "shm", rogue.FlipBit)
-	o := options(t, host.Transport{Name: "shm", Path: director.Path, Env: director.Env}, 3, "cancel-pull")
+	backend := faulty.New(t, "shm", faulty.FlipBit)
+	o := options(t, host.Transport{Name: "shm", Path: backend.Path, Env: backend.Env}, 3, "cancel-pull")
 	o.Stall = 500 * time.Millisecond // the failures are waited out
-	o.Progress = func(faults int) { director.Set([]rogue.Mode{rogue.WriteLate, rogue.Fail}[faults-1]) }
+	o.Progress = func(faults int) { backend.Set([]faulty.Fault{faulty.WriteLate, faulty.Fail}[faults-1]) }
 
 	report, text := run(t, o)
 	require.Positive(t, report.WrongBytes, text)
@@ -85,9 +85,9 @@ func TestABackendThatBreaksPromisesIsFoundOut(t *testing.T) {
 
 func TestALeakIsFoundOut(t *testing.T) {
 	t.Parallel()
-	director := rogue.New(t, "shm", rogue.Honest)
-	o := options(t, host.Transport{Name: "shm", Path: director.Path, Env: director.Env}, 2, "cancel-offer")
-	o.Progress = func(int) { director.Set(rogue.Leak) }
+	backend := faulty.New(t, "shm", faulty.None)
+	o := options(t, host.Transport{Name: "shm", Path: backend.Path, Env: backend.Env}, 2, "cancel-offer")
+	o.Progress = func(int) { backend.Set(faulty.LeakDescriptors) }
 
 	report, text := run(t, o)
 	require.Positive(t, report.Leaks, text)
@@ -105,9 +105,9 @@ func TestAHostsDeathIsFoundOut(t *testing.T) {
 }
 
 func TestAPluginThatCannotStartIsAnErrorInItsOwnWords(t *testing.T) {
-	director := rogue.New(t, "shm", rogue.FailInOpen)
-	_, err := Run(t.Context(), options(t, host.Transport{Name: "shm", Path: director.Path, Env: director.Env}, 1))
-	require.ErrorContains(t, err, rogue.Complaint)
+	backend := faulty.New(t, "shm", faulty.FailInOpen)
+	_, err := Run(t.Context(), options(t, host.Transport{Name: "shm", Path: backend.Path, Env: backend.Env}, 1))
+	require.ErrorContains(t, err, faulty.ErrorText)
 }
 
 func TestTheSeedDecidesTheFaults(t *testing.T) {

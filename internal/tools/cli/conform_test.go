@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 )
 
@@ -31,8 +32,12 @@ func TestConformPrintsATable(t *testing.T) {
 
 func TestConformReportsAFailureInEveryForm(t *testing.T) {
 	junit := filepath.Join(t.TempDir(), "report.xml")
-	code, stdout, stderr := runConform(t, testbin.Build(t, "internal/testing/planted"), "--env", "PLANTED=copies-nothing",
-		"--env", "ODD=it's a,b", "--run", "start,read,sizes", "--json", "--junit", junit)
+	plugin := faulty.New(t, faulty.Basic, "copies-nothing")
+	args := []string{plugin.Path, "--env", "ODD=it's a,b", "--run", "start,read,sizes", "--json", "--junit", junit}
+	for name, value := range plugin.Env {
+		args = append(args, "--env", name+"="+value)
+	}
+	code, stdout, stderr := runConform(t, args...)
 	assert.Equal(t, exitFailed, code)
 	assert.Regexp(t, `read +FAIL .*\n +rule: +One plugin.*\n +seen: .*had not been written\n +again: kvhaul conform `, stderr)
 

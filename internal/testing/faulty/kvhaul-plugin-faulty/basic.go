@@ -13,8 +13,8 @@ import (
 	"github.com/kvhaul/kvhaul/sdk/gate"
 )
 
-// A transport streams plans over a socket. Its steps are fields, for a bug to wrap or replace.
-type transport struct {
+// basic is a transport that streams plans over a socket. Its steps are fields, for a bug to wrap or replace.
+type basic struct {
 	env    sdk.Env
 	memory []byte
 	self   address
@@ -35,12 +35,12 @@ type address struct {
 	Key      gate.Key
 }
 
-func open(env sdk.Env, plant func(*transport)) (*transport, error) {
+func openBasic(env sdk.Env, bug func(*basic)) (*basic, error) {
 	l, err := net.Listen("tcp", net.JoinHostPort(env.BindHost, "0"))
 	if err != nil {
 		return nil, err
 	}
-	t := &transport{env: env, memory: env.Regions[0].Data, self: address{l.Addr().String(), gate.NewKey()}}
+	t := &basic{env: env, memory: env.Regions[0].Data, self: address{l.Addr().String(), gate.NewKey()}}
 	t.serve = func(socket net.Conn) { _ = t.answer(socket) } // a reader may go away as it likes
 	t.send = func(w io.Writer, s sdk.Segment) { _, _ = w.Write(t.memory[s.Src:][:s.Len]) }
 	t.close = func() error { return t.server.Close() }
@@ -49,21 +49,21 @@ func open(env sdk.Env, plant func(*transport)) (*transport, error) {
 		_, err := io.ReadFull(r, t.memory[s.Dst:][:s.Len])
 		return err
 	}
-	plant(t)
+	bug(t)
 	t.server = gate.Serve(l, t.self.Key, t.serve)
 	return t, nil
 }
 
-func (t *transport) Address() []byte    { return must(json.Marshal(t.self)) }
-func (t *transport) Limits() sdk.Limits { return sdk.Limits{Parallel: 1} }
-func (t *transport) Close() error       { return t.close() }
+func (t *basic) Address() []byte    { return must(json.Marshal(t.self)) }
+func (t *basic) Limits() sdk.Limits { return sdk.Limits{Parallel: 1} }
+func (t *basic) Close() error       { return t.close() }
 
-func (t *transport) Dial(ctx context.Context, address []byte) (sdk.Conn, error) {
+func (t *basic) Dial(ctx context.Context, address []byte) (sdk.Conn, error) {
 	return t.dial(ctx, address)
 }
 
 // answer serves a reader, and returns nil if that one leaves between two requests.
-func (t *transport) answer(socket net.Conn) error {
+func (t *basic) answer(socket net.Conn) error {
 	for out := bufio.NewWriter(socket); ; {
 		var size uint32
 		if err := binary.Read(socket, binary.BigEndian, &size); errors.Is(err, io.EOF) {
@@ -85,13 +85,13 @@ func (t *transport) answer(socket net.Conn) error {
 }
 
 type conn struct {
-	*transport
+	*basic
 	peer   address
 	socket net.Conn
 }
 
-func (t *transport) connect(ctx context.Context, peer []byte) (*conn, error) {
-	c := &conn{transport: t}
+func (t *basic) connect(ctx context.Context, peer []byte) (*conn, error) {
+	c := &conn{basic: t}
 	if err := json.Unmarshal(peer, &c.peer); err != nil {
 		return nil, err
 	}
@@ -124,9 +124,9 @@ func (c *conn) stream(ctx context.Context, p sdk.Plan) error {
 		return errors.Join(sdk.ErrPeerGone, err)
 	}
 	socket := c.socket
-	undisturbed := context.AfterFunc(ctx, func() { socket.Close() })
+	stop := context.AfterFunc(ctx, func() { socket.Close() })
 	err := c.exchange(p)
-	if undisturbed() && err == nil {
+	if stop() && err == nil {
 		return nil
 	}
 	c.drop()

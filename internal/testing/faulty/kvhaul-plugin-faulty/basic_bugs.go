@@ -17,18 +17,23 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/sdk"
 )
 
-// bugs each break one rule.
-var bugs = map[string]func(*transport){
-	"clears-memory": func(t *transport) { clear(t.memory[:4096]) },
-	"ignores-options": func(t *transport) {
+// basicBugs each change one step of the basic transport. All but the first and the last group break
+// one rule of the conformance suite.
+var basicBugs = map[faulty.Fault]func(*basic){
+	faulty.None: func(*basic) {},
+
+	// Opening.
+	"clears-memory": func(t *basic) { clear(t.memory[:4096]) },
+	"ignores-options": func(t *basic) {
 		_ = t.env.Options.Decode(&struct{}{})
 	},
 
 	// Wrong bytes.
-	"copies-nothing": func(t *transport) {
+	"copies-nothing": func(t *basic) {
 		t.read = func(*conn, context.Context, sdk.Plan) error { return nil }
 	},
 	"drops-odd-tails": rewrites(func(s *sdk.Segment) {
@@ -39,16 +44,16 @@ var bugs = map[string]func(*transport){
 	"27-bit-offsets":    rewrites(func(s *sdk.Segment) { s.Src &= 1<<27 - 1 }),
 	"32-bit-offsets":    rewrites(func(s *sdk.Segment) { s.Dst = int(uint32(s.Dst)) }),
 	"aligns-the-source": rewrites(func(s *sdk.Segment) { s.Src &^= 7 }),
-	"registers-whole-pages": func(t *transport) {
+	"registers-whole-pages": func(t *basic) {
 		t.memory = slices.Clip(t.memory[:len(t.memory)&^4095])
 	},
-	"one-batch-only": func(t *transport) {
+	"one-batch-only": func(t *basic) {
 		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
 			all := slices.Collect(p.Segments())
 			return c.stream(ctx, sdk.NewPlan(all[:min(len(all), 1024)]...))
 		}
 	},
-	"merges-on-one-side": func(t *transport) {
+	"merges-on-one-side": func(t *basic) {
 		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
 			var merged []sdk.Segment
 			for s := range p.Segments() {
@@ -61,27 +66,27 @@ var bugs = map[string]func(*transport){
 			return c.stream(ctx, sdk.NewPlan(merged...))
 		}
 	},
-	"appends-a-nul": func(t *transport) {
+	"appends-a-nul": func(t *basic) {
 		receive := t.receive
 		t.receive = func(r io.Reader, s sdk.Segment) error {
 			t.memory[s.Dst+s.Len] = 0
 			return receive(r, s)
 		}
 	},
-	"scrambles-in-place": func(t *transport) {
+	"scrambles-in-place": func(t *basic) {
 		send := t.send
 		t.send = func(w io.Writer, s sdk.Segment) {
 			send(w, s)
 			t.memory[s.Src]++
 		}
 	},
-	"serves-a-snapshot": func(t *transport) {
+	"serves-a-snapshot": func(t *basic) {
 		snapshot := bytes.Clone(t.memory)
 		t.send = func(w io.Writer, s sdk.Segment) { _, _ = w.Write(snapshot[s.Src:][:s.Len]) }
 	},
 
 	// Sharing.
-	"small-request-table": func(t *transport) {
+	"small-request-table": func(t *basic) {
 		reads := 0
 		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
 			if reads++; reads > 128 {
@@ -90,7 +95,7 @@ var bugs = map[string]func(*transport){
 			return c.stream(ctx, p)
 		}
 	},
-	"remembers-one-peer": func(t *transport) {
+	"remembers-one-peer": func(t *basic) {
 		var first []byte
 		var once sync.Once
 		t.dial = func(ctx context.Context, peer []byte) (*conn, error) {
@@ -98,7 +103,7 @@ var bugs = map[string]func(*transport){
 			return t.connect(ctx, first)
 		}
 	},
-	"serves-or-reads": func(t *transport) {
+	"serves-or-reads": func(t *basic) {
 		serve, serving := t.serve, make(chan struct{})
 		started := sync.OnceFunc(func() { close(serving) })
 		t.serve = func(socket net.Conn) {
@@ -114,7 +119,7 @@ var bugs = map[string]func(*transport){
 			}
 		}
 	},
-	"one-lock-for-all-peers": func(t *transport) {
+	"one-lock-for-all-peers": func(t *basic) {
 		var mu sync.Mutex
 		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
 			mu.Lock()
@@ -122,7 +127,7 @@ var bugs = map[string]func(*transport){
 			return c.stream(ctx, p)
 		}
 	},
-	"serves-one-reader": func(t *transport) {
+	"serves-one-reader": func(t *basic) {
 		var mu sync.Mutex
 		serve := t.serve
 		t.serve = func(socket net.Conn) {
@@ -131,7 +136,7 @@ var bugs = map[string]func(*transport){
 			serve(socket)
 		}
 	},
-	"close-closes-all": func(t *transport) {
+	"close-closes-all": func(t *basic) {
 		var closed sync.Map
 		t.hangUp = func(c *conn) { closed.Store(c.peer, true) }
 		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
@@ -143,7 +148,7 @@ var bugs = map[string]func(*transport){
 	},
 
 	// Writes that go on.
-	"resends-small-reads": func(t *transport) {
+	"resends-small-reads": func(t *basic) {
 		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
 			err := c.stream(ctx, p)
 			if first := t.firstByte(p); p.Bytes() < 64<<10 {
@@ -152,7 +157,7 @@ var bugs = map[string]func(*transport){
 			return err
 		}
 	},
-	"writes-after-an-error": func(t *transport) {
+	"writes-after-an-error": func(t *basic) {
 		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
 			err := c.stream(ctx, p)
 			if err != nil {
@@ -162,19 +167,19 @@ var bugs = map[string]func(*transport){
 		}
 	},
 	"abandons-on-cancel": abandons(nil),
-	"helper-writes": func(t *transport) {
+	"helper-writes": func(t *basic) {
 		startHelper(t.env.Regions[0].File)
 	},
-	"keeps-a-cancelled-socket": func(t *transport) {
+	"keeps-a-cancelled-socket": func(t *basic) {
 		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
 			check(c.socket.SetReadDeadline(time.Time{}))
 			interrupted := make(chan struct{})
-			undisturbed := context.AfterFunc(ctx, func() {
+			stop := context.AfterFunc(ctx, func() {
 				check(c.socket.SetReadDeadline(time.Now()))
 				close(interrupted)
 			})
 			err := c.exchange(p)
-			if !undisturbed() {
+			if !stop() {
 				<-interrupted
 			}
 			return err
@@ -182,16 +187,16 @@ var bugs = map[string]func(*transport){
 	},
 
 	// Peers that go away.
-	"ok-when-the-peer-dies": func(t *transport) {
+	"ok-when-the-peer-dies": func(t *basic) {
 		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
 			_ = c.stream(ctx, p)
 			return ctx.Err()
 		}
 	},
-	"dies-with-its-source": func(t *transport) {
+	"dies-with-its-source": func(t *basic) {
 		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error { check(c.stream(ctx, p)); return nil }
 	},
-	"dies-with-its-reader": func(t *transport) {
+	"dies-with-its-reader": func(t *basic) {
 		t.serve = func(socket net.Conn) {
 			_ = t.answer(socket)
 			panic("remote disconnect")
@@ -199,71 +204,67 @@ var bugs = map[string]func(*transport){
 	},
 
 	// Addresses.
-	"dial-ignores-its-context": func(t *transport) {
+	"dial-ignores-its-context": func(t *basic) {
 		t.dial = func(_ context.Context, peer []byte) (*conn, error) { return t.connect(context.Background(), peer) }
 	},
-	"trusts-addresses": func(t *transport) {
+	"trusts-addresses": func(t *basic) {
 		t.dial = func(ctx context.Context, peer []byte) (*conn, error) {
 			check(json.Unmarshal(peer, new(address)))
 			return t.connect(ctx, peer)
 		}
 	},
-	"looks-peers-up-by-name": func(t *transport) {
+	"looks-peers-up-by-name": func(t *basic) {
 		name := filepath.Join(os.TempDir(), "latest")
 		check(os.WriteFile(name, t.Address(), 0o600))
 		t.dial = func(ctx context.Context, _ []byte) (*conn, error) { return t.connect(ctx, must(os.ReadFile(name))) }
 	},
 
 	// What a process holds.
-	"leaks-descriptors": leaks(func(*transport) any { return must(os.Open(os.DevNull)) }),
-	"leaks-memory":      leaks(func(*transport) any { return bytes.Repeat([]byte{1}, 2<<20) }),
-	"leaks-mappings": leaks(func(t *transport) any {
+	"leaks-memory": leaks(func(*basic) any { return bytes.Repeat([]byte{1}, 2<<20) }),
+	"leaks-mappings": leaks(func(t *basic) any {
 		data, _, err := sdk.MapPeer(t.env.Regions[0].File)
 		return must(data, err)
 	}),
-	"leaks-threads": leaks(func(*transport) any {
+	"leaks-threads": leaks(func(*basic) any {
 		go func() {
 			runtime.LockOSThread()
 			select {}
 		}()
 		return nil
 	}),
-	"spins": func(*transport) {
+	"spins": func(*basic) {
 		go func() {
 			for time.Now().Unix() > 0 {
 			}
 		}()
 	},
-	"close-hangs": func(t *transport) { t.close = func() error { select {} } },
-	"close-fails": func(t *transport) { t.close = func() error { return errors.New("the device is busy") } },
-	"starts-a-daemon": func(*transport) {
+	"close-hangs": func(t *basic) { t.close = func() error { select {} } },
+	"close-fails": func(t *basic) { t.close = func() error { return errors.New("the device is busy") } },
+	"starts-a-daemon": func(*basic) {
 		// The shell leaves at once, so the daemon is neither our child nor in our group.
 		shell := exec.Command("/bin/sh", "-c", "sleep 300 &")
 		shell.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 		check(shell.Run())
 	},
-	"leaves-a-file": func(*transport) { check(must(os.CreateTemp("", "lock")).Close()) },
-	"leaves-a-socket": func(t *transport) {
-		l := must(net.Listen("unix", filepath.Join(os.Getenv("PLANTED_DIR"), fmt.Sprint(os.Getpid(), ".sock"))))
+	"leaves-a-file": func(*basic) { check(must(os.CreateTemp("", "lock")).Close()) },
+	"leaves-a-socket": func(t *basic) {
+		l := must(net.Listen("unix", filepath.Join(testDir(), fmt.Sprint(os.Getpid(), ".sock"))))
 		t.close = l.Close
 	},
-}
 
-// quirks are odd, but within the rules.
-var quirks = map[string]func(*transport){
-	"sound":       func(*transport) {},
-	"not-stopped": abandons(sdk.ErrNotStopped),
-	"waits-for-the-fence": func(t *transport) {
+	// Unusual, but within the rules.
+	"cannot-cancel": abandons(sdk.ErrNotStopped),
+	"waits-for-the-fence": func(t *basic) {
 		t.read = func(c *conn, _ context.Context, p sdk.Plan) error { return c.stream(context.Background(), p) }
 	},
-	"dials-lazily": func(t *transport) {
+	"dials-lazily": func(t *basic) {
 		t.dial = func(_ context.Context, peer []byte) (*conn, error) {
-			c := &conn{transport: t}
+			c := &conn{basic: t}
 			_ = json.Unmarshal(peer, &c.peer) // the first read fails then
 			return c, nil
 		}
 	},
-	"pins-1-gib-at-most": func(t *transport) {
+	"pins-1-gib-at-most": func(t *basic) {
 		if len(t.memory) > 1<<30 {
 			panic("cannot register so much memory")
 		}
@@ -271,8 +272,8 @@ var quirks = map[string]func(*transport){
 	},
 }
 
-func rewrites(change func(*sdk.Segment)) func(*transport) {
-	return func(t *transport) {
+func rewrites(change func(*sdk.Segment)) func(*basic) {
+	return func(t *basic) {
 		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
 			all := slices.Collect(p.Segments())
 			for i := range all {
@@ -283,7 +284,7 @@ func rewrites(change func(*sdk.Segment)) func(*transport) {
 	}
 }
 
-func (t *transport) firstByte(p sdk.Plan) *byte {
+func (t *basic) firstByte(p sdk.Plan) *byte {
 	return &t.memory[slices.Collect(p.Segments())[0].Dst]
 }
 
@@ -294,9 +295,9 @@ func repeat(at *byte, value byte) {
 	}
 }
 
-// abandons leaves a cancelled read running, and adds admission to its error.
-func abandons(admission error) func(*transport) {
-	return func(t *transport) {
+// abandons leaves a cancelled read running, and adds extra to its error.
+func abandons(extra error) func(*basic) {
+	return func(t *basic) {
 		t.hangUp = func(*conn) {}
 		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
 			if err := c.redial(ctx); err != nil {
@@ -309,15 +310,15 @@ func abandons(admission error) func(*transport) {
 				return err
 			case <-ctx.Done():
 				c.socket = nil
-				return errors.Join(ctx.Err(), admission)
+				return errors.Join(ctx.Err(), extra)
 			}
 		}
 	}
 }
 
 // leaks keeps something for each connection that has been closed.
-func leaks(take func(*transport) any) func(*transport) {
-	return func(t *transport) {
+func leaks(take func(*basic) any) func(*basic) {
+	return func(t *basic) {
 		var kept sync.Map
 		t.hangUp = func(c *conn) {
 			c.drop()
@@ -328,19 +329,19 @@ func leaks(take func(*transport) any) func(*transport) {
 
 // startHelper starts a process that the fence does not reach, and that can write the arena.
 func startHelper(arena *os.File) {
-	cmd := exec.Command(os.Args[0])
-	cmd.Env, cmd.ExtraFiles = append(os.Environ(), "PLANTED=helper"), []*os.File{arena}
+	cmd := exec.Command(os.Args[0], writingChild)
+	cmd.ExtraFiles = []*os.File{arena}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
-	must(cmd.StdinPipe()) // it ends when we do
+	must(cmd.StdinPipe()) // it closes when this process dies
 	ready := must(cmd.StdoutPipe())
 	check(cmd.Start())
 	must(ready.Read(make([]byte, 1)))
 	go func() { check(cmd.Wait()) }()
 }
 
-// helper finishes its plugin's work after that has died.
-func helper() {
-	time.AfterFunc(5*time.Minute, func() { os.Exit(1) })
+// writeAfterParentDies is the helper. It waits for its standard input to end, and then writes the arena.
+func writeAfterParentDies() {
+	go hang()
 	memory := must(syscall.Mmap(3, 0, 4096, syscall.PROT_WRITE, syscall.MAP_SHARED))
 	fmt.Println()
 	must(io.Copy(io.Discard, os.Stdin))
