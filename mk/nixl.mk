@@ -5,10 +5,10 @@ test-nixl: ## test the nixl plugin on the real NIXL, and fail if that is not ins
 	$(GO) test $(RACE) -count=1 ./plugins/nixl -need-nixl -skip 'TestRealConformance/tcp/reader-killed'
 
 test-rdma: ## test the nixl plugin over Soft-RoCE in QEMU (needs NIXL; see docs/nixl.md)
-	CGO_ENABLED=0 $(GO) build -o $(TOOLS)/rdma/ ./cmd/kvhaul-plugin-nixl
+	CGO_ENABLED=0 $(GO) build -o $(TOOLS)/rdma/ ./cmd/kvhaul ./cmd/kvhaul-plugin-nixl
 	CGO_ENABLED=0 $(GO) test -c -o $(TOOLS)/rdma/nixl.test ./plugins/nixl
 	plugins/nixl/testdata/rdma/boot.sh $(TOOLS)/rdma $(TOOLS)/rdma/nixl.test \
-		-test.v -test.run '^TestRDMA' -rdma-guest -need-nixl -plugin $(TOOLS)/rdma/kvhaul-plugin-nixl
+		-test.v -test.run '^TestRDMA' -rdma-guest -need-nixl -bin $(TOOLS)/rdma
 
 bench-nixl: ## compare a pull through the nixl plugin with NIXL used directly
 	$(GO) test ./plugins/nixl -need-nixl -run '^$$' -bench PullAgainstDirect -benchtime 9x

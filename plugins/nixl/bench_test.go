@@ -23,30 +23,30 @@ type shape struct{ batch, depth int }
 // shapes are tried side by side, and the fastest counts.
 var shapes = []shape{{1 << 30, 1}, {256, 2}, {32, 2}}
 
-// race times a read in each shape, turn by turn.
-type race struct {
+// A sweep times a read in each shape, turn by turn.
+type sweep struct {
 	direct
 	times map[shape][]time.Duration
 }
 
-func (r *race) lap(b *testing.B, read directRead) {
-	if r.times == nil {
-		r.times = map[shape][]time.Duration{}
-		r.read(b, directRead{To: read.To, From: read.From, Batch: len(read.To), Depth: 1, Verify: true})
+func (w *sweep) round(b *testing.B, read directRead) {
+	if w.times == nil {
+		w.times = map[shape][]time.Duration{}
+		w.read(b, directRead{To: read.To, From: read.From, Batch: len(read.To), Depth: 1, Verify: true})
 	}
 	for _, s := range shapes {
 		read.Batch, read.Depth = s.batch, s.depth
-		took := r.read(b, read)
-		r.times[s] = append(r.times[s], took)
+		took := w.read(b, read)
+		w.times[s] = append(w.times[s], took)
 		// Small requests can take minutes under Nagle's algorithm. One that gives up is slower
-		// than the first shape in that lap, so its median cannot win.
+		// than the first shape in that round, so its median cannot win.
 		read.GiveUp = cmp.Or(read.GiveUp, 2*took)
 	}
 }
 
-func (r *race) winner() (shape, time.Duration) {
-	best := slices.MinFunc(shapes, func(a, b shape) int { return int(median(r.times[a]) - median(r.times[b])) })
-	return best, median(r.times[best])
+func (w *sweep) fastest() (shape, time.Duration) {
+	best := slices.MinFunc(shapes, func(a, b shape) int { return int(median(w.times[a]) - median(w.times[b])) })
+	return best, median(w.times[best])
 }
 
 // BenchmarkPullAgainstDirect compares a whole pull of 4,096 tokens of
@@ -60,7 +60,7 @@ func BenchmarkPullAgainstDirect(b *testing.B) {
 			cfg := config(b, blocks, ucxSettings[name], nil)
 			cfg.Cache.Layers = planes / 2
 			p, c := startProducer(b, cfg), startConsumer(b, cfg)
-			direct := race{direct: startDirect(b, directSetup{Arena: cfg.Cache.Bytes(), Piece: piece}, ucxSettings[name])}
+			direct := sweep{direct: startDirect(b, directSetup{Arena: cfg.Cache.Bytes(), Piece: piece}, ucxSettings[name])}
 			bytes := c.pullOK(b, p, tokens).Bytes
 
 			var times []time.Duration
@@ -79,9 +79,9 @@ func BenchmarkPullAgainstDirect(b *testing.B) {
 						read.From = append(read.From, int32(plane*blocks+pull.from[i]))
 					}
 				}
-				direct.lap(b, read)
+				direct.round(b, read)
 			}
-			_, best := direct.winner()
+			_, best := direct.fastest()
 			b.ReportMetric(0, "ns/op")
 			b.ReportMetric(gbps(bytes, median(times)), "kvhaul-GB/s")
 			b.ReportMetric(gbps(bytes, best), "direct-GB/s")
@@ -110,7 +110,7 @@ func BenchmarkDirect(b *testing.B) {
 		{"tcp", 4 << 10, tcp("n")},
 	} {
 		b.Run(fmt.Sprintf("%s/%dKiB", c.name, c.piece>>10), func(b *testing.B) {
-			direct := race{direct: startDirect(b, directSetup{Arena: arena, Piece: c.piece, Spin: true}, c.env)}
+			direct := sweep{direct: startDirect(b, directSetup{Arena: arena, Piece: c.piece, Spin: true}, c.env)}
 			pick := func() (pieces []int32) {
 				for _, i := range rand.Perm(arena / c.piece)[:bytes/c.piece] {
 					pieces = append(pieces, int32(i))
@@ -118,9 +118,9 @@ func BenchmarkDirect(b *testing.B) {
 				return pieces
 			}
 			for b.Loop() {
-				direct.lap(b, directRead{To: pick(), From: pick()})
+				direct.round(b, directRead{To: pick(), From: pick()})
 			}
-			s, best := direct.winner()
+			s, best := direct.fastest()
 			b.ReportMetric(0, "ns/op")
 			b.ReportMetric(gbps(bytes, best), "GB/s")
 			b.ReportMetric(float64(min(s.batch, bytes/c.piece)), "pieces/request")

@@ -48,9 +48,9 @@ func startDirect(b *testing.B, setup directSetup, ucx map[string]string) direct 
 	maps.Copy(env, ucx)
 	var source directHello
 	setup.Name = "source"
-	startChild(b, "direct", env).ask(b, setup, &source)
+	startChild(b, env).ask(b, setup, &source)
 	setup.Name, setup.Source = "reader", &source
-	reader := startChild(b, "direct", env)
+	reader := startChild(b, env)
 	reader.ask(b, setup, new(directHello))
 	return direct{reader}
 }

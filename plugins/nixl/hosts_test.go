@@ -3,8 +3,9 @@ package nixl_test
 import (
 	"context"
 	"encoding/json"
+	"fmt"
 	"math/rand/v2"
-	"strconv"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -14,28 +15,35 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
+	"github.com/kvhaul/kvhaul/internal/sidecar/api"
+	"github.com/kvhaul/kvhaul/internal/testing/hosttest"
 	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
+	"github.com/kvhaul/kvhaul/internal/tools/rig"
 	"github.com/kvhaul/kvhaul/plugins/nixl/internal/nixltest"
 )
 
 // This file has the two ends of a pull: a consumer in the test's process, and a
-// producer in a child that can be killed.
+// producer in a sidecar that can be killed.
 
 type settings = map[string]string
 
+// program returns one of the programs under cmd/.
+func program(t testing.TB, name string) string {
+	if *binDir != "" {
+		return filepath.Join(*binDir, name)
+	}
+	return testbin.Build(t, "cmd/"+name)
+}
+
 // config returns a host of the given number of blocks, each 8 pieces of 32 KiB.
 func config(t testing.TB, blocks int, env, options settings) host.Config {
-	program := *pluginFlag
-	if program == "" {
-		program = testbin.Build(t, "cmd/kvhaul-plugin-nixl")
-	}
-	const patience = nixltest.Patience
+	const limit = nixltest.Patience
 	return host.Config{
 		Listen:     "127.0.0.1:0",
 		Cache:      host.Cache{Model: "test", DType: "bfloat16", Layers: 4, KVHeads: 8, HeadSize: 128, Blocks: blocks},
-		Transports: []host.Transport{{Name: "nixl", Path: program, Env: env, Options: options}},
-		Timeouts:   host.Timeouts{Start: patience, Pull: patience, Stall: patience, Lease: patience},
+		Transports: []host.Transport{{Name: "nixl", Path: program(t, "kvhaul-plugin-nixl"), Env: env, Options: options}},
+		Timeouts:   host.Timeouts{Start: limit, Pull: limit, Stall: limit, Lease: limit},
 	}
 }
 
@@ -46,62 +54,27 @@ func onDouble(t testing.TB, faults *nixltest.Faults) settings {
 	return settings{"library": nixltest.Double(t), "params": string(params)}
 }
 
-// producerSide is the child. It fills and offers each request that it is sent,
-// and answers an empty one with its status alone.
-type producerSide struct {
-	host   *host.Host
-	layout *pattern.Layout
-	offers int
-}
-
-type producerReply struct {
-	Ticket host.Ticket
-	Plugin host.TransportStatus
-}
-
-func (s *producerSide) open(c host.Config) (reply any, err error) {
-	c.Logger = hclog.New(&hclog.LoggerOptions{Name: "producer", Level: hclog.Error})
-	if s.layout, err = pattern.New(pattern.Cache(c.Cache)); err != nil {
-		return nil, err
-	}
-	if s.host, err = host.Open(context.Background(), c); err != nil {
-		return nil, err
-	}
-	return s.handle(pattern.Request{})
-}
-
-func (s *producerSide) handle(r pattern.Request) (any, error) {
-	reply := producerReply{Plugin: s.host.Status().Transports[0]}
-	if r.Tokens == 0 {
-		return reply, nil
-	}
-	s.layout.Fill(s.host.Arena(), r)
-	s.offers++
-	var err error
-	reply.Ticket, err = s.host.Offer(host.Offer{ID: strconv.Itoa(s.offers), Blocks: r.Blocks, Tokens: r.Tokens})
-	return reply, err
-}
-
 type producer struct {
-	child
+	*rig.Host
+	layout *pattern.Layout
 	blocks int
 }
 
 func startProducer(t testing.TB, c host.Config) producer {
 	t.Helper()
-	p := producer{startChild(t, "producer", nil), c.Cache.Blocks}
-	p.ask(t, c, new(producerReply))
-	return p
+	c.Name = "producer"
+	layout, err := pattern.New(pattern.Cache(c.Cache))
+	require.NoError(t, err)
+	return producer{hosttest.Start(t, program(t, "kvhaul"), hosttest.Dir(t), c), layout, c.Cache.Blocks}
 }
 
-// plugin waits until the producer's plugin is ready, and returns its status.
-func (p producer) plugin(t testing.TB) host.TransportStatus {
-	var reply producerReply
-	nixltest.Eventually(t, "the producer's plugin", func() bool {
-		p.ask(t, pattern.Request{}, &reply)
-		return reply.Plugin.State == "ready"
-	})
-	return reply.Plugin
+// pluginPID waits until the producer's plugin is ready.
+func (p producer) pluginPID(t testing.TB) int {
+	ctx, cancel := context.WithTimeout(t.Context(), nixltest.Patience)
+	defer cancel()
+	plugin, err := p.Plugin(ctx, 0)
+	require.NoError(t, err)
+	return plugin.Pid
 }
 
 type consumer struct {
@@ -153,11 +126,12 @@ func (c consumer) offer(t testing.TB, p producer, tokens int) pull {
 
 func (c consumer) offerBlocks(t testing.TB, p producer, tokens int, from, to []int) pull {
 	r := pattern.Request{Seed: rand.Uint64(), Tokens: tokens, Blocks: from}
-	var reply producerReply
-	p.ask(t, r, &reply)
+	p.layout.Fill(p.Arena(), r)
+	ticket, err := p.Offer(t.Context(), api.Offer{ID: fmt.Sprint(r.Seed), Blocks: from, Tokens: tokens})
+	require.NoError(t, err)
 	pattern.PoisonAll(c.Arena())
 	r.Blocks = to
-	return pull{r, from, reply.Ticket}
+	return pull{r, from, ticket}
 }
 
 func (c consumer) start(t testing.TB, p pull) {

@@ -19,11 +19,11 @@ import (
 )
 
 var (
-	needNIXL   = flag.Bool("need-nixl", false, "fail, and do not skip, where NIXL is not installed")
-	pluginFlag = flag.String("plugin", "", "the plugin's `program`, instead of building it")
+	needNIXL = flag.Bool("need-nixl", false, "fail, and do not skip, where NIXL is not installed")
+	binDir   = flag.String("bin", "", "a `folder` that holds kvhaul and kvhaul-plugin-nixl, instead of building them")
 )
 
-// roleVariable makes the test program play a part for another copy of itself.
+// roleVariable makes the test program a helper process: one that loads NIXL, which a test must not.
 const roleVariable = "KVHAUL_TEST_ROLE"
 
 func TestMain(m *testing.M) {
@@ -33,10 +33,8 @@ func TestMain(m *testing.M) {
 		os.Exit(nixltest.Run(m))
 	case "find":
 		_, err = nixl.LoadLibrary("")
-	case "producer":
-		err = answer(new(producerSide))
 	case "direct":
-		err = answer(new(directSide))
+		err = serveDirect()
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
@@ -66,27 +64,23 @@ func realNIXL(t testing.TB) {
 	}
 }
 
-// A role is set up by the first message to a child, and then answers requests.
-type role[Setup, Request any] interface {
-	open(Setup) (any, error)
-	handle(Request) (any, error)
-}
-
-// answer plays a role until standard input ends.
-func answer[Setup, Request any](r role[Setup, Request]) error {
+// serveDirect is the role "direct". It reads a directSetup and then directReads from standard input,
+// and answers each on standard output.
+func serveDirect() error {
+	var side directSide
 	in, out := json.NewDecoder(os.Stdin), json.NewEncoder(os.Stdout)
-	var setup Setup
+	var setup directSetup
 	if err := in.Decode(&setup); err != nil {
 		return err
 	}
-	reply, err := r.open(setup)
+	reply, err := side.open(setup)
 	for err == nil {
-		var request Request
+		var request directRead
 		if err = out.Encode(reply); err == nil {
 			err = in.Decode(&request)
 		}
 		if err == nil {
-			reply, err = r.handle(request)
+			reply, err = side.handle(request)
 		}
 	}
 	if errors.Is(err, io.EOF) {
@@ -95,16 +89,16 @@ func answer[Setup, Request any](r role[Setup, Request]) error {
 	return err
 }
 
-// A child is the test's end of a process that plays a role.
+// A child is the test's end of a process that runs serveDirect.
 type child struct {
 	*os.Process
 	in  *json.Encoder
 	out *json.Decoder
 }
 
-func startChild(t testing.TB, role string, env map[string]string) child {
+func startChild(t testing.TB, env map[string]string) child {
 	t.Helper()
-	cmd := command(role, env)
+	cmd := command("direct", env)
 	cmd.Stderr = os.Stderr
 	in, err := cmd.StdinPipe()
 	require.NoError(t, err)

@@ -103,8 +103,8 @@ func TestRDMAExactBytes(t *testing.T) {
 func TestRDMAProducerKilledInMidRead(t *testing.T) {
 	p, c := rdmaPair(t)
 	startOnASlowLink(t, c, p)
-	require.NoError(t, syscall.Kill(p.plugin(t).PID, syscall.SIGKILL))
-	require.NoError(t, p.Signal(syscall.SIGKILL))
+	require.NoError(t, syscall.Kill(p.pluginPID(t), syscall.SIGKILL))
+	require.NoError(t, p.Process.Kill())
 	event := c.event(t)
 	assert.Equal(t, host.CodePeerLost, event.Code, event.Cause)
 	assert.False(t, watchForLateWrites(t, c))

@@ -59,7 +59,7 @@ func TestRealPulls(t *testing.T) {
 
 // freezeInMidRead returns with a pull under way from a producer whose plugin is frozen.
 func freezeInMidRead(t *testing.T, c consumer, p producer, tokens int) {
-	pid := p.plugin(t).PID
+	pid := p.pluginPID(t)
 	for range 20 {
 		pull := c.offer(t, p, tokens)
 		c.start(t, pull)
@@ -78,7 +78,7 @@ func freezeInMidRead(t *testing.T, c consumer, p producer, tokens int) {
 func TestRealProducersPluginKilledInMidRead(t *testing.T) {
 	realNIXL(t)
 	p, c := startProducer(t, config(t, 256, overTCP, nil)), startConsumer(t, config(t, 256, overTCP, nil))
-	source := p.plugin(t).PID
+	source := p.pluginPID(t)
 	freezeInMidRead(t, c, p, 4096)
 	require.NoError(t, syscall.Kill(source, syscall.SIGKILL))
 	event := c.event(t)
@@ -93,7 +93,7 @@ func TestRealProducersPluginKilledInMidRead(t *testing.T) {
 func TestRealCancelAgainstAFrozenProducer(t *testing.T) {
 	realNIXL(t)
 	p, c := startProducer(t, config(t, 512, overTCP, nil)), startConsumer(t, config(t, 256, overTCP, nil))
-	source, reader := p.plugin(t).PID, c.plugin(t).PID
+	source, reader := p.pluginPID(t), c.plugin(t).PID
 	freezeInMidRead(t, c, p, 4096)
 	c.Cancel(pullID)
 	event := c.event(t)
@@ -130,7 +130,7 @@ func TestRealPeersLeaveNoDescriptors(t *testing.T) {
 		if i == 0 {
 			withOnePeer = sockets()
 		}
-		require.NoError(t, p.Signal(syscall.SIGKILL))
+		require.NoError(t, p.Process.Kill())
 	}
 	nixltest.Eventually(t, "the peers' sockets to close", func() bool { return sockets() < withOnePeer })
 	assert.Equal(t, pid, c.plugin(t).PID)
@@ -141,7 +141,7 @@ func TestRealPluginsRestWhenIdle(t *testing.T) {
 	p, c := startProducer(t, config(t, 8, nil, nil)), startConsumer(t, config(t, 8, nil, nil))
 	c.pullOK(t, p, 100)
 	// A thread that spins is always runnable, however little of a busy machine it gets.
-	for _, pid := range []int{p.plugin(t).PID, c.plugin(t).PID} {
+	for _, pid := range []int{p.pluginPID(t), c.plugin(t).PID} {
 		quiet := 0
 		nixltest.Eventually(t, "all threads to be asleep, ten times in a row", func() bool {
 			if quiet++; strings.Contains(procfs.Threads(pid), "R") {

@@ -72,6 +72,9 @@ func open(t testing.TB, name string, options ...option) *node {
 		for _, p := range plugins {
 			assert.False(t, p.PID != 0 && procfs.Runs(p.PID), "a plugin of %s outlived it", name)
 		}
+		if t.Failed() {
+			t.Logf("the log of %s:\n%.4000s", name, log)
+		}
 	})
 	return n
 }
@@ -98,11 +101,6 @@ func (n *node) run() {
 				return
 			}
 			n.end(e)
-		}
-	})
-	n.t.Cleanup(func() {
-		if log := n.log(); n.t.Failed() {
-			n.t.Logf("the log of %s:\n%.4000s", n.config.Name, log)
 		}
 	})
 }

@@ -2,15 +2,14 @@ package e2e
 
 import (
 	"context"
-	"os"
 	"path/filepath"
 	"testing"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
+	"github.com/kvhaul/kvhaul/internal/testing/hosttest"
 	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
@@ -18,10 +17,7 @@ import (
 // spawn starts a host as a process of its own, until the end of the test.
 func spawn(t testing.TB, name string, options ...option) *node {
 	t.Helper()
-	dir, err := rig.NewDir("e2e")
-	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, os.RemoveAll(dir)) })
-	return spawnIn(t, dir, configOf(t, name, options...))
+	return spawnIn(t, hosttest.Dir(t), configOf(t, name, options...))
 }
 
 // respawn starts another host on the socket and port of n, which has ended.
@@ -37,15 +33,13 @@ func (n *node) respawn(options ...option) *node {
 
 func spawnIn(t testing.TB, dir string, config host.Config) *node {
 	t.Helper()
-	h, err := rig.Start(t.Context(), testbin.Build(t, "cmd/kvhaul"), dir, config)
-	require.NoError(t, err)
+	h := hosttest.Start(t, testbin.Build(t, "cmd/kvhaul"), dir, config)
 	n := &node{calls: sidecarCalls{h, t}, t: t, config: config, log: h.Log, sidecar: h}
 	n.run()
 	t.Cleanup(func() {
 		h.Kill()
 		n.pumping.Wait()
 		n.checkPoison()
-		assert.NoError(t, h.Close())
 	})
 	return n
 }

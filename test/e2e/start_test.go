@@ -13,6 +13,7 @@ import (
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
 	"github.com/kvhaul/kvhaul/internal/testing/faulty"
+	"github.com/kvhaul/kvhaul/internal/testing/hosttest"
 	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
@@ -69,9 +70,6 @@ func TestOpeningDoesNotWaitForEverForAPlugin(t *testing.T) {
 
 func TestASidecarThatCannotStartExitsWithTheCause(t *testing.T) {
 	t.Parallel()
-	dir, err := rig.NewDir("e2e")
-	require.NoError(t, err)
-	defer os.RemoveAll(dir)
-	_, err = rig.Start(t.Context(), testbin.Build(t, "cmd/kvhaul"), dir, configOf(t, "broken", onFaulty(faulty.New(t, "tcp", faulty.FailInOpen))))
+	_, err := rig.Start(t.Context(), testbin.Build(t, "cmd/kvhaul"), hosttest.Dir(t), configOf(t, "broken", onFaulty(faulty.New(t, "tcp", faulty.FailInOpen))))
 	require.ErrorContains(t, err, faulty.ErrorText)
 }

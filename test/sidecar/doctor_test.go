@@ -56,7 +56,7 @@ func TestDoctorBesideItsSidecar(t *testing.T) {
 func TestDoctorFindsEveryFault(t *testing.T) {
 	t.Parallel()
 	other := start(t, nil)
-	file := filepath.Join(other.dir, "secret")
+	file := filepath.Join(other.files.Dir, "secret")
 	require.NoError(t, os.WriteFile(file, []byte(secret), 0o600))
 	require.NoError(t, os.Chmod(file, 0o644))
 	n := configure(t, object{

@@ -78,10 +78,10 @@ func BenchmarkLiveRequests(b *testing.B) {
 			fill(func(i int) {
 				tickets[i] = offer(i)
 				require.NoError(b, consumer.Hold(b.Context(), api.Hold{ID: fmt.Sprint("request-", i), Tickets: tickets[i]}))
-			}, map[string]int{"offers-MiB": producer.cmd.Process.Pid, "holds-MiB": consumer.cmd.Process.Pid})
+			}, map[string]int{"offers-MiB": producer.Process.Pid, "holds-MiB": consumer.Process.Pid})
 			fill(func(i int) {
 				require.NoError(b, consumer.Pull(b.Context(), api.Pull{ID: fmt.Sprint("request-", i), Tickets: tickets[i], Blocks: table(i)}))
-			}, map[string]int{"pulls-MiB": consumer.cmd.Process.Pid, "plugin-MiB": sink})
+			}, map[string]int{"pulls-MiB": consumer.Process.Pid, "plugin-MiB": sink})
 			require.Equal(b, requests, producer.status().Live.Offers)
 			require.Equal(b, requests, consumer.status().Live.Pulls)
 
@@ -122,7 +122,7 @@ func BenchmarkIdle(b *testing.B) {
 			n, peer := start(b, config), start(b, config)
 			move(peer, n, "in")
 			move(n, peer, "out")
-			pids := []int{n.cmd.Process.Pid}
+			pids := []int{n.Process.Pid}
 			for _, plugin := range n.status().Transports {
 				pids = append(pids, plugin.PID)
 			}

@@ -30,12 +30,12 @@ type port struct {
 }
 
 func (n *node) ports() []port {
-	status, sidecar := n.status(), n.cmd.Process.Pid
+	status, sidecar := n.status(), n.Process.Pid
 	shm, tcp := status.Transports[0], status.Transports[1]
 	return []port{
 		{"listen", "tcp", status.Address, sidecar, "\x16\x03\x01\x02\x00\x01\x00"},
 		{"metrics", "tcp", n.metricsAddress(), sidecar, "GET /metrics HTTP/1.1\r\nHost: k"},
-		{"api", "unix", n.socket, sidecar, "POST /v1/offers HTTP/1.1\r\nHost: k\r\nKvhaul-Incarnation: " + n.Incarnation() + "\r\nContent-Length: 99\r\n\r\n{"},
+		{"api", "unix", n.files.Socket, sidecar, "POST /v1/offers HTTP/1.1\r\nHost: k\r\nKvhaul-Incarnation: " + n.Incarnation() + "\r\nContent-Length: 99\r\n\r\n{"},
 		{"tcp", "tcp", regexp.MustCompile(`127.0.0.1:\d+`).FindString(tcp.Detail), tcp.PID, "1234"},
 		{"shm", "unix", shmSocket(n.t, shm.PID), shm.PID, "1234"},
 	}

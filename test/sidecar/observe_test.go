@@ -146,7 +146,7 @@ func TestProbes(t *testing.T) {
 	}
 
 	awaitReadiness(http.StatusServiceUnavailable, "starting")
-	assert.NoFileExists(t, n.socket)
+	assert.NoFileExists(t, n.files.Socket)
 	code, _, stderr := n.run("serve")
 	assert.Equal(t, 1, code)
 	assert.Contains(t, stderr, "in use by another sidecar")
@@ -182,7 +182,7 @@ func TestOthersWordsStayText(t *testing.T) {
 			require.NoError(t, n.stdin.Close())
 			n.exitCode()
 
-			log := n.stderr.String()
+			log := n.Log()
 			assert.Regexp(t, `kvhaul\.\S*tcp.*plugin says|plugin says.*kvhaul\.\S*tcp`, log, "a plugin's lines are under its name")
 			for _, shown := range []string{table, log} {
 				assert.NotRegexp(t, "[\x1b\r\u202e]|(?m)^[ |]*forged", shown)

@@ -35,12 +35,12 @@ func TestCachesThatDiffer(t *testing.T) {
 func TestRefusedStarts(t *testing.T) {
 	t.Parallel()
 	running := start(t, nil)
-	inTheWay, foreign := filepath.Join(running.dir, "notes"), filepath.Join(running.dir, "foreign")
+	inTheWay, foreign := filepath.Join(running.files.Dir, "notes"), filepath.Join(running.files.Dir, "foreign")
 	require.NoError(t, os.WriteFile(inTheWay, []byte("precious"), 0o600))
 	listener, err := net.Listen("unix", foreign)
 	require.NoError(t, err)
 	defer listener.Close()
-	// An arena that cannot be had shows which refusals come before it.
+	// This arena cannot be allocated, so a case that has it must be refused before the allocation.
 	huge := object{"blocks": 1 << 30}
 
 	for name, c := range map[string]struct {
@@ -48,15 +48,15 @@ func TestRefusedStarts(t *testing.T) {
 		code     int
 		says     string
 	}{
-		"a sidecar's socket":    {object{"socket": running.socket, "cache": huge}, 1, "in use by another sidecar"},
+		"a sidecar's socket":    {object{"socket": running.files.Socket, "cache": huge}, 1, "in use by another sidecar"},
 		"a stranger's socket":   {object{"socket": foreign, "cache": huge}, 1, "in use by another program"},
 		"a file":                {object{"socket": inTheWay, "cache": huge}, 1, "is not a socket"},
-		"no folder":             {object{"socket": running.dir + "/no/s"}, 1, "create the folder"},
-		"a long socket":         {object{"socket": strings.Repeat("s", 102)}, 2, `config.json: socket has 102 bytes`},
+		"no folder":             {object{"socket": running.files.Dir + "/no/s"}, 1, "create the folder"},
+		"a long socket":         {object{"socket": strings.Repeat("s", 102)}, 2, `config.yaml: socket has 102 bytes`},
 		"an abstract socket":    {object{"socket": "@kvhaul"}, 2, "any user can reach"},
 		"the listen port":       {object{"listen": running.status().Address, "cache": huge}, 1, "address already in use"},
 		"the metrics port":      {object{"metrics": running.metricsAddress(), "cache": huge}, 1, "metrics.*address already in use"},
-		"a wildcard":            {object{"listen": "0.0.0.0:0"}, 2, `config.json:\d+: listen .*set advertise`},
+		"a wildcard":            {object{"listen": "0.0.0.0:0"}, 2, `config.yaml:\d+: listen .*set advertise`},
 		"no secret":             {object{"listen": "0.0.0.0:0", "advertise": "localhost"}, 2, "set secret_file or KVHAUL_SECRET"},
 		"a short secret":        {object{"secret_file": inTheWay}, 2, "secret_file holds a secret of 8 bytes"},
 		"too little memory":     {object{"cache": huge}, 1, `needs 24 TiB .* has [\d.]+ [KMGT]iB .*available`},
@@ -73,15 +73,14 @@ func TestRefusedStarts(t *testing.T) {
 			assert.Regexp(t, c.says, stderr)
 			assert.NotContains(t, stderr, "precious")
 			assert.Empty(t, stdout)
-			files, _ := os.ReadDir(n.dir)
-			assert.Len(t, files, 1, "only the config is left")
+			assert.Empty(t, n.leftovers())
 		})
 	}
 
 	text, _ := os.ReadFile(inTheWay)
 	assert.Equal(t, "precious", string(text))
 	assert.FileExists(t, foreign)
-	assert.FileExists(t, running.socket)
+	assert.FileExists(t, running.files.Socket)
 	move(running, start(t, nil), "undisturbed")
 }
 
@@ -90,7 +89,7 @@ func TestSocketsArePrivate(t *testing.T) {
 	n := configure(t, nil)
 	n.wrapper = []string{"sh", "-c", `umask 0 && exec "$@"`, "sh"}
 	n.start()
-	for _, path := range []string{n.socket, n.socket + ".arena"} {
+	for _, path := range []string{n.files.Socket, n.files.Socket + ".arena"} {
 		info, err := os.Stat(path)
 		require.NoError(t, err)
 		assert.Equal(t, os.ModeSocket|0o600, info.Mode(), path)

@@ -6,7 +6,6 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"os"
 	"syscall"
 	"testing"
 
@@ -26,9 +25,10 @@ func (n *node) terminate() {
 	testkit.Eventually(n.t, "the drain", func() bool { return n.status().Draining })
 }
 
-// poll has asked for events by the time it returns, so a slow test cannot miss a sidecar's last second.
+// poll sends a request for events before it returns, and answer reads the reply. So even a slow test
+// gets the events of a sidecar that is about to exit.
 func (n *node) poll() (answer func() string) {
-	conn, err := net.Dial("unix", n.socket)
+	conn, err := net.Dial("unix", n.files.Socket)
 	require.NoError(n.t, err)
 	n.t.Cleanup(func() { conn.Close() })
 	_, err = fmt.Fprintf(conn, "GET /v1/events?wait_ms=%d HTTP/1.1\r\nHost: k\r\nKvhaul-Incarnation: %s\r\n\r\n", waitLimit.Milliseconds(), n.Incarnation())
@@ -45,9 +45,7 @@ func (n *node) poll() (answer func() string) {
 func (n *node) assertCleanExit(plugins api.Status) {
 	n.t.Helper()
 	assert.Equal(n.t, 0, n.exitCode())
-	files, err := os.ReadDir(n.dir)
-	require.NoError(n.t, err)
-	assert.Len(n.t, files, 1, "only the config is left")
+	assert.Empty(n.t, n.leftovers())
 	for _, plugin := range plugins.Transports {
 		assert.ErrorIs(n.t, syscall.Kill(plugin.PID, 0), syscall.ESRCH, plugin.Name)
 	}

@@ -56,7 +56,7 @@ func TestSecrets(t *testing.T) {
 		_, status, _ := n.run("status", "--json")
 		require.NoError(t, n.stdin.Close())
 		n.exitCode()
-		for _, shown := range []string{metrics, status, n.stderr.String()} {
+		for _, shown := range []string{metrics, status, n.Log()} {
 			assert.NotEmpty(t, shown)
 			assert.NotContains(t, shown, secret)
 			assert.NotContains(t, shown, ticket.Key)

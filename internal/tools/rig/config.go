@@ -1,7 +1,10 @@
 package rig
 
 import (
+	"context"
 	"os"
+	"os/exec"
+	"path/filepath"
 	"slices"
 
 	"go.yaml.in/yaml/v3"
@@ -9,19 +12,49 @@ import (
 	"github.com/kvhaul/kvhaul/host"
 )
 
-// writeConfig writes config as a file. A zero field means "the default" in Go but may be refused
-// in a file, so it is left out.
-func writeConfig(path string, config host.Config) error {
+// Files are the paths of one host. Several hosts may share a Dir.
+type Files struct{ Dir, Config, Socket, Log string }
+
+// NewFiles names the files of a host in dir, and makes TempDir(dir).
+func NewFiles(dir, name string) (Files, error) {
+	base := filepath.Join(dir, name)
+	return Files{Dir: dir, Config: base + ".yaml", Socket: base + ".sock", Log: base + ".log"}, os.MkdirAll(TempDir(dir), 0o700)
+}
+
+// NewDir makes a folder for hosts, in which sockets' paths stay within the kernel's 108 bytes.
+func NewDir(prefix string) (string, error) {
+	parent, err := filepath.Abs(os.TempDir())
+	if err != nil || len(parent) > 30 {
+		parent = "/tmp"
+	}
+	return os.MkdirTemp(parent, prefix)
+}
+
+// TempDir is where the hosts that were started in dir keep their temporary files.
+func TempDir(dir string) string { return filepath.Join(dir, "tmp") }
+
+// Command returns a kvhaul command line, such as "kvhaul serve", set to run on the host's files.
+func (f Files) Command(ctx context.Context, line ...string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, line[0], slices.Concat(line[1:], []string{"--config", f.Config})...)
+	cmd.Env = append(os.Environ(), "TMPDIR="+TempDir(f.Dir))
+	return cmd
+}
+
+// WriteConfig writes a config file. In a host.Config a zero field means "the default" but a file
+// may refuse it, so it is left out. Any other value, such as a map, is written as it is.
+func (f Files) WriteConfig(config any) error {
 	var root yaml.Node
 	if err := root.Encode(config); err != nil {
 		return err
 	}
-	dropZeros(&root)
+	if _, ok := config.(host.Config); ok {
+		dropZeros(&root)
+	}
 	text, err := yaml.Marshal(&root)
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(path, text, 0o600)
+	return os.WriteFile(f.Config, text, 0o600)
 }
 
 func dropZeros(n *yaml.Node) {

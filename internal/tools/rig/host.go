@@ -1,5 +1,5 @@
-// Package rig runs hosts as child processes and plays their engine, for the tools and tests that
-// freeze and kill them.
+// Package rig is the one launcher of hosts as child processes, for the tools and tests that act as
+// their engine, freeze them and kill them. Tests reach it through internal/testing/hosttest.
 package rig
 
 import (
@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"runtime"
 	"strings"
 	"sync"
@@ -31,55 +30,44 @@ type Host struct {
 	exited  chan struct{}
 	exitErr error // valid once exited is closed
 
-	events  chan api.Event
-	hangUp  context.CancelFunc
-	pumping sync.WaitGroup
+	events   chan api.Event
+	stopPump context.CancelFunc
+	pumping  sync.WaitGroup
 }
 
-// Start runs program as a host and waits until it is ready. Its config, socket and log go into
-// dir under the host's name, and its temporary files into TempDir(dir).
+// Start runs program as a host, waits until it is ready, and starts to collect its events for
+// Endings. Its files go into dir under the host's name.
 func Start(ctx context.Context, program, dir string, config host.Config) (*Host, error) {
-	base := filepath.Join(dir, config.Name)
-	config.Socket = base + ".sock"
-	if err := errors.Join(writeConfig(base+".yaml", config), os.MkdirAll(TempDir(dir), 0o700)); err != nil {
+	files, err := NewFiles(dir, config.Name)
+	config.Socket = files.Socket
+	if err := errors.Join(files.WriteConfig(config), err); err != nil {
 		return nil, err
 	}
-	h := &Host{Socket: config.Socket, log: base + ".log", exited: make(chan struct{}), events: make(chan api.Event)}
-	cmd := exec.Command(program, "serve", "--config", base+".yaml")
-	cmd.Env = append(os.Environ(), "TMPDIR="+TempDir(dir))
-	if err := h.spawn(cmd); err != nil {
+	h, err := Launch(files.Command(context.Background(), program, "serve"), files)
+	if err != nil {
 		return nil, err
 	}
-	if err := h.connect(ctx); err != nil {
+	if err := h.Connect(ctx); err != nil {
 		h.Kill()
 		return nil, fmt.Errorf("starting the host %s: %w", config.Name, err)
 	}
-	life, hangUp := context.WithCancel(context.Background())
-	h.hangUp = hangUp
+	life, stop := context.WithCancel(context.Background())
+	h.stopPump = stop
 	h.pumping.Go(func() { h.pump(life) })
 	return h, nil
 }
 
-// NewDir makes a folder for Start, in which sockets' paths stay within the kernel's 108 bytes.
-func NewDir(prefix string) (string, error) {
-	parent, err := filepath.Abs(os.TempDir())
-	if err != nil || len(parent) > 30 {
-		parent = "/tmp"
-	}
-	return os.MkdirTemp(parent, prefix)
-}
-
-// TempDir is where the hosts that were started in dir keep their temporary files.
-func TempDir(dir string) string { return filepath.Join(dir, "tmp") }
-
-func (h *Host) spawn(cmd *exec.Cmd) error {
+// Launch is the first step of Start, for a caller that needs its own command line or asks for
+// events itself. It returns as soon as the process runs; the Client is nil until Connect.
+func Launch(cmd *exec.Cmd, files Files) (*Host, error) {
+	h := &Host{Socket: files.Socket, log: files.Log, exited: make(chan struct{}), events: make(chan api.Event), stopPump: func() {}}
 	log, err := os.OpenFile(h.log, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer log.Close()
 	cmd.Stdout, cmd.Stderr = log, log
-	// The host misses a Ctrl-C that is meant for us, and dies with us even while it is frozen.
+	// Its own process group keeps our Ctrl-C from the host. Pdeathsig kills it when we die, even if it is frozen.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 
 	started := make(chan error)
@@ -94,10 +82,14 @@ func (h *Host) spawn(cmd *exec.Cmd) error {
 			close(h.exited)
 		}
 	}()
-	return <-started
+	if err := <-started; err != nil {
+		return nil, err
+	}
+	return h, nil
 }
 
-func (h *Host) connect(ctx context.Context) error {
+// Connect waits until the host is ready, and maps its arena.
+func (h *Host) Connect(ctx context.Context) error {
 	for {
 		status, err := client.Status(ctx, h.Socket)
 		if err == nil {
@@ -115,7 +107,7 @@ func (h *Host) connect(ctx context.Context) error {
 	}
 }
 
-// Endings yields each of the host's events once. It is closed when the host has exited.
+// Endings yields each event of a host from Start once. It is closed when the host has exited.
 func (h *Host) Endings() <-chan api.Event { return h.events }
 
 func (h *Host) pump(ctx context.Context) {
@@ -146,7 +138,7 @@ func (h *Host) Exited() <-chan struct{} { return h.exited }
 
 // Log returns what the host and any earlier one of its name have printed.
 func (h *Host) Log() string {
-	text, _ := os.ReadFile(h.log) // a log that is lost is empty
+	text, _ := os.ReadFile(h.log) // a missing log reads as empty
 	return string(text)
 }
 
@@ -181,7 +173,10 @@ func (h *Host) Stop(ctx context.Context) error {
 // Close kills the host if it still runs, and unmaps its arena.
 func (h *Host) Close() error {
 	h.Kill()
-	h.hangUp()
+	h.stopPump()
 	h.pumping.Wait()
+	if h.Client == nil {
+		return nil
+	}
 	return h.Client.Close()
 }

@@ -45,8 +45,8 @@ func Freeze(p *os.Process) {
 func Thaw(p *os.Process) { _ = p.Signal(syscall.SIGCONT) }
 
 // Catch freezes a plugin as soon as progress passes after, or ended is closed. It returns the
-// progress that has been made by then: if that is below 1, the plugin stands in mid-read and a
-// fault is sure to land there. Either way the caller must thaw or kill it.
+// progress that has been made by then: if that is below 1, the plugin is frozen in mid-read and a
+// fault is sure to hit that read. Either way the caller must thaw or kill it.
 func Catch(plugin *os.Process, after float64, progress func() float64, ended <-chan struct{}) float64 {
 	for progress() <= after {
 		select {

@@ -6,7 +6,6 @@ import (
 	"io"
 	"maps"
 	"net/http"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -18,10 +17,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
-	"github.com/kvhaul/kvhaul/internal/sidecar/client"
+	"github.com/kvhaul/kvhaul/internal/testing/hosttest"
 	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
+	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
 
 // waitLimit bounds every wait, with room for a machine that is busy with other work.
@@ -39,43 +39,36 @@ var smallCache = pattern.Cache{Model: "tiny", DType: "float16", Layers: 3, KVHea
 
 // A node is a config file, and the sidecar that runs it once started.
 type node struct {
-	t                   testing.TB
-	dir, config, socket string
+	t     testing.TB
+	files rig.Files
 	// wrapper is a command that the program runs under, and env is added to its environment.
 	wrapper, env []string
 
-	cmd    *exec.Cmd
-	stdin  io.Closer
-	stderr *testkit.Transcript
-	exited chan struct{}
-
-	*client.Client
-	seq uint64
+	*rig.Host
+	cmd   *exec.Cmd
+	stdin io.Closer
+	seq   uint64 // of the last event that was acknowledged
 }
 
 // configure writes a config. Its settings replace the defaults here, and those under cache one by one.
+// They are not a host.Config, so that a test can write what a sidecar must refuse.
 func configure(t testing.TB, settings object) *node {
-	dir, err := os.MkdirTemp("", "kvhaul") // t.TempDir is too long for a socket
+	files, err := rig.NewFiles(hosttest.Dir(t), "config")
 	require.NoError(t, err)
-	t.Cleanup(func() { os.RemoveAll(dir) })
 
 	c := smallCache
 	cache := object{"model": c.Model, "dtype": c.DType, "layers": c.Layers, "kv_heads": c.KVHeads, "head_size": c.HeadSize, "blocks": c.Blocks}
 	changes, _ := settings["cache"].(object)
 	maps.Copy(cache, changes)
 	config := object{
-		"listen": "127.0.0.1:0", "metrics": "127.0.0.1:0", "socket": filepath.Join(dir, "s"),
+		"listen": "127.0.0.1:0", "metrics": "127.0.0.1:0", "socket": files.Socket,
 		"log":      object{"format": "json", "level": "debug"},
 		"timeouts": object{"start": "1m", "stall": "1m", "pull": "1m", "lease": "5m"},
 	}
 	maps.Copy(config, settings)
 	config["cache"] = cache
-	text, err := json.MarshalIndent(config, "", "\t")
-	require.NoError(t, err)
-
-	n := &node{t: t, dir: dir, config: filepath.Join(dir, "config.json"), socket: config["socket"].(string)}
-	require.NoError(t, os.WriteFile(n.config, text, 0o600))
-	return n
+	require.NoError(t, files.WriteConfig(config))
+	return &node{t: t, files: files}
 }
 
 func start(t testing.TB, settings object) *node { return configure(t, settings).start() }
@@ -83,10 +76,8 @@ func start(t testing.TB, settings object) *node { return configure(t, settings).
 func only(transport string) object { return object{"transports": []object{{"name": transport}}} }
 
 func (n *node) command(ctx context.Context, args ...string) *exec.Cmd {
-	line := slices.Concat(n.wrapper, []string{program(n.t)}, args, []string{"--config", n.config})
-	cmd := exec.CommandContext(ctx, line[0], line[1:]...)
-	// A sidecar that is killed as it launches a plugin leaves a folder in TMPDIR.
-	cmd.Dir, cmd.Env = n.dir, slices.Concat(os.Environ(), []string{"KVHAUL_SECRET=", "TMPDIR=" + n.dir}, n.env)
+	cmd := n.files.Command(ctx, slices.Concat(n.wrapper, []string{program(n.t)}, args)...)
+	cmd.Dir, cmd.Env = n.files.Dir, slices.Concat(cmd.Env, []string{"KVHAUL_SECRET="}, n.env)
 	return cmd
 }
 
@@ -103,56 +94,46 @@ func (n *node) run(args ...string) (code int, stdout, stderr string) {
 	return cmd.ProcessState.ExitCode(), out.String(), errs.String()
 }
 
-// launch starts the sidecar, which ends with the test however that ends.
+// launch starts the sidecar, and does not wait until it is ready.
 func (n *node) launch() {
-	cmd, stderr, exited := n.command(context.Background(), "serve", "--exit-with-stdin"), &testkit.Transcript{}, make(chan struct{})
-	cmd.Stderr = stderr
+	cmd := n.command(context.Background(), "serve", "--exit-with-stdin")
 	stdin, err := cmd.StdinPipe()
 	require.NoError(n.t, err)
-	require.NoError(n.t, cmd.Start())
-	go func() {
-		defer close(exited)
-		_ = cmd.Wait() // the exit code tells
-	}()
-	n.t.Cleanup(func() {
-		_ = cmd.Process.Kill() // it may have ended
-		<-exited
-		if n.t.Failed() {
-			n.t.Logf("the log of %s:\n%s", n.config, stderr)
-		}
-	})
-	n.cmd, n.stdin, n.stderr, n.exited = cmd, stdin, stderr, exited
+	n.Host, n.cmd, n.stdin, n.seq = hosttest.Launch(n.t, cmd, n.files), cmd, stdin, 0
 }
 
 func (n *node) start() *node {
 	n.t.Helper()
 	n.launch()
-	var engine *client.Client
-	testkit.Eventually(n.t, "the arena socket", func() bool {
-		require.True(n.t, n.running(), "the sidecar did not start")
-		engine, _ = client.Connect(n.t.Context(), n.socket)
-		return engine != nil
-	})
-	n.t.Cleanup(func() { engine.Close() })
-	n.Client, n.seq = engine, 0
+	ctx, cancel := context.WithTimeout(n.t.Context(), waitLimit)
+	defer cancel()
+	require.NoError(n.t, n.Connect(ctx), "the sidecar did not start")
 	return n
 }
 
-func (n *node) running() bool {
-	select {
-	case <-n.exited:
-		return false
-	default:
-		return true
-	}
-}
+func (n *node) signal(s syscall.Signal) { require.NoError(n.t, n.Process.Signal(s)) }
 
-func (n *node) signal(s syscall.Signal) { require.NoError(n.t, n.cmd.Process.Signal(s)) }
-
+// exitCode waits for the sidecar's exit.
 func (n *node) exitCode() int {
 	n.t.Helper()
-	testkit.Eventually(n.t, "the sidecar's exit", func() bool { return !n.running() })
+	select {
+	case <-n.Exited():
+	case <-time.After(waitLimit):
+		require.FailNow(n.t, "the sidecar did not exit")
+	}
 	return n.cmd.ProcessState.ExitCode()
+}
+
+// leftovers returns the files in the node's folder and its TMPDIR that the test did not put there.
+func (n *node) leftovers() []string {
+	n.t.Helper()
+	temp := rig.TempDir(n.files.Dir)
+	require.FileExists(n.t, n.files.Config)
+	beside, _ := filepath.Glob(n.files.Dir + "/*") // the patterns are valid
+	inTemp, _ := filepath.Glob(temp + "/*")
+	return slices.DeleteFunc(append(beside, inTemp...), func(path string) bool {
+		return path == n.files.Config || path == n.files.Log || path == temp
+	})
 }
 
 func (n *node) status() api.Status {
@@ -178,7 +159,7 @@ func (n *node) event() api.Event {
 // logged returns the whole lines of a JSON log so far, each of which must be an object.
 func (n *node) logged() (lines []object) {
 	n.t.Helper()
-	for line := range strings.Lines(n.stderr.String()) {
+	for line := range strings.Lines(n.Log()) {
 		if strings.HasSuffix(line, "\n") {
 			var fields object
 			require.NoError(n.t, json.Unmarshal([]byte(line), &fields), line)
