@@ -27,7 +27,7 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
-// faultySpec returns the spec of a plugin in the given fault, and its log.
+// faultySpec returns the spec of a plugin with the given fault, and its log.
 func faultySpec(t *testing.T, fault faulty.Fault) (Spec, *testkit.Transcript) {
 	program := faulty.New(t, "tcp", fault)
 	memory, err := arena.NewSparse(1 << 20)
