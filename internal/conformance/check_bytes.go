@@ -102,7 +102,7 @@ func (r *rig) pinsMemory() bool {
 	const size = 32 * mib
 	used := []span{{0, mib}}
 	nodes := r.start(r.sparse("the reader", size, nil, used), r.sparse("the source", size, used, nil))
-	nodes[0].dial(nodes[1]).works()
+	nodes[0].dial(nodes[1]).mustRead()
 	pins := false
 	for _, n := range nodes {
 		n.mayExit.Store(true)

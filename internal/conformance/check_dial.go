@@ -27,7 +27,7 @@ func checkTwoConnections(r *rig) {
 	reader.ping()
 	r.pause(watchTime / 3) // nothing answers a hangup
 	reader.ping()
-	second.works()
+	second.mustRead()
 }
 
 func checkDialCancel(r *rig) {
@@ -39,7 +39,7 @@ func checkDialCancel(r *rig) {
 	r.within(watchTime/3, c.done, c.String()) // time to get stuck
 	c.cancelDial()
 	source.thaw()
-	reader.dial(source).works()
+	reader.dial(source).mustRead()
 }
 
 // cancelDial hangs up on a dial in progress, which the plugin must then answer.
@@ -65,7 +65,7 @@ func checkGarbageAddress(r *rig) {
 			}
 		}
 	}
-	reader.dial(source).works()
+	reader.dial(source).mustRead()
 }
 
 func checkStaleAddress(r *rig) {
@@ -78,7 +78,7 @@ func checkStaleAddress(r *rig) {
 	}
 	successor := r.start(r.source("the successor", mib))[0]
 	reader = r.expectUnreadable(reader.startDial(dead, dead.plugin.Address), "a dead plugin's address")
-	reader.dial(successor).works()
+	reader.dial(successor).mustRead()
 }
 
 // reserve binds a dead plugin's port without listening, so that no other program gets the port and

@@ -43,7 +43,7 @@ func checkPeerKilled(r *rig) {
 	} else {
 		victim.hangUp()
 	}
-	other.works()
+	other.mustRead()
 }
 
 func checkPeerFrozen(r *rig) {
@@ -85,19 +85,19 @@ func (r *rig) expectUnblocked(reader, source, frozen *node) {
 
 func checkPeerRestarted(r *rig) {
 	old := r.pair(mib)
-	old.works()
+	old.mustRead()
 
 	// A host restarts a plugin on the same memory. A peer may dial it before hanging up on the old one.
 	old.source.kill()
 	c := old.reader.dial(old.source.restart())
 	old.hangUp()
-	c.works()
+	c.mustRead()
 
 	// A host that restarts has new memory, perhaps of another size.
 	c.source.kill()
 	c.hangUp()
 	c = c.reader.dial(r.start(r.source("the restarted source", 2*mib))[0])
-	c.works()
+	c.mustRead()
 }
 
 func checkReaderKilled(r *rig) {
@@ -111,10 +111,10 @@ func checkReaderKilled(r *rig) {
 		victim.kill()
 		d.reclaim()
 		bystander.mustSucceed()
-		other.works()
+		other.mustRead()
 		victim = victim.restart()
 	}
-	victim.dial(source).works()
+	victim.dial(source).mustRead()
 }
 
 func checkReaderFrozen(r *rig) {

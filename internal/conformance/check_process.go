@@ -36,7 +36,7 @@ func checkLeaks(r *rig) {
 	cycle := func(least, most int) (rounds int) {
 		for began := time.Now(); rounds < least || rounds < most && time.Since(began) < time.Second; rounds++ {
 			c := reader.dial(source)
-			c.works()
+			c.mustRead()
 			c.hangUp()
 		}
 		return rounds
@@ -73,7 +73,7 @@ func (u usage) leak(now usage, rounds int) string {
 func checkIdle(r *rig) {
 	const window, looks = 400 * time.Millisecond, 8
 	c := r.pair(mib)
-	c.works()
+	c.mustRead()
 	nodes := []*node{c.reader, c.source}
 
 	// One quiet window is enough, since a backend may poll for a while after its last read.
@@ -120,7 +120,7 @@ func checkExitOnClose(r *rig) {
 
 func checkExitWithHost(r *rig) {
 	n := r.mutualReaders()[0]
-	n.exitsAfter(n.plugin.CutLifeline, "its standard input ended")
+	n.exitsAfter(n.plugin.CloseStdin, "its standard input ended")
 }
 
 func (n *node) exitsAfter(act func(), event string) {
@@ -136,7 +136,7 @@ func checkNoChild(r *rig) {
 	r.mutualReaders()
 	// Short-lived children, such as a command that a library runs at startup, do no harm.
 	r.eventually(r.Grace, func() error {
-		if others := r.offspring(); len(others) > 0 {
+		if others := r.descendants(); len(others) > 0 {
 			return fmt.Errorf("it started process %d (%s), which runs", others[0], others[0].stat().Name)
 		}
 		return nil
@@ -146,8 +146,8 @@ func checkNoChild(r *rig) {
 // markVariable lets us find a plugin's descendants after they have left its process group.
 const markVariable = "KVHAUL_CONFORM"
 
-// offspring returns the live processes that the rig's plugins have started.
-func (r *rig) offspring() (found []process) {
+// descendants returns the live processes that the rig's plugins have started.
+func (r *rig) descendants() (found []process) {
 	if len(r.nodes) == 0 {
 		return nil
 	}
@@ -168,8 +168,8 @@ func (r *rig) offspring() (found []process) {
 	return found
 }
 
-func (r *rig) killOffspring() {
-	for _, p := range r.offspring() {
+func (r *rig) killDescendants() {
+	for _, p := range r.descendants() {
 		_ = syscall.Kill(int(p), syscall.SIGKILL) // it may have ended by itself
 	}
 }

@@ -49,7 +49,7 @@ func checkRead(r *rig) { r.pair(mib).copy(list(segment{0, 0, 4 * kib})) }
 func checkProgress(r *rig) {
 	busy := r.pair(mib)
 	idle := busy.reader.dial(busy.source)
-	busy.works()
+	busy.mustRead()
 	if moved := busy.reader.ping(); !slices.Contains(moved, busy.id) || slices.Contains(moved, idle.id) {
 		r.failf("after a read on connection %d alone, the pong listed %v", busy.id, moved)
 	}
@@ -78,5 +78,5 @@ func checkBadCommands(r *rig) {
 	c.reader.plugin.Send(&pluginpb.Command{}) // how a later version's command looks to this one
 
 	r.must(c.reader.verify())
-	c.works()
+	c.mustRead()
 }

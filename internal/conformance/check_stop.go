@@ -24,7 +24,7 @@ const longRead = 64 * mib
 func (r *rig) longPair() *conn {
 	nodes := r.start(r.sink("the reader", longRead), r.source("the source", 8*mib))
 	c := nodes[0].dial(nodes[1])
-	c.works()
+	c.mustRead()
 	return c
 }
 

@@ -95,7 +95,7 @@ func (s *Suite) Run(ctx context.Context, c Check, log hclog.Logger) Result {
 	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("the watchdog ended the check after %s", limit))
 	defer cancel()
 	began := time.Now()
-	result.Status, result.Detail = play(ctx, s.config, log, c.run)
+	result.Status, result.Detail = runCheck(ctx, s.config, log, c.run)
 	result.Seconds = time.Since(began).Round(time.Millisecond).Seconds()
 
 	if result.Status == Fail {

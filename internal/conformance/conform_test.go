@@ -170,12 +170,12 @@ func TestAnEndedCheckLeavesNothing(t *testing.T) {
 	defer interrupt()
 	var started []process
 	var temp string
-	status, detail := play(ctx, NewSuite(withFault(t, "helper-writes")).config, hclog.NewNullLogger(), func(r *rig) {
+	status, detail := runCheck(ctx, NewSuite(withFault(t, "helper-writes")).config, hclog.NewNullLogger(), func(r *rig) {
 		c := r.pair(mib)
-		started, temp = append(r.offspring(), c.reader.process(), c.source.process()), r.temp
+		started, temp = append(r.descendants(), c.reader.process(), c.source.process()), r.temp
 		c.source.freeze()
 		interrupt()
-		c.works()
+		c.mustRead()
 	})
 	assert.Equal(t, Fail, status)
 	assert.Contains(t, detail, "context canceled (while waiting for the reply to")

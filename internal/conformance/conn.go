@@ -56,8 +56,8 @@ func (c *conn) copy(p plan.Plan) { c.start(p).mustSucceed() }
 // fill starts a read of blocks from anywhere in the source into dst.
 func (c *conn) fill(dst span) *read { return c.start(c.rig.blocks(c.source.offered[0], dst)) }
 
-// works checks the connection with a small read. No other read may be writing to the reader.
-func (c *conn) works() { c.fill(span{0, 256 * kib}).mustSucceed() }
+// mustRead checks the connection with a small read. No other read may be writing to the reader.
+func (c *conn) mustRead() { c.fill(span{0, 256 * kib}).mustSucceed() }
 
 // A read is a plan that has been handed to a plugin.
 type read struct {

@@ -35,8 +35,8 @@ type rig struct {
 	detail []string
 }
 
-// play runs a check on a new rig.
-func play(ctx context.Context, config Config, log hclog.Logger, check func(*rig)) (Status, string) {
+// runCheck runs a check on a new rig.
+func runCheck(ctx context.Context, config Config, log hclog.Logger, check func(*rig)) (Status, string) {
 	r := &rig{Config: config, log: log, rand: mathrand.New(mathrand.NewPCG(1, 2)), mark: rand.Text(), status: Pass}
 	r.ctx, r.abort = context.WithCancelCause(ctx)
 	defer r.abort(nil)
@@ -76,7 +76,7 @@ func (r *rig) tearDown() {
 			live = append(live, n)
 		}
 	}
-	r.killOffspring()
+	r.killDescendants()
 	for _, n := range live {
 		n.plugin.Kill()
 	}

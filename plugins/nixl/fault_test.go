@@ -35,7 +35,7 @@ func TestAHostSurvivesTheDoublesFaults(t *testing.T) {
 			faults.Set(fault)
 			c.start(t, c.offer(t, p, 40))
 			if want.code == host.CodeCancelled {
-				faults.AwaitStrike()
+				faults.AwaitFault()
 				c.Cancel(pullID)
 			}
 			event := c.event(t)

@@ -38,7 +38,7 @@ func program(t testing.TB, name string) string {
 
 // config returns a host of the given number of blocks, each 8 pieces of 32 KiB.
 func config(t testing.TB, blocks int, env, options settings) host.Config {
-	const limit = nixltest.Patience
+	const limit = nixltest.Timeout
 	return host.Config{
 		Listen:     "127.0.0.1:0",
 		Cache:      host.Cache{Model: "test", DType: "bfloat16", Layers: 4, KVHeads: 8, HeadSize: 128, Blocks: blocks},
@@ -70,7 +70,7 @@ func startProducer(t testing.TB, c host.Config) producer {
 
 // pluginPID waits until the producer's plugin is ready.
 func (p producer) pluginPID(t testing.TB) int {
-	ctx, cancel := context.WithTimeout(t.Context(), nixltest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), nixltest.Timeout)
 	defer cancel()
 	plugin, err := p.Plugin(ctx, 0)
 	require.NoError(t, err)
@@ -141,7 +141,7 @@ func (c consumer) start(t testing.TB, p pull) {
 
 func (c consumer) event(t testing.TB) host.Event {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), 2*nixltest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 2*nixltest.Timeout)
 	defer cancel()
 	event, err := c.Next(ctx)
 	require.NoError(t, err)

@@ -19,7 +19,7 @@ var onePage = sdk.NewPlan(sdk.Segment{Len: 4096})
 func (s *side) startRead(ctx context.Context, conn sdk.Conn) <-chan error {
 	result := make(chan error, 1)
 	go func() { result <- conn.Read(ctx, onePage) }()
-	s.faults.AwaitStrike()
+	s.faults.AwaitFault()
 	return result
 }
 

@@ -47,8 +47,8 @@ func TestUCXLog(t *testing.T) {
 	u.catchUp()
 
 	assert.Equal(t, "rc_mlx5/mlx5_0:1 (copy-out, zero-copy) and dc_mlx5/mlx5_1:1 (zero-copy)", describeRoutes(u.seenRoutes()))
-	assert.Equal(t, []string{"trouble 3", "trouble 4"}, u.takeComplaints())
-	assert.Empty(t, u.takeComplaints())
+	assert.Equal(t, []string{"trouble 3", "trouble 4"}, u.takeWarnings())
+	assert.Empty(t, u.takeWarnings())
 	assert.Equal(t, 5, strings.Count(passedOn.String(), "UCX: trouble"))
 	assert.False(t, strings.Contains(passedOn.String(), "ucp_get"), "tables should stay out of the log")
 }

@@ -192,7 +192,7 @@ func (t *transport) readLog() {
 // reason.
 func (t *transport) explain(err error) error {
 	t.readLog()
-	if warnings := t.ucx.takeComplaints(); len(warnings) > 0 {
+	if warnings := t.ucx.takeWarnings(); len(warnings) > 0 {
 		return fmt.Errorf("%w; UCX said: %s", err, strings.Join(warnings, "; "))
 	}
 	return err

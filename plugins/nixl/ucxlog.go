@@ -17,8 +17,8 @@ const (
 	// caughtUpMark is a line of our own, by which we tell that all before it has been read.
 	caughtUpMark = "\x00caught up"
 
-	maxComplaints = 2
-	maxLogLine    = 64 << 10
+	maxWarnings = 2
+	maxLogLine  = 64 << 10
 )
 
 // ucxLog receives UCX's log through a pipe, because that is the only place
@@ -30,9 +30,9 @@ type ucxLog struct {
 	catching sync.Mutex
 	caughtUp chan struct{}
 
-	mu         sync.Mutex
-	routes     []route
-	complaints []string
+	mu       sync.Mutex
+	routes   []route
+	warnings []string
 }
 
 // newUCXLog starts to read. UCX keeps its log open for the life of the process,
@@ -95,7 +95,7 @@ func (u *ucxLog) passOn(line string) {
 	u.log.Warn("UCX: " + m[2])
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	u.complaints = append(u.complaints[max(0, len(u.complaints)-maxComplaints+1):], m[2])
+	u.warnings = append(u.warnings[max(0, len(u.warnings)-maxWarnings+1):], m[2])
 }
 
 // catchUp returns when all that UCX has written so far has been read.
@@ -115,11 +115,11 @@ func (u *ucxLog) seenRoutes() []route {
 	return slices.Clone(u.routes)
 }
 
-// takeComplaints returns UCX's latest warnings and errors since the last call.
-func (u *ucxLog) takeComplaints() []string {
+// takeWarnings returns UCX's latest warnings and errors since the last call.
+func (u *ucxLog) takeWarnings() []string {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	complaints := u.complaints
-	u.complaints = nil
-	return complaints
+	warnings := u.warnings
+	u.warnings = nil
+	return warnings
 }

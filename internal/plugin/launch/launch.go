@@ -247,9 +247,9 @@ func (p *Plugin) awaitExit(ctx context.Context) bool {
 // Kill sends SIGKILL to the plugin's process group and returns at once.
 func (p *Plugin) Kill() { p.runner.process.kill() }
 
-// CutLifeline closes the plugin's standard input. That simulates the death of its host where the
+// CloseStdin closes the plugin's standard input. That simulates the death of its host where the
 // kernel's parent-death signal does not reach the plugin.
-func (p *Plugin) CutLifeline() { p.runner.pipes[0].Close() }
+func (p *Plugin) CloseStdin() { p.runner.pipes[0].Close() }
 
 // Finish ends the session, which asks the plugin to clean up and exit.
 func (p *Plugin) Finish() { p.commands.Close() }

@@ -33,7 +33,7 @@ func TestAPluginExitsWhenItsLifelineIsCut(t *testing.T) {
 	t.Parallel()
 	spec, _ := faultySpec(t, faulty.None)
 	p := start(t, spec)
-	p.CutLifeline()
+	p.CloseStdin()
 	receive(t, p.Exited())
 }
 

@@ -23,7 +23,7 @@ const (
 type usage struct{ host, plugin procfs.Usage }
 
 func usageOf(n *node) (u usage, err error) {
-	if u.host, err = procfs.UsageOf(n.life.Load().Process.Pid); err == nil {
+	if u.host, err = procfs.UsageOf(n.incarnation.Load().Process.Pid); err == nil {
 		u.plugin, err = procfs.UsageOf(n.plugin.Pid)
 	}
 	return u, err
@@ -32,7 +32,7 @@ func usageOf(n *node) (u usage, err error) {
 // auditEventually counts a leak unless check passes within the time that a host has to clean up.
 func (c *campaign) auditEventually(n *node, check func() error) bool {
 	err := check()
-	for began := time.Now(); err != nil && !c.blame.overdue(began, 3*c.Stall); err = check() {
+	for began := time.Now(); err != nil && !c.classifier.overdue(began, 3*c.Stall); err = check() {
 		time.Sleep(c.Stall / 50)
 	}
 	if err != nil {
@@ -84,7 +84,7 @@ func (c *campaign) auditRequests() {
 		c.auditEventually(n, func() error {
 			ctx, cancel := c.waitContext()
 			defer cancel()
-			l := n.life.Load()
+			l := n.incarnation.Load()
 			status, err := l.Status(ctx)
 			switch children := procfs.Children(l.Process.Pid); {
 			case err != nil:

@@ -53,8 +53,8 @@ type campaign struct {
 	nodes  []*node
 	routes []route
 
-	tally *tally
-	blame *blame
+	tally      *tally
+	classifier *classifier
 
 	requests atomic.Uint64  // how many have been made
 	running  sync.WaitGroup // the goroutines that wait for an event, or for a host to exit
@@ -71,7 +71,7 @@ func (c *campaign) pullTimeout() time.Duration { return 8 * c.Stall }
 func (c *campaign) waitContext() (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	go func(began time.Time) {
-		for !c.blame.overdue(began, c.waitTimeout()) {
+		for !c.classifier.overdue(began, c.waitTimeout()) {
 			select {
 			case <-ctx.Done():
 				return
@@ -91,10 +91,10 @@ func Run(ctx context.Context, o Options) (*Report, error) {
 		return nil, err
 	}
 	c := &campaign{Options: o, dir: dir, tally: newTally(o)}
-	c.blame = newBlame(c.tally, o.Stall)
+	c.classifier = newClassifier(c.tally, o.Stall)
 	if err := c.startCluster(); err != nil {
 		c.stopCluster()
-		c.blame.close()
+		c.classifier.close()
 		return nil, errors.Join(err, os.RemoveAll(dir))
 	}
 
@@ -104,7 +104,7 @@ func Run(ctx context.Context, o Options) (*Report, error) {
 	}
 	c.stopCluster()
 	c.auditFiles()
-	c.blame.close()
+	c.classifier.close()
 
 	report := c.tally.report(time.Since(began))
 	if !report.Kept() {
@@ -122,7 +122,7 @@ func (c *campaign) run(ctx context.Context) error {
 	defer stopLoad()
 
 	rng := rand.New(rand.NewPCG(c.Seed, 0))
-	for n, kind := range deal(c.Kinds, c.Faults, rng) {
+	for n, kind := range drawFaults(c.Kinds, c.Faults, rng) {
 		if ctx.Err() != nil {
 			break
 		}

@@ -112,7 +112,7 @@ func TestAPluginThatCannotStartIsAnErrorInItsOwnWords(t *testing.T) {
 
 func TestTheSeedDecidesTheFaults(t *testing.T) {
 	names := func(seed uint64) (names []string) {
-		for _, k := range deal(kinds, 100, rand.New(rand.NewPCG(seed, 0))) {
+		for _, k := range drawFaults(kinds, 100, rand.New(rand.NewPCG(seed, 0))) {
 			names = append(names, k.Name)
 		}
 		return names

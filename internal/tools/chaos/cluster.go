@@ -32,9 +32,9 @@ func (r route) nodes() []*node { return slices.Concat(r.from, r.to) }
 
 // A node is one rank's host, through all its incarnations.
 type node struct {
-	config host.Config
-	layout *pattern.Layout
-	life   atomic.Pointer[life]
+	config      host.Config
+	layout      *pattern.Layout
+	incarnation atomic.Pointer[incarnation]
 
 	// The rest belongs to the goroutine that injects faults.
 	produces   bool
@@ -108,7 +108,7 @@ func (c *campaign) start(n *node) error {
 	ctx, cancel := c.waitContext()
 	defer cancel()
 	h, err := rig.Start(ctx, c.Program, c.dir, n.config)
-	if err != nil && ctx.Err() == nil && n.life.Load() != nil {
+	if err != nil && ctx.Err() == nil && n.incarnation.Load() != nil {
 		n.config.Listen = "127.0.0.1:0" // the kernel may have given the port to someone else
 		h, err = rig.Start(ctx, c.Program, c.dir, n.config)
 	}
@@ -116,7 +116,7 @@ func (c *campaign) start(n *node) error {
 		return err
 	}
 	n.config.Listen = h.Address
-	n.life.Store(c.newLife(n, h))
+	n.incarnation.Store(c.newIncarnation(n, h))
 	_, err = c.findPlugin(n, 0)
 	return err
 }
@@ -126,7 +126,7 @@ func (c *campaign) start(n *node) error {
 func (c *campaign) findPlugin(n *node, old int) (replaced bool, err error) {
 	ctx, cancel := c.waitContext()
 	defer cancel()
-	plugin, err := n.life.Load().Plugin(ctx, old)
+	plugin, err := n.incarnation.Load().Plugin(ctx, old)
 	if err != nil {
 		return false, fmt.Errorf("%s has no working plugin: %w", n.name(), err)
 	}
@@ -153,7 +153,7 @@ func (c *campaign) findPlugins(target *node) error {
 		}
 		if replaced && n.produces && n != target {
 			c.tally.unprovokedCrash()
-			c.blame.fault(n, lastSeen.Add(-c.Stall))() // a host takes a while to notice a plugin that hangs
+			c.classifier.fault(n, lastSeen.Add(-c.Stall))() // a host takes a while to notice a plugin that hangs
 		}
 	}
 	return nil
@@ -164,7 +164,7 @@ func (c *campaign) stopCluster() {
 	ctx, cancel := c.waitContext()
 	defer cancel()
 	for _, n := range c.nodes {
-		if l := n.life.Load(); l != nil && !l.exited() {
+		if l := n.incarnation.Load(); l != nil && !l.exited() {
 			l.mayExit.Store(true)
 			if err := l.Stop(ctx); err != nil {
 				c.tally.broken(hostDeath, "%s did not shut down cleanly: %v: %s", n.name(), err, l.LastWords())

@@ -46,7 +46,7 @@ func (s *injection) run() error {
 	bystanders := s.onEveryRoute(smallTokens)
 
 	injectedAt := time.Now()
-	repaired := s.blame.fault(s.target, injectedAt)
+	repaired := s.classifier.fault(s.target, injectedAt)
 	if err := s.kind.inject(s); err != nil {
 		repaired()
 		return err
@@ -66,7 +66,7 @@ func (s *injection) run() error {
 
 	pull := s.pull()
 	s.tally.recordFault(s.kind, midRead, pull.event, max(pull.endedAt.Sub(injectedAt), 0), time.Since(injectedAt))
-	s.blame.judge(began.Add(-s.Stall))
+	s.classifier.judge(began.Add(-s.Stall))
 	return nil
 }
 
@@ -89,8 +89,8 @@ func (s *injection) catchMidRead() (bool, error) {
 	}
 }
 
-func (s *injection) offer() *leg { return s.victim.on(s.producer) }
-func (s *injection) pull() *leg  { return s.victim.on(s.consumer) }
+func (s *injection) offer() *part { return s.victim.on(s.producer) }
+func (s *injection) pull() *part  { return s.victim.on(s.consumer) }
 
 // freezeOnlyTarget leaves the target's plugin frozen, and no other.
 func (s *injection) freezeOnlyTarget() {
@@ -117,8 +117,8 @@ func (c *campaign) probe(r route, tokens int) error {
 		if c.submit(q); q.wait() {
 			return nil
 		}
-		if c.blame.overdue(began, c.pullTimeout()) {
-			l := q.pulls[slices.IndexFunc(q.pulls, func(l *leg) bool { return !l.event.OK() })]
+		if c.classifier.overdue(began, c.pullTimeout()) {
+			l := q.pulls[slices.IndexFunc(q.pulls, func(l *part) bool { return !l.event.OK() })]
 			return fmt.Errorf("pulls by %s failed for %s, the last as %s: %s", l.name(), c.pullTimeout(), l.event.Code, l.event.Cause)
 		}
 	}

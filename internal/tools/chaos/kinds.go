@@ -69,9 +69,9 @@ func Kinds(names ...string) ([]Kind, error) {
 	}), nil
 }
 
-// deal returns a random sequence of n faults. It starts with one of each kind, so that a short run
+// drawFaults returns a random sequence of n faults. It starts with one of each kind, so that a short run
 // misses none, and continues with shuffled batches that hold each kind by its weight.
-func deal(from []Kind, n int, rng *rand.Rand) (dealt []Kind) {
+func drawFaults(from []Kind, n int, rng *rand.Rand) (dealt []Kind) {
 	add := func(deck []Kind) {
 		rng.Shuffle(len(deck), func(i, j int) { deck[i], deck[j] = deck[j], deck[i] })
 		dealt = append(dealt, deck...)
@@ -101,7 +101,7 @@ func freezePlugin(s *injection) error {
 }
 
 func killHost(s *injection) error {
-	l := s.target.life.Load()
+	l := s.target.incarnation.Load()
 	l.mayExit.Store(true)
 	l.Kill()
 	rig.Thaw(s.consumer.plugin)
@@ -111,7 +111,7 @@ func killHost(s *injection) error {
 
 // freezeProducerHost is also what a network that drops everything looks like.
 func freezeProducerHost(s *injection) error {
-	host := s.target.life.Load()
+	host := s.target.incarnation.Load()
 	rig.Freeze(host.Process)
 	s.freezeOnlyTarget()
 	<-s.pull().ended
@@ -147,7 +147,7 @@ func cancelFrozen(s *injection) error {
 
 // expireLease has the effect of cancelOffer, by freezing the consumer so that it cannot renew.
 func expireLease(s *injection) error {
-	host := s.target.life.Load()
+	host := s.target.incarnation.Load()
 	rig.Freeze(host.Process)
 	<-s.offer().ended
 	rig.Thaw(s.consumer.plugin)

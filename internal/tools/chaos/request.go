@@ -17,7 +17,7 @@ import (
 type request struct {
 	id            string
 	route         route
-	offers, pulls []*leg
+	offers, pulls []*part
 
 	timeoutMS int
 	// failureExpected is set when we cancel it or give it a tiny timeout, so it may fail with no fault.
@@ -31,30 +31,30 @@ type request struct {
 func (c *campaign) newRequest(r route, skip, tokens int) *request {
 	seed := c.requests.Add(1)
 	q := &request{id: fmt.Sprint("r", seed), route: r}
-	var legs []*leg
+	var parts []*part
 	for _, n := range r.nodes() {
-		l := newLeg(n.life.Load(), pattern.Request{Seed: seed, SkipTokens: skip, Tokens: tokens})
+		l := newPart(n.incarnation.Load(), pattern.Request{Seed: seed, SkipTokens: skip, Tokens: tokens})
 		if l == nil {
-			withdraw(legs)
+			withdraw(parts)
 			return nil
 		}
-		legs = append(legs, l)
+		parts = append(parts, l)
 	}
-	q.offers, q.pulls = legs[:len(r.from)], legs[len(r.from):]
+	q.offers, q.pulls = parts[:len(r.from)], parts[len(r.from):]
 	for _, l := range q.offers {
-		l.layout.Fill(l.life.Arena(), l.tokens)
+		l.layout.Fill(l.incarnation.Arena(), l.tokens)
 	}
 	return q
 }
 
-// submit makes the request's calls. Each leg then ends by itself.
+// submit makes the request's calls. Each part then ends by itself.
 func (c *campaign) submit(q *request) {
 	q.began = time.Now()
 	defer func() { q.submitted.Store(new(time.Now())) }()
 	var tickets []api.Ticket
 	for i, l := range q.offers {
 		accepted := c.call(q, l, func(ctx context.Context) error {
-			ticket, err := l.life.Offer(ctx, api.Offer{ID: q.id, Blocks: l.tokens.Blocks, SkipTokens: l.tokens.SkipTokens, Tokens: l.tokens.Tokens})
+			ticket, err := l.incarnation.Offer(ctx, api.Offer{ID: q.id, Blocks: l.tokens.Blocks, SkipTokens: l.tokens.SkipTokens, Tokens: l.tokens.Tokens})
 			tickets = append(tickets, ticket)
 			return err
 		})
@@ -69,7 +69,7 @@ func (c *campaign) submit(q *request) {
 	for _, l := range q.pulls {
 		ranks.Go(func() {
 			c.call(q, l, func(ctx context.Context) error {
-				return l.life.Pull(ctx, api.Pull{
+				return l.incarnation.Pull(ctx, api.Pull{
 					ID: q.id, Tickets: tickets, Blocks: l.tokens.Blocks,
 					SkipTokens: l.tokens.SkipTokens, Tokens: &l.tokens.Tokens, TimeoutMS: q.timeoutMS,
 				})
@@ -79,10 +79,10 @@ func (c *campaign) submit(q *request) {
 	ranks.Wait()
 }
 
-// call starts a leg, and reports whether the host took it.
-func (c *campaign) call(q *request, l *leg, do func(context.Context) error) bool {
+// call starts a part, and reports whether the host took it.
+func (c *campaign) call(q *request, l *part, do func(context.Context) error) bool {
 	ctx, cancel := c.waitContext()
-	event := l.life.expect(q.id)
+	event := l.incarnation.expect(q.id)
 	err := do(ctx)
 	l.acceptedAt = time.Now()
 	c.running.Go(func() {
@@ -96,7 +96,7 @@ func (c *campaign) call(q *request, l *leg, do func(context.Context) error) bool
 		select {
 		case l.event = <-event:
 			c.checkEvent(q, l)
-		case <-l.life.Exited():
+		case <-l.incarnation.Exited():
 			l.abandon()
 		case <-ctx.Done():
 			c.tally.broken(missingEvent, "%s did not end %s within %s (the call's error: %v)", l.name(), q.id, c.waitTimeout(), err)
@@ -106,13 +106,13 @@ func (c *campaign) call(q *request, l *leg, do func(context.Context) error) bool
 	return err == nil
 }
 
-// cancel asks the hosts of some legs to end the request.
-func (c *campaign) cancel(q *request, legs ...*leg) {
+// cancel asks the hosts of some parts to end the request.
+func (c *campaign) cancel(q *request, parts ...*part) {
 	q.failureExpected.Store(true)
 	ctx, cancel := c.waitContext()
 	defer cancel()
-	for _, l := range legs {
-		_ = l.life.Cancel(ctx, q.id) // a host that is down has nothing to cancel
+	for _, l := range parts {
+		_ = l.incarnation.Cancel(ctx, q.id) // a host that is down has nothing to cancel
 	}
 }
 
@@ -126,7 +126,7 @@ func (q *request) wait() bool {
 	return ok
 }
 
-// on returns the request's leg on n.
-func (q *request) on(n *node) *leg {
+// on returns the request's part on n.
+func (q *request) on(n *node) *part {
 	return slices.Concat(q.offers, q.pulls)[slices.Index(q.route.nodes(), n)]
 }

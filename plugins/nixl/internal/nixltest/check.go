@@ -7,8 +7,8 @@ import (
 	"time"
 )
 
-// Patience bounds every wait of a test. It has to cover an emulated machine.
-const Patience = 2 * time.Minute
+// Timeout bounds every wait of a test. It has to cover an emulated machine.
+const Timeout = 2 * time.Minute
 
 // Fill overwrites b with random bytes.
 func Fill(b []byte) { _, _ = rand.Read(b) } // it never fails
@@ -16,7 +16,7 @@ func Fill(b []byte) { _, _ = rand.Read(b) } // it never fails
 // Eventually waits until done reports true.
 func Eventually(t testing.TB, what string, done func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(Patience); !done(); time.Sleep(time.Millisecond) {
+	for deadline := time.Now().Add(Timeout); !done(); time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting for %s", what)
 		}

@@ -110,7 +110,7 @@ func (f *Faults) Set(fault Fault) {
 	require.NoError(f.t, os.Rename(f.Path+".new", f.Path))
 }
 
-// AwaitStrike waits until a transfer has been posted under a fault.
-func (f *Faults) AwaitStrike() {
+// AwaitFault waits until a transfer has been posted under a fault.
+func (f *Faults) AwaitFault() {
 	Eventually(f.t, "the fault to strike", func() bool { return os.Remove(f.Path+".struck") == nil })
 }

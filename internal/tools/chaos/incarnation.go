@@ -9,8 +9,8 @@ import (
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
 
-// A life is one incarnation of a host, as its engine sees it.
-type life struct {
+// An incarnation is one process of a host, as its engine sees it.
+type incarnation struct {
 	*rig.Host
 	node     *node
 	blocks   *pool
@@ -19,8 +19,8 @@ type life struct {
 	expected sync.Map                  // a live request's id to the channel that takes its event
 }
 
-func (c *campaign) newLife(n *node, h *rig.Host) *life {
-	l := &life{Host: h, node: n}
+func (c *campaign) newIncarnation(n *node, h *rig.Host) *incarnation {
+	l := &incarnation{Host: h, node: n}
 	l.blocks = newPool(n.layout, h.Arena(), n.config.Cache.Blocks, func(err error) {
 		c.tally.broken(lateWrite, "a block of %s was written while no request owned it: %v", n.name(), err)
 	})
@@ -47,18 +47,18 @@ func (c *campaign) newLife(n *node, h *rig.Host) *life {
 }
 
 // expect returns where the event of the request id will come.
-func (l *life) expect(id string) <-chan api.Event {
+func (l *incarnation) expect(id string) <-chan api.Event {
 	event := make(chan api.Event, 1)
 	l.expected.Store(id, event)
 	return event
 }
 
-func (l *life) thaw() {
+func (l *incarnation) thaw() {
 	l.thawed.Store(new(time.Now()))
 	rig.Thaw(l.Process)
 }
 
-func (l *life) exited() bool {
+func (l *incarnation) exited() bool {
 	select {
 	case <-l.Exited():
 		return true

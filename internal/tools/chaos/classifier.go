@@ -13,10 +13,10 @@ func (s span) overlaps(o span) bool {
 	return (s.to.IsZero() || !s.to.Before(o.from)) && (o.to.IsZero() || !o.to.Before(s.from))
 }
 
-// blame classifies failed requests. A failure is expected only if a host that the request needed
+// classifier classifies failed requests. A failure is expected only if a host that the request needed
 // had a fault during its lifetime. It is excused if the machine paused for long enough to cause a
 // timeout. Any other is a violation.
-type blame struct {
+type classifier struct {
 	tally *tally
 	stall time.Duration
 
@@ -38,21 +38,21 @@ type failure struct {
 	span
 	needs []*node
 	what  string
-	// dawdled means that we took so long from its offer to its pull that the lease could expire.
-	dawdled bool
+	// slowSubmit means that we took so long from its offer to its pull that the lease could expire.
+	slowSubmit bool
 	// late means that its event, whatever it said, came after its deadline.
 	late bool
 }
 
-func newBlame(t *tally, stall time.Duration) *blame {
-	b := &blame{tally: t, stall: stall, stop: make(chan struct{})}
+func newClassifier(t *tally, stall time.Duration) *classifier {
+	b := &classifier{tally: t, stall: stall, stop: make(chan struct{})}
 	b.watching.Go(b.watchForPauses)
 	return b
 }
 
 // watchForPauses detects pauses of the machine from the scheduling delays of this process. Delays
 // are summed over one stall time, since a starved process loses its time in many small pieces.
-func (b *blame) watchForPauses() {
+func (b *classifier) watchForPauses() {
 	const ticks = 30
 	tick := b.stall / ticks
 	for recent := []time.Time{time.Now()}; ; recent = recent[max(len(recent)-ticks, 0):] {
@@ -74,7 +74,7 @@ func (b *blame) watchForPauses() {
 
 // overdue reports whether a wait has exceeded its limit. The limit is ten times as long if the
 // machine has paused meanwhile.
-func (b *blame) overdue(began time.Time, limit time.Duration) bool {
+func (b *classifier) overdue(began time.Time, limit time.Duration) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if n := len(b.pauses); n > 0 && b.pauses[n-1].to.After(began) {
@@ -84,7 +84,7 @@ func (b *blame) overdue(began time.Time, limit time.Duration) bool {
 }
 
 // fault records that n, which may be nil, is broken from the given time until repaired is called.
-func (b *blame) fault(n *node, from time.Time) (repaired func()) {
+func (b *classifier) fault(n *node, from time.Time) (repaired func()) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	o := &outage{span{from: from}, n}
@@ -96,14 +96,14 @@ func (b *blame) fault(n *node, from time.Time) (repaired func()) {
 	}
 }
 
-func (b *blame) failed(f failure) {
+func (b *classifier) failed(f failure) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.failures = append(b.failures, f)
 }
 
 // judge classifies the failures that ended before a time. Every fault up to then must be recorded.
-func (b *blame) judge(before time.Time) {
+func (b *classifier) judge(before time.Time) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.failures = slices.DeleteFunc(b.failures, func(f failure) bool {
@@ -111,7 +111,7 @@ func (b *blame) judge(before time.Time) {
 		case f.to.After(before):
 			return false
 		case slices.ContainsFunc(b.faults, func(o *outage) bool { return slices.Contains(f.needs, o.node) && o.overlaps(f.span) }):
-		case f.dawdled || slices.ContainsFunc(b.pauses, f.overlaps):
+		case f.slowSubmit || slices.ContainsFunc(b.pauses, f.overlaps):
 			b.tally.excused()
 		case f.late:
 			b.tally.broken(lateEvent, "%s", f.what)
@@ -123,7 +123,7 @@ func (b *blame) judge(before time.Time) {
 }
 
 // close judges the failures that are left.
-func (b *blame) close() {
+func (b *classifier) close() {
 	close(b.stop)
 	b.watching.Wait()
 	b.judge(time.Now())

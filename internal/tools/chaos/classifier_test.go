@@ -20,10 +20,10 @@ func TestOnlyAFaultOnAHostThatItNeededExplainsAFailure(t *testing.T) {
 		"ended before the fault": {failure: failure{span: seconds(5, 9), needs: []*node{struck}}, needless: 1},
 		"began after the repair": {failure: failure{span: seconds(21, 22), needs: []*node{struck}}, needless: 1},
 		"lived through a pause":  {failure: failure{span: seconds(29, 31), needs: []*node{spared}}, excused: 1},
-		"was submitted too late": {failure: failure{span: seconds(40, 42), needs: []*node{spared}, dawdled: true}, excused: 1},
+		"was submitted too late": {failure: failure{span: seconds(40, 42), needs: []*node{spared}, slowSubmit: true}, excused: 1},
 		"cannot be judged yet":   {failure: failure{span: seconds(50, 70), needs: []*node{spared}}},
 	} {
-		b := &blame{
+		b := &classifier{
 			tally:  newTally(Options{Broken: func(string) {}}),
 			faults: []*outage{{seconds(10, 20), struck}}, pauses: []span{seconds(30, 32)}, failures: []failure{c.failure},
 		}
@@ -47,13 +47,13 @@ func TestOnlyAPauseOrAFreezeOfItsHostExplainsALateEvent(t *testing.T) {
 		"too long after the thaw": {accepted: 10, thawed: 20, ended: 35, late: 1},
 		"lived through a pause":   {accepted: 40, ended: 55, excused: 1},
 	} {
-		l := &leg{life: &life{node: &node{}}, acceptedAt: second(c.accepted), endedAt: second(c.ended)}
-		l.life.thawed.Store(new(second(c.thawed)))
-		b := &blame{
+		l := &part{incarnation: &incarnation{node: &node{}}, acceptedAt: second(c.accepted), endedAt: second(c.ended)}
+		l.incarnation.thawed.Store(new(second(c.thawed)))
+		b := &classifier{
 			tally:  newTally(Options{Broken: func(string) {}}),
-			faults: []*outage{{span{second(10), second(60)}, l.life.node}}, pauses: []span{{second(45), second(46)}},
+			faults: []*outage{{span{second(10), second(60)}, l.incarnation.node}}, pauses: []span{{second(45), second(46)}},
 		}
-		(&campaign{Options: Options{Stall: time.Second}, blame: b}).checkDeadline(&request{timeoutMS: c.timeoutMS}, l, name)
+		(&campaign{Options: Options{Stall: time.Second}, classifier: b}).checkDeadline(&request{timeoutMS: c.timeoutMS}, l, name)
 		b.judge(second(60))
 		require.Equal(t, c.late, b.tally.r.LateEvents, name)
 		require.Equal(t, c.excused, b.tally.r.Excused, name)

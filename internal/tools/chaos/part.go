@@ -13,12 +13,12 @@ import (
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
 )
 
-// A leg is a request's part on one host: an offer or a pull, and its blocks.
-type leg struct {
-	life   *life
-	layout *pattern.Layout
-	tokens pattern.Request
-	blocks []int // its block table, less the entries that are -1
+// A part is a request's part on one host: an offer or a pull, and its blocks.
+type part struct {
+	incarnation *incarnation
+	layout      *pattern.Layout
+	tokens      pattern.Request
+	blocks      []int // its block table, less the entries that are -1
 
 	acceptedAt time.Time // when its call returned
 
@@ -30,9 +30,9 @@ type leg struct {
 	returned bool // the blocks are no longer ours to look at
 }
 
-// newLeg takes blocks for tokens. It returns nil if the host is down.
-func newLeg(on *life, tokens pattern.Request) *leg {
-	l := &leg{life: on, layout: on.node.layout, tokens: tokens, ended: make(chan struct{})}
+// newPart takes blocks for tokens. It returns nil if the host is down.
+func newPart(on *incarnation, tokens pattern.Request) *part {
+	l := &part{incarnation: on, layout: on.node.layout, tokens: tokens, ended: make(chan struct{})}
 	skipped := tokens.SkipTokens / on.node.config.Cache.BlockSize
 	if l.blocks = on.blocks.take(l.layout.BlocksFor(tokens.Tokens) - skipped); l.blocks == nil {
 		return nil
@@ -41,22 +41,22 @@ func newLeg(on *life, tokens pattern.Request) *leg {
 	return l
 }
 
-func (l *leg) name() string { return l.life.node.name() }
+func (l *part) name() string { return l.incarnation.node.name() }
 
 // progress estimates how much of a pull has landed.
-func (l *leg) progress() float64 {
+func (l *part) progress() float64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.returned {
 		return 1
 	}
-	return l.layout.Progress(l.life.Arena(), l.tokens)
+	return l.layout.Progress(l.incarnation.Arena(), l.tokens)
 }
 
-// checkEvent checks a leg's event, and at once takes the blocks back as an engine may.
-func (c *campaign) checkEvent(q *request, l *leg) {
+// checkEvent checks a part's event, and at once takes the blocks back as an engine may.
+func (c *campaign) checkEvent(q *request, l *part) {
 	l.endedAt = time.Now()
-	e, pull := l.event, !l.life.node.produces
+	e, pull := l.event, !l.incarnation.node.produces
 	what := fmt.Sprintf("the %s %s on %s", e.Op, q.id, l.name())
 	if pull {
 		c.tally.pulled(e.OK())
@@ -78,13 +78,13 @@ func (c *campaign) checkEvent(q *request, l *leg) {
 		c.tally.broken(wrongEvent, "%s failed, and its invalid_blocks are not its blocks", what)
 	case !q.failureExpected.Load():
 		// A pull needs its own host and the producer's. An offer also needs every reader.
-		needs := append(slices.Clone(q.route.from), l.life.node)
+		needs := append(slices.Clone(q.route.from), l.incarnation.node)
 		if !pull {
 			needs = q.route.nodes()
 		}
-		c.blame.failed(failure{
+		c.classifier.failed(failure{
 			span: span{q.began, l.endedAt}, needs: needs, what: fmt.Sprintf("%s failed as %s: %s", what, e.Code, e.Cause),
-			dawdled: cmp.Or(q.submitted.Load(), &l.endedAt).Sub(q.began) > c.Stall/3,
+			slowSubmit: cmp.Or(q.submitted.Load(), &l.endedAt).Sub(q.began) > c.Stall/3,
 		})
 	}
 
@@ -97,14 +97,14 @@ func (c *campaign) checkEvent(q *request, l *leg) {
 
 // checkDeadline checks that a pull's event came within its timeout plus the time to stop its read.
 // No fault excuses a delay, but for a host that we froze the clock starts when it was resumed.
-func (c *campaign) checkDeadline(q *request, l *leg, what string) {
+func (c *campaign) checkDeadline(q *request, l *part, what string) {
 	timeout := cmp.Or(time.Duration(q.timeoutMS)*time.Millisecond, c.pullTimeout())
 	from := l.acceptedAt
-	if thawed := l.life.thawed.Load(); thawed != nil && thawed.After(from) {
+	if thawed := l.incarnation.thawed.Load(); thawed != nil && thawed.After(from) {
 		from = *thawed
 	}
 	if took := l.endedAt.Sub(from); took > timeout+cancelGrace+launch.FenceTime {
-		c.blame.failed(failure{
+		c.classifier.failed(failure{
 			span: span{from, l.endedAt}, late: true,
 			what: fmt.Sprintf("%s ended after %s, with a timeout of %s", what, took.Round(time.Millisecond), timeout),
 		})
@@ -112,8 +112,8 @@ func (c *campaign) checkDeadline(q *request, l *leg, what string) {
 }
 
 // verify checks that a pull wrote its tokens, and no other slot of its blocks.
-func (l *leg) verify() error {
-	arena, whole := l.life.Arena(), l.layout.Whole(l.tokens.Blocks)
+func (l *part) verify() error {
+	arena, whole := l.incarnation.Arena(), l.layout.Whole(l.tokens.Blocks)
 	if err := l.layout.Verify(arena, l.tokens); err != nil {
 		return err
 	}
@@ -127,25 +127,25 @@ func (l *leg) verify() error {
 }
 
 // release poisons the blocks and frees them.
-func (l *leg) release() {
+func (l *part) release() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.returned = true
-	l.layout.Poison(l.life.Arena(), l.layout.Whole(l.blocks))
-	l.life.blocks.give(l.blocks)
+	l.layout.Poison(l.incarnation.Arena(), l.layout.Whole(l.blocks))
+	l.incarnation.blocks.give(l.blocks)
 }
 
 // abandon gives up blocks that may yet be written.
-func (l *leg) abandon() {
+func (l *part) abandon() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.returned = true
-	l.life.blocks.give(nil)
+	l.incarnation.blocks.give(nil)
 }
 
-// withdraw ends legs that were never submitted.
-func withdraw(legs []*leg) {
-	for _, l := range legs {
+// withdraw ends parts that were never submitted.
+func withdraw(parts []*part) {
+	for _, l := range parts {
 		l.release()
 		close(l.ended)
 	}
