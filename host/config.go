@@ -3,8 +3,12 @@ package host
 // To add a config key:
 //  1. Add a field with a yaml tag below. LoadConfig finds it by the tag, if it is a string, bool,
 //     int or duration, or a list or struct of those. A field of Cache also goes in layout.Spec.
-//  2. Give it its default in withDefaults, and its limits in check (validate.go).
-//  3. Describe it in docs/config.md, and run `make api`.
+//  2. Give it its default in withDefaults, and its limits in check (validate.go). withDefaults also
+//     runs before a file is read, so a default that depends on another key belongs in Open.
+//  3. Pass it on in Open (host.go). If it goes to ledger.Config, set it too where the ledger's tests
+//     and the simulation build one.
+//  4. Describe it in docs/config.md and internal/tools/cli/init.yaml.tmpl, add it to load_test.go,
+//     and run `make api`.
 
 import (
 	"cmp"
@@ -107,7 +111,7 @@ type Timeouts struct {
 	Start time.Duration `yaml:"start"` // for a plugin to start: 10 s
 	Pull  time.Duration `yaml:"pull"`  // for a pull that names no timeout: 30 s
 	Hold  time.Duration `yaml:"hold"`  // for a hold that names no timeout: 10 min
-	Stall time.Duration `yaml:"stall"` // for a sign of life from a plugin or a peer: 5 s
+	Stall time.Duration `yaml:"stall"` // for a sign of life from a plugin or a peer, and for a dial: 5 s
 	Lease time.Duration `yaml:"lease"` // for an offer that nobody renews: 30 s
 	Drain time.Duration `yaml:"drain"` // for live requests when the host closes: 10 s
 }

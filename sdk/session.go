@@ -27,16 +27,16 @@ type session struct {
 	sizes     []int // of our regions
 	log       hclog.Logger
 
-	peers        map[uint64]*peer // by connection, until the host hangs up; only run's goroutine uses it
-	peersRunning sync.WaitGroup   // one goroutine for each peer
-	reads        sync.Map         // id to *read, until it is answered
+	connections        map[uint64]*connection // by id, until the host hangs up; only run's goroutine uses it
+	connectionsRunning sync.WaitGroup         // one goroutine for each
+	reads              sync.Map               // id to *read, until it is answered
 
 	sending sync.Mutex
 	stream  hostStream
 }
 
 func newSession(t Transport, regions []Region, log hclog.Logger) *session {
-	s := &session{transport: t, sizes: sizes(regions), log: log, peers: map[uint64]*peer{}}
+	s := &session{transport: t, sizes: sizes(regions), log: log, connections: map[uint64]*connection{}}
 	if l, ok := t.(Limiter); ok {
 		s.limits = l.Limits()
 	}
@@ -59,38 +59,38 @@ func (s *session) run(stream hostStream) error {
 		}
 		s.handle(command)
 	}
-	for _, p := range s.peers {
-		p.hangUp()
+	for _, conn := range s.connections {
+		conn.hangUp()
 	}
-	s.peersRunning.Wait()
+	s.connectionsRunning.Wait()
 	return s.transport.Close()
 }
 
 func (s *session) handle(command *pluginpb.Command) {
 	switch c := command.Kind.(type) {
 	case *pluginpb.Command_Dial:
-		p := newPeer(s, c.Dial)
-		s.peers[c.Dial.Conn] = p
-		s.peersRunning.Go(func() { p.run(c.Dial) })
+		conn := newConnection(s, c.Dial)
+		s.connections[c.Dial.Conn] = conn
+		s.connectionsRunning.Go(func() { conn.run(c.Dial) })
 	case *pluginpb.Command_Hangup:
-		if p := s.peers[c.Hangup.Conn]; p != nil {
-			delete(s.peers, c.Hangup.Conn)
-			p.hangUp()
+		if conn := s.connections[c.Hangup.Conn]; conn != nil {
+			delete(s.connections, c.Hangup.Conn)
+			conn.hangUp()
 		}
 	case *pluginpb.Command_Read:
-		if p := s.peers[c.Read.Conn]; p == nil {
+		if conn := s.connections[c.Read.Conn]; conn == nil {
 			s.done(c.Read.Id, fmt.Errorf("there is no connection %d", c.Read.Conn))
-		} else if err := p.start(c.Read); err != nil {
+		} else if err := conn.start(c.Read); err != nil {
 			s.done(c.Read.Id, err)
 		}
 	case *pluginpb.Command_Cancel:
 		if r, ok := s.reads.Load(c.Cancel.Id); ok {
-			r.(*read).peer.cancel(r.(*read))
+			r.(*read).connection.cancel(r.(*read))
 		}
 	case *pluginpb.Command_Ping:
 		pong := &pluginpb.Pong{Seq: c.Ping.Seq, Detail: s.describe()}
-		for id, p := range s.peers {
-			if p.moved.Swap(false) {
+		for id, conn := range s.connections {
+			if conn.moved.Swap(false) {
 				pong.Moved = append(pong.Moved, id)
 			}
 		}

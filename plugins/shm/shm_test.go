@@ -99,7 +99,7 @@ func TestADeadPeersArenaIsLetGoBeforeClose(t *testing.T) {
 	failed := make(chan error)
 	go func() {
 		var err error
-		for deadline := time.Now().Add(patience); err == nil && time.Now().Before(deadline); {
+		for deadline := time.Now().Add(waitTimeout); err == nil && time.Now().Before(deadline); {
 			err = c.Read(t.Context(), sdk.NewPlan(sdk.Segment{Len: 8 << 20}))
 		}
 		failed <- err
@@ -118,7 +118,7 @@ func TestConnectionsLeaveNothingBehind(t *testing.T) {
 		require.NoError(t, c.Close())
 	}
 	require.Equal(t, arenas, mappedArenas(t))
-	require.Eventually(t, func() bool { return descriptors(t) <= files }, patience, tick)
+	require.Eventually(t, func() bool { return descriptors(t) <= files }, waitTimeout, tick)
 }
 
 func TestAPlanBeyondTheGrantIsAnError(t *testing.T) {
@@ -131,7 +131,7 @@ func TestAStrangerGetsNoDescriptor(t *testing.T) {
 	c, err := net.Dial("unix", start(t, 4096, nil).address.Socket)
 	require.NoError(t, err)
 	defer c.Close()
-	require.NoError(t, c.SetDeadline(time.Now().Add(patience)))
+	require.NoError(t, c.SetDeadline(time.Now().Add(waitTimeout)))
 	require.ErrorIs(t, gate.NewKey().Answer(c), gate.ErrWrongKey)
 	_, err = receiveGrant(c.(*net.UnixConn))
 	require.ErrorIs(t, err, io.EOF)
@@ -143,7 +143,7 @@ func TestNoiseAfterTheGrantEndsTheConnection(t *testing.T) {
 	require.NoError(t, err)
 	require.Eventually(t, func() bool {
 		return errors.Is(c.Read(t.Context(), sdk.NewPlan(sdk.Segment{Len: 1})), sdk.ErrPeerGone)
-	}, patience, tick)
+	}, waitTimeout, tick)
 }
 
 // fake listens as a producer does, and leaves what follows the proof to serve.

@@ -19,7 +19,7 @@ func rawStream(t *testing.T, producer *transport, key gate.Key) (net.Conn, error
 	c, err := net.Dial("tcp", producer.address.Endpoints[0])
 	require.NoError(t, err)
 	t.Cleanup(func() { c.Close() })
-	require.NoError(t, c.SetDeadline(time.Now().Add(patience)))
+	require.NoError(t, c.SetDeadline(time.Now().Add(waitTimeout)))
 	return c, key.Answer(c)
 }
 
@@ -94,12 +94,12 @@ func TestFrozenReadersHoldUpNobodyAndLeaveNothingWhenTheyDie(t *testing.T) {
 	for _, reader := range append(frozen, c) {
 		require.NoError(t, reader.Close())
 	}
-	require.Eventually(t, func() bool { return descriptors(t) <= before }, patience, tick)
+	require.Eventually(t, func() bool { return descriptors(t) <= before }, waitTimeout, tick)
 }
 
 func TestAFrozenReaderIsDropped(t *testing.T) {
 	producer := start(t, 1<<20, map[string]string{"timeout": "1s"})
 	before := descriptors(t)
 	freeze(t, producer)
-	require.Eventually(t, func() bool { return descriptors(t) <= before+1 }, patience, tick, "only the reader's end is left")
+	require.Eventually(t, func() bool { return descriptors(t) <= before+1 }, waitTimeout, tick, "only the reader's end is left")
 }

@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	patience = time.Minute
-	tick     = 5 * time.Millisecond
+	waitTimeout = time.Minute
+	tick        = 5 * time.Millisecond
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

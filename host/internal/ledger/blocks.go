@@ -6,6 +6,9 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 )
 
+// How a request uses its blocks: an offer lends them to be read, and a pull writes them.
+const forReading, forWriting = false, true
+
 // beingWritten is the value in blockUsage.users of a block that a pull has reserved.
 const beingWritten = -1
 

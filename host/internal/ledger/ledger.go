@@ -7,8 +7,10 @@
 //
 // The consumer's side is in pull.go (a request), source.go (one ticket of it), peer.go (the link
 // to a producer), route.go (the choice of transport) and read.go (a copy by a plugin). The
-// producer's side is in offer.go (leases) and consumer.go (a consumer's link). A method named onX
-// handles the message X. Every request ends in Ledger.end. The terms are in docs/glossary.md.
+// producer's side is in offer.go (leases) and consumer.go (a consumer's link). Both use hello.go
+// (what hosts tell each other first), plugin.go (our plugins' state) and blocks.go (which blocks are
+// in use); window.go queues reads. A method named onX handles the message X. Every request ends
+// in Ledger.end. The terms are in docs/glossary.md.
 package ledger
 
 import (

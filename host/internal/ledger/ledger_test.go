@@ -365,7 +365,7 @@ func TestTheChecksumOfAnEndedRequestIsDropped(t *testing.T) {
 		w.start(t)
 		w.finish(w.reads[0])
 		if id == "o" { // the producer sums after the consumer
-			job := w.ids["p"].pull.sources[0].job
+			job := w.ids["p"].pull.sources[0].checksumJob
 			delete(w.checksumming, job)
 			w.ChecksumDone(job, 0)
 			w.flush()

@@ -26,12 +26,12 @@ type offer struct {
 
 // A share is one consumer rank's part in a lease.
 type share struct {
-	rank     int
-	owner    claimant
-	job      uint64 // the checksum under way for its confirm
-	consumer uint64 // the link that gets the answer to that confirm
-	settled  bool
-	verdict  peerpb.Confirmed_Verdict
+	rank        int
+	owner       claimant
+	checksumJob uint64 // the checksum under way for its confirm
+	consumer    uint64 // the link that gets the answer to that confirm
+	settled     bool
+	verdict     peerpb.Confirmed_Verdict
 }
 
 // A claimant identifies one source of one pull, and stays the same if the consumer reconnects.
@@ -70,7 +70,7 @@ func (l *Ledger) Offer(id, key string, blocks []int, span layout.Span) error {
 	if o := l.leases.byKey[key]; o != nil && o.request != nil {
 		return fmt.Errorf("%w: the offer %q has that key", ErrConflict, o.id)
 	}
-	if err := l.blocks.checkFree(table.Blocks, false); err != nil {
+	if err := l.blocks.checkFree(table.Blocks, forReading); err != nil {
 		return err
 	}
 
@@ -80,7 +80,7 @@ func (l *Ledger) Offer(id, key string, blocks []int, span layout.Span) error {
 		l.endOffer(o, failf(LeaseExpired, "no consumer claimed or renewed the lease for %s", l.cfg.Lease))
 	}
 	l.begin(o.request, &l.live.Offers)
-	l.blocks.reserve(table.Blocks, false)
+	l.blocks.reserve(table.Blocks, forReading)
 	l.setTimer(&o.deadline, l.cfg.Lease)
 	l.leases.byKey[key] = o
 	l.replayEarly(key)
@@ -89,8 +89,8 @@ func (l *Ledger) Offer(id, key string, blocks []int, span layout.Span) error {
 
 func (l *Ledger) endOffer(o *offer, f failure) {
 	for i := range o.shares {
-		if s := &o.shares[i]; s.job != 0 {
-			l.dropChecksum(s.job) // the engine may change the blocks under it
+		if s := &o.shares[i]; s.checksumJob != 0 {
+			l.dropChecksum(s.checksumJob) // the engine may change the blocks under it
 			l.answerConfirm(s.consumer, s.owner.claim, peerpb.Confirmed_VERDICT_MISSING)
 		}
 	}
@@ -157,8 +157,8 @@ func (o *offer) owned(c *consumer, claim uint64) *share {
 
 // settle closes a share, and ends the offer if it was the last.
 func (l *Ledger) settle(o *offer, s *share, verdict peerpb.Confirmed_Verdict, f failure) {
-	l.dropChecksum(s.job)
-	s.job, s.settled, s.verdict = 0, true, verdict
+	l.dropChecksum(s.checksumJob)
+	s.checksumJob, s.settled, s.verdict = 0, true, verdict
 	if o.outcome.code == "" {
 		o.outcome = f
 	}
@@ -238,11 +238,11 @@ func (l *Ledger) onConfirm(c *consumer, m *peerpb.Confirm) {
 	case sum == nil:
 		l.answerConfirm(c.id, claim, peerpb.Confirmed_VERDICT_HELD)
 		l.settle(o, s, peerpb.Confirmed_VERDICT_HELD, failure{})
-	case s.job != 0:
+	case s.checksumJob != 0:
 		s.consumer = c.id
 	default:
 		s.consumer = c.id
-		s.job = l.checksum(o.table, span, c.heads, func(crc uint32) {
+		s.checksumJob = l.checksum(o.table, span, c.heads, func(crc uint32) {
 			verdict, f := peerpb.Confirmed_VERDICT_HELD, failure{}
 			if crc != sum.Crc32C {
 				verdict, f = peerpb.Confirmed_VERDICT_CORRUPT, failf(Corrupt, "%s read bytes with the checksum %08x, and ours is %08x", c.name, sum.Crc32C, crc)

@@ -130,11 +130,12 @@ func (l *Ledger) LinkDown(link uint64, code, cause string) {
 	if p == nil {
 		return
 	}
-	refused := !p.welcomed
+	neverWelcomed := !p.welcomed
 	l.disconnect(p)
-	if refused {
+	if neverWelcomed {
 		// Fail only the claims that are older than this attempt. A newer ticket may be from a host that
-		// has started since, so its claim, or its abandon, gets another attempt.
+		// has started since, so its claim, or its abandon, gets another attempt. The ids of claims
+		// and links come from one sequence, so they compare by age.
 		f := failf(code, "%s cannot be reached: %s", p, safelog.Text(cause))
 		for _, s := range sortedByKey(p.sources) {
 			if s.claim < link {
@@ -149,7 +150,7 @@ func (l *Ledger) LinkDown(link uint64, code, cause string) {
 	switch {
 	case len(p.sources) == 0 && len(p.pendingAbandons) == 0:
 		l.removePeer(p)
-	case refused:
+	case neverWelcomed:
 		p.silence = 0
 		l.connect(p)
 	case !p.reconnected: // at most once per heartbeat, so that a link that keeps breaking cannot spin

@@ -92,8 +92,8 @@ func (l *Ledger) PluginDown(transport int, how string, unfenced bool) {
 		case unfenced:
 			r.source.pull.unfenced = failf(Unfenced, "%s could not be killed and may still write to the blocks: never reuse them", p)
 			l.fail(r.source.pull, crash)
-			l.readStopped(r)
-		case !l.readStopped(r):
+			l.finishRead(r)
+		case !l.finishRead(r):
 		case r.err != nil:
 			l.diagnose(r)
 		case fence.Deliberate:

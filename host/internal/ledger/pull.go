@@ -22,10 +22,10 @@ type pull struct {
 	probe   func(Event) // set for a Probe, which ends as soon as a transport connects
 
 	// From the call of Pull.
-	pulling bool
-	span    layout.Span // End is 0 until resolved, if the pull takes all that was offered
-	table   layout.Table
-	called  time.Duration
+	pullCalled bool
+	span       layout.Span // End is 0 until resolved, if the pull takes all that was offered
+	table      layout.Table
+	called     time.Duration
 
 	resolved bool          // span and table are final
 	started  time.Duration // when its first read began
@@ -64,14 +64,14 @@ func (l *Ledger) Pull(id string, tickets []Ticket, blocks []int, span layout.Spa
 	}
 
 	var p *pull
-	if r := l.ids[id]; r != nil && r.pull != nil && !r.pull.pulling {
+	if r := l.ids[id]; r != nil && r.pull != nil && !r.pull.pullCalled {
 		if p = r.pull; !p.hasTickets(tickets) {
 			return fmt.Errorf("%w: the hold %q has other tickets", ErrConflict, id)
 		}
 	} else if err := l.admit(id); err != nil {
 		return err
 	}
-	if err := l.blocks.checkFree(reserved, true); err != nil {
+	if err := l.blocks.checkFree(reserved, forWriting); err != nil {
 		return err
 	}
 
@@ -83,9 +83,9 @@ func (l *Ledger) Pull(id string, tickets []Ticket, blocks []int, span layout.Spa
 	} else {
 		p = newPull(id)
 	}
-	p.pulling, p.span, p.table, p.reserved, p.called = true, span, table, reserved, l.now
+	p.pullCalled, p.span, p.table, p.reserved, p.called = true, span, table, reserved, l.now
 	l.begin(p.request, &l.live.Pulls)
-	l.blocks.reserve(reserved, true)
+	l.blocks.reserve(reserved, forWriting)
 	l.setDeadline(p, "the pull did not finish", timeout)
 	if held {
 		l.advance(p)
@@ -185,7 +185,7 @@ func (l *Ledger) resolveSpan(p *pull) failure {
 	if err := layout.WholeProducer(ranks); err != nil {
 		return failure{Incompatible, err.Error()}
 	}
-	if !p.pulling {
+	if !p.pullCalled {
 		return failure{}
 	}
 
@@ -244,7 +244,7 @@ func (l *Ledger) fail(p *pull, f failure) {
 }
 
 // endPull ends a pull that is confirmed or has failed. If one of its reads may still write, it does
-// nothing, and readStopped calls it again later.
+// nothing, and finishRead calls it again later.
 func (l *Ledger) endPull(p *pull) {
 	if slices.ContainsFunc(p.sources, func(s *source) bool { return s.read != nil }) {
 		return

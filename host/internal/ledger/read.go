@@ -11,7 +11,7 @@ import (
 // A read is a plan that has been sent to a plugin. Only our own plugins write to our arena, so a
 // pull's blocks are safe once all of its reads have stopped. A read stops in one of two ways: its
 // own final reply (onReadDone), or the death of its plugin (PluginDown). Nothing else may call
-// readStopped, and until then the pull neither ends nor reads that source again.
+// finishRead, and until then the pull neither ends nor reads that source again.
 type read struct {
 	id     uint64
 	source *source
@@ -81,8 +81,8 @@ func (l *Ledger) onReadDone(r *read, err *pluginpb.Error) {
 		c.unroute() // it may be broken, and the next read gets a new one
 	}
 
-	switch {
-	case !l.readStopped(r):
+	switch pullGoesOn := l.finishRead(r); {
+	case !pullGoesOn:
 		if err == nil {
 			l.io.LateCompletion() // it finished as it was being cancelled
 		}
@@ -94,8 +94,8 @@ func (l *Ledger) onReadDone(r *read, err *pluginpb.Error) {
 	}
 }
 
-// readStopped records that r writes no more, and reports whether its pull goes on.
-func (l *Ledger) readStopped(r *read) bool {
+// finishRead records that r writes no more, and reports whether its pull goes on.
+func (l *Ledger) finishRead(r *read) bool {
 	l.stopTimer(&r.grace)
 	delete(r.conn.reads, r.id)
 	delete(r.conn.plugin.reads, r.id)

@@ -25,7 +25,7 @@ type route struct {
 // ours. It applies only to the epochs below.
 type dialFailure struct {
 	why        string
-	id         uint64        // when it happened, from newID; 0 lets any pull redial as a last resort
+	seq        uint64        // from newID. A pull that began to wait later may redial as a last resort; with 0, any may
 	redialAt   time.Duration // 0 if the plugin says that it will never work
 	ourEpoch   uint64        // 0 if it outlasts restarts of our plugin
 	theirEpoch uint64
@@ -37,12 +37,12 @@ func (f *dialFailure) expired(ours *plugin, theirs *peerpb.Transport) bool {
 
 // routing is the state that chooseRoute keeps for one source.
 type routing struct {
-	waitingSince uint64 // from newID, to compare with dialFailure.id
-	failures     int
-	failedOn     *plugin
-	dialing      *conn // the connection that it waits for
-	queuedOn     *conn
-	dialCrashes  int
+	waitingSeq  uint64 // from newID, to compare with dialFailure.seq
+	failures    int
+	failedOn    *plugin
+	dialing     *conn // the connection that it waits for
+	queuedOn    *conn
+	dialCrashes int
 }
 
 // A conn is a plugin's connection to one epoch of a peer's plugin.
@@ -129,7 +129,7 @@ func (l *Ledger) updateTransports(p *peer, t *peerpb.Transports) {
 
 // routeSource begins an attempt to read s: it starts the read, leaves s waiting, or fails the pull.
 func (l *Ledger) routeSource(s *source) {
-	s.phase, s.waitingSince = waiting, l.newID()
+	s.phase, s.waitingSeq = waiting, l.newID()
 	l.chooseRoute(s)
 }
 
@@ -172,7 +172,7 @@ func (l *Ledger) chooseRoute(s *source) {
 				why = "our plugin cannot start: " + ours.why
 			case theirs.State == down:
 				why = "the peer's plugin cannot start"
-			case f != nil && (!lastResort || f.id > s.waitingSince):
+			case f != nil && (!lastResort || f.seq > s.waitingSeq):
 				if why = f.why; bothReady && rt.conn == nil && f.redialAt != 0 && l.now >= f.redialAt {
 					l.dial(p, ours, theirs)
 				}
@@ -231,14 +231,14 @@ func (l *Ledger) onDialed(c *conn, err *pluginpb.Error) {
 
 // dialFailed records a dialFailure, unless the producer's health check shows that the address was
 // only stale. Until that answer the connection stays on its route, so pulls keep waiting.
-func (l *Ledger) dialFailed(c *conn, why string, final bool) {
+func (l *Ledger) dialFailed(c *conn, why string, unreachable bool) {
 	l.hangUp(c)
 	ourEpoch := c.plugin.epoch
 	l.checkPeerPlugin(c, func() {
 		if rt := c.route(); rt.conn == c {
 			rt.conn = nil
-			rt.dialFailure = &dialFailure{why: why, id: l.newID(), ourEpoch: ourEpoch, theirEpoch: c.theirEpoch}
-			if !final {
+			rt.dialFailure = &dialFailure{why: why, seq: l.newID(), ourEpoch: ourEpoch, theirEpoch: c.theirEpoch}
+			if !unreachable {
 				rt.dialFailure.redialAt = l.now + redialStalls*l.cfg.Stall
 			}
 			l.rerouteWaiting(c.peer)
@@ -265,7 +265,7 @@ func (l *Ledger) crashedWhileDialing(c *conn, crash failure) {
 }
 
 // checkProgress adds one heartbeat interval to the silence of a connection that is dialing or
-// reading, and acts if it has made no progress for too long.
+// reading, and acts if it has made no progress for too long. It is the timeout of dials and of reads.
 func (l *Ledger) checkProgress(c *conn, interval time.Duration) {
 	if c.open && len(c.reads) == 0 || c.plugin.conns[c.id] != c {
 		return
@@ -281,7 +281,7 @@ func (l *Ledger) checkProgress(c *conn, interval time.Duration) {
 			l.cancelRead(r)
 		}
 	case c.silence < l.cfg.Stall:
-	case !c.open:
+	case !c.open: // the dial has timed out
 		l.dialFailed(c, fmt.Sprintf("no connection within %s", l.cfg.Stall), false)
 	default:
 		f := failf(Stalled, "no byte came from %s over %s for %s", c.peer, c.plugin.name, l.cfg.Stall)

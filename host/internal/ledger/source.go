@@ -41,8 +41,8 @@ type source struct {
 	transport string // of the last read
 	routing
 
-	job      uint64
-	checksum *peerpb.Checksum
+	checksumJob uint64
+	checksum    *peerpb.Checksum
 }
 
 func (s *source) ref() *peerpb.Ref { return &peerpb.Ref{Key: s.Key, Claim: s.claim} }
@@ -122,7 +122,7 @@ func (l *Ledger) confirmSource(s *source) {
 	}
 	span := s.pull.span
 	s.phase = checksumming
-	s.job = l.checksum(s.pull.table, span, l.headsFrom(s), func(crc uint32) {
+	s.checksumJob = l.checksum(s.pull.table, span, l.headsFrom(s), func(crc uint32) {
 		s.checksum = &peerpb.Checksum{SkipTokens: int64(span.Skip), Tokens: int64(span.End), Crc32C: crc}
 		confirm()
 	})
@@ -169,5 +169,5 @@ func (l *Ledger) abandonSource(s *source) {
 func (l *Ledger) detach(s *source) {
 	s.phase, s.queuedOn = settled, nil
 	delete(s.peer.sources, s.claim)
-	l.dropChecksum(s.job)
+	l.dropChecksum(s.checksumJob)
 }

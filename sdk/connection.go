@@ -12,10 +12,10 @@ import (
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
 
-// A peer is one connection and the reads that share it. Its workers take one slice from each
+// A connection is one dialed Conn and the reads that share it. Its workers take one slice from each
 // read in turn, so a small read does not wait for a large one. They serve no other peer, so one
 // that is frozen holds up nothing else.
-type peer struct {
+type connection struct {
 	session *session
 	sizes   []int // of the peer's regions
 	ctx     context.Context
@@ -31,81 +31,81 @@ type peer struct {
 
 // A read is one command of the host's. Its peer's lock guards it.
 type read struct {
-	id      uint64
-	peer    *peer
-	ctx     context.Context
-	stop    context.CancelFunc
-	rest    plan.Plan // what no worker has taken yet
-	slice   int       // the most that a worker takes at a time
-	running int       // slices inside Conn.Read
-	err     error
-	over    bool // its reply has been decided
+	id         uint64
+	connection *connection
+	ctx        context.Context
+	stop       context.CancelFunc
+	rest       plan.Plan // what no worker has taken yet
+	slice      int       // the most that a worker takes at a time
+	running    int       // slices inside Conn.Read
+	err        error
+	over       bool // its reply has been decided
 }
 
-func newPeer(s *session, dial *pluginpb.Dial) *peer {
-	p := &peer{session: s}
-	p.ctx, p.hangUp = context.WithCancel(context.Background())
+func newConnection(s *session, dial *pluginpb.Dial) *connection {
+	c := &connection{session: s}
+	c.ctx, c.hangUp = context.WithCancel(context.Background())
 	for _, r := range dial.Regions {
-		p.sizes = append(p.sizes, int(r.Size))
+		c.sizes = append(c.sizes, int(r.Size))
 	}
-	return p
+	return c
 }
 
 // run dials, waits for the host to hang up, and closes the connection.
-func (p *peer) run(dial *pluginpb.Dial) {
-	conn, err := p.session.transport.Dial(p.ctx, dial.Address)
+func (c *connection) run(dial *pluginpb.Dial) {
+	conn, err := c.session.transport.Dial(c.ctx, dial.Address)
 	if err == nil {
-		p.setConn(conn)
+		c.setConn(conn)
 	}
-	p.session.send(&pluginpb.Report{Kind: &pluginpb.Report_Dialed{
+	c.session.send(&pluginpb.Report{Kind: &pluginpb.Report_Dialed{
 		Dialed: &pluginpb.Dialed{Conn: dial.Conn, Error: errorProto(err)},
 	}})
 	if err != nil {
 		return
 	}
-	<-p.ctx.Done()
-	p.setConn(nil)
-	p.working.Wait()
+	<-c.ctx.Done()
+	c.setConn(nil)
+	c.working.Wait()
 	if err := conn.Close(); err != nil {
-		p.session.log.Warn("closing a connection failed", "error", err)
+		c.session.log.Warn("closing a connection failed", "error", err)
 	}
 }
 
-func (p *peer) setConn(conn Conn) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.conn = conn
+func (c *connection) setConn(conn Conn) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.conn = conn
 }
 
 // start queues a read. If it returns an error, the read has not been answered.
-func (p *peer) start(command *pluginpb.Read) error {
-	checked, err := checkedPlan(command.Plan, p.sizes, p.session.sizes)
+func (c *connection) start(command *pluginpb.Read) error {
+	checked, err := checkedPlan(command.Plan, c.sizes, c.session.sizes)
 	if err != nil {
 		return err
 	}
 	if checked.Bytes == 0 {
-		p.session.done(command.Id, nil)
+		c.session.done(command.Id, nil)
 		return nil
 	}
 
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	conn := p.conn
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	conn := c.conn
 	if conn == nil {
 		return fmt.Errorf("connection %d is not open", command.Conn)
 	}
-	limits := p.session.limits
-	r := &read{id: command.Id, peer: p, rest: checked, slice: limits.SliceBytes}
-	if p.workers == 0 { // on a busy connection, more slices would only mean more turns to wait for
+	limits := c.session.limits
+	r := &read{id: command.Id, connection: c, rest: checked, slice: limits.SliceBytes}
+	if c.workers == 0 { // on a busy connection, more slices would only mean more turns to wait for
 		r.slice = sliceBytes(checked.Bytes, limits)
 	}
-	r.ctx, r.stop = context.WithCancel(p.ctx)
-	p.session.reads.Store(r.id, r)
-	p.queue = append(p.queue, r)
+	r.ctx, r.stop = context.WithCancel(c.ctx)
+	c.session.reads.Store(r.id, r)
+	c.queue = append(c.queue, r)
 
-	for left := checked.Bytes; left > 0 && p.workers < limits.Parallel; left -= r.slice {
-		p.workers++
-		p.working.Go(func() { p.work(conn) })
+	for left := checked.Bytes; left > 0 && c.workers < limits.Parallel; left -= r.slice {
+		c.workers++
+		c.working.Go(func() { c.work(conn) })
 	}
 	return nil
 }
@@ -118,10 +118,10 @@ func sliceBytes(size int, limits Limits) int {
 	return min(shares*least, limits.SliceBytes)
 }
 
-func (p *peer) work(conn Conn) {
+func (c *connection) work(conn Conn) {
 	var others yielder
 	for first := true; ; first = false {
-		r, slice := p.next()
+		r, slice := c.next()
 		if r == nil {
 			return
 		}
@@ -133,36 +133,36 @@ func (p *peer) work(conn Conn) {
 			err = conn.Read(r.ctx, Plan{slice})
 		}
 		if err == nil {
-			p.moved.Store(true)
+			c.moved.Store(true)
 		}
-		p.update(r, -1, err)
+		c.update(r, -1, err)
 	}
 }
 
 // next takes a slice from the read whose turn it is. With none left, the worker retires.
-func (p *peer) next() (r *read, slice plan.Plan) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if len(p.queue) == 0 {
-		p.workers--
+func (c *connection) next() (r *read, slice plan.Plan) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if len(c.queue) == 0 {
+		c.workers--
 		return nil, slice
 	}
-	r, p.queue[0] = p.queue[0], nil
-	p.queue = p.queue[1:]
+	r, c.queue[0] = c.queue[0], nil
+	c.queue = c.queue[1:]
 	slice, r.rest = r.rest.Cut(r.slice)
 	if r.rest.Bytes > 0 {
-		p.queue = append(p.queue, r)
+		c.queue = append(c.queue, r)
 	}
 	r.running++
 	return r, slice
 }
 
-func (p *peer) cancel(r *read) { p.update(r, 0, context.Canceled) }
+func (c *connection) cancel(r *read) { c.update(r, 0, context.Canceled) }
 
 // update records a change in r's running slices and perhaps an error, and answers the host when
 // r is over. That is only once no slice of it is running, unless the plugin has to be killed anyway.
-func (p *peer) update(r *read, running int, err error) {
-	p.mu.Lock()
+func (c *connection) update(r *read, running int, err error) {
+	c.mu.Lock()
 	r.running += running
 	notStopped := errors.Is(err, ErrNotStopped)
 	switch {
@@ -171,7 +171,7 @@ func (p *peer) update(r *read, running int, err error) {
 		r.stop()
 		if r.rest.Bytes > 0 {
 			r.rest = plan.Plan{}
-			p.queue = slices.DeleteFunc(p.queue, func(q *read) bool { return q == r })
+			c.queue = slices.DeleteFunc(c.queue, func(q *read) bool { return q == r })
 		}
 	case notStopped:
 		r.err = fmt.Errorf("%w; %w", r.err, err)
@@ -179,10 +179,10 @@ func (p *peer) update(r *read, running int, err error) {
 	over := !r.over && (notStopped || r.running == 0 && r.rest.Bytes == 0)
 	r.over = r.over || over
 	result := r.err
-	p.mu.Unlock()
+	c.mu.Unlock()
 
 	if over {
 		r.stop()
-		p.session.done(r.id, result)
+		c.session.done(r.id, result)
 	}
 }
