@@ -26,9 +26,15 @@ const (
 	floodBytes = 64 << 10
 )
 
-// fatalLine matches the line with which a Go or C++ program starts to die. What follows it is
-// usually a stack trace, so the very last lines would say nothing.
-var fatalLine = regexp.MustCompile(`^(panic: |fatal error: |terminate called |SIG[A-Z]+: )`)
+var signalLine = regexp.MustCompile(`^SIG[A-Z]+: `)
+
+// isFatal recognizes the line with which a Go or C++ program starts to die. What follows it is
+// usually a stack trace, so the very last lines would say nothing. It sees every line of a flood,
+// and so keeps most of them from the regular expression.
+func isFatal(line string) bool {
+	return strings.HasPrefix(line, "panic: ") || strings.HasPrefix(line, "fatal error: ") ||
+		strings.HasPrefix(line, "terminate called ") || strings.HasPrefix(line, "SIG") && signalLine.MatchString(line)
+}
 
 // output logs what a plugin prints, and keeps what would explain its death.
 type output struct {
@@ -62,7 +68,7 @@ func (o *output) drain(r io.Reader, intercept func(line string) bool) {
 func (o *output) record(line string) {
 	level, msg, args := parseLine(line)
 	o.mu.Lock()
-	if fatalLine.MatchString(msg) && o.fatal == "" {
+	if isFatal(msg) && o.fatal == "" {
 		o.fatal, level = msg, hclog.Error
 	}
 	if level >= hclog.Info {
