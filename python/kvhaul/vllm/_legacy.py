@@ -1,9 +1,9 @@
 """All that vLLM 0.10.2 needs beyond today's path.
 
-It cannot be told that a load failed: it would decode from the unwritten blocks and put
-them in its prefix cache. So a load is promised only when it can no longer fail. The request stays
-queued while its KV is pulled into the pool. If every worker has it, it is copied in just before
-the request's first step; if not, the request is computed as if nothing had been offered.
+It cannot be told that a load failed: it would decode from the unwritten blocks and put them in its
+prefix cache. So a load is promised only when it can no longer fail. The request stays queued while
+its KV is pulled into the pool. If every worker has it, it is copied in just before the request's
+first step; if not, the request is computed as if nothing had been offered.
 """
 
 from __future__ import annotations
@@ -108,9 +108,8 @@ class StagingWorker(Worker):
 
     def poll(self, timeout: float) -> None:
         super().poll(timeout)
-        self.results = replace(
-            self.results, missed=set(), invalid_blocks=set(), outcomes=[]
-        )  # Never collected.
+        # This vLLM never collects these.
+        self.results = replace(self.results, missed=set(), invalid_blocks=set(), outcomes=[])
 
     def _run(self, command: Command) -> None:
         if isinstance(command, Pull):
