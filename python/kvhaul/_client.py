@@ -320,8 +320,8 @@ class Client:
             arena = self._sidecar.start(self._closing) if self._sidecar else self._api.map_arena()
         except (StartError, Unreachable, Refused) as error:
             if self._sidecar and not self._closing.is_set():
-                self._log.error("%s", error)
                 self._outage = Refused("sidecar_lost", str(error))
+                self._log.error("%s", error)
             return
         with self._lock:
             if self._closing.is_set():

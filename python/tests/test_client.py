@@ -395,7 +395,7 @@ class LosingAStartedSidecar(ClientCase):
             plugin.unlink()
             with self.assertLogs("kvhaul", "ERROR") as logs:
                 client.restart()
-                wait_for(lambda: logs.records, "a start to fail")
+                wait_for(lambda: "sidecar exited" in str(logs.output), "a start to fail")
             self.assertRaisesRegex(Refused, str(plugin), client.arena)
             plugin.symlink_to(real)
             self.assert_moves(client, self.start())
