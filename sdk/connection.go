@@ -12,20 +12,20 @@ import (
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
 
-// A connection is one dialed Conn and the reads that share it. Its workers take one slice from each
-// read in turn, so a small read does not wait for a large one. They serve no other peer, so one
-// that is frozen holds up nothing else.
+// A connection is one dialed Conn and the reads that share it. Its workers serve no other peer,
+// so one that is frozen holds up nothing else.
 type connection struct {
 	session *session
 	sizes   []int // of the peer's regions
 	ctx     context.Context
 	hangUp  context.CancelFunc
-	moved   atomic.Bool // a slice has landed since the last pong
+	moved   atomic.Bool // bytes have landed since the last pong
 	working sync.WaitGroup
 
 	mu      sync.Mutex
 	conn    Conn    // set while reads may start
-	queue   []*read // those with slices left, next first
+	queue   []*read // those with slices left, oldest first
+	turns   int     // slices handed out so far
 	workers int
 }
 
@@ -35,9 +35,12 @@ type read struct {
 	connection *connection
 	ctx        context.Context
 	stop       context.CancelFunc
-	rest       plan.Plan // what no worker has taken yet
-	slice      int       // the most that a worker takes at a time
-	running    int       // slices inside Conn.Read
+	landed     atomic.Int64 // bytes; needs no lock
+	rest       plan.Plan    // what no worker has taken yet
+	slice      int          // the most that a worker takes at a time
+	size       int          // of the whole plan
+	turn       int          // the connection's turns when it arrived or was last served
+	running    int          // slices inside Conn.Read
 	err        error
 	over       bool // its reply has been decided
 }
@@ -53,7 +56,12 @@ func newConnection(s *session, dial *pluginpb.Dial) *connection {
 
 // run dials, waits for the host to hang up, and closes the connection.
 func (c *connection) run(dial *pluginpb.Dial) {
-	conn, err := c.session.transport.Dial(c.ctx, dial.Address)
+	ctx, dialed := context.WithCancel(c.ctx)
+	defer dialed()
+	conn, err := c.session.transport.Dial(ctx, dial.Address)
+	if c.session.strict {
+		dialed()
+	}
 	if err == nil {
 		c.setConn(conn)
 	}
@@ -95,7 +103,7 @@ func (c *connection) start(command *pluginpb.Read) error {
 		return fmt.Errorf("connection %d is not open", command.Conn)
 	}
 	limits := c.session.limits
-	r := &read{id: command.Id, connection: c, rest: checked, slice: limits.SliceBytes}
+	r := &read{id: command.Id, connection: c, rest: checked, size: checked.Bytes, turn: c.turns, slice: limits.SliceBytes}
 	if c.workers == 0 { // on a busy connection, more slices would only mean more turns to wait for
 		r.slice = sliceBytes(checked.Bytes, limits)
 	}
@@ -130,10 +138,10 @@ func (c *connection) work(conn Conn) {
 		}
 		err := r.ctx.Err()
 		if err == nil {
-			err = conn.Read(r.ctx, Plan{slice})
-		}
-		if err == nil {
-			c.moved.Store(true)
+			m := newMeter(r, slice.Bytes)
+			if err = conn.Read(m, Plan{slice}); err == nil {
+				m.add(int64(slice.Bytes))
+			}
 		}
 		c.update(r, -1, err)
 	}
@@ -147,14 +155,35 @@ func (c *connection) next() (r *read, slice plan.Plan) {
 		c.workers--
 		return nil, slice
 	}
-	r, c.queue[0] = c.queue[0], nil
-	c.queue = c.queue[1:]
-	slice, r.rest = r.rest.Cut(r.slice)
-	if r.rest.Bytes > 0 {
-		c.queue = append(c.queue, r)
+	i := c.whoseTurn()
+	r = c.queue[i]
+	if slice, r.rest = r.rest.Cut(r.slice); r.rest.Bytes == 0 {
+		copy(c.queue[1:], c.queue[:i]) // it is near the front, and the queue may be long
+		c.queue[0], c.queue = nil, c.queue[1:]
 	}
+	c.turns++
+	r.turn = c.turns
 	r.running++
 	return r, slice
+}
+
+// whoseTurn returns an index into the queue. Reads that shared a busy link equally would all finish
+// last, so they go in order of arrival. The oldest takes turns only with the first that may pass it,
+// with the first that may pass that one, and so on: a small read does not wait for a large one, and
+// no number of small ones stops it.
+func (c *connection) whoseTurn() (index int) {
+	last := c.queue[0]
+	for i, r := range c.queue {
+		if last.size <= last.slice {
+			break // it is gone after one turn
+		}
+		if plan.Passes(r.size, last.size) {
+			if last = r; r.turn < c.queue[index].turn {
+				index = i
+			}
+		}
+	}
+	return index
 }
 
 func (c *connection) cancel(r *read) { c.update(r, 0, context.Canceled) }

@@ -38,6 +38,17 @@ func (p Plan) DstRegion() int { return p.p.DstRegion }
 // Bytes returns the sum of the segments' lengths.
 func (p Plan) Bytes() int { return p.p.Bytes }
 
+// After returns what is left of the plan once its first n bytes have been copied, in the order of
+// [Plan.Segments]. With it a transport can go on with a read that was interrupted.
+func (p Plan) After(n int) Plan {
+	for n = min(n, p.p.Bytes); n > 0; {
+		var done plan.Plan
+		done, p.p = p.p.Cut(n)
+		n -= done.Bytes
+	}
+	return p
+}
+
 // Segments yields the segments, in the same order wherever the plan is decoded.
 // It allocates nothing for each of them.
 func (p Plan) Segments() iter.Seq[Segment] { return plan.Segments[Segment](p.p) }

@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"os/signal"
 	"runtime"
 	"sync"
+	"syscall"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/go-plugin"
@@ -52,6 +54,7 @@ func Serve(p Plugin) {
 			"name it under transports in a config, or test it with `kvhaul conform %s`.\n", p.Name, p.Version, os.Args[0])
 		os.Exit(2)
 	}
+	signal.Ignore(syscall.SIGHUP) // one that is sent to every kvhaul process is meant for the host
 	go func() {
 		_, _ = io.Copy(io.Discard, os.Stdin) // an error too means that the host is gone
 		os.Exit(1)
@@ -122,6 +125,7 @@ func (s *server) Open(ctx context.Context, req *pluginpb.OpenRequest) (*pluginpb
 		}
 	}
 	s.session = newSession(t, regions, s.log)
+	s.session.strict = req.Strict
 	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + spareProcs)
 	return &pluginpb.OpenResponse{
 		Name: s.plugin.Name, Version: s.plugin.Version,

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"runtime"
 	"sync"
+	"sync/atomic"
 
 	"github.com/hashicorp/go-hclog"
 
@@ -26,9 +27,11 @@ type session struct {
 	limits    Limits
 	sizes     []int // of our regions
 	log       hclog.Logger
+	strict    bool // the host is the conformance suite
 
 	connections        map[uint64]*connection // by id, until the host hangs up; only run's goroutine uses it
 	connectionsRunning sync.WaitGroup         // one goroutine for each
+	unclosed           atomic.Int64           // how many of those there are
 	reads              sync.Map               // id to *read, until it is answered
 
 	sending sync.Mutex
@@ -71,7 +74,11 @@ func (s *session) handle(command *pluginpb.Command) {
 	case *pluginpb.Command_Dial:
 		conn := newConnection(s, c.Dial)
 		s.connections[c.Dial.Conn] = conn
-		s.connectionsRunning.Go(func() { conn.run(c.Dial) })
+		s.unclosed.Add(1)
+		s.connectionsRunning.Go(func() {
+			conn.run(c.Dial)
+			s.unclosed.Add(-1)
+		})
 	case *pluginpb.Command_Hangup:
 		if conn := s.connections[c.Hangup.Conn]; conn != nil {
 			delete(s.connections, c.Hangup.Conn)
@@ -88,21 +95,8 @@ func (s *session) handle(command *pluginpb.Command) {
 			r.(*read).connection.cancel(r.(*read))
 		}
 	case *pluginpb.Command_Ping:
-		pong := &pluginpb.Pong{Seq: c.Ping.Seq, Detail: s.describe()}
-		for id, conn := range s.connections {
-			if conn.moved.Swap(false) {
-				pong.Moved = append(pong.Moved, id)
-			}
-		}
-		s.send(&pluginpb.Report{Kind: &pluginpb.Report_Pong{Pong: pong}})
+		s.send(&pluginpb.Report{Kind: &pluginpb.Report_Pong{Pong: s.pong(c.Ping)}})
 	}
-}
-
-func (s *session) describe() string {
-	if d, ok := s.transport.(Describer); ok {
-		return safelog.Text(d.Describe())
-	}
-	return ""
 }
 
 // done sends a read's final reply.

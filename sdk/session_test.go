@@ -218,3 +218,67 @@ func TestDecodePlanChecksTheSourceAgainstOurRegions(t *testing.T) {
 		assert.Equal(t, ok, err == nil, "source %d: %v", src, err)
 	}
 }
+
+func TestProgressShowsWithinASliceButNotBeyondIt(t *testing.T) {
+	var landed chan int
+	s := &scripted{read: func(ctx context.Context, _ string, _ Plan) error {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		for bytes := range landed {
+			Progress(ctx, bytes)
+		}
+		return nil
+	}}
+	withSession(t, s, func(t *testing.T, h fakeHost) {
+		landed = make(chan int)
+		h.read(1, 1, Segment{Len: 100})
+		for _, step := range []struct {
+			bytes int
+			moved []uint64
+		}{{0, nil}, {60, []uint64{1}}, {-5, nil}, {60, []uint64{1}}, {1, nil}} {
+			landed <- step.bytes
+			synctest.Wait()
+			assert.Equal(t, step.moved, h.moved(), "after %d more", step.bytes)
+		}
+		close(landed)
+		assert.Nil(t, h.done().Error)
+	})
+	Progress(t.Context(), 1) // outside Serve
+}
+
+func TestLargeReadsGoInOrderWhileSmallOnesPassAndStopNone(t *testing.T) {
+	withSession(t, &scripted{read: slow}, func(t *testing.T, h fakeHost) {
+		start := time.Now()
+		for id, slices := range []int{100, 100, 60, 20, 20, 20, 20, 20, 20, 20, 20, 2} {
+			h.read(uint64(id), 1, Segment{Len: slices * testSlice})
+		}
+		var order []uint64
+		took := map[uint64]time.Duration{}
+		for range 12 {
+			id := h.done().Id
+			order, took[id] = append(order, id), time.Since(start)
+		}
+		assert.Equal(t, []uint64{11, 3, 4, 5, 6}, order[:5])
+		assert.Less(t, took[0], took[9], "small reads held up the oldest")
+		assert.InDelta(t, 100*time.Millisecond, took[0], float64(3*time.Millisecond), "the oldest has half of the turns")
+		assert.Equal(t, []uint64{1, 2}, order[10:])
+	})
+}
+
+func TestAPongSaysHowFarEachReadHasCome(t *testing.T) {
+	s := &scripted{read: func(ctx context.Context, _ string, _ Plan) error {
+		Progress(ctx, 10)
+		return slow(ctx, "", Plan{})
+	}}
+	withSession(t, s, func(t *testing.T, h fakeHost) {
+		h.read(1, 1, Segment{Len: 4 * testSlice})
+		h.read(2, 1, Segment{Len: 4 * testSlice})
+		time.Sleep(3 * time.Millisecond / 2)
+		h.commands <- &pluginpb.Command{Kind: &pluginpb.Command_Ping{Ping: &pluginpb.Ping{}}}
+		landed := (<-h.reports).GetPong().Landed
+		require.Len(t, landed, 1)
+		assert.Equal(t, []uint64{1, 2*testSlice + 20}, []uint64{landed[0].Id, landed[0].Bytes})
+		h.done()
+		h.done()
+	})
+}

@@ -27,8 +27,8 @@ type Transport interface {
 	// Dials run concurrently, also to the same address.
 	Dial(ctx context.Context, address []byte) (Conn, error)
 
-	// Close stops serving. It is called once, after every Conn has been closed. A plugin that is
-	// killed never gets the call, so it should own nothing that outlives a process.
+	// Close stops serving, and waits for no peer. It is called once, after every Conn has been closed.
+	// A plugin that is killed never gets the call, so it should own nothing that outlives a process.
 	Close() error
 }
 
@@ -43,7 +43,8 @@ type Conn interface {
 	// the host kills the plugin. A Conn stays usable after a read is cancelled.
 	Read(ctx context.Context, plan Plan) error
 
-	// Close frees all that is held for the peer. It is called once, when no Read is running.
+	// Close frees all that is held for the peer. It is called once, when no Read is running, and
+	// does not wait for the peer.
 	Close() error
 }
 
@@ -64,8 +65,8 @@ var (
 
 // Limits says how plans are cut up for Read. A zero field takes its default.
 type Limits struct {
-	// SliceBytes is the most that one Read is given: 4 MiB by default. Progress is reported and
-	// other pulls get their turn between slices, so one should take milliseconds.
+	// SliceBytes is the most that one Read is given: 4 MiB by default. Other pulls get their turn
+	// between slices, so one should take milliseconds. Where it may take seconds, call [Progress].
 	SliceBytes int
 
 	// Parallel is how many reads run at once on one Conn: by default as many as there are cores,
@@ -79,7 +80,21 @@ type Limiter interface {
 }
 
 // A Describer is a Transport that adds a line to the host's status, such as the device in use.
-// Describe is called about twice a second, alongside all else, and must not block.
+// Describe is called a few times a second, alongside all else, and must not block.
 type Describer interface {
 	Describe() string
+}
+
+// A Counter is a Transport with counts of its own for the host's metrics, such as retransmissions.
+// Counters is called as Describe is. It returns a map that the transport does not use again, with
+// at most 32 names in the plugin's life, of up to 128 bytes each, and counts that never fall.
+type Counter interface {
+	Counters() map[string]uint64
+}
+
+// A HealthChecker is a Transport that can tell when only a new process will work, as after the loss
+// of its device. Health is called as Describe is. Upon an error the host logs it, restarts the
+// plugin and runs its reads again. A peer's fault is no reason for one.
+type HealthChecker interface {
+	Health() error
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -13,9 +14,14 @@ import (
 
 const (
 	libraryName = "libnixl_capi.so"
-	howToGetIt  = "Install NIXL 1.4 (pip install nixl, or build https://github.com/ai-dynamo/nixl), " +
+	howToGetIt  = "Install NIXL 1.4 or 1.5 (pip install nixl, or build https://github.com/ai-dynamo/nixl), " +
 		"or set the option library to the path of its " + libraryName
 )
+
+// packagesVariable lists the folders from which the Python that started our host imports.
+const packagesVariable = "KVHAUL_PYTHON_PATH"
+
+var globSpecial = regexp.MustCompile(`[*?[\\]`)
 
 // loadLibrary loads the library that the operator named, as a file or as its
 // folder. With none named it takes the first that loads from the usual places.
@@ -67,6 +73,9 @@ func usualFolders(getenv func(string) string) []string {
 		if prefix != "" {
 			folders = append(folders, filepath.Join(prefix, "lib", triplet), filepath.Join(prefix, "lib*"))
 		}
+	}
+	for _, packages := range filepath.SplitList(getenv(packagesVariable)) {
+		folders = append(folders, filepath.Join(globSpecial.ReplaceAllString(packages, `\$0`), ".nixl*.libs"))
 	}
 	pythons := []string{getenv("VIRTUAL_ENV"), getenv("CONDA_PREFIX")}
 	if home := getenv("HOME"); home != "" {

@@ -63,7 +63,7 @@ type producer struct {
 func startProducer(t testing.TB, c host.Config) producer {
 	t.Helper()
 	c.Name = "producer"
-	layout, err := pattern.New(pattern.Cache(c.Cache))
+	layout, err := rig.Layout(c.Cache)
 	require.NoError(t, err)
 	return producer{hosttest.Start(t, program(t, "kvhaul"), hosttest.Dir(t), c), layout, c.Cache.Blocks}
 }
@@ -86,7 +86,7 @@ type consumer struct {
 func startConsumer(t testing.TB, c host.Config) consumer {
 	t.Helper()
 	c.Logger = hclog.New(&hclog.LoggerOptions{Name: "consumer", Level: hclog.Warn, Output: t.Output()})
-	layout, err := pattern.New(pattern.Cache(c.Cache))
+	layout, err := rig.Layout(c.Cache)
 	require.NoError(t, err)
 	h, err := host.Open(t.Context(), c)
 	require.NoError(t, err)

@@ -9,8 +9,6 @@ import (
 	"github.com/kvhaul/kvhaul/sdk"
 )
 
-const backendUCX = "UCX"
-
 // options are the operator's settings, which docs/nixl.md describes.
 type options struct {
 	Library     string            `option:"library"`
@@ -18,6 +16,7 @@ type options struct {
 	Params      map[string]string `option:"params"`
 	Devices     []string          `option:"devices"`
 	RequireRDMA bool              `option:"require_rdma"`
+	AnyVersion  bool              `option:"any_version"`
 	Window      int               `option:"window"`
 	Parallel    int               `option:"parallel"`
 }
@@ -27,12 +26,14 @@ func decodeOptions(given *sdk.Options) (options, error) {
 	if err := given.Decode(&o); err != nil {
 		return o, err
 	}
-	o.Backend = strings.ToUpper(o.Backend) // as NIXL spells all of them
+	o.Backend = strings.ToUpper(o.Backend)
 	switch {
 	case o.Window < 1 || o.Window > 65536:
 		return o, fmt.Errorf("option window is %d, and must be from 1 to 65536", o.Window)
 	case o.Parallel < 1 || o.Parallel > 64:
 		return o, fmt.Errorf("option parallel is %d, and must be from 1 to 64", o.Parallel)
+	case o.Backend == backendMooncake:
+		return o, errors.New("NIXL's Mooncake backend reports a transfer that timed out as done, so it could corrupt the cache: use another")
 	case o.Backend != backendUCX && o.RequireRDMA:
 		return o, fmt.Errorf("option require_rdma needs the UCX backend: %s does not say what carries its data", o.Backend)
 	case o.Backend != backendUCX && len(o.Devices) > 0:

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/kvhaul/kvhaul/plugins/nixl/internal/capi"
 	"github.com/kvhaul/kvhaul/sdk"
@@ -14,10 +16,12 @@ import (
 // A peer is a remote agent whose metadata is loaded. NIXL knows agents by name
 // alone, so all connections to one address share one peer.
 type peer struct {
-	t       *transport
-	name    string
-	regions []region
-	conns   int // guarded by t.mu
+	t         *transport
+	name      string
+	regions   []region
+	conns     int // guarded by t.mu
+	firstRead atomic.Pointer[time.Time]
+	failed    atomic.Bool // a dial or a read has
 
 	// mu is held for reading from the making of a transfer until it is posted.
 	// Transfers and lists point into the metadata, so it keeps them apart from a
@@ -28,6 +32,9 @@ type peer struct {
 
 	demand demand
 }
+
+// maxFailedLoads bounds what UCX leaks when it is refused by a dead peer.
+const maxFailedLoads = 256
 
 var errReplaced = errors.New("the connection was lost")
 
@@ -41,11 +48,23 @@ func (t *transport) Dial(ctx context.Context, encoded []byte) (sdk.Conn, error) 
 	if addr.Backend != t.options.Backend {
 		return nil, fmt.Errorf("%w: its NIXL backend is %s, and ours is %s", sdk.ErrUnreachable, addr.Backend, t.options.Backend)
 	}
+	p, err := t.connect(ctx, addr)
+	if err != nil {
+		return nil, err
+	}
+	return &conn{t: t, addr: addr, probing: make(chan struct{}, 1), peer: p, lastRead: time.Now()}, nil
+}
+
+// connect returns the peer at addr once it has answered, with one more connection counted.
+func (t *transport) connect(ctx context.Context, addr address) (*peer, error) {
 	p, err := t.join(addr)
 	if err != nil {
 		return nil, t.explain(err) // NIXL gives no reason, so the failure may be temporary
 	}
-	if err = p.probe(ctx); err == nil {
+	if err = p.probe(ctx); err != nil {
+		p.failed.Store(true)
+	} else {
+		p.firstRead.CompareAndSwap(nil, new(time.Now()))
 		err = t.checkRoutes()
 	}
 	if err != nil {
@@ -79,30 +98,49 @@ func (t *transport) join(addr address) (*peer, error) {
 }
 
 func (t *transport) loadMetadata(addr address) error {
+	if t.options.loadsOnce() {
+		if err := t.checkCanLoad(addr.Agent); err != nil {
+			return err
+		}
+	}
 	if _, err := t.reader.AddPeer(addr.Metadata); err != nil {
 		t.reader.RemovePeer(addr.Agent) // NIXL keeps the part that it got through
+		if t.failedLoads++; t.failedLoads == maxFailedLoads {
+			t.spent.Store(new(fmt.Errorf("%d dials have failed, and UCX may have kept a socket for each", maxFailedLoads)))
+		}
 		return err
+	}
+	if t.options.loadsOnce() {
+		t.loaded[addr.Agent] = true
 	}
 	return nil
 }
 
-// leave undoes join. The last connection takes the lists and the metadata with it.
+// leave undoes join. The last connection takes the lists with it.
 func (t *transport) leave(p *peer) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if p.conns--; p.conns > 0 {
-		return
-	}
-	p.setGrid(nil)
-	if t.peers[p.name] == p {
-		delete(t.peers, p.name)
-		t.reader.RemovePeer(p.name)
+	if p.conns--; p.conns == 0 {
+		p.setGrid(nil)
+		t.unloadIfDue(p)
 	}
 }
 
-func (p *peer) Close() error {
-	p.t.leave(p)
-	return nil
+// settleTime is how long a peer that works stays loaded at least. UCX goes on connecting its other
+// lanes after the first read, and loses a socket if the endpoint is closed meanwhile.
+const settleTime = time.Second
+
+func (p *peer) settled() bool {
+	at := p.firstRead.Load()
+	return at == nil || time.Since(*at) >= settleTime
+}
+
+// unloadIfDue unloads a peer that nobody uses, if it can be loaded again. The caller holds t.mu.
+func (t *transport) unloadIfDue(p *peer) {
+	if p.conns == 0 && t.peers[p.name] == p && !t.options.loadsOnce() && (p.failed.Load() || p.settled()) {
+		delete(t.peers, p.name)
+		t.reader.RemovePeer(p.name)
+	}
 }
 
 func (p *peer) probe(ctx context.Context) error {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"fmt"
 	"hash/crc32"
 	"testing"
 	"time"
@@ -28,8 +29,7 @@ func TestTheLastConnectionDropsThePeer(t *testing.T) {
 	require.NoError(t, first.Close())
 	reader.read(t, second, source, shuffled(8, 1024))
 	require.NoError(t, second.Close())
-	assert.Equal(t, objects, count(t, "objects"))
-	assert.Equal(t, peers, count(t, "peers"))
+	nixltest.Eventually(t, "the peer to be unloaded", func() bool { return count(t, "objects") == objects && count(t, "peers") == peers })
 }
 
 // The double aborts if the old connection's lists are used, where NIXL would
@@ -74,19 +74,62 @@ func TestFailedDialsLeaveNothing(t *testing.T) {
 		require.ErrorIs(t, err, sdk.ErrUnreachable)
 	}
 
-	reader.faults.Set(nixltest.Disconnect)
+	reader.faults.Probes().Set(nixltest.Disconnect)
 	_, err := reader.Dial(t.Context(), source.Address())
 	require.ErrorIs(t, err, sdk.ErrPeerGone)
 
 	objects := count(t, "objects")
-	reader.faults.Set(nixltest.Late)
+	reader.faults.Probes().Set(nixltest.Late)
 	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
 	defer cancel()
 	_, err = reader.Dial(ctx, source.Address())
 	require.ErrorIs(t, err, context.DeadlineExceeded)
-	reader.faults.Set(nixltest.None)
+	reader.faults.Probes().Set(nixltest.None)
 	nixltest.Eventually(t, "the dial's read to land", func() bool { return count(t, "objects") == objects })
 
 	assert.Equal(t, peers, count(t, "peers"))
 	nixltest.RequireSame(t, arena, reader.arena)
+}
+
+func TestLibfabricLoadsEachPeerOnce(t *testing.T) {
+	libfabric := settings{"backend": "libfabric"}
+	source, reader := open(t, libfabric, nil), open(t, libfabric, nil)
+	peers := count(t, "peers")
+	for range 2 {
+		conn, err := reader.Dial(t.Context(), source.Address())
+		require.NoError(t, err)
+		require.NoError(t, conn.Close())
+		assert.Equal(t, peers+1, count(t, "peers"))
+	}
+
+	lost := reader.dial(t, source)
+	reader.faults.Set(nixltest.Disconnect)
+	require.ErrorIs(t, lost.Read(t.Context(), onePage), sdk.ErrPeerGone)
+	require.NoError(t, reader.Health(), "the peer may have died, and then is not dialed again")
+	_, err := reader.Dial(t.Context(), source.Address())
+	require.Error(t, err)
+	assert.ErrorContains(t, reader.Health(), "under the same name")
+}
+
+func TestLibfabricAsksForARestartWhenItsSlotsAreUsedUp(t *testing.T) {
+	s := open(t, settings{"backend": "libfabric"}, nil)
+	for i := range libfabricAgents - 1 {
+		require.NoError(t, s.checkCanLoad(fmt.Sprint(i)))
+		s.loaded[fmt.Sprint(i)] = true
+	}
+	_, err := s.Dial(t.Context(), s.Address())
+	require.Error(t, err)
+	assert.ErrorContains(t, s.Health(), "256 slots")
+}
+
+func TestFailedLoadsAreBounded(t *testing.T) {
+	s := open(t, nil, nil)
+	dead, err := address{Agent: "dead", Backend: backendUCX, Regions: s.self.Regions}.marshal()
+	require.NoError(t, err)
+	for range maxFailedLoads {
+		require.NoError(t, s.Health())
+		_, err := s.Dial(t.Context(), dead)
+		require.Error(t, err)
+	}
+	assert.ErrorContains(t, s.Health(), "256 dials have failed")
 }

@@ -17,8 +17,8 @@ const cancelGrace = 750 * time.Millisecond
 
 var windows = sync.Pool{New: func() any { return new(window) }}
 
-// Read reads one window of segments at a time.
-func (p *peer) Read(ctx context.Context, plan sdk.Plan) error {
+// read reads one window of segments at a time.
+func (p *peer) read(ctx context.Context, plan sdk.Plan) error {
 	if plan.SrcRegion() >= len(p.regions) {
 		return fmt.Errorf("the peer's address has no region %d", plan.SrcRegion())
 	}
@@ -64,6 +64,7 @@ func (p *peer) readWindow(ctx context.Context, w *window, plan sdk.Plan) error {
 // without waiting for the rest of the transfer, so once anything was posted,
 // bytes may still land unless something shows that they cannot.
 func (p *peer) classify(err error, posted bool) error {
+	p.failed.Store(true)
 	stopped := !posted
 	if p.disconnected() {
 		stopped = stopped || !errors.Is(err, errAbandoned) && p.t.disconnectStops()

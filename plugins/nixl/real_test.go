@@ -16,6 +16,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
 	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
+	"github.com/kvhaul/kvhaul/internal/tools/rig"
 	"github.com/kvhaul/kvhaul/plugins/nixl/internal/nixltest"
 	"github.com/kvhaul/kvhaul/sdk/conformance"
 )
@@ -23,6 +24,8 @@ import (
 var (
 	overTCP     = settings{"UCX_TLS": "tcp"}
 	ucxSettings = map[string]settings{"defaults": nil, "tcp": overTCP}
+	// docs/nixl.md has the reasons.
+	ucxCannotKeep = []string{"error-peer-gone", "descriptors", "leaks-dials", "silent-strangers"}
 )
 
 func TestRealConformance(t *testing.T) {
@@ -32,7 +35,7 @@ func TestRealConformance(t *testing.T) {
 			if env != nil && !*needNIXL {
 				t.Skip("the suite is slow over TCP: run make test-nixl")
 			}
-			conformance.Test(t, conformance.Plugin{Path: testbin.Build(t, "cmd/kvhaul-plugin-nixl"), Env: env})
+			conformance.Test(t, conformance.Plugin{Path: testbin.Build(t, "cmd/kvhaul-plugin-nixl"), Env: env, Waive: ucxCannotKeep})
 		})
 	}
 }
@@ -106,6 +109,22 @@ func TestRealCancelAgainstAFrozenProducer(t *testing.T) {
 	c.requireUntouched(t)
 	assert.NotEqual(t, reader, c.plugin(t).PID, "only a fence stops NIXL")
 	c.pullOK(t, other, 100)
+}
+
+func TestRealConnectionResetBetweenPulls(t *testing.T) {
+	realNIXL(t)
+	p, c := startProducer(t, config(t, 8, nil, nil)), startConsumer(t, config(t, 8, nil, nil))
+	source, err := os.FindProcess(p.pluginPID(t))
+	require.NoError(t, err)
+	reader, err := os.FindProcess(c.plugin(t).PID)
+	require.NoError(t, err)
+	c.pullOK(t, p, 100)
+	if err := rig.Reset(source, reader); err != nil {
+		t.Skipf("this test needs TCP connections between the plugins that it can reset: %v", err)
+	}
+	time.Sleep(10 * time.Millisecond) // the plugin probes only after a pause
+	c.pullOK(t, p, 100)
+	assert.Equal(t, reader.Pid, c.plugin(t).PID)
 }
 
 func TestRealPeersLeaveNoDescriptors(t *testing.T) {

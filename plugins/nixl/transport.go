@@ -6,9 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -32,6 +32,7 @@ type transport struct {
 	log     hclog.Logger
 	ucx     *ucxLog
 	lib     *capi.Library
+	version string // of NIXL
 
 	// Peers read from source, which needs a progress thread to answer them. Our
 	// own reads have an agent with none: in NIXL 1.4 that thread frees a dead
@@ -51,6 +52,10 @@ type transport struct {
 
 	mu    sync.Mutex
 	peers map[string]*peer // by agent name
+
+	failedLoads int                   // guarded by mu
+	loaded      map[string]bool       // likewise; see checkCanLoad
+	spent       atomic.Pointer[error] // why only a new process can go on
 }
 
 // Plugin returns the plugin for [sdk.Serve].
@@ -63,7 +68,8 @@ func openTransport(ctx context.Context, env sdk.Env) (sdk.Transport, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &transport{options: o, oneWorker: o.oneWorker(), log: env.Logger, peers: map[string]*peer{}, closing: make(chan struct{})}
+	t := &transport{options: o, oneWorker: o.oneWorker(), log: env.Logger, closing: make(chan struct{})}
+	t.peers, t.loaded = map[string]*peer{}, map[string]bool{}
 	if err := t.load(env.BindHost); err != nil {
 		return nil, err
 	}
@@ -76,7 +82,7 @@ func openTransport(ctx context.Context, env sdk.Env) (sdk.Transport, error) {
 }
 
 func (t *transport) load(bindHost string) error {
-	env, err := ucxEnvironment(t.options, bindHost, os.Getenv)
+	env, err := ucxEnvironment(t.options, bindHost, hasNvidiaGPU(os.DirFS("/sys")), os.Getenv)
 	if err != nil {
 		return err
 	}
@@ -89,8 +95,17 @@ func (t *transport) load(bindHost string) error {
 			return fmt.Errorf("setting %s: %w", name, err)
 		}
 	}
-	t.lib, err = loadLibrary(t.options.Library)
-	return err
+	if t.lib, err = loadLibrary(t.options.Library); err != nil {
+		return err
+	}
+	if t.version, err = checkVersion(t.lib.Path); err != nil && !t.options.AnyVersion {
+		return err
+	}
+	if t.version == "" {
+		t.version = "of an unknown version"
+		t.log.Warn("this build of NIXL does not show its version, so its C API is unchecked", "known", strings.Join(knownVersions, ", "))
+	}
+	return nil
 }
 
 func (t *transport) start(ctx context.Context, regions []sdk.Region) error {
@@ -138,45 +153,32 @@ func (t *transport) newAgent(name string, idle time.Duration, memory []capi.Span
 		return nil, errors.Join(err, agent.Close())
 	}
 	if err := agent.Register(memory...); err != nil {
-		err = fmt.Errorf("registering the arena with NIXL (RDMA pins it twice, so check ulimit -l): %w", t.explain(err))
+		err = fmt.Errorf("registering the arena with NIXL (RDMA pins it twice for each device, so check ulimit -l): %w", t.explain(err))
 		return nil, errors.Join(err, agent.Close())
 	}
 	return agent, nil
 }
 
-func (t *transport) startBackend(agent *capi.Agent) error {
-	backend := t.options.Backend
-	have, err := agent.Backends()
-	if err != nil {
-		return err
-	}
-	if !slices.Contains(have, backend) {
-		return fmt.Errorf("the NIXL at %s has no %s backend, only [%s]. It looks in NIXL_PLUGIN_DIR, or else in the folder plugins "+
-			"beside libnixl.so. %s", t.lib.Path, backend, strings.Join(have, ", "), howToGetIt)
-	}
-	if err := agent.StartBackend(backend, t.options.Params); err != nil {
-		advice := "check the options params and devices, and NIXL's lines in the log"
-		if t.options.RequireRDMA {
-			advice = "require_rdma is set, so check that ibv_devinfo shows an active device"
-		}
-		return fmt.Errorf("NIXL's %s backend did not start (%s): %w", backend, advice, t.explain(err))
-	}
-	return nil
-}
-
 // progressLoop calls Progress on the reader, which has no progress thread. NIXL's
-// locking keeps that call from overlapping a post.
+// locking keeps that call from overlapping a post. It also unloads the peers that have settled.
 func (t *transport) progressLoop() {
 	tick := time.NewTicker(progressEvery)
 	defer tick.Stop()
-	for {
+	for moves := true; ; {
 		select {
 		case <-t.closing:
 			return
 		case <-tick.C:
-			if err := t.reader.Progress(); err != nil {
+		}
+		t.mu.Lock()
+		for _, p := range t.peers {
+			t.unloadIfDue(p)
+		}
+		t.mu.Unlock()
+		if moves {
+			err := t.reader.Progress()
+			if moves = err == nil; !moves {
 				t.log.Debug("the backend moves only during reads", "error", err)
-				return
 			}
 		}
 	}
@@ -209,7 +211,7 @@ func (t *transport) Describe() string {
 	} else if t.options.Backend != backendUCX {
 		how = "does not say what carries its data"
 	}
-	return fmt.Sprintf("%s %s; NIXL is %s", t.options.Backend, how, t.lib.Path)
+	return fmt.Sprintf("%s %s; NIXL %s is %s", t.options.Backend, how, t.version, t.lib.Path)
 }
 
 func (t *transport) Close() (err error) {

@@ -4,6 +4,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"testing/fstest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -26,7 +27,9 @@ func TestStartFailuresSayWhy(t *testing.T) {
 		"not a library":   {settings{"library": filepath.Dir(notALibrary)}, nil, []string{notALibrary, "Install NIXL"}},
 		"missing symbol":  {settings{"library": nixltest.Double(t, "OLD")}, nil, []string{"lacks nixl_capi_make_xfer_req", "Install NIXL"}},
 		"stub build":      {settings{"library": nixltest.Double(t, "STUB")}, nil, []string{"stub build", "Install NIXL"}},
-		"missing backend": {settings{"backend": "libfabric"}, nil, []string{"no LIBFABRIC backend, only [UCX, OTHER]", "Install NIXL"}},
+		"missing backend": {settings{"backend": "uccl"}, nil, []string{"no UCCL backend, only [UCX, Other, LIBFABRIC]", "Install NIXL"}},
+		"unsafe backend":  {settings{"backend": "Mooncake"}, nil, []string{"timed out as done"}},
+		"unknown version": {settings{"library": nixltest.Double(t, "FUTURE")}, nil, []string{"is 1.6.0", "any_version"}},
 		"backend refuses": {nil, settings{"refuse": "no usable transports"}, []string{"UCX said: no usable transports"}},
 
 		"unknown option":    {settings{"device": "x"}, nil, []string{`unknown option "device"`}},
@@ -54,6 +57,19 @@ func TestALibraryIsLoadedWithItsNeighbours(t *testing.T) {
 	require.NoError(t, err)
 }
 
+func TestAnyVersionCanBeAskedFor(t *testing.T) {
+	assert.Contains(t, open(t, settings{"library": nixltest.Double(t, "FUTURE"), "any_version": "true"}, nil).Describe(), "NIXL 1.6.0 is /")
+}
+
+func TestOnlyNvidiasGPUsCount(t *testing.T) {
+	machine := func(vendor, class string) bool {
+		return hasNvidiaGPU(fstest.MapFS{"bus/pci/devices/0/vendor": {Data: []byte(vendor)}, "bus/pci/devices/0/class": {Data: []byte(class)}})
+	}
+	assert.True(t, machine("0x10de\n", "0x030200\n"))
+	assert.False(t, machine("0x10de\n", "0x068000\n"), "a switch")
+	assert.False(t, machine("0x1002\n", "0x030200\n"))
+}
+
 func TestDescribeNamesTheRoute(t *testing.T) {
 	source, reader := open(t, nil, nil), open(t, nil, settings{"route": "software emulation | tcp/eth0"})
 	assert.Contains(t, reader.Describe(), "read from no peer yet")
@@ -63,6 +79,8 @@ func TestDescribeNamesTheRoute(t *testing.T) {
 	rdma := open(t, settings{"require_rdma": "true"}, settings{"route": "zero-copy | rc_mlx5/mlx5_0:1"})
 	assert.Contains(t, rdma.Describe(), "UCX reads over rc_mlx5/mlx5_0:1 (zero-copy)")
 }
+
+func first[T any](v T, _ error) T { return v }
 
 func TestSearch(t *testing.T) {
 	if _, err := search(nil); err == nil {
@@ -75,6 +93,8 @@ func TestSearch(t *testing.T) {
 		return path
 	}
 	env := settings{"NIXL_PREFIX": t.TempDir(), "VIRTUAL_ENV": t.TempDir()}
+	packages := filepath.Join(t.TempDir(), "[odd]")
+	env[packagesVariable] = "/nowhere:" + packages
 	var folders []string // without the machine's own, where the real one may be
 	for _, f := range usualFolders(func(name string) string { return env[name] }) {
 		if rel, _ := filepath.Rel(filepath.Dir(env["NIXL_PREFIX"]), f); filepath.IsLocal(rel) {
@@ -88,10 +108,15 @@ func TestSearch(t *testing.T) {
 		require.ErrorContains(t, err, want)
 	}
 
-	wheel := place(nixltest.Double(t), env["VIRTUAL_ENV"], "lib/python3.12/site-packages/.nixl_cu12.mesonpy.libs")
+	place(nixltest.Double(t), env["VIRTUAL_ENV"], "lib/python3.12/site-packages/.nixl_cu12.mesonpy.libs")
 	lib, err := search(folders)
 	require.NoError(t, err)
-	assert.Equal(t, wheel, lib.Path)
+	assert.Equal(t, "1.5.2", first(checkVersion(lib.Path)))
+
+	place(nixltest.Double(t, "FUTURE"), packages, ".nixl_cu13.mesonpy.libs")
+	lib, err = search(folders)
+	require.NoError(t, err)
+	assert.Equal(t, "1.6.0", first(checkVersion(lib.Path)), "the Python that started the host comes before the active one")
 }
 
 func TestUCXEnvironment(t *testing.T) {
@@ -100,6 +125,7 @@ func TestUCXEnvironment(t *testing.T) {
 		bind           string
 		given          settings
 		devices, tls   string
+		gpu            bool
 		wantErrorAbout string
 	}{
 		"loopback stays closed":       {bind: "127.0.0.1", devices: "lo"},
@@ -108,12 +134,16 @@ func TestUCXEnvironment(t *testing.T) {
 		"the operator's variable":     {bind: "127.0.0.1", given: settings{"UCX_NET_DEVICES": "eth1"}},
 		"the option beats it":         {options: options{Devices: []string{"a:1", "b:1"}}, given: settings{"UCX_NET_DEVICES": "c"}, devices: "a:1,b:1"},
 		"RDMA rules out the rest":     {options: options{RequireRDMA: true}, bind: "127.0.0.1", tls: "ib"},
+		"RDMA beside a GPU":           {options: options{RequireRDMA: true}, gpu: true, tls: "ib,cuda_copy"},
+		"a list beside a GPU":         {given: settings{"UCX_TLS": "tcp"}, gpu: true, tls: "tcp,cuda_copy"},
+		"a list that has the GPU":     {given: settings{"UCX_TLS": "tcp,cuda"}, gpu: true},
+		"no list beside a GPU":        {gpu: true},
 		"RDMA transports are kept":    {options: options{RequireRDMA: true}, given: settings{"UCX_TLS": "rc_x,dc,cuda_copy"}},
 		"RDMA with TCP allowed":       {options: options{RequireRDMA: true}, given: settings{"UCX_TLS": "rc,tcp"}, wantErrorAbout: "UCX_TLS=rc,tcp"},
 		"RDMA with a list of refusal": {options: options{RequireRDMA: true}, given: settings{"UCX_TLS": "^rc"}, wantErrorAbout: "UCX_TLS=^rc"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			env, err := ucxEnvironment(c.options, c.bind, func(name string) string { return c.given[name] })
+			env, err := ucxEnvironment(c.options, c.bind, c.gpu, func(name string) string { return c.given[name] })
 			if c.wantErrorAbout != "" {
 				require.ErrorContains(t, err, c.wantErrorAbout)
 				return

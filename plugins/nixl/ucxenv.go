@@ -1,7 +1,9 @@
 package nixl
 
 import (
+	"cmp"
 	"fmt"
+	"io/fs"
 	"net/netip"
 	"slices"
 	"strings"
@@ -9,7 +11,7 @@ import (
 
 // ucxEnvironment returns the variables to set before UCX is loaded, given those
 // that getenv has.
-func ucxEnvironment(o options, bindHost string, getenv func(string) string) (map[string]string, error) {
+func ucxEnvironment(o options, bindHost string, gpu bool, getenv func(string) string) (map[string]string, error) {
 	env := map[string]string{
 		// UCX's handlers do not run on Go's signal stack, which turns a fault that
 		// Go could report or recover from into a silent death.
@@ -47,7 +49,26 @@ func ucxEnvironment(o options, bindHost string, getenv func(string) string) (map
 			}
 		}
 	}
+	// With a GPU in the machine, NIXL 1.5 refuses a list that leaves out its memory.
+	tls := cmp.Or(env["UCX_TLS"], getenv("UCX_TLS"))
+	covers := func(name string) bool {
+		return slices.Contains([]string{"all", "cuda", "cuda_copy"}, strings.TrimPrefix(name, `\`))
+	}
+	if gpu && tls != "" && tls[0] != '^' && !slices.ContainsFunc(strings.Split(tls, ","), covers) {
+		env["UCX_TLS"] = tls + ",cuda_copy"
+	}
 	return env, nil
+}
+
+// hasNvidiaGPU looks at the PCI devices under /sys, as NIXL does.
+func hasNvidiaGPU(sys fs.FS) bool {
+	const nvidia, displayClass = "0x10de", "0x03"
+	devices, _ := fs.Glob(sys, "bus/pci/devices/*") // the pattern is well formed
+	return slices.ContainsFunc(devices, func(device string) bool {
+		vendor, _ := fs.ReadFile(sys, device+"/vendor") // one that cannot be read is none to NIXL either
+		class, _ := fs.ReadFile(sys, device+"/class")
+		return strings.HasPrefix(string(vendor), nvidia) && strings.HasPrefix(string(class), displayClass)
+	})
 }
 
 // family returns the first word of a UCX transport's name: rc for rc_mlx5.

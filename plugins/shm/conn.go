@@ -9,9 +9,16 @@ import (
 	"os"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/kvhaul/kvhaul/sdk"
 	"github.com/kvhaul/kvhaul/sdk/gate"
+)
+
+const (
+	// A dial waits for descriptors for shortageTimeout.
+	shortageTimeout = 500 * time.Millisecond
+	redialPause     = 20 * time.Millisecond
 )
 
 // A conn is a peer's regions, mapped for as long as its plugin lives.
@@ -38,6 +45,19 @@ func (t *transport) Dial(ctx context.Context, data []byte) (sdk.Conn, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", sdk.ErrUnreachable, err)
 	}
+	// Connections are bounded by the host, which hangs up on idle peers just before it dials others.
+	for began := time.Now(); ; time.Sleep(redialPause) {
+		c, err := t.dial(ctx, peer)
+		if !gate.Exhausted(err) {
+			return c, err
+		}
+		if t.pool.MakeRoom(); time.Since(began) >= shortageTimeout {
+			return nil, fmt.Errorf("this plugin is out of file descriptors, so raise `ulimit -n` here: %w", err)
+		}
+	}
+}
+
+func (t *transport) dial(ctx context.Context, peer address) (sdk.Conn, error) {
 	socket, err := new(net.Dialer).DialContext(ctx, "unix", peer.Socket)
 	if err != nil {
 		return nil, dialError(ctx, err)

@@ -6,15 +6,20 @@ import (
 	"github.com/kvhaul/kvhaul/sdk"
 )
 
-// minStream is the shortest segment that is worth a non-temporal copy. It is no less than the
-// bytes that prefetch loads.
-const minStream = 256
+const (
+	// minStream is the shortest segment that is worth a non-temporal copy.
+	minStream = 256
+	// A short segment is over before the processor's own prefetcher has noticed it. So each copy
+	// waits for lookahead others, while up to prefetchBytes of it are fetched.
+	lookahead     = 8
+	prefetchBytes = 512
+)
 
 // copyPlan carries out plan. The SDK has checked it against the size that the peer's host
 // announced, but src is what the peer's plugin granted, so that side is checked again.
 func copyPlan(dst, src []byte, plan sdk.Plan, nonTemporal bool) error {
-	// Each non-temporal copy is delayed by one segment, so that the next is prefetched meanwhile.
-	var waiting struct{ to, from []byte }
+	var waiting [lookahead]struct{ to, from []byte }
+	var next uint
 	if nonTemporal {
 		defer storeFence()
 	}
@@ -24,13 +29,18 @@ func copyPlan(dst, src []byte, plan sdk.Plan, nonTemporal bool) error {
 		}
 		to, from := dst[s.Dst:s.Dst+s.Len], src[s.Src:s.Src+s.Len]
 		if nonTemporal && s.Len >= minStream {
-			prefetch(&from[0])
-			stream(waiting.to, waiting.from)
-			waiting.to, waiting.from = to, from
+			prefetch(&from[0], min(s.Len, prefetchBytes))
+			w := &waiting[next%lookahead]
+			stream(w.to, w.from)
+			w.to, w.from, next = to, from, next+1
 		} else {
 			copy(to, from)
 		}
 	}
-	stream(waiting.to, waiting.from)
+	for range lookahead {
+		w := &waiting[next%lookahead]
+		stream(w.to, w.from)
+		next++
+	}
 	return nil
 }

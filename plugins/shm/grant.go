@@ -37,7 +37,7 @@ func receiveGrant(c *net.UnixConn) ([]*os.File, error) {
 	case n == 0:
 		err = io.EOF
 	case flags&unix.MSG_CTRUNC != 0:
-		err = errors.New("the peer's arena did not arrive: this process may be out of descriptors")
+		err = fmt.Errorf("the peer's arena did not arrive, most likely for %w", unix.EMFILE)
 	case n != 1 || body[0] != version || len(files) == 0:
 		err = fmt.Errorf("the peer sent %x and %d descriptors, which is not a grant", body[:n], len(files))
 	default:

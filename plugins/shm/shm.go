@@ -6,6 +6,7 @@
 package shm
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -13,6 +14,8 @@ import (
 	"net"
 	"runtime"
 	"time"
+
+	"github.com/hashicorp/go-hclog"
 
 	"github.com/kvhaul/kvhaul/sdk"
 	"github.com/kvhaul/kvhaul/sdk/gate"
@@ -37,12 +40,14 @@ type transport struct {
 	regions []sdk.Region
 	address address
 	server  *gate.Server
+	pool    *gate.Pool
 }
 
 func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
 	t := &transport{
 		options: options{Threads: min(runtime.GOMAXPROCS(0), 8), NonTemporal: true},
 		regions: env.Regions,
+		pool:    gate.NewPool(cmp.Or(env.Logger, hclog.NewNullLogger()).Warn),
 	}
 	if err := env.Options.Decode(&t.options); err != nil {
 		return nil, err
@@ -58,7 +63,7 @@ func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
 	if err != nil {
 		return nil, err
 	}
-	t.server = gate.Serve(listener, key, func(c net.Conn) { t.serve(c.(*net.UnixConn)) })
+	t.server = t.pool.Serve(listener, key, func(c net.Conn) { t.serve(c.(*net.UnixConn)) })
 	return t, nil
 }
 
@@ -82,10 +87,14 @@ func (t *transport) Limits() sdk.Limits {
 }
 
 func (t *transport) Describe() string {
+	line := fmt.Sprintf("%d threads, portable copy", t.Threads)
 	if t.NonTemporal {
-		return fmt.Sprintf("%d threads, non-temporal AVX2 copy", t.Threads)
+		line = fmt.Sprintf("%d threads, non-temporal AVX2 copy", t.Threads)
 	}
-	return fmt.Sprintf("%d threads, portable copy", t.Threads)
+	if shortage := t.pool.Describe(); shortage != "" {
+		return shortage + "; " + line
+	}
+	return line
 }
 
 func (t *transport) Close() error { return t.server.Close() }

@@ -31,9 +31,9 @@ func stream(dst, src []byte) {
 //go:noescape
 func streamLines(dst, src *byte, n int)
 
-// prefetch asks for the 256 bytes at src, which is enough to set the processor's own prefetcher going.
+// prefetch asks for the n bytes at src to be brought into the cache.
 //
 //go:noescape
-func prefetch(src *byte)
+func prefetch(src *byte, n int)
 
 func storeFence()

@@ -18,13 +18,16 @@ line:
 	VZEROUPPER
 	RET
 
-// func prefetch(src *byte)
-TEXT ·prefetch(SB), NOSPLIT, $0-8
-	MOVQ       src+0(FP), SI
+// func prefetch(src *byte, n int)
+TEXT ·prefetch(SB), NOSPLIT, $0-16
+	MOVQ src+0(FP), SI
+	MOVQ n+8(FP), CX
+
+line:
 	PREFETCHT0 (SI)
-	PREFETCHT0 64(SI)
-	PREFETCHT0 128(SI)
-	PREFETCHT0 192(SI)
+	ADDQ       $64, SI
+	SUBQ       $64, CX
+	JG         line
 	RET
 
 // func storeFence()

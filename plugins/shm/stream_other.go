@@ -6,6 +6,6 @@ const canStream = false
 
 func stream(dst, src []byte) { copy(dst, src) }
 
-func prefetch(*byte) {}
+func prefetch(*byte, int) {}
 
 func storeFence() {}

@@ -21,6 +21,8 @@ type address struct {
 	Version   int      `json:"version"`
 	Endpoints []string `json:"endpoints"` // host:port, one for each interface
 	Key       []byte   `json:"key"`
+	// Hello says that a stream may begin with a kindHello.
+	Hello bool `json:"hello,omitempty"`
 }
 
 func parseAddress(data []byte) (a address, err error) {
@@ -63,6 +65,17 @@ func interfaceIP(name string) (string, error) {
 		}
 	}
 	return "", fmt.Errorf("%s has no IP address that peers could dial", name)
+}
+
+// caveat says why an endpoint's host means something else to other machines, or returns "".
+func caveat(host string) string {
+	switch ip, _ := netip.ParseAddr(host); {
+	case ip.Unmap().IsLoopback():
+		return "is loopback, which no other machine can reach"
+	case ip.Is6() && !ip.Is4In6() && ip.IsLinkLocalUnicast():
+		return "is link-local, so it works only for a peer whose own interface on that link has the same name: use a routable address"
+	}
+	return ""
 }
 
 func interfaceNames() string {

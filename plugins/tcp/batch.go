@@ -14,6 +14,9 @@ const (
 	// Pieces shorter than this, on average, cost the kernel more than an extra copy costs us.
 	// They go through a buffer that stays in the core's cache.
 	packBelow = 1024
+	// A short piece is over before the processor's own prefetcher has noticed it, so it is
+	// fetched this many pieces ahead.
+	lookahead = 8
 )
 
 var (
@@ -110,12 +113,20 @@ func (b *batch) flushPacked(pieces [][]byte, bytes int) error {
 	packed := buffer[:bytes]
 	if b.sending {
 		at := 0
-		for _, p := range pieces {
+		for i, p := range pieces {
+			if i+lookahead < len(pieces) {
+				later := pieces[i+lookahead]
+				prefetch(&later[0], min(len(later), packBelow))
+			}
 			at += copy(packed[at:], p)
 		}
 		return b.socket.send(b.vector.of(packed), nil)
 	}
-	if err := b.socket.fill(b.vector.of(packed)); err != nil {
+	before := b.socket.moved
+	err := b.socket.fill(b.vector.of(packed))
+	if err != nil { // what did arrive counts as landed, and will not be asked for again
+		packed = packed[:b.socket.moved-before]
+		scatterPortably(pieces, packed)
 		return err
 	}
 	scatter(pieces, packed)

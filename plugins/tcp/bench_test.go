@@ -40,3 +40,15 @@ func strided(b *testing.B, count int, regions []sdk.Region) sdk.Plan {
 	require.NoError(b, err)
 	return slice
 }
+
+// BenchmarkSmallRead shows what a read costs apart from its bytes.
+func BenchmarkSmallRead(b *testing.B) {
+	producer, consumer := start(b, 4096, nil), start(b, 4096, nil)
+	c, slice := connect(b, consumer, producer.Address()), sdk.NewPlan(sdk.Segment{Len: 4096})
+	b.ReportAllocs()
+	for b.Loop() {
+		if err := c.Read(b.Context(), slice); err != nil {
+			b.Fatal(err)
+		}
+	}
+}

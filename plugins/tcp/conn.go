@@ -5,29 +5,31 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"slices"
+	"sync"
 	"syscall"
-	"time"
 
 	"github.com/kvhaul/kvhaul/sdk"
 	"github.com/kvhaul/kvhaul/sdk/gate"
 )
 
-// fallbackTimeout is how long one of several endpoints has to connect before the next is tried.
-const fallbackTimeout = time.Second
+// maxFruitless is how many new streams in a row may break before they bring a read any byte.
+const maxFruitless = 3
 
 // A conn is the streams to one peer. A read has a stream to itself, and one that does not run to
 // its end closes the stream, so what is left of its bytes can never reach another read.
 type conn struct {
-	regions []sdk.Region
-	peer    address
-	idle    chan *stream // first in, first out, which spreads reads over the endpoints
-}
+	*transport
+	peer      address
+	endpoints []*endpoint
+	handOver  chan *stream // from a read that is done with it to one that could not dial its own
 
-type stream struct {
-	endpoint int     // the one that it last used, or is to try first
-	socket   *socket // nil until a read needs it
+	ctx     context.Context // of the probes
+	cancel  context.CancelFunc
+	probing sync.WaitGroup
+
+	mu   sync.Mutex
+	idle []*stream // first in, first out, which spreads reads over the endpoints
 }
 
 func (t *transport) Dial(ctx context.Context, data []byte) (sdk.Conn, error) {
@@ -35,91 +37,91 @@ func (t *transport) Dial(ctx context.Context, data []byte) (sdk.Conn, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", sdk.ErrUnreachable, err)
 	}
-	c := &conn{regions: t.regions, peer: peer, idle: make(chan *stream, t.Streams)}
-	first := &stream{}
-	if failures := c.connect(ctx, first); failures != nil {
-		err := errors.Join(failures...)
-		if !slices.ContainsFunc(failures, isTransient) {
-			return nil, fmt.Errorf("%w: %w", sdk.ErrUnreachable, err)
+	c := &conn{transport: t, peer: peer, handOver: make(chan *stream)}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	for _, address := range peer.Endpoints {
+		c.endpoints = append(c.endpoints, &endpoint{address: address})
+	}
+	first, err := c.acquire(ctx)
+	if failures, ok := errors.AsType[dialFailures](err); ok && !slices.ContainsFunc(failures, isTransient) {
+		return nil, errors.Join(fmt.Errorf("%w: %w", sdk.ErrUnreachable, err), c.Close())
+	} else if err != nil {
+		return nil, errors.Join(classify(ctx, err), c.Close())
+	}
+	for _, e := range c.endpoints {
+		if e != first.endpoint {
+			c.doubt(e)
 		}
-		return nil, classify(ctx, err)
 	}
-	c.idle <- first
-	for i := 1; i < t.Streams; i++ {
-		c.idle <- &stream{endpoint: i % len(peer.Endpoints)}
-	}
+	c.release(first)
 	return c, nil
 }
 
-// connect opens s, on another endpoint if its own does not answer. It returns each one's failure.
-func (c *conn) connect(ctx context.Context, s *stream) (failures []error) {
-	for left := len(c.peer.Endpoints); left > 0; left-- {
-		var err error
-		if s.socket, err = dial(ctx, c.peer.Endpoints[s.endpoint], gate.Key(c.peer.Key), left > 1); err == nil {
-			return nil
-		}
-		if failures = append(failures, err); ctx.Err() != nil {
-			break
-		}
-		s.endpoint = (s.endpoint + 1) % len(c.peer.Endpoints)
-	}
-	return failures
-}
-
-func dial(ctx context.Context, endpoint string, key gate.Key, hasFallback bool) (*socket, error) {
-	if hasFallback {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, fallbackTimeout)
-		defer cancel()
-	}
-	c, err := key.Dial(ctx, "tcp", endpoint)
-	if err != nil {
-		return nil, err
-	}
-	s, err := newSocket(c)
-	if err != nil {
-		return nil, errors.Join(err, c.Close())
-	}
-	return s, nil
-}
-
-// isTransient reports whether a dial that failed with err could succeed later.
-func isTransient(err error) bool {
-	dns, _ := errors.AsType[*net.DNSError](err)
-	return !isAny(err, syscall.ENETUNREACH, syscall.EAFNOSUPPORT) && (dns == nil || !dns.IsNotFound)
-}
-
+// Read goes on over another stream, from the byte that it has reached, if one breaks or falls
+// silent. Only the caller's goroutine writes to the arena, so nothing does once Read has returned.
 func (c *conn) Read(ctx context.Context, plan sdk.Plan) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
 	var s *stream
-	select {
-	case s = <-c.idle:
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-	defer func() { c.idle <- s }()
-	if s.socket == nil {
-		if failures := c.connect(ctx, s); failures != nil {
-			return classify(ctx, errors.Join(failures...))
+	for fruitless, replaced := 0, 0; ; {
+		var err error
+		if s == nil {
+			if s, err = c.acquire(ctx); err != nil {
+				return classify(ctx, err)
+			}
 		}
+		landed, replacement, err := c.attempt(ctx, s, plan, replaced)
+		if landed > 0 {
+			fruitless, replaced = 0, 0
+		}
+		if landed == plan.Bytes() {
+			err = nil // the stream was closed just after its last byte, and nothing is left to ask for
+		}
+		switch {
+		case err == nil || ctx.Err() != nil:
+			if replacement != nil {
+				c.release(replacement)
+			}
+			return classify(ctx, err)
+		case replacement != nil:
+			replaced++
+		case !isBroken(err):
+			return err
+		case landed == 0 && !s.waited:
+			if fruitless++; fruitless == maxFruitless {
+				return classify(ctx, err)
+			}
+		}
+		if landed == 0 && s.waited {
+			c.closeIdle(s.endpoint) // whatever ended this one while it was idle has ended them too
+		}
+		s, plan = replacement, plan.After(landed)
 	}
-
-	socket := s.socket
-	stop := context.AfterFunc(ctx, func() { socket.Close() })
-	err := c.fetch(socket, plan)
-	if !stop() || err != nil {
-		socket.Close()
-		s.socket = nil
-	}
-	if err != nil {
-		return classify(ctx, fmt.Errorf("reading from %s: %w", c.peer.Endpoints[s.endpoint], err))
-	}
-	return nil
 }
 
-func (c *conn) fetch(s *socket, plan sdk.Plan) error {
+// attempt reads on s, which it then releases or closes, and returns how many of the plan's bytes
+// have landed. If s was given up for its silence, it also returns the stream that is to replace it.
+func (c *conn) attempt(ctx context.Context, s *stream, plan sdk.Plan, replaced int) (landed int, replacement *stream, err error) {
+	s.ctx = ctx
+	s.landed.Store(0)
+	stop := context.AfterFunc(ctx, func() { s.Close() })
+	s.watch(replaced)
+	err = c.fetch(s, plan)
+	replacement, landed = s.unwatch(), int(s.landed.Load())
+	s.ctx = nil
+	if stop() && err == nil && replacement == nil {
+		c.release(s)
+		return landed, nil, nil
+	}
+	c.discard(s)
+	if err != nil {
+		err = fmt.Errorf("reading from %s: %w", s.endpoint.address, err)
+	}
+	return landed, replacement, err
+}
+
+func (c *conn) fetch(s *stream, plan sdk.Plan) error {
 	encoded, err := plan.MarshalBinary()
 	if err != nil {
 		return err
@@ -130,29 +132,44 @@ func (c *conn) fetch(s *socket, plan sdk.Plan) error {
 	if err := readAnswer(s, plan.Bytes()); err != nil {
 		return err
 	}
-	return receive(s, c.regions[plan.DstRegion()].Data, plan)
+	return receive(s.socket, c.regions[plan.DstRegion()].Data, plan)
 }
 
-func (c *conn) Close() (err error) {
-	for range cap(c.idle) {
-		if s := <-c.idle; s.socket != nil {
-			err = errors.Join(err, s.socket.Close())
-		}
+func (c *conn) Close() error {
+	c.cancel()
+	c.probing.Wait()
+	for _, e := range c.endpoints {
+		c.closeIdle(e)
 	}
-	return err
+	return nil
 }
 
 // classify turns a stream's failure into the SDK's errors.
 func classify(ctx context.Context, err error) error {
 	switch {
+	case err == nil:
+		return nil
 	case ctx.Err() != nil:
 		return ctx.Err()
-	case isAny(err, io.EOF, io.ErrUnexpectedEOF, gate.ErrWrongKey, syscall.ECONNREFUSED, syscall.ECONNRESET,
-		syscall.ECONNABORTED, syscall.EPIPE, syscall.ETIMEDOUT, syscall.EHOSTUNREACH, syscall.ENETUNREACH):
+	case isShortage(err):
+		return err
+	case isBroken(err) || isAny(err, gate.ErrWrongKey, syscall.ECONNREFUSED):
 		return fmt.Errorf("%w: %w", sdk.ErrPeerGone, err)
 	}
 	return err
 }
+
+// isBroken reports whether the other end or the network has ended a stream.
+func isBroken(err error) bool {
+	return isReset(err) || isAny(err, syscall.ETIMEDOUT, syscall.EHOSTUNREACH, syscall.ENETUNREACH)
+}
+
+func isReset(err error) bool {
+	return isAny(err, io.EOF, io.ErrUnexpectedEOF, syscall.ECONNRESET, syscall.ECONNABORTED, syscall.EPIPE)
+}
+
+// isShortage reports whether either end is out of descriptors.
+func isShortage(err error) bool { return gate.Exhausted(err) || errors.Is(err, gate.ErrTurnedAway) }
 
 func isAny(err error, targets ...error) bool {
 	return slices.ContainsFunc(targets, func(target error) bool { return errors.Is(err, target) })

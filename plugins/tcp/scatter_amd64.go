@@ -31,4 +31,9 @@ func scatter(pieces [][]byte, packed []byte) {
 //go:noescape
 func storeLines(dst, src *byte, lines int)
 
+// prefetch asks for the n bytes at src to be brought into the cache.
+//
+//go:noescape
+func prefetch(src *byte, n int)
+
 func storeFence()

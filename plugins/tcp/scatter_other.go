@@ -3,3 +3,5 @@
 package tcp
 
 func scatter(pieces [][]byte, packed []byte) { scatterPortably(pieces, packed) }
+
+func prefetch(*byte, int) {}

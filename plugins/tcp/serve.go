@@ -2,11 +2,16 @@ package tcp
 
 import (
 	"bufio"
+	"bytes"
+	"cmp"
 	"errors"
 	"net"
 	"syscall"
 	"time"
 )
+
+// firstRequestGrace keeps a new stream from giving way before it has been of any use.
+const firstRequestGrace = time.Second
 
 // serve answers one stream's requests until it ends or breaks the protocol. An idle stream has no
 // timeout, since keep-alives detect a dead reader. The timeout applies once a request has begun.
@@ -20,8 +25,18 @@ func (t *transport) serve(c net.Conn) {
 		useReno(c.(syscall.Conn))
 	}
 	in := bufio.NewReaderSize(c, 512)
-	for err == nil {
-		err = t.answer(s, in)
+	hello := appendHeader(nil, kindHello, 0)
+	for redials, unused := false, true; err == nil; {
+		var header []byte
+		switch header, err = t.await(s, in, redials, unused); {
+		case err != nil:
+		case !redials && bytes.Equal(header, hello):
+			redials = true
+			_, err = in.Discard(headerSize)
+		default:
+			unused = false
+			err = t.answer(s, in)
+		}
 	}
 	if errors.Is(err, errProtocol) && c.SetWriteDeadline(time.Now().Add(t.Timeout)) == nil {
 		reason := err.Error()
@@ -29,16 +44,27 @@ func (t *transport) serve(c net.Conn) {
 	}
 }
 
-func (t *transport) answer(s *socket, in *bufio.Reader) error {
-	if err := s.SetDeadline(time.Time{}); err != nil {
-		return err
+// await waits for a message's header. Until its first byte the stream may have to give way to others.
+func (t *transport) await(s *socket, in *bufio.Reader, redials, unused bool) (header []byte, err error) {
+	if unused && s.SetDeadline(time.Now().Add(firstRequestGrace)) == nil {
+		_, _ = in.Peek(1) // a failure shows again below
 	}
-	if _, err := in.Peek(1); err != nil {
-		return err
+	if in.Buffered() == 0 {
+		if err := s.SetDeadline(time.Time{}); err != nil {
+			return nil, err
+		}
+		resume := t.pool.Idle(s, redials)
+		if _, err := in.Peek(1); !resume() || err != nil {
+			return nil, cmp.Or(err, net.ErrClosed)
+		}
 	}
 	if err := s.SetDeadline(time.Now().Add(t.Timeout)); err != nil {
-		return err
+		return nil, err
 	}
+	return in.Peek(headerSize)
+}
+
+func (t *transport) answer(s *socket, in *bufio.Reader) error {
 	plan, err := readRequest(in, t.regions)
 	if err != nil {
 		return err

@@ -73,6 +73,14 @@ func TestABadRequestEndsTheStream(t *testing.T) {
 	}
 }
 
+func TestAHelloMayBeLate(t *testing.T) {
+	c := sent(t, start(t, 4096, nil), nil)
+	time.Sleep(firstRequestGrace * 3 / 2) // as on a crowded link
+	_, err := c.Write(append(appendHeader(nil, kindHello, 0), request(t, sdk.Segment{Len: 100})...))
+	require.NoError(t, err)
+	require.NoError(t, readAnswer(c, 100))
+}
+
 // freeze asks for more than the sockets' buffers hold, and reads only the header.
 func freeze(t *testing.T, producer *transport) net.Conn {
 	size := len(producer.regions[0].Data)
@@ -95,6 +103,21 @@ func TestFrozenReadersHoldUpNobodyAndLeaveNothingWhenTheyDie(t *testing.T) {
 		require.NoError(t, reader.Close())
 	}
 	require.Eventually(t, func() bool { return descriptors(t) <= before }, waitTimeout, tick)
+}
+
+// The reader takes a MiB in several times the timeout.
+func TestASlowReaderIsNotDropped(t *testing.T) {
+	const timeout = time.Second
+	c := freeze(t, start(t, 1<<20, map[string]string{"timeout": timeout.String()}))
+	left := int64(maxData)
+	for range 25 {
+		time.Sleep(timeout / 10)
+		n, err := io.CopyN(io.Discard, c, 32<<10)
+		require.NoError(t, err)
+		left -= n
+	}
+	_, err := io.CopyN(io.Discard, c, left)
+	require.NoError(t, err)
 }
 
 func TestAFrozenReaderIsDropped(t *testing.T) {

@@ -2,7 +2,9 @@ package tcp
 
 import (
 	"cmp"
+	"errors"
 	"io"
+	"math"
 	"net"
 	"os"
 	"syscall"
@@ -17,7 +19,9 @@ import (
 type socket struct {
 	net.Conn
 	raw         syscall.RawConn
-	sendTimeout time.Duration // for each batch that is sent
+	sendTimeout time.Duration // how long the reader may take no byte
+	arrived     func(n int)   // told of each piece that fill reads
+	moved       int           // payload so far: what send has given to the kernel, or fill has read
 
 	// The transfer under way, kept here so that step needs no closure of its own.
 	step  func(fd uintptr) bool
@@ -59,16 +63,31 @@ func (s *socket) sendHeader(header []byte) error {
 	return cmp.Or(err, os.NewSyscallError("sendmsg", failure))
 }
 
-// send sends all of pieces, through p unless that is nil.
+// send sends all of pieces, through p unless that is nil. It waits for as long as the reader takes
+// bytes, which it must ask the kernel: a full socket is writable only after a third of it has drained.
 func (s *socket) send(pieces []unix.Iovec, p *pipe) error {
-	if err := s.SetWriteDeadline(time.Now().Add(s.sendTimeout)); err != nil {
-		return err
-	}
+	const looks = 4 // in each sendTimeout
 	s.trap, s.left, s.pipe, s.piped, s.err = unix.SYS_WRITEV, pieces, p, 0, nil
-	if err := s.raw.Write(s.step); err != nil {
-		return err
+	for quiet, taken := 0, math.MinInt; ; {
+		if err := s.SetWriteDeadline(time.Now().Add(s.sendTimeout / looks)); err != nil {
+			return err
+		}
+		err := s.raw.Write(s.step)
+		if !errors.Is(err, os.ErrDeadlineExceeded) {
+			return cmp.Or(err, s.err)
+		}
+		if now := s.moved - s.unacknowledged(); now != taken {
+			quiet, taken = 0, now
+		} else if quiet++; quiet == looks {
+			return err
+		}
 	}
-	return s.err
+}
+
+// unacknowledged returns how many sent bytes the other end has yet to take, or 0 if that is not known.
+func (s *socket) unacknowledged() (n int) {
+	_ = s.raw.Control(func(fd uintptr) { n, _ = unix.IoctlGetInt(int(fd), unix.SIOCOUTQ) })
+	return n
 }
 
 // fill reads until all of pieces are full.
@@ -93,9 +112,14 @@ func (s *socket) advance(fd uintptr) (over bool) {
 			s.err = io.ErrUnexpectedEOF
 		case s.piped > 0:
 			s.piped -= int(n)
+			s.moved += int(n)
+		case s.pipe != nil:
+			s.consume(uint64(n))
+			s.piped = int(n)
 		default:
-			if s.consume(uint64(n)); s.pipe != nil {
-				s.piped = int(n)
+			s.consume(uint64(n))
+			if s.moved += int(n); s.arrived != nil {
+				s.arrived(int(n))
 			}
 		}
 	}

@@ -22,11 +22,12 @@ const (
 type pipe struct{ out, in int }
 
 // pipes is a semaphore with an item for each open pipe. It is nil if splicing is off.
+// Pipes take at most a sixteenth of the descriptors.
 type pipes chan struct{}
 
 // newPipes returns an error where vmsplice is not allowed. Podman's default seccomp profile denies
 // it with EPERM, and Docker's allows it.
-func newPipes() (pipes, error) {
+func newPipes(descriptors int) (pipes, error) {
 	var fds [2]int
 	if err := unix.Pipe2(fds[:], unix.O_CLOEXEC|unix.O_NONBLOCK); err != nil {
 		return nil, os.NewSyscallError("pipe2", err)
@@ -36,7 +37,7 @@ func newPipes() (pipes, error) {
 	if _, err := unix.Vmsplice(fds[1], []unix.Iovec{{Base: new(byte), Len: 1}}, 0); err != nil {
 		return nil, os.NewSyscallError("vmsplice", err)
 	}
-	return make(pipes, maxPipes), nil
+	return make(pipes, min(maxPipes, descriptors/32)), nil
 }
 
 // open returns nil if no pipe is available now. Each answer gets a new one, which costs

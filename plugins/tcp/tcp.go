@@ -6,15 +6,20 @@
 package tcp
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
+
+	"github.com/hashicorp/go-hclog"
 
 	"github.com/kvhaul/kvhaul/sdk"
 	"github.com/kvhaul/kvhaul/sdk/gate"
@@ -29,11 +34,12 @@ const (
 func Plugin() sdk.Plugin { return sdk.Plugin{Name: "tcp", Version: "1.0.0", Open: open} }
 
 type options struct {
-	Streams    int           `option:"streams"`
-	Port       int           `option:"port"`
-	Interfaces []string      `option:"interfaces"`
-	Timeout    time.Duration `option:"timeout"`
-	ZeroCopy   bool          `option:"zero_copy"`
+	Streams       int           `option:"streams"`
+	Port          int           `option:"port"`
+	AdvertisePort int           `option:"advertise_port"`
+	Interfaces    []string      `option:"interfaces"`
+	Timeout       time.Duration `option:"timeout"`
+	ZeroCopy      bool          `option:"zero_copy"`
 }
 
 func decodeOptions(given *sdk.Options) (options, error) {
@@ -51,6 +57,10 @@ func decodeOptions(given *sdk.Options) (options, error) {
 		return o, fmt.Errorf("option streams is %d, and must be from 1 to %d", o.Streams, maxStreams)
 	case o.Port < 0 || o.Port > 65535:
 		return o, fmt.Errorf("option port is %d, and must be from 0 to 65535", o.Port)
+	case o.AdvertisePort < 0 || o.AdvertisePort > 65535:
+		return o, fmt.Errorf("option advertise_port is %d, and must be from 0 to 65535", o.AdvertisePort)
+	case o.AdvertisePort != 0 && o.Port == 0:
+		return o, errors.New("option advertise_port needs the option port, to which it is forwarded")
 	case len(o.Interfaces) > maxEndpoints:
 		return o, fmt.Errorf("option interfaces lists %d, and at most %d can be used", len(o.Interfaces), maxEndpoints)
 	case o.Timeout <= 0:
@@ -65,6 +75,10 @@ type transport struct {
 	address address
 	servers []*gate.Server
 	pipes   pipes
+	log     hclog.Logger
+	pool    *gate.Pool
+	probes  chan struct{} // a semaphore, so that dead addresses cannot use up the descriptors
+	down    sync.Map      // the *endpoint of each peer's address that does not answer
 }
 
 func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
@@ -73,10 +87,13 @@ func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
 		return nil, err
 	}
 	key := gate.NewKey()
-	t := &transport{options: o, regions: env.Regions, address: address{Version: version, Key: key[:]}}
+	t := &transport{options: o, regions: env.Regions, address: address{Version: version, Key: key[:], Hello: true}}
+	t.log = cmp.Or(env.Logger, hclog.NewNullLogger())
+	t.pool = gate.NewPool(t.log.Warn)
+	t.probes = make(chan struct{}, min(t.pool.Limit()/8+1, maxProbes))
 	if o.ZeroCopy {
-		if t.pipes, err = newPipes(); err != nil && env.Logger != nil {
-			env.Logger.Info("sending will copy, which takes more CPU", "reason", err)
+		if t.pipes, err = newPipes(t.pool.Limit()); err != nil {
+			t.log.Info("sending will copy, which takes more CPU", "reason", err)
 		}
 	}
 	if len(o.Interfaces) == 0 {
@@ -92,6 +109,10 @@ func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
 		if err != nil {
 			return nil, errors.Join(fmt.Errorf("option interfaces: %w", err), t.Close())
 		}
+		// Loopback is no surprise where the host itself is reached that way.
+		if why := caveat(ip); why != "" && why != caveat(env.BindHost) {
+			t.log.Warn("option interfaces has " + ip + ", which " + why)
+		}
 	}
 	return t, nil
 }
@@ -105,9 +126,9 @@ func (t *transport) listen(bind, advertise string) error {
 	if bound.IP.IsLoopback() {
 		useReno(l.(*net.TCPListener))
 	}
-	port := strconv.Itoa(bound.Port)
+	port := strconv.Itoa(cmp.Or(t.AdvertisePort, bound.Port))
 	t.address.Endpoints = append(t.address.Endpoints, net.JoinHostPort(advertise, port))
-	t.servers = append(t.servers, gate.Serve(l, gate.Key(t.address.Key), t.serve))
+	t.servers = append(t.servers, t.pool.Serve(l, gate.Key(t.address.Key), t.serve))
 	return nil
 }
 
@@ -125,7 +146,12 @@ func (t *transport) Describe() string {
 	if t.pipes != nil {
 		sends = "zero-copy"
 	}
-	return fmt.Sprintf("%d streams to each peer, %s sends from %s", t.Streams, sends, strings.Join(t.address.Endpoints, " and "))
+	// What is wrong comes first, since a long line is cut short.
+	parts := []string{
+		t.pool.Describe(), t.describeDown(),
+		fmt.Sprintf("%d streams to each peer, %s sends from %s", t.Streams, sends, strings.Join(t.address.Endpoints, " and ")),
+	}
+	return strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), "; ")
 }
 
 func (t *transport) Close() (err error) {

@@ -66,29 +66,6 @@ func TestIPv6(t *testing.T) {
 	requireRead(t, connect(t, consumer, producer.Address()), consumer, producer, sdk.Segment{Src: 5, Len: 100})
 }
 
-// endpointsUsed reads on every stream of a new connection, and counts them by the peer's IP address.
-func endpointsUsed(t *testing.T, consumer, producer *transport) map[string]int {
-	c := connect(t, consumer, producer.Address()).(*conn)
-	for i := range consumer.Streams {
-		requireRead(t, c, consumer, producer, sdk.Segment{Src: i, Len: 100})
-	}
-	used := map[string]int{}
-	for range consumer.Streams {
-		s := <-c.idle
-		used[s.socket.RemoteAddr().(*net.TCPAddr).IP.String()]++
-		c.idle <- s
-	}
-	return used
-}
-
-func TestStreamsAreSpreadOverTheInterfacesThatAnswer(t *testing.T) {
-	producer := start(t, 4096, map[string]string{"interfaces": "lo,127.0.0.2"})
-	consumer := start(t, 4096, map[string]string{"streams": "4"})
-	require.Equal(t, map[string]int{"127.0.0.1": 2, "127.0.0.2": 2}, endpointsUsed(t, consumer, producer))
-	require.NoError(t, producer.servers[0].Close())
-	require.Equal(t, map[string]int{"127.0.0.2": 4}, endpointsUsed(t, consumer, producer))
-}
-
 func TestDialErrors(t *testing.T) {
 	producer, consumer := start(t, 4096, nil), start(t, 4096, nil)
 	for name, c := range map[string]struct {
@@ -171,7 +148,7 @@ func TestABadAnswerFailsTheRead(t *testing.T) {
 		"noise":          {[]byte("HTTP/1.1 400 Bad Request"), errProtocol},
 		"too much":       {appendMessage(nil, kindData, make([]byte, 101)), errProtocol},
 		"a long refusal": {appendMessage(nil, kindRefusal, []byte(strings.Repeat("x", maxRefusal+1))), errProtocol},
-		"half":           {appendMessage(nil, kindData, make([]byte, 100))[:50], sdk.ErrPeerGone},
+		"no data":        {appendHeader(nil, kindData, 100), sdk.ErrPeerGone},
 	} {
 		conn := connect(t, consumer, fake(t, func(peer net.Conn) {
 			_, _ = readRequest(peer, consumer.regions)

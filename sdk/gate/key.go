@@ -1,6 +1,7 @@
 // Package gate guards a transport's listening socket. A [Key] in the transport's address lets it
 // serve only the peers that its host has authenticated, and a [Server] keeps connections that
-// have proven nothing from using up memory or descriptors.
+// have proven nothing from using up memory or descriptors. A [Pool] makes idle connections give way
+// where descriptors are few.
 package gate
 
 import (
@@ -66,6 +67,9 @@ func (k Key) Answer(conn io.ReadWriter) error {
 	challenge, proof, nonce := make([]byte, size), make([]byte, size), NewKey()
 	if _, err := io.ReadFull(conn, challenge); err != nil {
 		return err
+	}
+	if string(challenge) == ErrTurnedAway.Error() {
+		return ErrTurnedAway
 	}
 	if _, err := conn.Write(slices.Concat(nonce[:], k.proof("dialer", challenge, nonce[:]))); err != nil {
 		return err

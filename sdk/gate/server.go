@@ -16,9 +16,11 @@ const (
 
 // A Server accepts connections and serves those that prove themselves.
 //
-// A connection has 5 s for its proof. At most 256 are unproven at once: one more closes the
-// oldest once that has had 250 ms, so strangers who say nothing cannot lock out a peer.
+// A connection has 5 s for its proof. At most 256 are unproven at once, or fewer where the [Pool]
+// is small: one more closes the oldest once that has had 250 ms, so strangers who say nothing cannot
+// lock out a peer. A server that finds no descriptor for 500 ms sends those who wait [ErrTurnedAway].
 type Server struct {
+	pool     *Pool
 	listener net.Listener
 	prove    func(net.Conn) (net.Conn, error)
 	serve    func(net.Conn)
@@ -33,14 +35,31 @@ type Server struct {
 // Serve starts to accept from l, which it then owns. It calls serve, on a goroutine of its own,
 // for each connection that knows key, and closes the connection when serve returns.
 func Serve(l net.Listener, key Key, serve func(net.Conn)) *Server {
-	return ServeFunc(l, func(c net.Conn) (net.Conn, error) { return c, key.challenge(c) }, serve)
+	return NewPool(nil).Serve(l, key, serve)
 }
 
 // ServeFunc is Serve with a proof of the caller's own, such as a TLS handshake.
 // The connection that prove returns is the one served.
 func ServeFunc(l net.Listener, prove func(net.Conn) (net.Conn, error), serve func(net.Conn)) *Server {
-	s := &Server{listener: l, prove: prove, serve: serve, conns: map[net.Conn]time.Time{}}
-	s.running.Go(s.accept)
+	return NewPool(nil).ServeFunc(l, prove, serve)
+}
+
+// Serve is [Serve] for a server that takes its descriptors from p.
+func (p *Pool) Serve(l net.Listener, key Key, serve func(net.Conn)) *Server {
+	return p.ServeFunc(l, func(c net.Conn) (net.Conn, error) { return c, key.challenge(c) }, serve)
+}
+
+// ServeFunc is [ServeFunc] for a server that takes its descriptors from p.
+func (p *Pool) ServeFunc(l net.Listener, prove func(net.Conn) (net.Conn, error), serve func(net.Conn)) *Server {
+	s := &Server{pool: p, listener: l, prove: prove, serve: serve, conns: map[net.Conn]time.Time{}}
+	p.servers.Add(1)
+	p.keepSpare()
+	s.running.Go(func() {
+		s.accept()
+		if p.servers.Add(-1) == 0 {
+			p.closeSpare()
+		}
+	})
 	return s
 }
 
@@ -58,18 +77,34 @@ func (s *Server) Close() error {
 }
 
 func (s *Server) accept() {
+	var starved time.Time // since when connections have waited for a descriptor
 	for {
 		c, err := s.listener.Accept()
 		switch {
 		case errors.Is(err, net.ErrClosed) || err != nil && s.isClosed():
 			return
+		case Exhausted(err):
+			if starved.IsZero() {
+				starved = time.Now()
+			}
+			if !s.relieve(starved) {
+				starved = time.Time{}
+			}
 		case err != nil:
-			time.Sleep(50 * time.Millisecond) // most likely out of descriptors, which is temporary
-		case s.admit(c):
-			s.running.Go(func() { s.handle(c) })
+			time.Sleep(acceptPause)
 		default:
-			c.Close()
+			starved = time.Time{}
+			s.pool.keepSpare()
+			s.start(c)
 		}
+	}
+}
+
+func (s *Server) start(c net.Conn) {
+	if s.admit(c) {
+		s.running.Go(func() { s.handle(c) })
+	} else {
+		c.Close()
 	}
 }
 
@@ -82,7 +117,8 @@ func (s *Server) isClosed() bool {
 func (s *Server) admit(c net.Conn) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for len(s.unproven) == maxUnproven && time.Since(s.conns[s.unproven[0]]) < proofGrace {
+	most := s.pool.maxUnproven()
+	for len(s.unproven) >= most && time.Since(s.conns[s.unproven[0]]) < proofGrace {
 		s.mu.Unlock()
 		time.Sleep(time.Millisecond) // meanwhile the kernel's backlog holds the rest
 		s.mu.Lock()
@@ -90,13 +126,17 @@ func (s *Server) admit(c net.Conn) bool {
 	if s.closed {
 		return false
 	}
-	if len(s.unproven) == maxUnproven {
-		s.unproven[0].Close()
-		s.unproven = slices.Delete(s.unproven, 0, 1)
+	if len(s.unproven) >= most {
+		s.closeOldestUnproven()
 	}
 	s.unproven = append(s.unproven, c)
 	s.conns[c] = time.Now()
 	return true
+}
+
+func (s *Server) closeOldestUnproven() {
+	s.unproven[0].Close()
+	s.unproven = slices.Delete(s.unproven, 0, 1)
 }
 
 func (s *Server) handle(c net.Conn) {

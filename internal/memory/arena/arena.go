@@ -25,7 +25,7 @@ func New(size int) (*Arena, error) { return allocate(size, Available) }
 // allocate takes the memory in steps, and looks before each at what is left. An engine's ranks
 // start together, and at first each would find room for itself.
 func allocate(size int, available func() (int, string)) (*Arena, error) {
-	const step = 16 * hugePage
+	step := max(32<<20, HugePage)
 	if err := fits(size, 0, available); err != nil {
 		return nil, err
 	}
@@ -69,11 +69,11 @@ func NewSparse(size int) (*Arena, error) {
 }
 
 // collapse moves part of the arena onto huge pages. Every process that maps it afterwards takes one
-// fault for each 2 MiB and not 512, which is what makes a plugin's restart cheap. Unlike
+// fault for each of those and not hundreds, which is what makes a plugin's restart cheap. Unlike
 // MADV_HUGEPAGE, MADV_COLLAPSE works where shared huge pages are set to "never".
 func (a *Arena) collapse(at, end int) {
-	for ; at+hugePage <= end; at += hugePage {
-		page := a.Data[at : at+hugePage]
+	for ; at+HugePage <= end; at += HugePage {
+		page := a.Data[at : at+HugePage]
 		page[0] = 0 // the kernel will not collapse a range with nothing in it
 		err := unix.Madvise(page, unix.MADV_COLLAPSE)
 		for try := 0; try < 3 && errors.Is(err, unix.EAGAIN); try++ {

@@ -1,6 +1,8 @@
 package arena
 
 import (
+	"fmt"
+	"os"
 	"testing"
 	"testing/fstest"
 	"unsafe"
@@ -10,7 +12,20 @@ import (
 )
 
 func TestASecondMappingIsAlignedAndSeesTheSameBytes(t *testing.T) {
-	const size = 2*hugePage + 123
+	kernels, _ := os.ReadFile("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size")
+	if len(kernels) > 0 {
+		assert.Equal(t, string(kernels), fmt.Sprintln(HugePage))
+	}
+	checkAlignment(t, 2*HugePage+123)
+}
+
+func TestTheHugePagesOfAKernelWith64KiBPages(t *testing.T) {
+	defer func(real int) { HugePage = real }(HugePage)
+	HugePage = 512 << 20
+	checkAlignment(t, 3<<20)
+}
+
+func checkAlignment(t *testing.T, size int) {
 	a, err := New(size)
 	require.NoError(t, err)
 	defer a.Close()
@@ -21,7 +36,7 @@ func TestASecondMappingIsAlignedAndSeesTheSameBytes(t *testing.T) {
 	defer func() { assert.NoError(t, m.Unmap()) }()
 	a.Data[0], a.Data[size-1] = 1, 2
 	assert.Equal(t, []byte{1, 2}, []byte{m.Data[0], m.Data[size-1]})
-	assert.Zero(t, uintptr(unsafe.Pointer(&m.Data[0]))%hugePage)
+	assert.Zero(t, uintptr(unsafe.Pointer(&m.Data[0]))%uintptr(HugePage))
 
 	_, err = Map(a.File, size+1, false)
 	assert.Error(t, err, "a mapping past the end would fault later")

@@ -9,7 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const hugePage = 2 << 20
+// HugePage is the size of a huge page: what one page of 8-byte table entries maps. That is 2 MiB
+// with pages of 4 KiB, and 512 MiB with those of 64 KiB.
+var HugePage = os.Getpagesize() * os.Getpagesize() / 8
 
 // A Mapping is an arena as one process sees it.
 type Mapping struct {
@@ -19,7 +21,7 @@ type Mapping struct {
 	length   uintptr
 }
 
-// Map maps the first size bytes of f at a multiple of 2 MiB, without which the kernel cannot
+// Map maps the first size bytes of f at a multiple of HugePage, without which the kernel cannot
 // use huge pages for it.
 func Map(f *os.File, size int, writable bool) (*Mapping, error) {
 	info, err := f.Stat()
@@ -30,7 +32,7 @@ func Map(f *os.File, size int, writable bool) (*Mapping, error) {
 		return nil, fmt.Errorf("cannot map %d bytes of an arena of %d", size, info.Size())
 	}
 
-	m := &Mapping{length: uintptr(size) + hugePage}
+	m := &Mapping{length: uintptr(size + HugePage)}
 	m.reserved, err = unix.MmapPtr(-1, 0, nil, m.length, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE)
 	if err != nil {
 		return nil, os.NewSyscallError("mmap", err)
@@ -39,7 +41,7 @@ func Map(f *os.File, size int, writable bool) (*Mapping, error) {
 	if writable {
 		prot |= unix.PROT_WRITE
 	}
-	aligned := unsafe.Add(m.reserved, -uintptr(m.reserved)%hugePage)
+	aligned := unsafe.Add(m.reserved, -uintptr(m.reserved)%uintptr(HugePage))
 	if _, err := unix.MmapPtr(int(f.Fd()), 0, aligned, uintptr(size), prot, unix.MAP_SHARED|unix.MAP_FIXED); err != nil {
 		return nil, errors.Join(os.NewSyscallError("mmap", err), m.Unmap())
 	}

@@ -54,6 +54,14 @@ func executable(path string) (string, error) {
 	return filepath.Abs(path)
 }
 
+// Check returns an error if Start would not find the plugin's program, or would refuse it.
+func Check(ctx context.Context, spec Spec) error {
+	ctx, cancel := context.WithTimeout(ctx, spec.Timeout)
+	defer cancel()
+	_, err := locate(ctx, spec)
+	return err
+}
+
 // locate finds and verifies a plugin's program. A file system that hangs cannot be interrupted,
 // so when ctx ends its goroutine is left to finish by itself.
 func locate(ctx context.Context, spec Spec) (string, error) {

@@ -9,10 +9,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"os/exec"
-	"path/filepath"
+	"strings"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -25,6 +25,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
 	"github.com/kvhaul/kvhaul/internal/plugin/outbox"
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/plugin/tempdir"
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
@@ -42,6 +43,8 @@ type Spec struct {
 
 	Regions                 []*arena.Arena
 	BindHost, AdvertiseHost string
+	TempDirs                []string // for its socket, if none of the usual ones can be written
+	Strict                  bool     // for the conformance suite
 
 	Timeout time.Duration    // from the launch to the plugin's answer to Open
 	Log     *safelog.Limiter // gets what the plugin prints; nil drops it
@@ -54,6 +57,7 @@ type Plugin struct {
 	Name, Version, Detail string
 	Address               []byte
 
+	folder        tempdir.Held // for the socket, until we have connected
 	runner        *runner
 	client        *plugin.Client
 	conn          *grpc.ClientConn
@@ -78,7 +82,13 @@ func Start(ctx context.Context, spec Spec) (*Plugin, error) {
 	if spec.Log == nil {
 		spec.Log = safelog.NewLimiter(hclog.NewNullLogger())
 	}
+	folder, err := tempdir.Hold(spec.TempDirs...)
+	if err != nil {
+		return nil, err
+	}
+	defer folder.Remove()
 	p := &Plugin{
+		folder:   folder,
 		runner:   &runner{path: path, spec: spec, output: &output{log: spec.Log}},
 		commands: outbox.New[*pluginpb.Command](),
 		stopped:  make(chan struct{}),
@@ -107,7 +117,7 @@ func (p *Plugin) open(ctx context.Context) error {
 		AllowedProtocols: []plugin.Protocol{plugin.ProtocolGRPC},
 		Logger:           hclog.NewNullLogger(),
 		SkipHostEnv:      true,
-		UnixSocketConfig: &plugin.UnixSocketConfig{TempDir: socketParent()},
+		UnixSocketConfig: &plugin.UnixSocketConfig{TempDir: p.folder.Path},
 		GRPCDialOptions: []grpc.DialOption{
 			grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(pluginpb.MaxReport)),
 			grpc.WithMaxHeaderListSize(pluginpb.MaxReport),
@@ -132,7 +142,7 @@ func (p *Plugin) open(ctx context.Context) error {
 	}
 	// Client has dialed the socket, and nothing dials it again. Open may be slow, and if we are
 	// killed meanwhile no file should stay behind.
-	_ = os.RemoveAll(r.dir) // Stop tries again
+	p.folder.Remove()
 	p.conn = protocol.(*plugin.GRPCClient).Conn
 	service, err := protocol.Dispense(pluginpb.SetKey)
 	if err != nil {
@@ -150,7 +160,7 @@ func (p *Plugin) open(ctx context.Context) error {
 // openSession calls Open and starts the session.
 func (p *Plugin) openSession(ctx context.Context, service pluginpb.PluginClient) error {
 	spec := p.runner.spec
-	req := &pluginpb.OpenRequest{Options: spec.Options, BindHost: spec.BindHost, AdvertiseHost: spec.AdvertiseHost}
+	req := &pluginpb.OpenRequest{Options: spec.Options, BindHost: spec.BindHost, AdvertiseHost: spec.AdvertiseHost, Strict: spec.Strict}
 	for i, region := range spec.Regions {
 		req.Regions = append(req.Regions, &pluginpb.Region{
 			Kind: pluginpb.Region_KIND_HOST, Size: uint64(len(region.Data)), Fd: uint32(firstRegionFD + i),
@@ -210,12 +220,10 @@ func (p *Plugin) startError(err error, late bool) error {
 	return errors.New(safelog.Text(err.Error()))
 }
 
-// socketParent returns a folder in which a socket's path stays within the kernel's 108 bytes.
-func socketParent() string {
-	if dir, err := filepath.Abs(os.TempDir()); err == nil && len(dir) <= 60 {
-		return dir
-	}
-	return "/tmp"
+// InUse reports whether a start failed because something else has the plugin's port or device. Only
+// the text of a plugin's error reaches us.
+func InUse(err error) bool {
+	return err != nil && (strings.Contains(err.Error(), syscall.EADDRINUSE.Error()) || strings.Contains(err.Error(), syscall.EBUSY.Error()))
 }
 
 // PID returns the plugin's process id, which is also its process group's.
@@ -268,7 +276,9 @@ func (p *Plugin) Stop() error {
 		if p.conn != nil {
 			p.conn.Close() // so that go-plugin's shutdown call fails at once, even if a child holds the socket
 		}
-		p.client.Kill()
+		// This only ends go-plugin's goroutines. One of them first syncs our standard error, and a
+		// fence must not wait for the log's disk.
+		go p.client.Kill()
 	})
 	return p.stopErr
 }

@@ -74,18 +74,14 @@ func receive[T any](t *testing.T, c <-chan T) T {
 
 var eventually = testkit.Eventually
 
-// leavesNothing checks, when the test ends, that it has left no process, descriptor or socket.
-// Such a test cannot be parallel.
+// leavesNothing checks, when the test ends, that it has left no process or descriptor. That covers
+// a socket's folder, which is held open until it is removed. Such a test cannot be parallel.
 func leavesNothing(t *testing.T) {
 	faulty.New(t, "tcp", faulty.None) // building it may open descriptors for good
-	temporary, err := os.MkdirTemp("", "launch")
-	require.NoError(t, err)
-	t.Setenv("TMPDIR", temporary)
 	before, err := procfs.UsageOf(os.Getpid())
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		require.Empty(t, procfs.Children(os.Getpid()))
-		require.NoError(t, os.Remove(temporary), "a file was left")
 		eventually(t, "a descriptor was left", func() bool {
 			after, err := procfs.UsageOf(os.Getpid())
 			return err == nil && after.Descriptors <= before.Descriptors

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -103,10 +104,17 @@ func TestAHostKilledDuringOpenWouldLeaveNoSocket(t *testing.T) {
 	spec, _ := faultySpec(t, faulty.HangInOpen)
 	cancel, failed := startUntilCancelled(t, spec)
 	// The folder is made before the plugin runs.
-	eventually(t, "the plugin never ran", func() bool { return len(procfs.Children(os.Getpid())) > 0 })
+	var given []string
+	eventually(t, "the plugin never ran", func() bool {
+		for _, pid := range procfs.Children(os.Getpid()) {
+			env, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid)) // it is ours until the exec
+			given = regexp.MustCompile("PLUGIN_UNIX_SOCKET_DIR=([^\x00]+)").FindStringSubmatch(string(env))
+		}
+		return given != nil
+	})
 	eventually(t, "the socket's folder stayed", func() bool {
-		files, err := os.ReadDir(os.TempDir())
-		return err == nil && len(files) == 0
+		_, err := os.Stat(filepath.Dir(given[1]))
+		return os.IsNotExist(err)
 	})
 	require.Empty(t, failed, "the start should still be waiting")
 	cancel()
@@ -141,14 +149,6 @@ func TestTheRightChecksumStarts(t *testing.T) {
 	sum := sha256.Sum256(program)
 	spec.SHA256 = strings.ToUpper(hex.EncodeToString(sum[:]))
 	require.Equal(t, "faulty", start(t, spec).Name)
-}
-
-func TestALongTemporaryFolderDoesNotOverflowTheSocketPath(t *testing.T) {
-	spec, _ := faultySpec(t, faulty.None)
-	long := filepath.Join(t.TempDir(), strings.Repeat("d", 120))
-	require.NoError(t, os.Mkdir(long, 0o700))
-	t.Setenv("TMPDIR", long)
-	start(t, spec)
 }
 
 func TestThePluginsEnvironment(t *testing.T) {

@@ -146,3 +146,7 @@ func (o *odometer) carry() bool {
 	}
 	return false
 }
+
+// Passes reports whether a read of size bytes is served beside an earlier one on its connection, and
+// not after it. The SDK orders reads by this, and the host foresees their ends by it.
+func Passes(size, earlier int) bool { return size <= earlier/4 }

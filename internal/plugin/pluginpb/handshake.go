@@ -46,3 +46,6 @@ func (s *service) GRPCServer(_ *plugin.GRPCBroker, g *grpc.Server) error {
 func (*service) GRPCClient(_ context.Context, _ *plugin.GRPCBroker, c *grpc.ClientConn) (any, error) {
 	return NewPluginClient(c), nil
 }
+
+// MaxCounters is how many names of counters a host takes from a plugin.
+const MaxCounters = 32

@@ -73,6 +73,58 @@ func (Region_Kind) EnumDescriptor() ([]byte, []int) {
 	return file_kvhaul_plugin_v1_plugin_proto_rawDescGZIP(), []int{2, 0}
 }
 
+// What the conformance suite asks for. A plugin may ignore it.
+type Ping_Inspect int32
+
+const (
+	Ping_INSPECT_UNSPECIFIED Ping_Inspect = 0
+	// Fill in the Pong's `usage`.
+	Ping_INSPECT_COUNT Ping_Inspect = 1
+	// Collect garbage first, and give `heap_bytes` too.
+	Ping_INSPECT_COLLECT Ping_Inspect = 2
+)
+
+// Enum value maps for Ping_Inspect.
+var (
+	Ping_Inspect_name = map[int32]string{
+		0: "INSPECT_UNSPECIFIED",
+		1: "INSPECT_COUNT",
+		2: "INSPECT_COLLECT",
+	}
+	Ping_Inspect_value = map[string]int32{
+		"INSPECT_UNSPECIFIED": 0,
+		"INSPECT_COUNT":       1,
+		"INSPECT_COLLECT":     2,
+	}
+)
+
+func (x Ping_Inspect) Enum() *Ping_Inspect {
+	p := new(Ping_Inspect)
+	*p = x
+	return p
+}
+
+func (x Ping_Inspect) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Ping_Inspect) Descriptor() protoreflect.EnumDescriptor {
+	return file_kvhaul_plugin_v1_plugin_proto_enumTypes[1].Descriptor()
+}
+
+func (Ping_Inspect) Type() protoreflect.EnumType {
+	return &file_kvhaul_plugin_v1_plugin_proto_enumTypes[1]
+}
+
+func (x Ping_Inspect) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Ping_Inspect.Descriptor instead.
+func (Ping_Inspect) EnumDescriptor() ([]byte, []int) {
+	return file_kvhaul_plugin_v1_plugin_proto_rawDescGZIP(), []int{11, 0}
+}
+
 type Error_Kind int32
 
 const (
@@ -112,11 +164,11 @@ func (x Error_Kind) String() string {
 }
 
 func (Error_Kind) Descriptor() protoreflect.EnumDescriptor {
-	return file_kvhaul_plugin_v1_plugin_proto_enumTypes[1].Descriptor()
+	return file_kvhaul_plugin_v1_plugin_proto_enumTypes[2].Descriptor()
 }
 
 func (Error_Kind) Type() protoreflect.EnumType {
-	return &file_kvhaul_plugin_v1_plugin_proto_enumTypes[1]
+	return &file_kvhaul_plugin_v1_plugin_proto_enumTypes[2]
 }
 
 func (x Error_Kind) Number() protoreflect.EnumNumber {
@@ -125,7 +177,7 @@ func (x Error_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Error_Kind.Descriptor instead.
 func (Error_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_kvhaul_plugin_v1_plugin_proto_rawDescGZIP(), []int{13, 0}
+	return file_kvhaul_plugin_v1_plugin_proto_rawDescGZIP(), []int{15, 0}
 }
 
 type OpenRequest struct {
@@ -136,6 +188,9 @@ type OpenRequest struct {
 	BindHost string `protobuf:"bytes,3,opt,name=bind_host,json=bindHost,proto3" json:"bind_host,omitempty"`
 	// The name or IP address under which peers reach this machine.
 	AdvertiseHost string `protobuf:"bytes,4,opt,name=advertise_host,json=advertiseHost,proto3" json:"advertise_host,omitempty"`
+	// Set by the conformance suite, and never by a host. A plugin's own framework may then be as hard
+	// on its transport as its contract allows.
+	Strict        bool `protobuf:"varint,5,opt,name=strict,proto3" json:"strict,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -196,6 +251,13 @@ func (x *OpenRequest) GetAdvertiseHost() string {
 		return x.AdvertiseHost
 	}
 	return ""
+}
+
+func (x *OpenRequest) GetStrict() bool {
+	if x != nil {
+		return x.Strict
+	}
+	return false
 }
 
 type OpenResponse struct {
@@ -886,6 +948,7 @@ func (x *Cancel) GetId() uint64 {
 type Ping struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Seq           uint64                 `protobuf:"varint,1,opt,name=seq,proto3" json:"seq,omitempty"`
+	Inspect       Ping_Inspect           `protobuf:"varint,2,opt,name=inspect,proto3,enum=kvhaul.plugin.v1.Ping_Inspect" json:"inspect,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -927,13 +990,29 @@ func (x *Ping) GetSeq() uint64 {
 	return 0
 }
 
+func (x *Ping) GetInspect() Ping_Inspect {
+	if x != nil {
+		return x.Inspect
+	}
+	return Ping_INSPECT_UNSPECIFIED
+}
+
 type Pong struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Seq   uint64                 `protobuf:"varint,1,opt,name=seq,proto3" json:"seq,omitempty"`
 	// The connections on which bytes have landed since the last Pong.
 	Moved []uint64 `protobuf:"varint,2,rep,packed,name=moved,proto3" json:"moved,omitempty"`
 	// Replaces the status line when not empty.
-	Detail        string `protobuf:"bytes,3,opt,name=detail,proto3" json:"detail,omitempty"`
+	Detail string `protobuf:"bytes,3,opt,name=detail,proto3" json:"detail,omitempty"`
+	// Optional: how far the unanswered reads have come, without those that have no byte yet.
+	// A plugin that sends it serves each connection's reads in order of arrival, except that
+	// a read takes turns with an earlier one of at least four times its size.
+	Landed []*Landed `protobuf:"bytes,4,rep,name=landed,proto3" json:"landed,omitempty"`
+	// Optional: up to 32 counts of the plugin's own since it started, for the host's metrics.
+	Counters map[string]uint64 `protobuf:"bytes,5,rep,name=counters,proto3" json:"counters,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// Optional: why only a new process can work. The host restarts the plugin.
+	Unhealthy     string `protobuf:"bytes,6,opt,name=unhealthy,proto3" json:"unhealthy,omitempty"`
+	Usage         *Usage `protobuf:"bytes,7,opt,name=usage,proto3" json:"usage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -989,6 +1068,150 @@ func (x *Pong) GetDetail() string {
 	return ""
 }
 
+func (x *Pong) GetLanded() []*Landed {
+	if x != nil {
+		return x.Landed
+	}
+	return nil
+}
+
+func (x *Pong) GetCounters() map[string]uint64 {
+	if x != nil {
+		return x.Counters
+	}
+	return nil
+}
+
+func (x *Pong) GetUnhealthy() string {
+	if x != nil {
+		return x.Unhealthy
+	}
+	return ""
+}
+
+func (x *Pong) GetUsage() *Usage {
+	if x != nil {
+		return x.Usage
+	}
+	return nil
+}
+
+// Usage is what a process holds and /proc does not show.
+type Usage struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Goroutines, or their like.
+	Tasks     uint64 `protobuf:"varint,1,opt,name=tasks,proto3" json:"tasks,omitempty"`
+	HeapBytes uint64 `protobuf:"varint,2,opt,name=heap_bytes,json=heapBytes,proto3" json:"heap_bytes,omitempty"`
+	// Those being dialed or closed too.
+	Connections   uint64 `protobuf:"varint,3,opt,name=connections,proto3" json:"connections,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Usage) Reset() {
+	*x = Usage{}
+	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Usage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Usage) ProtoMessage() {}
+
+func (x *Usage) ProtoReflect() protoreflect.Message {
+	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Usage.ProtoReflect.Descriptor instead.
+func (*Usage) Descriptor() ([]byte, []int) {
+	return file_kvhaul_plugin_v1_plugin_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Usage) GetTasks() uint64 {
+	if x != nil {
+		return x.Tasks
+	}
+	return 0
+}
+
+func (x *Usage) GetHeapBytes() uint64 {
+	if x != nil {
+		return x.HeapBytes
+	}
+	return 0
+}
+
+func (x *Usage) GetConnections() uint64 {
+	if x != nil {
+		return x.Connections
+	}
+	return 0
+}
+
+type Landed struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Since the read began.
+	Bytes         uint64 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Landed) Reset() {
+	*x = Landed{}
+	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Landed) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Landed) ProtoMessage() {}
+
+func (x *Landed) ProtoReflect() protoreflect.Message {
+	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Landed.ProtoReflect.Descriptor instead.
+func (*Landed) Descriptor() ([]byte, []int) {
+	return file_kvhaul_plugin_v1_plugin_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Landed) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *Landed) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
 type Error struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Kind    Error_Kind             `protobuf:"varint,1,opt,name=kind,proto3,enum=kvhaul.plugin.v1.Error_Kind" json:"kind,omitempty"`
@@ -1001,7 +1224,7 @@ type Error struct {
 
 func (x *Error) Reset() {
 	*x = Error{}
-	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[13]
+	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1013,7 +1236,7 @@ func (x *Error) String() string {
 func (*Error) ProtoMessage() {}
 
 func (x *Error) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[13]
+	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1026,7 +1249,7 @@ func (x *Error) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Error.ProtoReflect.Descriptor instead.
 func (*Error) Descriptor() ([]byte, []int) {
-	return file_kvhaul_plugin_v1_plugin_proto_rawDescGZIP(), []int{13}
+	return file_kvhaul_plugin_v1_plugin_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Error) GetKind() Error_Kind {
@@ -1074,7 +1297,7 @@ type Plan struct {
 
 func (x *Plan) Reset() {
 	*x = Plan{}
-	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[14]
+	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1086,7 +1309,7 @@ func (x *Plan) String() string {
 func (*Plan) ProtoMessage() {}
 
 func (x *Plan) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[14]
+	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1099,7 +1322,7 @@ func (x *Plan) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Plan.ProtoReflect.Descriptor instead.
 func (*Plan) Descriptor() ([]byte, []int) {
-	return file_kvhaul_plugin_v1_plugin_proto_rawDescGZIP(), []int{14}
+	return file_kvhaul_plugin_v1_plugin_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Plan) GetSrcRegion() uint32 {
@@ -1155,7 +1378,7 @@ type Shape struct {
 
 func (x *Shape) Reset() {
 	*x = Shape{}
-	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[15]
+	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1167,7 +1390,7 @@ func (x *Shape) String() string {
 func (*Shape) ProtoMessage() {}
 
 func (x *Shape) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[15]
+	mi := &file_kvhaul_plugin_v1_plugin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1180,7 +1403,7 @@ func (x *Shape) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Shape.ProtoReflect.Descriptor instead.
 func (*Shape) Descriptor() ([]byte, []int) {
-	return file_kvhaul_plugin_v1_plugin_proto_rawDescGZIP(), []int{15}
+	return file_kvhaul_plugin_v1_plugin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Shape) GetLoops() []uint64 {
@@ -1194,12 +1417,13 @@ var File_kvhaul_plugin_v1_plugin_proto protoreflect.FileDescriptor
 
 const file_kvhaul_plugin_v1_plugin_proto_rawDesc = "" +
 	"\n" +
-	"\x1dkvhaul/plugin/v1/plugin.proto\x12\x10kvhaul.plugin.v1\"\x87\x02\n" +
+	"\x1dkvhaul/plugin/v1/plugin.proto\x12\x10kvhaul.plugin.v1\"\x9f\x02\n" +
 	"\vOpenRequest\x122\n" +
 	"\aregions\x18\x01 \x03(\v2\x18.kvhaul.plugin.v1.RegionR\aregions\x12D\n" +
 	"\aoptions\x18\x02 \x03(\v2*.kvhaul.plugin.v1.OpenRequest.OptionsEntryR\aoptions\x12\x1b\n" +
 	"\tbind_host\x18\x03 \x01(\tR\bbindHost\x12%\n" +
-	"\x0eadvertise_host\x18\x04 \x01(\tR\radvertiseHost\x1a:\n" +
+	"\x0eadvertise_host\x18\x04 \x01(\tR\radvertiseHost\x12\x16\n" +
+	"\x06strict\x18\x05 \x01(\bR\x06strict\x1a:\n" +
 	"\fOptionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"n\n" +
@@ -1244,13 +1468,33 @@ const file_kvhaul_plugin_v1_plugin_proto_rawDesc = "" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12-\n" +
 	"\x05error\x18\x02 \x01(\v2\x17.kvhaul.plugin.v1.ErrorR\x05error\"\x18\n" +
 	"\x06Cancel\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\x04R\x02id\"\x18\n" +
+	"\x02id\x18\x01 \x01(\x04R\x02id\"\x9e\x01\n" +
 	"\x04Ping\x12\x10\n" +
-	"\x03seq\x18\x01 \x01(\x04R\x03seq\"F\n" +
+	"\x03seq\x18\x01 \x01(\x04R\x03seq\x128\n" +
+	"\ainspect\x18\x02 \x01(\x0e2\x1e.kvhaul.plugin.v1.Ping.InspectR\ainspect\"J\n" +
+	"\aInspect\x12\x17\n" +
+	"\x13INSPECT_UNSPECIFIED\x10\x00\x12\x11\n" +
+	"\rINSPECT_COUNT\x10\x01\x12\x13\n" +
+	"\x0fINSPECT_COLLECT\x10\x02\"\xc4\x02\n" +
 	"\x04Pong\x12\x10\n" +
 	"\x03seq\x18\x01 \x01(\x04R\x03seq\x12\x14\n" +
 	"\x05moved\x18\x02 \x03(\x04R\x05moved\x12\x16\n" +
-	"\x06detail\x18\x03 \x01(\tR\x06detail\"\xd0\x01\n" +
+	"\x06detail\x18\x03 \x01(\tR\x06detail\x120\n" +
+	"\x06landed\x18\x04 \x03(\v2\x18.kvhaul.plugin.v1.LandedR\x06landed\x12@\n" +
+	"\bcounters\x18\x05 \x03(\v2$.kvhaul.plugin.v1.Pong.CountersEntryR\bcounters\x12\x1c\n" +
+	"\tunhealthy\x18\x06 \x01(\tR\tunhealthy\x12-\n" +
+	"\x05usage\x18\a \x01(\v2\x17.kvhaul.plugin.v1.UsageR\x05usage\x1a;\n" +
+	"\rCountersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"^\n" +
+	"\x05Usage\x12\x14\n" +
+	"\x05tasks\x18\x01 \x01(\x04R\x05tasks\x12\x1d\n" +
+	"\n" +
+	"heap_bytes\x18\x02 \x01(\x04R\theapBytes\x12 \n" +
+	"\vconnections\x18\x03 \x01(\x04R\vconnections\".\n" +
+	"\x06Landed\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
+	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\"\xd0\x01\n" +
 	"\x05Error\x120\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1c.kvhaul.plugin.v1.Error.KindR\x04kind\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12\x1f\n" +
@@ -1288,56 +1532,64 @@ func file_kvhaul_plugin_v1_plugin_proto_rawDescGZIP() []byte {
 	return file_kvhaul_plugin_v1_plugin_proto_rawDescData
 }
 
-var file_kvhaul_plugin_v1_plugin_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_kvhaul_plugin_v1_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_kvhaul_plugin_v1_plugin_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_kvhaul_plugin_v1_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_kvhaul_plugin_v1_plugin_proto_goTypes = []any{
 	(Region_Kind)(0),     // 0: kvhaul.plugin.v1.Region.Kind
-	(Error_Kind)(0),      // 1: kvhaul.plugin.v1.Error.Kind
-	(*OpenRequest)(nil),  // 2: kvhaul.plugin.v1.OpenRequest
-	(*OpenResponse)(nil), // 3: kvhaul.plugin.v1.OpenResponse
-	(*Region)(nil),       // 4: kvhaul.plugin.v1.Region
-	(*Command)(nil),      // 5: kvhaul.plugin.v1.Command
-	(*Report)(nil),       // 6: kvhaul.plugin.v1.Report
-	(*Dial)(nil),         // 7: kvhaul.plugin.v1.Dial
-	(*Dialed)(nil),       // 8: kvhaul.plugin.v1.Dialed
-	(*Hangup)(nil),       // 9: kvhaul.plugin.v1.Hangup
-	(*Read)(nil),         // 10: kvhaul.plugin.v1.Read
-	(*Done)(nil),         // 11: kvhaul.plugin.v1.Done
-	(*Cancel)(nil),       // 12: kvhaul.plugin.v1.Cancel
-	(*Ping)(nil),         // 13: kvhaul.plugin.v1.Ping
-	(*Pong)(nil),         // 14: kvhaul.plugin.v1.Pong
-	(*Error)(nil),        // 15: kvhaul.plugin.v1.Error
-	(*Plan)(nil),         // 16: kvhaul.plugin.v1.Plan
-	(*Shape)(nil),        // 17: kvhaul.plugin.v1.Shape
-	nil,                  // 18: kvhaul.plugin.v1.OpenRequest.OptionsEntry
+	(Ping_Inspect)(0),    // 1: kvhaul.plugin.v1.Ping.Inspect
+	(Error_Kind)(0),      // 2: kvhaul.plugin.v1.Error.Kind
+	(*OpenRequest)(nil),  // 3: kvhaul.plugin.v1.OpenRequest
+	(*OpenResponse)(nil), // 4: kvhaul.plugin.v1.OpenResponse
+	(*Region)(nil),       // 5: kvhaul.plugin.v1.Region
+	(*Command)(nil),      // 6: kvhaul.plugin.v1.Command
+	(*Report)(nil),       // 7: kvhaul.plugin.v1.Report
+	(*Dial)(nil),         // 8: kvhaul.plugin.v1.Dial
+	(*Dialed)(nil),       // 9: kvhaul.plugin.v1.Dialed
+	(*Hangup)(nil),       // 10: kvhaul.plugin.v1.Hangup
+	(*Read)(nil),         // 11: kvhaul.plugin.v1.Read
+	(*Done)(nil),         // 12: kvhaul.plugin.v1.Done
+	(*Cancel)(nil),       // 13: kvhaul.plugin.v1.Cancel
+	(*Ping)(nil),         // 14: kvhaul.plugin.v1.Ping
+	(*Pong)(nil),         // 15: kvhaul.plugin.v1.Pong
+	(*Usage)(nil),        // 16: kvhaul.plugin.v1.Usage
+	(*Landed)(nil),       // 17: kvhaul.plugin.v1.Landed
+	(*Error)(nil),        // 18: kvhaul.plugin.v1.Error
+	(*Plan)(nil),         // 19: kvhaul.plugin.v1.Plan
+	(*Shape)(nil),        // 20: kvhaul.plugin.v1.Shape
+	nil,                  // 21: kvhaul.plugin.v1.OpenRequest.OptionsEntry
+	nil,                  // 22: kvhaul.plugin.v1.Pong.CountersEntry
 }
 var file_kvhaul_plugin_v1_plugin_proto_depIdxs = []int32{
-	4,  // 0: kvhaul.plugin.v1.OpenRequest.regions:type_name -> kvhaul.plugin.v1.Region
-	18, // 1: kvhaul.plugin.v1.OpenRequest.options:type_name -> kvhaul.plugin.v1.OpenRequest.OptionsEntry
+	5,  // 0: kvhaul.plugin.v1.OpenRequest.regions:type_name -> kvhaul.plugin.v1.Region
+	21, // 1: kvhaul.plugin.v1.OpenRequest.options:type_name -> kvhaul.plugin.v1.OpenRequest.OptionsEntry
 	0,  // 2: kvhaul.plugin.v1.Region.kind:type_name -> kvhaul.plugin.v1.Region.Kind
-	7,  // 3: kvhaul.plugin.v1.Command.dial:type_name -> kvhaul.plugin.v1.Dial
-	9,  // 4: kvhaul.plugin.v1.Command.hangup:type_name -> kvhaul.plugin.v1.Hangup
-	10, // 5: kvhaul.plugin.v1.Command.read:type_name -> kvhaul.plugin.v1.Read
-	12, // 6: kvhaul.plugin.v1.Command.cancel:type_name -> kvhaul.plugin.v1.Cancel
-	13, // 7: kvhaul.plugin.v1.Command.ping:type_name -> kvhaul.plugin.v1.Ping
-	8,  // 8: kvhaul.plugin.v1.Report.dialed:type_name -> kvhaul.plugin.v1.Dialed
-	11, // 9: kvhaul.plugin.v1.Report.done:type_name -> kvhaul.plugin.v1.Done
-	14, // 10: kvhaul.plugin.v1.Report.pong:type_name -> kvhaul.plugin.v1.Pong
-	4,  // 11: kvhaul.plugin.v1.Dial.regions:type_name -> kvhaul.plugin.v1.Region
-	15, // 12: kvhaul.plugin.v1.Dialed.error:type_name -> kvhaul.plugin.v1.Error
-	16, // 13: kvhaul.plugin.v1.Read.plan:type_name -> kvhaul.plugin.v1.Plan
-	15, // 14: kvhaul.plugin.v1.Done.error:type_name -> kvhaul.plugin.v1.Error
-	1,  // 15: kvhaul.plugin.v1.Error.kind:type_name -> kvhaul.plugin.v1.Error.Kind
-	17, // 16: kvhaul.plugin.v1.Plan.shapes:type_name -> kvhaul.plugin.v1.Shape
-	2,  // 17: kvhaul.plugin.v1.Plugin.Open:input_type -> kvhaul.plugin.v1.OpenRequest
-	5,  // 18: kvhaul.plugin.v1.Plugin.Session:input_type -> kvhaul.plugin.v1.Command
-	3,  // 19: kvhaul.plugin.v1.Plugin.Open:output_type -> kvhaul.plugin.v1.OpenResponse
-	6,  // 20: kvhaul.plugin.v1.Plugin.Session:output_type -> kvhaul.plugin.v1.Report
-	19, // [19:21] is the sub-list for method output_type
-	17, // [17:19] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	8,  // 3: kvhaul.plugin.v1.Command.dial:type_name -> kvhaul.plugin.v1.Dial
+	10, // 4: kvhaul.plugin.v1.Command.hangup:type_name -> kvhaul.plugin.v1.Hangup
+	11, // 5: kvhaul.plugin.v1.Command.read:type_name -> kvhaul.plugin.v1.Read
+	13, // 6: kvhaul.plugin.v1.Command.cancel:type_name -> kvhaul.plugin.v1.Cancel
+	14, // 7: kvhaul.plugin.v1.Command.ping:type_name -> kvhaul.plugin.v1.Ping
+	9,  // 8: kvhaul.plugin.v1.Report.dialed:type_name -> kvhaul.plugin.v1.Dialed
+	12, // 9: kvhaul.plugin.v1.Report.done:type_name -> kvhaul.plugin.v1.Done
+	15, // 10: kvhaul.plugin.v1.Report.pong:type_name -> kvhaul.plugin.v1.Pong
+	5,  // 11: kvhaul.plugin.v1.Dial.regions:type_name -> kvhaul.plugin.v1.Region
+	18, // 12: kvhaul.plugin.v1.Dialed.error:type_name -> kvhaul.plugin.v1.Error
+	19, // 13: kvhaul.plugin.v1.Read.plan:type_name -> kvhaul.plugin.v1.Plan
+	18, // 14: kvhaul.plugin.v1.Done.error:type_name -> kvhaul.plugin.v1.Error
+	1,  // 15: kvhaul.plugin.v1.Ping.inspect:type_name -> kvhaul.plugin.v1.Ping.Inspect
+	17, // 16: kvhaul.plugin.v1.Pong.landed:type_name -> kvhaul.plugin.v1.Landed
+	22, // 17: kvhaul.plugin.v1.Pong.counters:type_name -> kvhaul.plugin.v1.Pong.CountersEntry
+	16, // 18: kvhaul.plugin.v1.Pong.usage:type_name -> kvhaul.plugin.v1.Usage
+	2,  // 19: kvhaul.plugin.v1.Error.kind:type_name -> kvhaul.plugin.v1.Error.Kind
+	20, // 20: kvhaul.plugin.v1.Plan.shapes:type_name -> kvhaul.plugin.v1.Shape
+	3,  // 21: kvhaul.plugin.v1.Plugin.Open:input_type -> kvhaul.plugin.v1.OpenRequest
+	6,  // 22: kvhaul.plugin.v1.Plugin.Session:input_type -> kvhaul.plugin.v1.Command
+	4,  // 23: kvhaul.plugin.v1.Plugin.Open:output_type -> kvhaul.plugin.v1.OpenResponse
+	7,  // 24: kvhaul.plugin.v1.Plugin.Session:output_type -> kvhaul.plugin.v1.Report
+	23, // [23:25] is the sub-list for method output_type
+	21, // [21:23] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_kvhaul_plugin_v1_plugin_proto_init() }
@@ -1362,8 +1614,8 @@ func file_kvhaul_plugin_v1_plugin_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kvhaul_plugin_v1_plugin_proto_rawDesc), len(file_kvhaul_plugin_v1_plugin_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   17,
+			NumEnums:      3,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

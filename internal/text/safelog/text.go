@@ -1,4 +1,5 @@
-// Package safelog keeps what other programs say from flooding a log or driving a terminal.
+// Package safelog keeps what other programs say from flooding a log or driving a terminal, and a log
+// that blocks from holding up its writers.
 package safelog
 
 import (

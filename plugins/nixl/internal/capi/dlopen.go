@@ -4,8 +4,11 @@ import (
 	"debug/elf"
 	"path/filepath"
 	"strings"
+	"structs"
+	"unsafe"
 
 	"github.com/ebitengine/purego"
+	"golang.org/x/sys/unix"
 )
 
 // maxDepth bounds a chain of libraries that need each other.
@@ -30,4 +33,19 @@ func dlopen(path string, depth int) (uintptr, error) {
 		_, _ = dlopen(filepath.Dir(path)+"/"+name, depth-1) // most are elsewhere, and the next try names what is missing
 	}
 	return purego.Dlopen(path, mode)
+}
+
+// fileOf returns the path of the library that has the symbol at addr.
+func fileOf(addr uintptr) (string, error) {
+	dladdr, err := purego.Dlsym(purego.RTLD_DEFAULT, "dladdr")
+	if err != nil {
+		return "", err
+	}
+	var info struct { // a Dl_info
+		_    structs.HostLayout
+		file *byte
+		_    [3]uintptr
+	}
+	purego.SyscallN(dladdr, addr, uintptr(unsafe.Pointer(&info)))
+	return unix.BytePtrToString(info.file), nil
 }

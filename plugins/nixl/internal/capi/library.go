@@ -21,7 +21,7 @@ var ErrStub = errors.New("it is a stub build of NIXL")
 // Library is a loaded libnixl_capi.so. It is never unloaded, since UCX hooks
 // the process's memory functions.
 type Library struct {
-	// Path is what the library was loaded as.
+	// Path is the file that was loaded.
 	Path string
 
 	free, fflush uintptr // the C library's
@@ -63,7 +63,7 @@ func Load(path string) (*Library, error) {
 		}
 		return addr
 	}
-	l := &Library{Path: path}
+	l := &Library{}
 	isStub := lookUp("nixl_capi_is_stub")
 	for _, s := range l.symbols() {
 		s.function.name = "nixl_capi_" + s.name
@@ -85,7 +85,8 @@ func Load(path string) (*Library, error) {
 	if l.fflush, err = purego.Dlsym(purego.RTLD_DEFAULT, "fflush"); err != nil {
 		return nil, err
 	}
-	return l, nil
+	l.Path, err = fileOf(isStub)
+	return l, err
 }
 
 type symbol struct {
@@ -141,6 +142,7 @@ const (
 	statusInProgress   = 1
 	statusInvalidParam = -1
 	statusBackend      = -2
+	statusNotFound     = -6 // from 1.5 on
 )
 
 // poll calls f, which may answer that its work is still in progress.
@@ -156,6 +158,8 @@ func (f function) poll(args ...uintptr) (done bool, err error) {
 	case status == statusBackend:
 		// The C API folds every error of the C++ one into this status.
 		return false, fmt.Errorf("%s failed", f.name)
+	case status == statusNotFound:
+		return false, fmt.Errorf("%s: not found", f.name)
 	default:
 		return false, fmt.Errorf("%s failed with status %d", f.name, status)
 	}

@@ -104,6 +104,9 @@ func NewFaults(t testing.TB) *Faults {
 	return &Faults{Path: filepath.Join(t.TempDir(), "fault"), t: t}
 }
 
+// Probes returns the faults of the reads by which the plugin tries a connection. The others spare those.
+func (f *Faults) Probes() *Faults { return &Faults{t: f.t, Path: f.Path + ".probes"} }
+
 // Set puts a fault in force, and lifts the one before.
 func (f *Faults) Set(fault Fault) {
 	require.NoError(f.t, os.WriteFile(f.Path+".new", []byte(fault), 0o600))

@@ -14,7 +14,8 @@
  * Backend parameters:
  *   route       the table's last two columns
  *   fault_file  read at each post, for one of the words in enum fault; the
- *               file of that name plus ".struck" appears when one has struck
+ *               file of that name plus ".struck" appears when one has struck.
+ *               Reads of one byte go by that name plus ".probes" instead.
  *   refuse      if given, the backend logs it as an error and does not start
  *
  * -DSTUB makes it a stub build, and -DOLD leaves out a function.
@@ -96,6 +97,12 @@ static void copy_list(struct list *to, const struct list *from)
 
 /* Agents and backends */
 
+#ifdef FUTURE
+const char double_version[] = "NIXL version: \0" "1.6.0";
+#else
+const char double_version[] = "NIXL version: \0" "1.5.2";
+#endif
+
 bool nixl_capi_is_stub(void)
 {
 #ifdef STUB
@@ -121,8 +128,9 @@ int nixl_capi_create_configured_agent(const char *name, const void *config, stru
 int nixl_capi_destroy_agent(struct agent *a) { fclose(a->log); return drop(a); }
 
 int nixl_capi_get_available_plugins(struct agent *a, void **out) { *out = make(1); return OK; }
-int nixl_capi_string_list_size(void *list, size_t *size) { *size = 2; return OK; }
-int nixl_capi_string_list_get(void *list, size_t i, const char **name) { *name = i ? "OTHER" : "UCX"; return OK; }
+static const char *backends[] = {"UCX", "Other", "LIBFABRIC"};
+int nixl_capi_string_list_size(void *list, size_t *size) { *size = 3; return OK; }
+int nixl_capi_string_list_get(void *list, size_t i, const char **name) { *name = backends[i]; return OK; }
 int nixl_capi_destroy_string_list(void *list) { return drop(list); }
 
 int nixl_capi_create_params(struct params **out)
@@ -146,6 +154,8 @@ int nixl_capi_destroy_params(struct params *p) { return drop(p); }
 
 int nixl_capi_create_backend(struct agent *a, const char *name, struct params *p, void **out)
 {
+	if (strcmp(name, backends[0]) && strcmp(name, backends[1]) && strcmp(name, backends[2]))
+		return FAILED;
 	if (p->refuse[0]) {
 		fprintf(a->log, "[0.0] [double:1 :0] double.c:1 UCX  ERROR %s\n", p->refuse);
 		return FAILED;
@@ -363,6 +373,8 @@ int nixl_capi_post_xfer_req(struct agent *a, struct request *r, void *options)
 	print_route(a);
 	if ((long)t->to.count > most_spans)
 		most_spans = t->to.count;
+	if (t->to.count == 1 && t->to.spans[0].iov_len == 1)
+		strcat(t->fault_file, ".probes");
 	t->fault = current_fault(t->fault_file);
 	if (t->fault != NONE)
 		note_strike(t->fault_file);

@@ -1,0 +1,148 @@
+package tcp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/kvhaul/kvhaul/sdk/gate"
+)
+
+// headStart is how long a dial runs alone before other endpoints are dialed beside it.
+const headStart = 25 * time.Millisecond
+
+// dialFailures has an error for each endpoint that was tried.
+type dialFailures []error
+
+func (f dialFailures) Error() string {
+	return strings.ReplaceAll(errors.Join(f...).Error(), "\n", "; ")
+}
+
+func (f dialFailures) Unwrap() []error { return f }
+
+// connect returns a new stream to whichever endpoint answers first, which is the given one unless
+// that is slow or fails. The others that are trusted follow after a head start, and those in doubt
+// after minPatience. From then on a stream from handOver will do as well.
+func (c *conn) connect(ctx context.Context, first *endpoint, handOver <-chan *stream) (*stream, error) {
+	type result struct {
+		stream *stream
+		err    error
+	}
+	results, running := make(chan result, len(c.endpoints)), 0
+	ctx, cancel := context.WithCancel(ctx)
+	defer func() {
+		for cancel(); running > 0; running-- {
+			if r := <-results; r.err == nil {
+				c.discard(r.stream)
+			}
+		}
+	}()
+	left := slices.Clone(c.endpoints)
+	start := func(chosen func(*endpoint) bool) {
+		left = slices.DeleteFunc(left, func(e *endpoint) bool {
+			if !chosen(e) {
+				return false
+			}
+			running++
+			go func() {
+				s, err := c.dial(ctx, e)
+				results <- result{s, err}
+			}()
+			return true
+		})
+	}
+	all := func(*endpoint) bool { return true }
+
+	start(func(e *endpoint) bool { return e == first })
+	slow, slower := time.After(headStart), time.After(minPatience)
+	var failures dialFailures
+	var handed <-chan *stream
+	for running > 0 {
+		select {
+		case <-slow:
+			start(func(e *endpoint) bool { return !e.doubted.Load() })
+		case <-slower:
+			start(all)
+			handed = handOver
+		case s := <-handed:
+			return s, nil
+		case r := <-results:
+			if running--; r.err == nil {
+				if r.stream.endpoint != first {
+					c.doubt(first)
+				}
+				return r.stream, nil
+			}
+			if failures = append(failures, r.err); isShortage(r.err) || ctx.Err() != nil {
+				return nil, failures // no other endpoint would do better
+			}
+			if running == 0 {
+				start(all)
+			}
+		}
+	}
+	return nil, failures
+}
+
+// dial returns a stream to e, which the caller holds.
+func (c *conn) dial(ctx context.Context, e *endpoint) (*stream, error) {
+	began := time.Now()
+	raw, err := c.prove(ctx, e.address)
+	for gate.Exhausted(err) && c.pool.MakeRoom() {
+		raw, err = c.prove(ctx, e.address)
+	}
+	if err != nil {
+		return nil, explain(e.address, err)
+	}
+	socket, err := newSocket(raw)
+	if err == nil && c.peer.Hello {
+		_, err = socket.Write(appendHeader(nil, kindHello, 0))
+	}
+	if err != nil {
+		return nil, errors.Join(err, raw.Close())
+	}
+	e.handshake.Store(int64(time.Since(began)))
+	e.held.Add(1)
+	s := &stream{socket: socket, endpoint: e}
+	s.arrived, s.watchdog = s.count, c.newWatchdog(s)
+	return s, nil
+}
+
+func (c *conn) prove(ctx context.Context, address string) (net.Conn, error) {
+	raw, err := gate.Key(c.peer.Key).Dial(ctx, "tcp", address)
+	// The resolver does not say when it lacked a descriptor, and may call the name unknown.
+	if _, ok := errors.AsType[*net.DNSError](err); ok {
+		if f, openErr := os.Open("/"); openErr == nil {
+			f.Close()
+		} else if gate.Exhausted(openErr) {
+			return nil, fmt.Errorf("looking up %s: %w", address, errors.Unwrap(openErr))
+		}
+	}
+	return raw, err
+}
+
+// explain adds what the operator can do about a failed dial.
+func explain(address string, err error) error {
+	host, _, _ := net.SplitHostPort(address) // parseAddress has checked it
+	switch why := caveat(host); {
+	case gate.Exhausted(err):
+		return fmt.Errorf("this plugin is out of file descriptors, so raise `ulimit -n` here: %w", err)
+	case errors.Is(err, gate.ErrTurnedAway):
+		return fmt.Errorf("%w, so raise `ulimit -n` there", err)
+	case why != "":
+		return fmt.Errorf("%w (that address %s)", err, why)
+	}
+	return err
+}
+
+// isTransient reports whether a dial that failed with err could succeed later.
+func isTransient(err error) bool {
+	dns, _ := errors.AsType[*net.DNSError](err)
+	return !isAny(err, syscall.ENETUNREACH, syscall.EAFNOSUPPORT) && (dns == nil || !dns.IsNotFound)
+}

@@ -1,0 +1,152 @@
+package tcp
+
+import (
+	"context"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/kvhaul/kvhaul/sdk"
+)
+
+const (
+	// A read with no stream waits for descriptors, ours or the peer's, for shortageTimeout.
+	shortageTimeout = 1500 * time.Millisecond
+	redialPause     = 20 * time.Millisecond
+)
+
+// A stream is a proven connection. It is either idle or held by one read.
+type stream struct {
+	*socket
+	endpoint *endpoint
+	watchdog *watchdog
+	waited   bool        // it has been idle, so it may have ended unnoticed
+	resume   func() bool // takes it back from the pool
+
+	ctx    context.Context // of the read that holds it
+	landed atomic.Int64    // bytes of that read
+}
+
+func (s *stream) count(n int) {
+	s.landed.Add(int64(n))
+	s.endpoint.received.Add(int64(n))
+	sdk.Progress(s.ctx, n)
+}
+
+// acquire returns an idle stream, a new one, or one that another read hands over. It fails only when
+// no other read holds a stream, since those may work where new ones cannot be had.
+func (c *conn) acquire(ctx context.Context) (*stream, error) {
+	s, e := c.takeIdle(c.pool.Short())
+	if s != nil {
+		return s, nil
+	}
+	defer e.dialing.Add(-1)
+	var err error
+	for began, resets := time.Now(), 0; ; {
+		if c.held() == 0 || err == nil && !c.pool.Short() {
+			if s, err = c.connect(ctx, e, c.handOver); err == nil {
+				return s, nil
+			}
+			switch {
+			case c.held() > 0:
+			case isShortage(err) && time.Since(began) < shortageTimeout:
+			case isReset(err) && resets+1 < maxFruitless: // a crowded gate closes slow proofs
+				resets++
+			default:
+				return nil, err
+			}
+		}
+		select {
+		case s = <-c.handOver:
+			return s, nil
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-time.After(redialPause):
+		}
+		var unused *endpoint
+		if s, unused = c.takeIdle(true); s != nil {
+			return s, nil
+		}
+		unused.dialing.Add(-1)
+	}
+}
+
+// takeIdle returns an idle stream to an endpoint that is least in use, or with anyEndpoint to any.
+// If there is none it returns the endpoint to dial, whose dialing it has raised.
+func (c *conn) takeIdle(anyEndpoint bool) (*stream, *endpoint) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	best := slices.MinFunc(c.endpoints, func(a, b *endpoint) int { return a.load() - b.load() })
+	for {
+		i := slices.IndexFunc(c.idle, func(s *stream) bool { return anyEndpoint || s.endpoint.load() <= best.load() })
+		if i < 0 {
+			best.dialing.Add(1)
+			return nil, best
+		}
+		s := c.idle[i]
+		if c.idle = slices.Delete(c.idle, i, i+1); s.resume() {
+			s.endpoint.held.Add(1)
+			return s, nil
+		}
+	}
+}
+
+// held returns how many streams are not idle.
+func (c *conn) held() (n int) {
+	for _, e := range c.endpoints {
+		n += int(e.held.Load())
+	}
+	return n
+}
+
+// release gives up a stream that is fit for another read.
+func (c *conn) release(s *stream) {
+	s.waited = true
+	select {
+	case c.handOver <- s:
+		return
+	default:
+	}
+	s.resume = c.pool.Idle(s, true)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	s.endpoint.held.Add(-1)
+	if c.idle = append(c.idle, s); len(c.idle)+c.held() > c.Streams {
+		c.closeSurplus()
+	}
+}
+
+// closeSurplus closes an idle stream of the endpoint that has the most, to keep them spread.
+func (c *conn) closeSurplus() {
+	streams := map[*endpoint]int{}
+	for _, s := range c.idle {
+		streams[s.endpoint]++
+	}
+	weight := func(s *stream) int { return streams[s.endpoint] + s.endpoint.load() }
+	surplus := slices.MaxFunc(c.idle, func(a, b *stream) int { return weight(a) - weight(b) })
+	c.closeIdleIf(func(s *stream) bool { return s == surplus })
+}
+
+// discard closes a stream that is held.
+func (c *conn) discard(s *stream) {
+	s.Close()
+	s.endpoint.held.Add(-1)
+}
+
+func (c *conn) closeIdle(e *endpoint) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.closeIdleIf(func(s *stream) bool { return s.endpoint == e })
+}
+
+func (c *conn) closeIdleIf(unwanted func(*stream) bool) {
+	c.idle = slices.DeleteFunc(c.idle, func(s *stream) bool {
+		if !unwanted(s) {
+			return false
+		}
+		if s.resume() {
+			s.Close()
+		}
+		return true
+	})
+}

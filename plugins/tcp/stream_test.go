@@ -1,0 +1,104 @@
+package tcp
+
+import (
+	"bytes"
+	"io"
+	"maps"
+	"math/rand/v2"
+	"net"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/sdk"
+)
+
+// endpointsUsed holds as many streams as reads may, and counts them by the peer's IP address.
+func endpointsUsed(t *testing.T, c *conn) map[string]int {
+	used := map[string]int{}
+	for range c.Streams {
+		s, err := c.acquire(t.Context())
+		require.NoError(t, err)
+		defer c.release(s)
+		used[s.RemoteAddr().(*net.TCPAddr).IP.String()]++
+	}
+	return used
+}
+
+func TestStreamsAreSpreadOverTheInterfacesThatAnswer(t *testing.T) {
+	producer := start(t, 4096, map[string]string{"interfaces": "lo,127.0.0.2"})
+	consumer := start(t, 4096, map[string]string{"streams": "4"})
+	c := connect(t, consumer, producer.Address()).(*conn)
+	require.Eventually(t, func() bool {
+		return maps.Equal(map[string]int{"127.0.0.1": 2, "127.0.0.2": 2}, endpointsUsed(t, c))
+	}, waitTimeout, tick)
+
+	require.NoError(t, producer.servers[0].Close())
+	c = connect(t, consumer, producer.Address()).(*conn)
+	require.Equal(t, map[string]int{"127.0.0.2": 4}, endpointsUsed(t, c))
+	for range c.Streams {
+		s, _ := c.takeIdle(false)
+		require.NotNil(t, s, "a read would dial the address that is down")
+		defer c.release(s)
+	}
+}
+
+// Each stream ends after some bytes, which is in the middle of a segment, of a batch or of nothing.
+func TestAReadGoesOnWhereItsStreamEnded(t *testing.T) {
+	const size = 2 << 20
+	for name, end := range map[string]func(*net.TCPConn){
+		"FIN":     func(*net.TCPConn) {},
+		"RST":     func(c *net.TCPConn) { _ = c.SetLinger(0) },
+		"silence": func(c *net.TCPConn) { _, _ = io.Copy(io.Discard, c) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			producer, consumer := start(t, size, nil), start(t, size, map[string]string{"streams": "1"})
+			var streams atomic.Int32
+			c := connect(t, consumer, fake(t, func(c net.Conn) {
+				defer end(c.(*net.TCPConn))
+				streams.Add(1)
+				plan, err := readRequest(c, producer.regions)
+				if err != nil {
+					return
+				}
+				answer := appendHeader(nil, kindData, plan.Bytes())
+				for s := range plan.Segments() {
+					answer = append(answer, producer.regions[0].Data[s.Src:][:s.Len]...)
+				}
+				_, _ = io.CopyN(c, bytes.NewReader(answer), 700_001)
+			}))
+			r := rand.New(rand.NewPCG(5, 6))
+			for _, longest := range []int{200, 10_000} {
+				requireRead(t, c, consumer, producer, scattered(r, size, longest)...)
+			}
+			assert.Greater(t, streams.Load(), int32(4))
+		})
+	}
+}
+
+func TestOnlyStreamsThatWillBeDialedAgainGiveWayEarly(t *testing.T) {
+	producer, consumer := start(t, 4096, nil), start(t, 4096, nil)
+	old := sent(t, producer, request(t, sdk.Segment{Len: 1})) // it says no hello
+	require.NoError(t, readAnswer(old, 1))
+	_, err := old.Read(make([]byte, 1))
+	require.NoError(t, err)
+	c := connect(t, consumer, producer.Address())
+	requireRead(t, c, consumer, producer, sdk.Segment{Len: 100})
+
+	// A full pool closes a willing stream for each one that is added.
+	before := descriptors(t)
+	for range producer.pool.Limit() / 2 {
+		defer producer.pool.Idle(io.NopCloser(nil), false)()
+	}
+	require.Eventually(t, func() bool {
+		producer.pool.Idle(io.NopCloser(nil), false)()
+		return descriptors(t) < before
+	}, waitTimeout, tick)
+
+	requireRead(t, c, consumer, producer, sdk.Segment{Src: 200, Len: 100})
+	_, err = old.Write(request(t, sdk.Segment{Len: 1}))
+	require.NoError(t, err)
+	require.NoError(t, readAnswer(old, 1))
+}

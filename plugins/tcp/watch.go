@@ -1,0 +1,85 @@
+package tcp
+
+import (
+	"context"
+	"math"
+	"time"
+)
+
+const (
+	// A stream may be silent for twice as long as its endpoint's last dial took, within these bounds.
+	minPatience = 200 * time.Millisecond
+	maxPatience = time.Second
+	// crowdedPatience multiplies that for a stream in mid-answer beside others that are not silent.
+	// Its link works, so most likely it only waits for a lost packet.
+	crowdedPatience = 10
+)
+
+// A watchdog looks after a stream while it is being read, since neither a link that goes down nor a
+// middlebox that has forgotten the flow sends a word. When the stream falls silent, it dials another.
+// Only if that has been proven while the first still brought nothing is the first closed: a frozen
+// peer or a slow link holds up both alike. A read that ends within the patience costs only a timer.
+type watchdog struct {
+	timer       *time.Timer
+	patience    time.Duration
+	stop        chan struct{}
+	replacement chan *stream
+}
+
+func (c *conn) newWatchdog(s *stream) *watchdog {
+	w := &watchdog{stop: make(chan struct{}), replacement: make(chan *stream)}
+	w.timer = time.AfterFunc(math.MaxInt64, func() {
+		ctx, cancel := context.WithCancel(s.ctx)
+		go func() {
+			<-w.stop
+			cancel()
+		}()
+		w.replacement <- c.replace(ctx, s, w.patience)
+	})
+	w.timer.Stop()
+	return w
+}
+
+// watch must be followed by unwatch. The patience doubles with each stream that was replaced in vain.
+func (s *stream) watch(replaced int) {
+	w := s.watchdog
+	w.patience = min(max(2*time.Duration(s.endpoint.handshake.Load()), minPatience), maxPatience) << min(replaced, 5)
+	w.timer.Reset(w.patience)
+}
+
+// unwatch returns the new stream if s has been closed.
+func (s *stream) unwatch() *stream {
+	w := s.watchdog
+	if w.timer.Stop() {
+		return nil
+	}
+	w.stop <- struct{}{}
+	return <-w.replacement
+}
+
+// replace returns a stream to use in place of s, which it has closed, or nil once ctx ends.
+func (c *conn) replace(ctx context.Context, s *stream, patience time.Duration) *stream {
+	var landed, received int64
+	for silent := 0; ; {
+		nowLanded, nowReceived := s.landed.Load(), s.endpoint.received.Load()
+		if silent++; nowLanded != landed {
+			silent = 0
+		}
+		suspect := silent > 0 && (nowLanded == 0 || nowReceived == received || silent >= crowdedPatience)
+		landed, received = nowLanded, nowReceived
+		if suspect {
+			// After a failure the old stream is still the best hope.
+			if fresh, err := c.connect(ctx, s.endpoint, nil); err == nil && s.landed.Load() == landed {
+				s.Close()
+				return fresh
+			} else if err == nil {
+				c.discard(fresh)
+			}
+		}
+		select {
+		case <-time.After(patience):
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}

@@ -1,0 +1,74 @@
+package gate
+
+import (
+	"errors"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// ErrTurnedAway means that the other end is alive, but could not take the connection. A server
+// sends its text, which is as long as a nonce, in place of the first thing that it would have sent.
+var ErrTurnedAway = errors.New("the peer has no file descriptors")
+
+const (
+	acceptPause   = 50 * time.Millisecond
+	turnAwayAfter = 500 * time.Millisecond
+)
+
+// relieve follows an accept that got no descriptor, which has been so since the given time. It frees
+// one for a connection that waits, or in the end tells that connection why it is not served.
+// It reports false if none waits: Linux refuses an accept before it looks.
+func (s *Server) relieve(since time.Time) (waiting bool) {
+	switch {
+	case !s.awaitConnection(0):
+		s.awaitConnection(acceptPause)
+		return false
+	case s.closeOverdue() || s.pool.MakeRoom():
+	case time.Since(since) < turnAwayAfter:
+		time.Sleep(acceptPause / 10)
+	default:
+		s.turnAway()
+	}
+	return true
+}
+
+func (s *Server) turnAway() {
+	s.pool.closeSpare()
+	defer s.pool.keepSpare()
+	switch c, err := s.listener.Accept(); {
+	case err != nil:
+		time.Sleep(acceptPause)
+	case s.pool.keepSpare(): // the shortage has just ended
+		s.start(c)
+	default:
+		_, _ = c.Write([]byte(ErrTurnedAway.Error())) // best effort; a new socket has room for it
+		c.Close()
+	}
+}
+
+// awaitConnection reports whether a connection is in the listener's backlog within the timeout.
+func (s *Server) awaitConnection(timeout time.Duration) (waiting bool) {
+	if l, ok := s.listener.(syscall.Conn); ok {
+		if raw, err := l.SyscallConn(); err == nil && raw.Control(func(fd uintptr) {
+			n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(timeout.Milliseconds()))
+			waiting = n > 0
+		}) == nil {
+			return waiting
+		}
+	}
+	time.Sleep(acceptPause)
+	return true // for all that we can tell
+}
+
+// closeOverdue closes the oldest unproven connection, if it has had its grace.
+func (s *Server) closeOverdue() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	overdue := len(s.unproven) > 0 && time.Since(s.conns[s.unproven[0]]) >= proofGrace
+	if overdue {
+		s.closeOldestUnproven()
+	}
+	return overdue
+}
