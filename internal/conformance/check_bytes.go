@@ -20,6 +20,10 @@ var byteChecks = []Check{
 		Rule: "Offsets beyond 2 GiB and 4 GiB work on both sides."},
 	{Name: "small-segments", run: checkSmallSegments,
 		Rule: "One read of 100,000 small segments arrives exactly."},
+	{Name: "segment-counts", run: checkSegmentCounts,
+		Rule: "A read arrives exactly however many segments it has, from 1 to 140,000 of a byte or two."},
+	{Name: "contents", run: checkContents,
+		Rule: "Runs of zeros or of any other byte arrive like the rest, and so do bytes that one read takes twice."},
 	{Name: "strided", run: checkStrided,
 		Rule: "A plan with nested loops arrives exactly."},
 	{Name: "guard-bytes", run: checkGuardBytes,
@@ -35,6 +39,11 @@ func checkSizes(r *rig) {
 	for power := 2; power <= 8*mib; power *= 2 {
 		for size := power - 1; size <= power+1; size++ {
 			c.copy(list(segment{8 * kib, 4 * kib, size}))
+		}
+	}
+	for size := 1000; size <= 8*mib; size *= 10 {
+		for _, n := range []int{size, 3 * size / 2, 3 * size, size / 1000 * 3 * kib} {
+			c.copy(list(segment{8 * kib, 4 * kib, n}))
 		}
 	}
 }
@@ -126,6 +135,41 @@ func checkSmallSegments(r *rig) {
 	c.copy(list(pieces...))
 }
 
+func checkSegmentCounts(r *rig) {
+	c := r.pair(mib)
+	counts := []int{100, 500, 1000, 2000, 3 * 1024, 10_000, 140_000}
+	for n := 1; n < 35; n++ {
+		counts = append(counts, n)
+	}
+	for power := 64; power <= 8192; power *= 2 {
+		counts = append(counts, power-1, power, power+1)
+	}
+	for _, n := range counts {
+		pieces := make([]segment, n)
+		for i := range pieces {
+			pieces[i] = segment{r.rand.IntN(mib - 2), 3 * i, 1 + i%2}
+		}
+		c.copy(list(pieces...))
+	}
+	const n = 140_000 // in one loop, so that they come in one slice
+	c.copy(plan.Plan{Shapes: []plan.Shape{{{Count: n, Src: 5, Dst: 3}}}, Runs: []plan.Run{{Len: 2}}, Bytes: 2 * n})
+}
+
+func checkContents(r *rig) {
+	c := r.pair(4 * mib)
+	mixed := newPattern(r.rand)
+	clear(mixed[period/4 : period*3/4])
+	copy(mixed[period:], mixed[:period])
+	for _, p := range []pattern{uniform(0), uniform(0xff), uniform('\n'), mixed} {
+		c.source.rewrite(p)
+		c.copy(list(segment{0, 0, 4 * mib}))
+		c.copy(r.scatter(c.source.all(), c.reader.all(), 1, 32*kib, 1))
+	}
+	c.source.rewrite(newPattern(r.rand))
+	const n = 8 * kib
+	c.copy(list(segment{n, 0, n}, segment{n, n, n}, segment{n + 1, 4 * n, n}, segment{n, 6 * n, n / 2}, segment{0, 8 * n, 3 * n}))
+}
+
 func checkStrided(r *rig) {
 	// Layers, K and V, and tokens, between caches that order them differently. No size is a power
 	// of two, so slices begin in the middle of a segment and of every loop.
@@ -180,5 +224,12 @@ func checkFreshBytes(r *rig) {
 	for range 3 {
 		c.source.rewrite(newPattern(r.rand))
 		c.copy(p)
+	}
+	for range 3 {
+		c.source.rewrite(newPattern(r.rand))
+		c.copy(list(segment{0, 0, 100}))
+		c.copy(list(segment{100, 100, 100})) // which a backend may have read ahead
+		c.source.rewrite(newPattern(r.rand))
+		c.copy(list(segment{200, 200, 100}))
 	}
 }

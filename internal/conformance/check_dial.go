@@ -5,15 +5,16 @@ import (
 	"fmt"
 	"slices"
 	"syscall"
+	"time"
 )
 
 var dialChecks = []Check{
 	{Name: "two-connections", run: checkTwoConnections,
 		Rule: "Two connections to one peer can be dialed at once, and closing one leaves the other working."},
 	{Name: "dial-cancel", run: checkDialCancel,
-		Rule: "A dial to a frozen peer ends when the host hangs up."},
+		Rule: "A dial to a frozen peer ends when the host hangs up, and other dials to that peer go on."},
 	{Name: "garbage-address", run: checkGarbageAddress,
-		Rule: "A garbage address fails the dial or the first read, and does no other harm."},
+		Rule: "A garbage address fails the dial or the first read. Neither it nor one that is cut short does other harm."},
 	{Name: "stale-address", run: checkStaleAddress,
 		Rule: "The address of a dead plugin fails the dial or the first read, and never leads to its successor."},
 }
@@ -34,20 +35,35 @@ func checkDialCancel(r *rig) {
 	nodes := r.start(r.sink("the reader", mib), r.source("the source", mib))
 	reader, source := nodes[0], nodes[1]
 	source.freeze()
-	c := reader.startDial(source, source.plugin.Address)
-	reader.ping()
-	r.within(watchTime/3, c.done, c.String()) // time to get stuck
-	c.cancelDial()
+	began := time.Now()
+	var dials []*conn
+	for range 3 {
+		dials = append(dials, reader.startDial(source, source.plugin.Address))
+		reader.ping()
+		r.pause(watchTime / 6) // time to get stuck
+	}
+	dials[2].cancelDial() // which may be waiting for the first
+	dials[0].cancelDial()
 	source.thaw()
+	if r.await(dials[1].done, "the answer to "+dials[1].String()); time.Since(began) < patience {
+		dials[1].mustConnect()
+		dials[1].mustRead()
+	}
 	reader.dial(source).mustRead()
 }
 
-// cancelDial hangs up on a dial in progress, which the plugin must then answer.
+// cancelDial hangs up on a dial in progress, which the plugin must then answer, and sooner than a
+// timeout of its own would. The pings show that it has run meanwhile.
 func (c *conn) cancelDial() {
+	const looks = 20
 	c.hangUp()
-	if !c.rig.within(c.rig.Grace, c.done, "the answer to "+c.String()) {
-		c.rig.failf("%s was still unanswered %s after the hangup", c, c.rig.Grace)
+	limit := min(c.rig.Grace, noticeTime)
+	for range looks {
+		if c.reader.ping(); c.rig.within(limit/looks, c.done, "the answer to "+c.String()) {
+			return
+		}
 	}
+	c.rig.failf("%s was still unanswered %s after the hangup", c, limit)
 }
 
 func checkGarbageAddress(r *rig) {
@@ -65,32 +81,53 @@ func checkGarbageAddress(r *rig) {
 			}
 		}
 	}
+	for _, text := range []string{"{}", "[]", "null", `""`, "0", "-1", ":", "::", "|", "||", "/", ",", " ", "\n", "%s"} {
+		reader = r.expectUnreadable(reader.startDial(source, []byte(text)), fmt.Sprintf("the address %q", text))
+	}
+
+	// An address that is cut short may still be good. A cut within a number could name another port.
+	address := source.plugin.Address
+	ends := r.rand.Perm(valid)
+	r.repeat(min(valid, 8), valid, time.Second, func(i int) {
+		if i >= valid || ends[i] == 0 || isDigit(address[ends[i]-1]) && isDigit(address[ends[i]]) {
+			return
+		}
+		c := reader.startDial(source, address[:ends[i]])
+		if !r.within(noticeTime, c.done, c.String()) {
+			c.cancelDial()
+		} else if c.err == nil && c.mayRead() {
+			reader = reader.restart()
+		}
+		c.hangUp()
+	})
 	reader.dial(source).mustRead()
 }
+
+func isDigit(b byte) bool { return '0' <= b && b <= '9' }
 
 func checkStaleAddress(r *rig) {
 	nodes := r.start(r.sink("the reader", mib), r.source("the dead source", mib))
 	reader, dead := nodes[0], nodes[1]
-	ports := listeningPorts(dead.process().sockets())
-	dead.kill()
-	for _, port := range ports {
-		r.reserve(port)
-	}
+	dead.killAndReserve()
 	successor := r.start(r.source("the successor", mib))[0]
 	reader = r.expectUnreadable(reader.startDial(dead, dead.plugin.Address), "a dead plugin's address")
 	reader.dial(successor).mustRead()
 }
 
-// reserve binds a dead plugin's port without listening, so that no other program gets the port and
-// is then dialed.
-func (r *rig) reserve(port int) {
-	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
-	r.must(err)
-	r.cleanups = append(r.cleanups, func() { syscall.Close(fd) })
-	// This also fails if a connection of the plugin's lingers there, which holds the port as well.
-	err = syscall.Bind(fd, &syscall.SockaddrInet4{Port: port, Addr: [4]byte{127, 0, 0, 1}})
-	if err != nil && slices.Contains(listeningPorts(func(string) bool { return true }), port) {
-		r.skipf("another program has taken the dead plugin's port %d", port)
+// killAndReserve kills n and binds its ports without listening, so that no other program gets one
+// and is then dialed.
+func (n *node) killAndReserve() {
+	r, listened := n.rig, n.process().listeners()
+	n.kill()
+	for _, at := range listened {
+		fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
+		r.must(err)
+		r.cleanups = append(r.cleanups, func() { syscall.Close(fd) })
+		// This also fails if a connection of the plugin's lingers there, which holds the port as well.
+		err = syscall.Bind(fd, &syscall.SockaddrInet4{Port: int(at.Port()), Addr: [4]byte{127, 0, 0, 1}})
+		if err != nil && slices.Contains(listeners(func(string) bool { return true }), at) {
+			r.skipf("another program has taken the dead plugin's port %d", at.Port())
+		}
 	}
 }
 

@@ -1,6 +1,11 @@
 package conformance
 
-import "fmt"
+import (
+	"fmt"
+	"time"
+
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
+)
 
 var loadChecks = []Check{
 	{Name: "many-reads", run: checkManyReads,
@@ -9,6 +14,14 @@ var loadChecks = []Check{
 		Rule: "A plugin reads from four peers at once, and four read from it at once."},
 	{Name: "both-directions", run: checkBothDirections,
 		Rule: "Two plugins dial and read from each other at the same time."},
+	{Name: "own-address", run: checkOwnAddress,
+		Rule: "A plugin can dial its own address and read its own memory."},
+	{Name: "many-connections", run: checkManyConnections,
+		Rule: "300 connections to one peer are open and read at once."},
+	{Name: "crowd", run: checkCrowd,
+		Rule: "Up to 72 peers read from one plugin, and it from them, at once."},
+	{Name: "volume", run: checkVolume,
+		Rule: "One connection carries more than 4 GiB."},
 }
 
 func checkManyReads(r *rig) {
@@ -47,6 +60,73 @@ func checkBothDirections(r *rig) {
 	readAtOnce(
 		route{a.startDial(b, b.plugin.Address), a.blanks[0]},
 		route{b.startDial(a, a.plugin.Address), b.blanks[0]})
+}
+
+func checkOwnAddress(r *rig) {
+	n := r.start(r.dense("the only peer", 5*mib, mib))[0]
+	readAtOnce(route{n.startDial(n, n.plugin.Address), n.blanks[0]})
+}
+
+func checkManyConnections(r *rig) {
+	const batch, share = 50, 16 * kib
+	first := r.pair(32 * mib)
+	var conns []*conn
+	r.repeat(2, 6, 2*time.Second, func(int) {
+		for range batch {
+			conns = append(conns, first.reader.startDial(first.source, first.source.plugin.Address))
+			first.pingBoth()
+		}
+		for _, c := range conns {
+			c.mustConnect()
+		}
+	})
+	// Half are closed while the others read, and then those read again.
+	for step := 1; step <= 2; step++ {
+		var reads []*read
+		for i, c := range conns {
+			if i%step == 0 {
+				reads = append(reads, c.start(list(segment{i * 1000, i * share, share})))
+			} else {
+				c.hangUp()
+			}
+			first.pingBoth()
+		}
+		mustSucceed(reads)
+	}
+	first.mustRead()
+}
+
+// pingBoth has both ends describe themselves while they work, as their hosts would.
+func (c *conn) pingBoth() {
+	c.reader.startPing(pluginpb.Ping_INSPECT_UNSPECIFIED)
+	c.source.startPing(pluginpb.Ping_INSPECT_UNSPECIFIED)
+}
+
+func checkCrowd(r *rig) {
+	const batch, most, share = 4, 18, 192 * kib
+	hub := r.start(r.dense("the hub", (1+4*most*batch)*share, share))[0]
+	var routes []route
+	r.repeat(2, most, 2*time.Second, func(i int) {
+		var memories []*memory
+		for j := range batch {
+			memories = append(memories, r.dense(fmt.Sprintf("peer %d", i*batch+j+1), 2*share, share))
+		}
+		for j, peer := range r.start(memories...) {
+			at := (1 + i*batch + j) * share
+			routes = append(routes, route{hub.dial(peer), span{at, at + share}}, route{peer.dial(hub), peer.blanks[0]})
+		}
+	})
+	r.notef("%d peers", len(routes)/2)
+	readAtOnce(routes...)
+}
+
+func checkVolume(r *rig) {
+	const size, enough = 16 * mib, 2*4*gib/(16*mib) + 8 // for each of two streams
+	c := r.pair(size)
+	rounds := r.repeat(8, enough, 4*time.Second, func(int) { c.copy(list(segment{0, 0, size})) })
+	if rounds*size <= 4*gib {
+		r.notef("there was time for %d MiB only", rounds*size/mib)
+	}
 }
 
 // A route is a connection that is being dialed, and the place for what it reads.

@@ -1,8 +1,7 @@
 package conformance
 
 import (
-	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
-	"github.com/kvhaul/kvhaul/internal/text/safelog"
+	"time"
 )
 
 var peerChecks = []Check{
@@ -14,6 +13,8 @@ var peerChecks = []Check{
 		Rule: "The new address of a restarted peer works at once, and leads to its new memory."},
 	{Name: "reader-killed", run: checkReaderKilled,
 		Rule: "A source outlives a reader that is killed in mid-read, and goes on serving others."},
+	{Name: "source-bounds", run: checkSourceBounds,
+		Rule: "A source that is asked for bytes beyond its memory gives none, and goes on serving others."},
 	{Name: "reader-frozen", run: checkReaderFrozen,
 		Rule: "A reader that freezes in mid-read holds up no other reader of its source."},
 }
@@ -32,12 +33,6 @@ func checkPeerKilled(r *rig) {
 	reads = append(reads, victim.fill(span{victims.to - mib, victims.to}))
 	fenced := r.endOrphanedReads(reads...)
 
-	for _, d := range reads {
-		if closed(d.done) && d.err != nil && d.err.Kind == pluginpb.Error_KIND_UNSPECIFIED {
-			r.notef("does not report a dead peer as ErrPeerGone, but as %q", safelog.Text(d.err.Message))
-			break
-		}
-	}
 	if fenced {
 		other = reader.restart().dial(other.source)
 	} else {
@@ -51,28 +46,39 @@ func checkPeerFrozen(r *rig) {
 	reader, stuck := nodes[0], nodes[0].dial(nodes[1])
 
 	// Enough reads to use up whatever a backend shares among its peers.
-	const parts = 16
-	reads := stuck.freezeSourceMidRead(victims.part(0, 2))
+	const parts, conns = 16, 72
+	var more []*conn
+	r.repeat(4, conns/4, time.Second, func(int) {
+		for range 4 {
+			more = append(more, reader.dial(stuck.source))
+		}
+	})
+	closing := reader.dial(stuck.source)
+	reads := stuck.freezeSourceMidRead(victims.part(0, 4))
 	for i := range parts {
-		reads = append(reads, stuck.fill(victims.part(1, 2).part(i, parts)))
+		reads = append(reads, stuck.fill(victims.part(1, 4).part(i, parts)))
 	}
-	reader.startDial(stuck.source, stuck.source.plugin.Address)
+	for i, c := range more {
+		for j := range 4 {
+			reads = append(reads, c.start(list(segment{0, victims.part(1, 2).part(4*i+j, 4*len(more)).from, 16 * kib})))
+		}
+		reader.startDial(stuck.source, stuck.source.plugin.Address)
+	}
+	closing.hangUp()
 	reader.ping()
-	r.expectUnblocked(reader, nodes[2], stuck.source)
+	r.pause(watchTime / 3) // time to get stuck
+	r.expectUnblocked(reader, nodes[2], stuck.source.String()+" was stopped")
 
 	// A backend may have given up on the peer meanwhile, so these reads need only end.
 	stuck.source.thaw()
-	for _, d := range reads {
-		d.wait()
-	}
-	r.reclaimAll(reads...)
+	r.settle(reads...)
 }
 
-// expectUnblocked has reader dial source and read from it, while another plugin is frozen.
-func (r *rig) expectUnblocked(reader, source, frozen *node) {
+// expectUnblocked has reader dial source and read from it, while something else is stuck.
+func (r *rig) expectUnblocked(reader, source *node, while string) {
 	wait := func(a *reply, what string) {
 		if !r.within(r.Grace, a.done, what) {
-			r.failf("%s did not end within %s while %s was stopped", what, r.Grace, frozen)
+			r.failf("%s did not end within %s while %s", what, r.Grace, while)
 		}
 	}
 	c := reader.startDial(source, source.plugin.Address)
@@ -81,6 +87,7 @@ func (r *rig) expectUnblocked(reader, source, frozen *node) {
 	d := c.fill(bystanders)
 	wait(d.reply, d.String())
 	d.mustSucceed()
+	c.hangUp()
 }
 
 func checkPeerRestarted(r *rig) {
@@ -117,15 +124,57 @@ func checkReaderKilled(r *rig) {
 	victim.dial(source).mustRead()
 }
 
-func checkReaderFrozen(r *rig) {
-	nodes := r.start(r.sink("the frozen reader", longRead), r.sink("the other reader", 8*mib), r.source("the source", 8*mib))
-	frozen, source := nodes[0], nodes[2]
-	d := frozen.dial(source).fill(frozen.all())
-	d.awaitFirstByte()
-	frozen.freeze()
-	r.expectUnblocked(nodes[1], source, frozen)
+func checkSourceBounds(r *rig) {
+	nodes := r.start(r.sink("the misled reader", mib), r.sink("the other reader", mib), r.source("the source", mib))
+	misled, source := nodes[0], nodes[2]
+	other := nodes[1].dial(source)
+	for _, s := range []segment{{mib - 63, 0, 64 * kib}, {64 * mib, 0, 64}} {
+		misled.mayExit.Store(true) // it may trust its host
+		c := misled.startDialOfSize(source, source.plugin.Address, gib)
+		if r.await(c.done, "the answer to "+c.String()); c.err != nil {
+			continue
+		}
+		d := c.start(list(s))
+		for began := time.Now(); !closed(misled.sessionEnded) && time.Since(began) < noticeTime && !r.answered(time.Millisecond, d); {
+		}
+		if d.ok() {
+			r.failf("a read of %+v from a source of %d bytes was reported ok", s, mib)
+		}
+		misled.kill()
+		d.reclaim()
+		other.mustRead()
+		misled = misled.restart()
+	}
+}
 
+func checkReaderFrozen(r *rig) {
+	nodes := r.start(r.sink("the frozen reader", 2*longRead), r.sink("the other reader", 8*mib), r.source("the source", 8*mib))
+	frozen, source := nodes[0], nodes[2]
+	reads := frozen.freezeWhileOwed(source, 36)
+	r.expectUnblocked(nodes[1], source, frozen.String()+" was stopped")
 	frozen.thaw()
-	d.wait()
-	r.reclaimAll(d)
+	r.settle(reads...)
+}
+
+// freezeWhileOwed freezes n while source has more to send it, on each of so many connections, than
+// sockets hold. It returns the reads, which fill n's memory.
+func (n *node) freezeWhileOwed(source *node, connections int) (reads []*read) {
+	source.process().shrinkBuffers()
+	var conns []*conn
+	for range connections {
+		conns = append(conns, n.dial(source))
+	}
+	for _, c := range conns {
+		c.mustRead() // for a backend that connects late
+	}
+	n.process().shrinkBuffers()
+	source.freeze()
+	for i, c := range conns {
+		reads = append(reads, c.fill(n.blanks[0].part(i, connections)))
+	}
+	n.settleDown() // it has asked
+	n.freeze()
+	source.thaw()
+	source.settleDown() // it is stuck
+	return reads
 }

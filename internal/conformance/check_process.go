@@ -5,21 +5,25 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
 	"time"
 
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
 )
 
 var processChecks = []Check{
-	{Name: "leaks", run: checkLeaks,
-		Rule: "Dialing, reading and closing in a loop leaves no descriptors, mappings, threads or memory on either side."},
-	{Name: "idle", run: checkIdle,
-		Rule: "With a connection open and nothing to read, a plugin uses less than a tenth of a core."},
+	{Name: "idle", run: checkIdle, Waivable: true,
+		Rule: "With nothing to read, a plugin uses less than a tenth of a core, also after peers have died."},
+	{Name: "idle-waiting", run: checkIdleWaiting, Waivable: true,
+		Rule: "So it does while its reads and dials wait for a frozen peer."},
 	{Name: "exit-on-close", run: checkExitOnClose,
-		Rule: "A plugin exits with status 0 when its host ends the session, also while peers are connected."},
+		Rule: "A plugin exits with status 0 when its host ends the session, also while peers are connected and after they have died."},
+	{Name: "close-frozen", run: checkCloseFrozen,
+		Rule: "Closing a connection, or the whole plugin, waits for no frozen peer and no stranger."},
 	{Name: "exit-with-host", run: checkExitWithHost,
 		Rule: "A plugin exits when its standard input ends, which means that its host has died."},
 	{Name: "no-child", run: checkNoChild,
@@ -28,58 +32,64 @@ var processChecks = []Check{
 		Rule: "A plugin that is killed leaves no file, socket or shared memory segment."},
 }
 
-func checkLeaks(r *rig) {
-	first := r.pair(mib)
-	first.hangUp()
-	reader, source := first.reader, first.source
-	// cycle makes fewer rounds on a backend that is slow to dial, but enough to tell a trend.
-	cycle := func(least, most int) (rounds int) {
-		for began := time.Now(); rounds < least || rounds < most && time.Since(began) < time.Second; rounds++ {
-			c := reader.dial(source)
-			c.mustRead()
-			c.hangUp()
-		}
-		return rounds
-	}
-	cycle(10, 10) // for pools and caches to fill
-	before := map[*node]usage{reader: reader.process().usage(), source: source.process().usage()}
-	rounds := cycle(50, 200)
-	r.eventually(r.Grace, func() error {
-		for _, n := range []*node{reader, source} {
-			if leak := before[n].leak(n.process().usage(), rounds); leak != "" {
-				return fmt.Errorf("over %d connections %s went %s", rounds, n, leak)
-			}
-		}
-		return nil
-	})
-}
-
-// leak describes growth in proportion to the number of connections. The thresholds allow for the
-// few threads and mappings that a runtime adds, and for tens of megabytes of uncollected garbage.
-func (u usage) leak(now usage, rounds int) string {
-	switch {
-	case now.descriptors-u.descriptors >= rounds/2:
-		return fmt.Sprintf("from %d to %d descriptors", u.descriptors, now.descriptors)
-	case now.threads-u.threads >= rounds*3/4:
-		return fmt.Sprintf("from %d to %d threads", u.threads, now.threads)
-	case now.mappings-u.mappings >= rounds/2:
-		return fmt.Sprintf("from %d to %d shared mappings", u.mappings, now.mappings)
-	case now.memory-u.memory >= 64*mib:
-		return fmt.Sprintf("from %d to %d MiB of memory of its own", u.memory/mib, now.memory/mib)
-	}
-	return ""
-}
-
 func checkIdle(r *rig) {
-	const window, looks = 400 * time.Millisecond, 8
 	c := r.pair(mib)
 	c.mustRead()
-	nodes := []*node{c.reader, c.source}
+	r.expectIdle(c.reader, c.source)
+	r.expectIdle(r.veteran())
+}
+
+func checkIdleWaiting(r *rig) {
+	c := r.pair(16 * mib)
+	reads := c.freezeSourceMidRead(c.reader.all())
+	c.reader.startDial(c.source, c.source.plugin.Address)
+	r.Grace = min(r.Grace, patience) // later, one that spins may have given up
+	r.during = "with its source frozen"
+	r.expectIdle(c.reader)
+	c.source.thaw()
+	r.settle(reads...)
+}
+
+// veteran returns a plugin that has been through every ordinary mishap, as a reader and as a source.
+// A connection to a dead peer is still open. If the plugin has to be fenced on the way, it is a new one.
+func (r *rig) veteran() *node {
+	nodes := r.start(r.dense("the survivor", 24*mib, 8*mib), r.dense("the killed peer", 24*mib, 8*mib))
+	n, peer := nodes[0], nodes[1]
+	c, unused, closing := n.dial(peer), n.dial(peer), n.dial(peer)
+	c.fill(n.blanks[0]).mustSucceed()
+	closing.hangUp()
+	garbage := n.startDial(peer, []byte{0xff})
+	r.within(noticeTime, garbage.done, garbage.String())
+	garbage.hangUp()
+	for _, door := range n.doors() {
+		r.knock(door).Close()
+	}
+
+	d := c.fill(n.blanks[0])
+	d.awaitFirstByte()
+	fenced := r.cancel(d)
+	if !fenced {
+		theirs := peer.dial(n).fill(peer.blanks[0])
+		theirs.awaitFirstByte()
+		reads := c.freezeSourceMidRead(n.blanks[0])
+		n.startDial(peer, peer.plugin.Address).cancelDial()
+		peer.killAndReserve()
+		theirs.reclaim()
+		fenced = r.endOrphanedReads(reads...) || r.endOrphanedReads(unused.fill(n.blanks[0]))
+	}
+	if fenced {
+		return n.restart()
+	}
+	c.hangUp()
+	return n
+}
+
+func (r *rig) expectIdle(nodes ...*node) {
+	const window, looks = 400 * time.Millisecond, 8
 
 	// One quiet window is enough, since a backend may poll for a while after its last read.
 	r.eventually(r.Grace, func() error {
-		var before [2]time.Duration
-		var slept [2]bool
+		before, slept := make([]time.Duration, len(nodes)), make([]bool, len(nodes))
 		began := time.Now()
 		for i, n := range nodes {
 			before[i] = n.process().stat().CPU
@@ -110,12 +120,43 @@ func (r *rig) mutualReaders() []*node {
 }
 
 func checkExitOnClose(r *rig) {
-	for _, n := range r.mutualReaders() {
-		n.exitsAfter(n.plugin.Finish, "its session ended")
-		if cause := n.plugin.Cause(); !strings.HasPrefix(cause, "exit status 0") {
-			r.failf("%s did not close cleanly: %s", n, cause)
-		}
+	unused := r.start(r.source("the unused source", mib))
+	for _, n := range slices.Concat(unused, r.mutualReaders(), []*node{r.veteran()}) {
+		n.closesCleanly("its session ended")
 	}
+}
+
+func (n *node) closesCleanly(event string) {
+	n.exitsAfter(n.plugin.Finish, event)
+	if cause := n.plugin.Cause(); !strings.HasPrefix(cause, "exit status 0") {
+		n.rig.failf("%s did not close cleanly: %s", n, cause)
+	}
+}
+
+func checkCloseFrozen(r *rig) {
+	nodes := r.start(r.dense("the closing peer", 9*mib, 8*mib), r.dense("the frozen peer", 17*mib, mib))
+	n, frozen := nodes[0], nodes[1]
+	used, unused := n.dial(frozen), n.dial(frozen)
+	used.fill(n.blanks[0]).mustSucceed()
+	d := frozen.dial(n).fill(frozen.blanks[0])
+	d.awaitFirstByte()
+	frozen.freeze()
+
+	used.hangUp()
+	unused.hangUp()
+	r.eventually(r.Grace, func() error {
+		if open := n.inspect(pluginpb.Ping_INSPECT_COUNT).GetUsage().GetConnections(); open > 0 {
+			return fmt.Errorf("%s has not closed %d connections to a frozen peer", n, open)
+		}
+		return nil
+	})
+	for _, door := range n.doors() {
+		r.knock(door)
+	}
+	r.pause(watchTime / 3) // time to accept them
+	n.closesCleanly("its session ended, with a frozen reader and a silent stranger connected")
+	frozen.kill()
+	d.reclaim()
 }
 
 func checkExitWithHost(r *rig) {
@@ -134,6 +175,7 @@ func (n *node) exitsAfter(act func(), event string) {
 
 func checkNoChild(r *rig) {
 	r.mutualReaders()
+	r.veteran()
 	// Short-lived children, such as a command that a library runs at startup, do no harm.
 	r.eventually(r.Grace, func() error {
 		if others := r.descendants(); len(others) > 0 {
@@ -176,9 +218,10 @@ func (r *rig) killDescendants() {
 
 func checkNoFile(r *rig) {
 	began := time.Now().Add(-20 * time.Millisecond) // files get their times from a coarse clock
-	nodes := r.mutualReaders()
+	nodes := append(r.mutualReaders(), r.veteran())
 
-	// Other programs make files too, so outside the plugins' own TMPDIR only those that they hold count.
+	// Other programs make files too, so outside the plugins' own TMPDIR only those count that they
+	// hold or that are named after them.
 	var held, left []string
 	for _, n := range nodes {
 		held = append(held, n.process().writtenFiles()...)
@@ -187,8 +230,9 @@ func checkNoFile(r *rig) {
 	for _, n := range nodes {
 		n.kill()
 	}
-	for _, n := range nodes {
+	for _, n := range r.nodes {
 		left = append(left, n.process().sysvSegments(began)...)
+		held = append(held, n.namesakes()...)
 	}
 	left = append(left, slices.DeleteFunc(held, func(path string) bool { return !madeSince(path, began) })...)
 	entries, err := os.ReadDir(r.temp)
@@ -201,4 +245,19 @@ func checkNoFile(r *rig) {
 	if slices.Sort(left); len(left) > 0 {
 		r.failf("it left %s", strings.Join(slices.Compact(left), ", "))
 	}
+}
+
+// namesakes returns the files in the usual places that have n's process id as a word of their name,
+// or begin with its name.
+func (n *node) namesakes() (paths []string) {
+	named := regexp.MustCompile(fmt.Sprintf(`^\.?(kvhaul-plugin-)?%s[-_.]|[-_.]%d([-_.]|$)`, regexp.QuoteMeta(n.plugin.Name), n.plugin.PID()))
+	for _, folder := range []string{"/tmp", "/var/tmp", "/dev/shm", "/run", "/run/lock", "."} {
+		entries, _ := os.ReadDir(folder) // the plugin could not write there either
+		for _, entry := range entries {
+			if named.MatchString(entry.Name()) {
+				paths = append(paths, filepath.Join(folder, entry.Name()))
+			}
+		}
+	}
+	return paths
 }

@@ -17,6 +17,8 @@ var startChecks = []Check{
 		Rule: "One plugin dials another and reads its bytes."},
 	{Name: "progress", run: checkProgress,
 		Rule: "A pong lists the connections on which bytes have landed since the last one, and no others."},
+	{Name: "honest-progress", run: checkHonestProgress,
+		Rule: "No byte is reported as progress before it has landed."},
 	{Name: "bad-commands", run: checkBadCommands,
 		Rule: "A read that is out of bounds or has no connection fails and writes nothing, and an unknown command is ignored."},
 }
@@ -50,12 +52,30 @@ func checkProgress(r *rig) {
 	busy := r.pair(mib)
 	idle := busy.reader.dial(busy.source)
 	busy.mustRead()
-	if moved := busy.reader.ping(); !slices.Contains(moved, busy.id) || slices.Contains(moved, idle.id) {
+	if moved := busy.reader.ping().Moved; !slices.Contains(moved, busy.id) || slices.Contains(moved, idle.id) {
 		r.failf("after a read on connection %d alone, the pong listed %v", busy.id, moved)
 	}
-	if moved := busy.reader.ping(); len(moved) > 0 {
+	if moved := busy.reader.ping().Moved; len(moved) > 0 {
 		r.failf("with no read since the last pong, the next one listed %v", moved)
 	}
+}
+
+func checkHonestProgress(r *rig) {
+	c := r.longPair()
+	reads := c.freezeSourceMidRead(c.reader.all())
+	for _, d := range reads {
+		d.expectHonestProgress()
+	}
+	c.source.thaw()
+	r.settle(reads...)
+
+	c = r.longPair()
+	c.source.freeze()
+	d := c.fill(span{0, 256 * kib})
+	r.answered(watchTime/3, d) // time to reach the backend
+	d.expectHonestProgress()
+	c.source.thaw()
+	r.settle(d)
 }
 
 func checkBadCommands(r *rig) {

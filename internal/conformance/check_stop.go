@@ -1,6 +1,9 @@
 package conformance
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 var stopChecks = []Check{
 	{Name: "late-write-success", run: checkLateWriteSuccess,
@@ -15,6 +18,10 @@ var stopChecks = []Check{
 		Rule: "Nothing is written after the reader's plugin has been killed."},
 	{Name: "read-after-cancel", run: checkReadAfterCancel,
 		Rule: "A connection works after a cancel, and the next reads get none of the cancelled read's bytes."},
+	{Name: "cancel-redial", run: checkCancelRedial, Waivable: true,
+		Rule: "A backend that can cancel a read from a frozen peer can also cancel those that first have to connect."},
+	{Name: "cancel-one", run: checkCancelOne,
+		Rule: "A cancel harms no other read, and a hangup no other connection."},
 }
 
 // longRead is the size of a read that takes even the fastest backend a few milliseconds.
@@ -80,6 +87,23 @@ func checkLateWriteHangup(r *rig) {
 	r.reclaimAll(reads...)
 	c.source.thaw()
 	r.expectUnchanged(c.reader, watchTime, "a hangup had ended the reads")
+
+	// With one slice, the reply is the backend's own.
+	c = r.pair(mib)
+	r.reclaimAll(c.hangUpMidRead())
+	c.source.thaw()
+	r.expectUnchanged(c.reader, watchTime/3, "a hangup had ended a read")
+}
+
+// hangUpMidRead hangs up on a small read from a source that it leaves frozen.
+func (c *conn) hangUpMidRead() *read {
+	c.mustRead()
+	c.source.freeze()
+	d := c.fill(span{0, 256 * kib})
+	c.reader.ping()
+	c.rig.answered(20*time.Millisecond, d) // time to reach the backend
+	c.hangUp()
+	return d
 }
 
 func checkLateWriteFence(r *rig) {
@@ -116,4 +140,68 @@ func checkReadAfterCancel(r *rig) {
 		c.source.thaw() // a backend that waits for its bytes keeps its connection this way
 	}
 	readOn(r.reclaimAll(reads...))
+}
+
+func checkCancelRedial(r *rig) {
+	c := r.longPair()
+	c.source.freeze()
+	for round := range 12 { // each cancel may cost it a stream
+		d := c.fill(span{0, []int{256 * kib, 32 * mib}[round/6]})
+		c.reader.ping()
+		r.answered(10*time.Millisecond, d) // time to reach the backend
+		d.cancel()
+		switch answered := r.answeredSoon(cancelTime, d) && d.stopped(); {
+		case answered:
+			d.reclaim()
+		case round == 0:
+			r.reclaimAll(d)
+			return
+		case !r.answered(min(r.Grace, noticeTime), d) || !d.stopped():
+			r.failf("it stopped %d cancelled reads from a frozen source, but not the next", round)
+		default:
+			d.reclaim()
+		}
+	}
+}
+
+func checkCancelOne(r *rig) {
+	const count = 8
+	c := r.longPair()
+	for round := range 12 {
+		// A small read is one slice, so several are in the backend together. A large one has several there.
+		size, hangUp := []int{256 * kib, 6 * mib}[round%2], round >= 8
+		other := c.reader.dial(c.source)
+		other.mustRead()
+		c.source.freeze()
+		var reads []*read
+		for i := range count {
+			reads = append(reads, []*conn{c, other}[i/(count-1)].fill(span{i * size, (i + 1) * size}))
+		}
+		c.reader.ping()
+		r.pause(5 * time.Millisecond) // time to reach the backend
+		i := round / 2 % 2
+		if hangUp {
+			i = count - 1
+		}
+		victim := reads[i]
+		if round%8 >= 4 || round >= 10 {
+			c.source.thaw()
+			victim.awaitFirstByte()
+		}
+		if hangUp {
+			other.hangUp()
+		} else {
+			victim.cancel()
+		}
+		r.answered(20*time.Millisecond, victim)
+		c.source.thaw()
+		if r.settle(victim) {
+			for _, d := range reads {
+				d.reclaim()
+			}
+			return
+		}
+		mustSucceed(slices.Delete(reads, i, i+1))
+		other.hangUp()
+	}
 }

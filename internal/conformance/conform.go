@@ -11,6 +11,8 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -18,6 +20,12 @@ import (
 
 // DefaultTimeout is the default of Config.Timeout.
 const DefaultTimeout = 30 * time.Second
+
+// The longest that a check lets time pass, which is just past the timeouts that people pick.
+const (
+	defaultLong  = 32 * time.Second
+	thoroughLong = 130 * time.Second
+)
 
 // watchdogWaits is how many timeouts a whole check may take.
 const watchdogWaits = 5
@@ -32,20 +40,47 @@ type Config struct {
 	// Grace bounds the waits for what takes no work, such as exiting or falling quiet. It is
 	// Timeout by default. A test that expects one of them to run out sets it low.
 	Grace time.Duration
+	// Long is how long the slow checks let time pass. Only tests set it.
+	Long time.Duration
+
+	// Thorough makes the slow checks wait longer, and those that repeat go on for longer.
+	Thorough bool
+	// Waive names checks that are not run. See [ValidateWaivers].
+	Waive []string
 }
 
 // A Check is one rule of the contract.
 type Check struct {
 	Name string `json:"name"`
 	Rule string `json:"rule"`
+	// Waivable is set where a plugin that breaks the rule costs resources or requests, but no data.
+	Waivable bool `json:"waivable,omitempty"`
 
 	run   func(*rig)
+	slow  bool // it mostly waits, so it runs beside the others
 	basic bool // if it fails, all the later ones would fail for the same reason
 }
 
-// Checks returns the checks in the order in which they run.
+// Checks returns the checks in the order in which they are reported.
 func Checks() []Check {
-	return slices.Concat(startChecks, byteChecks, loadChecks, stopChecks, peerChecks, dialChecks, processChecks)
+	return slices.Concat(startChecks, byteChecks, loadChecks, stopChecks, peerChecks, dialChecks, errorChecks,
+		hostChecks, networkChecks, portChecks, leakChecks, processChecks, timeChecks)
+}
+
+// ValidateWaivers returns an error unless each name is that of a check that may be waived.
+func ValidateWaivers(names []string) error {
+	var waivable []string
+	for _, c := range Checks() {
+		if c.Waivable {
+			waivable = append(waivable, c.Name)
+		}
+	}
+	for _, name := range names {
+		if !slices.Contains(waivable, name) {
+			return fmt.Errorf("%q is not a check that can be waived; those are %s", name, strings.Join(waivable, ", "))
+		}
+	}
+	return nil
 }
 
 // A Status is how a check ended.
@@ -66,11 +101,13 @@ type Result struct {
 	Detail  string  `json:"detail"`
 	Rule    string  `json:"rule"`
 	Seconds float64 `json:"seconds"`
+	// Waived is set, along with the status Skip, for a check that the user has waived.
+	Waived bool `json:"waived,omitempty"`
 	// Again is, for a failure, the command that runs this check alone.
 	Again string `json:"again,omitempty"`
 }
 
-// A Suite runs checks on one plugin, one at a time.
+// A Suite runs checks on one plugin.
 type Suite struct {
 	config Config
 	broken string // the basic check that has failed
@@ -80,18 +117,55 @@ type Suite struct {
 func NewSuite(config Config) *Suite {
 	config.Timeout = cmp.Or(config.Timeout, DefaultTimeout)
 	config.Grace = cmp.Or(config.Grace, config.Timeout)
+	if config.Thorough {
+		config.Long = thoroughLong
+	}
+	config.Long = cmp.Or(config.Long, defaultLong)
 	return &Suite{config: config}
+}
+
+// Each calls run for each of the checks: first for the basic ones, and then for the slow ones all
+// at once, while it goes through the others in order.
+func Each(checks []Check, run func(Check)) {
+	basics := 0
+	for i, c := range checks {
+		if c.basic {
+			basics = i + 1
+		}
+	}
+	for _, c := range checks[:basics] {
+		run(c)
+	}
+	var slow sync.WaitGroup
+	defer slow.Wait()
+	for _, c := range checks[basics:] {
+		if c.slow {
+			slow.Go(func() { run(c) })
+		}
+	}
+	for _, c := range checks[basics:] {
+		if !c.slow {
+			run(c)
+		}
+	}
 }
 
 // Run runs a check, and leaves none of its processes behind. What they print goes to log.
 func (s *Suite) Run(ctx context.Context, c Check, log hclog.Logger) Result {
 	result := Result{Name: c.Name, Rule: c.Rule}
+	if slices.Contains(s.config.Waive, c.Name) {
+		result.Status, result.Waived, result.Detail = Skip, true, "waived: "+c.Rule
+		return result
+	}
 	if s.broken != "" {
 		result.Status, result.Detail = Skip, fmt.Sprintf("the check %s has to pass first", s.broken)
 		return result
 	}
 
 	limit := watchdogWaits * s.config.Timeout
+	if c.slow || s.config.Thorough {
+		limit += 2 * s.config.Long
+	}
 	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("the watchdog ended the check after %s", limit))
 	defer cancel()
 	began := time.Now()

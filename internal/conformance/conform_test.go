@@ -63,10 +63,10 @@ var bugs = []struct {
 	{"trusts-addresses", "garbage-address", "the reader's plugin died: .*panic"},
 	{"looks-peers-up-by-name", "stale-address", "a read from a dead plugin's address was reported ok"},
 
-	{faulty.LeakDescriptors, "leaks", `the reader's plugin went from \d+ to \d+ descriptors`},
+	{"leaks-descriptors", "leaks", `the reader's plugin went from \d+ to \d+ descriptors`},
 	{"leaks-mappings", "leaks", "shared mappings"},
 	{"leaks-threads", "leaks", "threads"},
-	{"leaks-memory", "leaks", "MiB of memory"},
+	{"leaks-c-memory", "leaks", "MiB of memory"},
 	{"spins", "idle", "keeps running with nothing to do"},
 	{"close-hangs", "exit-on-close", "still ran"},
 	{"close-fails", "exit-on-close", "did not close cleanly: exit status 1.*the device is busy"},
@@ -74,6 +74,51 @@ var bugs = []struct {
 	{"starts-a-daemon", "no-child", `it started process \d+`},
 	{"leaves-a-file", "no-file", `it left .*/lock\d+`},
 	{"leaves-a-socket", "no-file", `it left .*\.sock`},
+	{faulty.HugeMessage, "read", "sent a report that is too large"},
+
+	{"reports-progress-ahead", "honest-progress", `come to \d+ bytes when \d+ had landed`},
+	{"16-bit-segment-count", "segment-counts", "had not been written"},
+	{"skips-zeros", "contents", "had not been written"},
+	{"refuses-itself", "own-address", "our own endpoint"},
+	{"small-connection-table", "many-connections", "the table is full"},
+	{"small-peer-table", "crowd", "the table is full"},
+	{"27-bit-byte-count", "volume", "has wrapped"},
+	{"redial-ignores-its-context", "cancel-redial", "but not the next"},
+	{"spins", "idle-waiting", "keeps running.*with its source frozen"},
+	{"cancel-ends-all", "cancel-one", "failed: .*canceled"},
+	{"trusts-plans", "source-bounds", "the source's plugin died"},
+
+	{"hides-peer-gone", "error-peer-gone", "which is not ErrPeerGone"},
+	{"calls-a-cancel-a-death", "error-cancelled", "not its context's error"},
+	{"hides-unreachable", "error-unreachable", "which is not ErrUnreachable"},
+	{"binds-everywhere", "bind-host", "where BindHost is"},
+	{"advertises-its-bind", "advertise-host", "the reader did not come there"},
+	{"advertises-only-ips", "host-name", "did not start.*ParseAddr"},
+	{"splits-at-the-colon", "ipv6", "did not start"},
+
+	{"reads-once", "fragments", "reported ok, but"},
+	{"takes-the-end-for-success", "cuts", "reported ok, but .*with the connection closed"},
+	{"writes-after-an-error", "late-write-cut", "with one of its streams cut, byte"},
+	{"abandons-on-cancel", "cancel-anywhere", "was written.*with a cancel after"},
+	{"calls-all-unreachable", "refused", "which was refused, failed with ErrUnreachable"},
+	{"has-a-fixed-key", "same-port", "dead plugin.* reported ok"},
+	{"few-accept-slots", "strangers", "while 80 strangers were silent"},
+	{"stops-accepting-on-an-error", "descriptors", "had been out of descriptors"},
+	{"close-waits-for-readers", "close-frozen", "still ran"},
+
+	{"remembers-each-read", "leaks-reads", "KiB of live heap"},
+	{"leaks-on-failed-reads", "leaks-cancels", "cancels.* goroutines"},
+	{"leaks-on-failed-dials", "leaks-dials", "dials.* goroutines"},
+	{"leaks-on-failed-reads", "leaks-cuts", "were cut.* goroutines"},
+	{"leaks-on-lost-readers", "leaks-peers", "peers the hub's plugin went from"},
+
+	{"leaves-the-dials-deadline", "idle-connection", "timeout .*without a read"},
+	{"leaves-the-dials-deadline", "busy-connection", "timeout .*of use"},
+	{"times-reads-out", "patience", "timed out .*with the source frozen"},
+	{"times-reads-out", "slow-link", "timed out .*on a link that takes"},
+	{"takes-a-timeout-for-success", "long-freeze", "reported ok, but .*with the source frozen"},
+	{"wipes-on-close", "late-write-later", "was written.*after its reads had ended"},
+	{"keeps-strangers", "silent-strangers", "keeps the connection of a stranger"},
 }
 
 func named(t *testing.T, name string) Check {
@@ -88,11 +133,11 @@ func withFault(t *testing.T, fault faulty.Fault) Config {
 	t.Helper()
 	transport := faulty.Basic
 	switch fault {
-	case faulty.Raw, faulty.AnswerTwice, faulty.NoProgress, faulty.AcceptBadPlans, faulty.OutliveHost, faulty.LeakDescriptors:
+	case faulty.Raw, faulty.HugeMessage, faulty.AnswerTwice, faulty.NoProgress, faulty.AcceptBadPlans, faulty.OutliveHost:
 		transport = "tcp"
 	}
 	plugin := faulty.New(t, transport, fault)
-	return Config{Path: plugin.Path, Env: plugin.Env}
+	return Config{Path: plugin.Path, Env: plugin.Env, Long: 1500 * time.Millisecond}
 }
 
 func run(t *testing.T, config Config, check string) Result {
@@ -111,7 +156,13 @@ func TestEachBugIsCaught(t *testing.T) {
 			if p.fault != "close-fails" {
 				config.Grace = 100 * time.Millisecond
 			}
+			if p.check == "descriptors" { // caught when a dial is not answered
+				config.Timeout = 5 * time.Second
+			}
 			result := run(t, config, p.check)
+			if result.Status == Skip && p.check == "ipv6" {
+				t.Skip(result.Detail)
+			}
 			assert.Equal(t, Fail, result.Status)
 			assert.Regexp(t, p.says, result.Detail)
 		})
@@ -141,6 +192,7 @@ func TestUnusualButLegalPluginsPass(t *testing.T) {
 		{"cannot-cancel", "read-after-cancel", Pass, "^cannot cancel: it answers ErrNotStopped$"},
 		{"waits-for-the-fence", "late-write-cancel", Pass, "^cannot cancel: it waits to be fenced$"},
 		{"waits-for-the-fence", "read-after-cancel", Pass, ""},
+		{"cannot-cancel", "cancel-redial", Pass, "cannot cancel"},
 		{"dials-lazily", "garbage-address", Pass, ""},
 		{"pins-1-gib-at-most", "past-4gib", Skip, "makes whole regions resident"},
 		{faulty.Raw, "strided", Pass, "^$"},
@@ -152,6 +204,17 @@ func TestUnusualButLegalPluginsPass(t *testing.T) {
 			assert.Regexp(t, q.says, result.Detail)
 		})
 	}
+}
+
+func TestAWaivedCheckIsNotRunAndIsShown(t *testing.T) {
+	config := withFault(t, "spins")
+	config.Waive = []string{"idle"}
+	result := run(t, config, "idle")
+	assert.Equal(t, Skip, result.Status)
+	assert.Contains(t, result.Row(), "WAIVED")
+	assert.Contains(t, Report{Checks: []Result{result}}.Summary(), "not known to hold: idle")
+	require.NoError(t, ValidateWaivers(config.Waive))
+	assert.ErrorContains(t, ValidateWaivers([]string{"late-write-cancel"}), "not a check that can be waived")
 }
 
 func TestLaterChecksAreSkippedWhenNothingWorks(t *testing.T) {

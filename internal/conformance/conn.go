@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"bytes"
 	"fmt"
 	"time"
 
@@ -26,10 +27,15 @@ func (n *node) dial(source *node) *conn {
 
 // startDial dials address, as if it were source's.
 func (n *node) startDial(source *node, address []byte) *conn {
+	return n.startDialOfSize(source, address, source.all().size())
+}
+
+// startDialOfSize also says how much memory the source has.
+func (n *node) startDialOfSize(source *node, address []byte, size int) *conn {
 	c := &conn{rig: n.rig, id: n.rig.newID(), reader: n, source: source}
 	c.reply = n.send(requestKey{"dial", c.id}, &pluginpb.Command{Kind: &pluginpb.Command_Dial{Dial: &pluginpb.Dial{
 		Conn: c.id, Address: address,
-		Regions: []*pluginpb.Region{{Kind: pluginpb.Region_KIND_HOST, Size: uint64(source.all().size())}},
+		Regions: []*pluginpb.Region{{Kind: pluginpb.Region_KIND_HOST, Size: uint64(size)}},
 	}}})
 	return c
 }
@@ -58,6 +64,10 @@ func (c *conn) fill(dst span) *read { return c.start(c.rig.blocks(c.source.offer
 
 // mustRead checks the connection with a small read. No other read may be writing to the reader.
 func (c *conn) mustRead() { c.fill(span{0, 256 * kib}).mustSucceed() }
+
+// mayRead is mustRead on a connection that may be broken: the read may fail, but may not bring
+// wrong bytes. It reports whether the reader had to be fenced.
+func (c *conn) mayRead() (fenced bool) { return c.rig.endOrphanedReads(c.fill(span{0, 256 * kib})) }
 
 // A read is a plan that has been handed to a plugin.
 type read struct {
@@ -136,6 +146,22 @@ func (d *read) awaitFirstByte() {
 	for *first == blankByte && !r.within(50*time.Microsecond, d.done, what) {
 		if time.Now().After(deadline) {
 			r.failf("waited %s in vain for %s", r.Timeout, what)
+		}
+	}
+}
+
+// expectHonestProgress fails if the plugin says that more of d has landed than has.
+func (d *read) expectHonestProgress() {
+	for _, said := range d.conn.reader.ping().GetLanded() {
+		if said.Id != d.id {
+			continue
+		}
+		landed := d.plan.Bytes
+		for s := range segments(d.plan) {
+			landed -= bytes.Count(d.conn.reader.bytes(s.destination()), []byte{blankByte})
+		}
+		if said.Bytes > uint64(landed) {
+			d.conn.rig.failf("%s was reported to have come to %d bytes when %d had landed", d, said.Bytes, landed)
 		}
 	}
 }

@@ -74,6 +74,14 @@ func (r *rig) reclaimAll(reads ...*read) (fenced bool) {
 	return fenced
 }
 
+// settle waits for reads that may succeed or fail, and reclaims their blocks.
+func (r *rig) settle(reads ...*read) (fenced bool) {
+	for _, d := range reads {
+		d.wait()
+	}
+	return r.reclaimAll(reads...)
+}
+
 // endOrphanedReads ends reads whose source has died, and reclaims their blocks.
 func (r *rig) endOrphanedReads(reads ...*read) (fenced bool) {
 	if r.answered(noticeTime, reads...) {
@@ -87,7 +95,9 @@ func (r *rig) endOrphanedReads(reads ...*read) (fenced bool) {
 func (r *rig) expectUnchanged(reader *node, limit time.Duration, after string) {
 	r.pause(limit)
 	for _, n := range r.nodes {
-		n.ping() // on a busy machine it may not have run during the pause
+		if !n.frozen {
+			n.ping() // on a busy machine it may not have run during the pause
+		}
 	}
 	if err := reader.verify(); err != nil {
 		r.failf("after %s, %v", after, err)

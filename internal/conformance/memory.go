@@ -24,7 +24,9 @@ const period = 65521
 // blankByte fills whatever no read should have written. No other pattern holds it.
 const blankByte = 0xa5
 
-var blank = pattern(bytes.Repeat([]byte{blankByte}, 2*period))
+var blank = uniform(blankByte)
+
+func uniform(b byte) pattern { return bytes.Repeat([]byte{b}, 2*period) }
 
 func newPattern(random *rand.Rand) pattern {
 	p := make(pattern, period, 2*period)

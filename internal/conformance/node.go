@@ -9,6 +9,9 @@ import (
 	"syscall"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
 	"github.com/kvhaul/kvhaul/internal/plugin/launch"
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
@@ -21,13 +24,15 @@ const loopback = "127.0.0.1"
 // mayExit is set. A report that answers no command always does.
 type node struct {
 	*memory
-	rig          *rig
-	plugin       *launch.Plugin
-	log          *safelog.Limiter
-	startTicks   int // in clock ticks since boot
-	mayExit      atomic.Bool
-	sessionEnded chan struct{} // closed when its session has ended
-	pending      sync.Map      // requestKey to *reply, until it is answered
+	rig             *rig
+	plugin          *launch.Plugin
+	log             *safelog.Limiter
+	bind, advertise string
+	startTicks      int // in clock ticks since boot
+	frozen          bool
+	mayExit         atomic.Bool
+	sessionEnded    chan struct{} // closed when its session has ended
+	pending         sync.Map      // requestKey to *reply, until it is answered
 }
 
 // A requestKey identifies a command that gets exactly one report.
@@ -38,9 +43,9 @@ type requestKey struct {
 
 // A reply is the report for one command. It is valid once done is closed.
 type reply struct {
-	done  chan struct{}
-	err   *pluginpb.Error
-	moved []uint64
+	done chan struct{}
+	err  *pluginpb.Error
+	pong *pluginpb.Pong
 }
 
 func (n *node) String() string { return n.owner + "'s plugin" }
@@ -66,10 +71,13 @@ func (r *rig) tryStart(options map[string]string, memories ...*memory) ([]*node,
 	for i, m := range memories {
 		n := &node{memory: m, rig: r, log: safelog.NewLimiter(r.log.Named(m.owner)), sessionEnded: make(chan struct{})}
 		nodes[i] = n
+		if n.bind, n.advertise = r.bind, r.advertise; r.network != nil {
+			n.bind, n.advertise = r.network.newHost()
+		}
 		starting.Go(func() {
 			n.plugin, errs[i] = launch.Start(r.ctx, launch.Spec{
 				Path: r.Path, Options: options, Env: env, Regions: []*arena.Arena{m.arena},
-				BindHost: loopback, AdvertiseHost: loopback, Timeout: r.Timeout, Log: n.log,
+				BindHost: n.bind, AdvertiseHost: n.advertise, Strict: true, Timeout: r.Timeout, Log: n.log,
 			})
 		})
 	}
@@ -91,6 +99,7 @@ func (r *rig) tryStart(options map[string]string, memories ...*memory) ([]*node,
 // listen matches each report with the command that it answers.
 func (n *node) listen() {
 	defer close(n.sessionEnded)
+	counters := map[string]uint64{}
 	for {
 		report, err := n.plugin.Recv()
 		if err != nil {
@@ -106,6 +115,9 @@ func (n *node) listen() {
 			q, failure = requestKey{"read", k.Done.Id}, k.Done.Error
 		case *pluginpb.Report_Pong:
 			q = requestKey{"ping", k.Pong.Seq}
+			if err := n.judge(k.Pong, counters); err != nil {
+				n.rig.abort(err)
+			}
 		default:
 			continue
 		}
@@ -115,14 +127,32 @@ func (n *node) listen() {
 			continue
 		}
 		a := waiting.(*reply)
-		a.err, a.moved = failure, report.GetPong().GetMoved()
+		a.err, a.pong = failure, report.GetPong()
 		close(a.done)
 	}
+}
+
+// judge holds a pong against the rules, and against the counters of those before.
+func (n *node) judge(pong *pluginpb.Pong, counters map[string]uint64) error {
+	if pong.Unhealthy != "" && !n.mayExit.Load() {
+		return fmt.Errorf("%s asks to be restarted: %s", n, safelog.Text(pong.Unhealthy))
+	}
+	for name, count := range pong.Counters {
+		if count < counters[name] {
+			return fmt.Errorf("%s's counter %q fell from %d to %d", n, name, counters[name], count)
+		}
+		if counters[name] = count; len(counters) > pluginpb.MaxCounters {
+			return fmt.Errorf("%s has more than %d counters, such as %q", n, pluginpb.MaxCounters, name)
+		}
+	}
+	return nil
 }
 
 func (n *node) sessionFailed(err error) {
 	switch {
 	case n.mayExit.Load():
+	case status.Code(err) == codes.ResourceExhausted: // the plugin then exits, which would hide this
+		n.rig.abort(fmt.Errorf("%s sent a report that is too large, where the limit is %s: %s", n, arena.Size(pluginpb.MaxReport), safelog.Text(err.Error())))
 	case n.plugin.Dying():
 		_ = n.plugin.Stop() // completes the cause; tearDown reports its error
 		n.rig.abort(fmt.Errorf("%s died: %s", n, n.plugin.Cause()))
@@ -138,14 +168,21 @@ func (n *node) send(q requestKey, command *pluginpb.Command) *reply {
 	return a
 }
 
-// ping returns once the plugin has taken every earlier command, with the connections on which it
-// says that bytes have landed. If mayExit is set, the plugin may die instead.
-func (n *node) ping() (moved []uint64) {
-	seq := n.rig.newID()
-	a := n.send(requestKey{"ping", seq}, &pluginpb.Command{Kind: &pluginpb.Command_Ping{Ping: &pluginpb.Ping{Seq: seq}}})
+// startPing sends a ping, for whose answer nobody need wait.
+func (n *node) startPing(inspect pluginpb.Ping_Inspect) *reply {
+	ping := &pluginpb.Ping{Seq: n.rig.newID(), Inspect: inspect}
+	return n.send(requestKey{"ping", ping.Seq}, &pluginpb.Command{Kind: &pluginpb.Command_Ping{Ping: ping}})
+}
+
+// ping returns once the plugin has taken every earlier command. If mayExit is set, the plugin may
+// die instead, and the pong is nil.
+func (n *node) ping() *pluginpb.Pong { return n.inspect(pluginpb.Ping_INSPECT_UNSPECIFIED) }
+
+func (n *node) inspect(what pluginpb.Ping_Inspect) *pluginpb.Pong {
+	a := n.startPing(what)
 	select {
 	case <-a.done:
-		return a.moved
+		return a.pong
 	case <-n.sessionEnded:
 	case <-n.rig.ctx.Done():
 	case <-time.After(n.rig.Timeout):
@@ -153,6 +190,17 @@ func (n *node) ping() (moved []uint64) {
 	}
 	n.rig.must(context.Cause(n.rig.ctx))
 	return nil
+}
+
+// settleDown returns when the plugin has taken its commands and seems to have nothing more to do, or
+// after a second. Unlike a pause, that gives it its time on a busy machine too.
+func (n *node) settleDown() {
+	n.ping()
+	for quiet, began := 0, time.Now(); quiet < 4 && time.Since(began) < time.Second; n.rig.pause(5 * time.Millisecond) {
+		if quiet++; n.process().hasThread("R") {
+			quiet = 0
+		}
+	}
 }
 
 // kill is the host's fence.
@@ -165,6 +213,7 @@ func (n *node) kill() {
 
 // freeze stops the plugin, and returns once no thread of it runs.
 func (n *node) freeze() {
+	n.frozen = true
 	n.signal(syscall.SIGSTOP)
 	n.rig.eventually(n.rig.Timeout, func() error {
 		if n.process().hasThread("RSD") {
@@ -174,7 +223,10 @@ func (n *node) freeze() {
 	})
 }
 
-func (n *node) thaw() { n.signal(syscall.SIGCONT) }
+func (n *node) thaw() {
+	n.frozen = false
+	n.signal(syscall.SIGCONT)
+}
 
 func (n *node) signal(s syscall.Signal) {
 	if !closed(n.plugin.Exited()) {

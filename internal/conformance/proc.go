@@ -1,7 +1,10 @@
 package conformance
 
 import (
+	"encoding/binary"
 	"fmt"
+	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -25,19 +28,6 @@ func (p process) hasThread(states string) bool {
 	return strings.ContainsAny(procfs.Threads(int(p)), states)
 }
 
-type usage struct{ descriptors, threads, mappings, memory int }
-
-func (p process) usage() usage {
-	u := usage{descriptors: len(p.descriptors()), threads: len(procfs.Threads(int(p))), memory: int(procfs.Status(int(p)).RssAnon)}
-	maps, _ := procfs.Maps(int(p))
-	for _, m := range maps {
-		if m.Perms.Shared {
-			u.mappings++
-		}
-	}
-	return u
-}
-
 // descriptors returns the path of the link in /proc for each of p's descriptors.
 func (p process) descriptors() []string {
 	links, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", p)) // the pattern is well formed
@@ -54,18 +44,60 @@ func (p process) sockets() func(inode string) bool {
 	return func(inode string) bool { return held["socket:["+inode+"]"] }
 }
 
-// listeningPorts returns the ports of the listening TCP sockets whose inodes pass a test.
-func listeningPorts(wanted func(inode string) bool) (ports []int) {
+// shrinkBuffers makes p's sockets hold little, and those that its listeners will accept. On
+// loopback one would hold a whole slice. It does nothing where the kernel does not let it.
+func (p process) shrinkBuffers() {
+	pidfd, err := unix.PidfdOpen(int(p), 0)
+	if err != nil {
+		return
+	}
+	defer unix.Close(pidfd)
+	for _, link := range p.descriptors() {
+		number, _ := strconv.Atoi(filepath.Base(link)) // the kernel wrote it
+		if fd, err := unix.PidfdGetfd(pidfd, number, 0); err == nil {
+			for _, buffer := range []int{unix.SO_SNDBUF, unix.SO_RCVBUF} {
+				_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, buffer, 128*kib) // it may be no socket
+			}
+			unix.Close(fd)
+		}
+	}
+}
+
+// listeners returns where the TCP sockets listen whose inodes pass a test.
+func listeners(wanted func(inode string) bool) (found []netip.AddrPort) {
 	const local, state, inode = 1, 3, 9 // columns
 	const listening = "0A"
 	for _, row := range slices.Concat(table("/proc/net/tcp", inode+1), table("/proc/net/tcp6", inode+1)) {
-		_, hex, _ := strings.Cut(row[local], ":")
-		if port, err := strconv.ParseUint(hex, 16, 16); err == nil && row[state] == listening && wanted(row[inode]) {
-			ports = append(ports, int(port))
+		if row[state] != listening || !wanted(row[inode]) {
+			continue
+		}
+		words, hex, _ := strings.Cut(row[local], ":")
+		var ip []byte
+		for word := range slices.Chunk([]byte(words), 8) {
+			n, _ := strconv.ParseUint(string(word), 16, 32) // the kernel wrote it
+			ip = binary.NativeEndian.AppendUint32(ip, uint32(n))
+		}
+		addr, _ := netip.AddrFromSlice(ip)
+		port, _ := strconv.ParseUint(hex, 16, 16)
+		found = append(found, netip.AddrPortFrom(addr.Unmap(), uint16(port)))
+	}
+	slices.SortFunc(found, netip.AddrPort.Compare)
+	return slices.Compact(found)
+}
+
+func (p process) listeners() []netip.AddrPort { return listeners(p.sockets()) }
+
+// unixListeners returns the abstract unix sockets on which p listens.
+func (p process) unixListeners() (found []*net.UnixAddr) {
+	const flags, kind, inode, path = 3, 4, 6, 7 // columns
+	const listening = "00010000"
+	holds := p.sockets()
+	for _, row := range table("/proc/net/unix", path+1) {
+		if holds(row[inode]) && row[flags] == listening && row[path][0] == '@' {
+			found = append(found, &net.UnixAddr{Name: row[path], Net: map[string]string{"0001": "unix", "0005": "unixpacket"}[row[kind]]})
 		}
 	}
-	slices.Sort(ports)
-	return slices.Compact(ports)
+	return found
 }
 
 // writtenFiles returns the paths that p has open for writing, has mapped shared, or listens on.

@@ -12,8 +12,10 @@ import (
 
 // A Report is the results of a run.
 type Report struct {
-	Program string   `json:"program"`
-	Checks  []Result `json:"checks"`
+	Program  string   `json:"program"`
+	Thorough bool     `json:"thorough"`
+	Seconds  float64  `json:"seconds"` // less than the checks' sum, since some run side by side
+	Checks   []Result `json:"checks"`
 }
 
 // Count returns how many checks ended with status.
@@ -43,6 +45,8 @@ func (r Result) Row() string {
 	status, detail := string(r.Status), r.Detail
 	if r.Status == Fail {
 		status, detail = "FAIL", ""
+	} else if r.Waived {
+		status, detail = "WAIVED", r.Rule
 	}
 	row := strings.TrimSpace(fmt.Sprintf(rowFormat, r.Name, status, fmt.Sprintf("%.2fs", r.Seconds), detail))
 	if r.Status == Fail {
@@ -51,16 +55,22 @@ func (r Result) Row() string {
 	return row
 }
 
-// Summary returns the line that ends the table.
+// Summary returns the lines that end the table.
 func (r Report) Summary() string {
-	return fmt.Sprintf("%d passed, %d failed, %d skipped in %.1fs", r.Count(Pass), r.Count(Fail), r.Count(Skip), r.seconds())
-}
-
-func (r Report) seconds() (sum float64) {
+	var waived []string
 	for _, c := range r.Checks {
-		sum += c.Seconds
+		if c.Waived {
+			waived = append(waived, c.Name)
+		}
 	}
-	return sum
+	text := fmt.Sprintf("%d passed, %d failed, %d skipped in %.1fs", r.Count(Pass), r.Count(Fail), r.Count(Skip)-len(waived), r.Seconds)
+	if len(waived) > 0 {
+		text += "\nWaived, and so not known to hold: " + strings.Join(waived, ", ")
+	}
+	if !r.Thorough {
+		text += "\nBefore a release, run with --thorough too: it waits and repeats for some minutes."
+	}
+	return text
 }
 
 type junitFile struct {
@@ -96,7 +106,7 @@ type junitNote struct {
 func (r Report) WriteJUnit(w io.Writer) error {
 	suite := junitSuite{
 		Name: r.Program, Tests: len(r.Checks), Failures: r.Count(Fail), Skipped: r.Count(Skip),
-		Time: fmt.Sprintf("%.3f", r.seconds()),
+		Time: fmt.Sprintf("%.3f", r.Seconds),
 	}
 	for _, c := range r.Checks {
 		one := junitCase{Name: c.Name, Class: "kvhaul.conform", Time: fmt.Sprintf("%.3f", c.Seconds)}
@@ -129,6 +139,9 @@ func (c Config) command(check string) string {
 	}
 	if c.Timeout != DefaultTimeout {
 		words = append(words, "--timeout", c.Timeout.String())
+	}
+	if c.Thorough {
+		words = append(words, "--thorough")
 	}
 	words = append(words, "--run", check, "--verbose")
 	for i, word := range words {

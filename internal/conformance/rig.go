@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+
+	"github.com/kvhaul/kvhaul/internal/plugin/tempdir"
 )
 
 // A rig is all that one check sets up. Only the check's goroutine calls its methods and those of
@@ -26,11 +28,16 @@ type rig struct {
 	temp  string         // the plugins' TMPDIR
 	mark  string         // in the environment of the plugins and of all that they start
 
+	// The next plugins' BindHost and AdvertiseHost, unless the rig has a network.
+	bind, advertise string
+	network         *network
+
 	memories []*memory
 	nodes    []*node
 	cleanups []func()
 	lastID   uint64
 
+	during string // what a failure adds of its circumstances
 	status Status
 	detail []string
 }
@@ -38,19 +45,20 @@ type rig struct {
 // runCheck runs a check on a new rig.
 func runCheck(ctx context.Context, config Config, log hclog.Logger, check func(*rig)) (Status, string) {
 	r := &rig{Config: config, log: log, rand: mathrand.New(mathrand.NewPCG(1, 2)), mark: rand.Text(), status: Pass}
+	r.bind, r.advertise = loopback, loopback
 	r.ctx, r.abort = context.WithCancelCause(ctx)
-	defer r.abort(nil)
 
 	over := make(chan struct{})
 	go func() {
 		defer close(over)
 		var err error
-		r.temp, err = os.MkdirTemp("", "kvhaul")
+		r.temp, err = tempdir.Make("kvhaul")
 		r.must(err)
 		check(r)
 		r.audit()
 	}()
 	<-over // every wait of the check also waits for r.ctx
+	r.abort(nil)
 	r.tearDown()
 	return r.status, strings.Join(r.detail, "; ")
 }
@@ -119,6 +127,9 @@ func (r *rig) must(err error) {
 }
 
 func (r *rig) end(status Status, detail string) {
+	if status == Fail && r.during != "" {
+		detail += " (" + r.during + ")"
+	}
 	r.status, r.detail = status, []string{detail}
 	runtime.Goexit()
 }
@@ -165,6 +176,18 @@ func (r *rig) eventually(limit time.Duration, problem func() error) {
 		}
 		r.pause(wait)
 	}
+}
+
+// repeat calls round at least and at most so many times, going on between the two while budget
+// lasts: a slow backend or a busy machine gets fewer rounds. It returns how many there were.
+func (r *rig) repeat(least, most int, budget time.Duration, round func(i int)) (rounds int) {
+	if r.Thorough {
+		most, budget = 4*most, 8*budget
+	}
+	for began := time.Now(); rounds < least || rounds < most && time.Since(began) < budget; rounds++ {
+		round(rounds)
+	}
+	return rounds
 }
 
 func closed(event <-chan struct{}) bool {

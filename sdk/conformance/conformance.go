@@ -23,17 +23,25 @@ type Plugin struct {
 	Path string
 	// Options and Env are as under a transport in a host's config.
 	Options, Env map[string]string
+	// Waive names checks whose rules the backend cannot keep, which are then skipped. Only those that
+	// guard no data can be waived, such as "idle".
+	Waive []string
+	// Thorough makes the checks wait and repeat for some minutes, where they take under one.
+	Thorough bool
 }
 
 // Test runs each check as a subtest of t, so `go test -run` picks among them. A failure says
 // which rule broke and what was seen, along with what the plugin printed.
 func Test(t *testing.T, p Plugin) {
 	t.Helper()
+	if err := checks.ValidateWaivers(p.Waive); err != nil {
+		t.Fatal(err)
+	}
 	if p.Path == "" {
 		p.Path = build(t)
 	}
-	suite := checks.NewSuite(checks.Config{Path: p.Path, Options: p.Options, Env: p.Env})
-	for _, check := range checks.Checks() {
+	suite := checks.NewSuite(checks.Config{Path: p.Path, Options: p.Options, Env: p.Env, Waive: p.Waive, Thorough: p.Thorough})
+	checks.Each(checks.Checks(), func(check checks.Check) {
 		t.Run(check.Name, func(t *testing.T) {
 			log := hclog.New(&hclog.LoggerOptions{Output: t.Output(), Level: hclog.Debug, DisableTime: true})
 			switch result := suite.Run(t.Context(), check, log); {
@@ -46,7 +54,7 @@ func Test(t *testing.T, p Plugin) {
 				t.Log(result.Detail)
 			}
 		})
-	}
+	})
 }
 
 // only returns the pattern for -run that matches the named test and no other.

@@ -5,7 +5,7 @@
 package faulty
 
 // A Fault is one thing for the plugin to do wrong. Most are listed here. Those that lie inside a
-// transport are the keys of basicBugs in the program, and need the transport Basic.
+// transport are the keys of the tables of bugs in the program, and need the transport Basic.
 type Fault string
 
 // None is no fault.
@@ -49,6 +49,15 @@ const (
 
 // Unreachable starts properly, and fails every dial with ErrUnreachable and ErrorText.
 const Unreachable Fault = "unreachable"
+
+// ManyCounters reports counters without limit.
+const ManyCounters Fault = "many-counters"
+
+// These act at the next ping, on a process that started with another fault. So a restart cures them.
+const (
+	Unhealthy    Fault = "unhealthy"     // asks for a restart with ErrorText, and pauses its reads
+	StopsServing Fault = "stops-serving" // closes its transport, and says nothing
+)
 
 // These act when a slice of a read has been copied.
 const (

@@ -2,6 +2,7 @@
 package testbin
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -29,27 +30,35 @@ func Build(t testing.TB, pkg string) string {
 	return program
 }
 
-func build(pkg string) (string, error) {
+// lock returns the module's root, and the path of something to build, which is the caller's until
+// unlock: the tests of several packages run at once.
+func lock(name string) (root, target string, unlock func(), err error) {
 	out, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}", "github.com/kvhaul/kvhaul").Output()
 	if err != nil {
-		return "", fmt.Errorf("finding the module's root: %w", err)
+		return "", "", nil, fmt.Errorf("finding the module's root: %w", err)
 	}
-	root := strings.TrimSpace(string(out))
+	root = strings.TrimSpace(string(out))
 	dir := filepath.Join(root, ".tools", "testbin")
 	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return "", err
+		return "", "", nil, err
 	}
-	program := filepath.Join(dir, path.Base(pkg))
+	target = filepath.Join(dir, name)
+	file, err := os.Create(target + ".lock")
+	if err != nil {
+		return "", "", nil, err
+	}
+	if err := unix.Flock(int(file.Fd()), unix.LOCK_EX); err != nil {
+		return "", "", nil, errors.Join(err, file.Close())
+	}
+	return root, target, func() { file.Close() }, nil
+}
 
-	// The tests of several packages run at once.
-	lock, err := os.Create(program + ".lock")
+func build(pkg string) (string, error) {
+	root, program, unlock, err := lock(path.Base(pkg))
 	if err != nil {
 		return "", err
 	}
-	defer lock.Close()
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
-		return "", err
-	}
+	defer unlock()
 
 	cmd := exec.Command("go", "build", "-buildvcs=false", "-o", program, "./"+pkg)
 	cmd.Dir, cmd.Env = root, append(os.Environ(), "CGO_ENABLED=0")

@@ -60,6 +60,7 @@ func Isolated(t *testing.T, probes ...[]string) bool {
 		t.Skipf("%s", out)
 	}
 	require.Contains(t, string(out), "--- PASS: "+t.Name()+" ")
+	t.Logf("%s", out) // or a subtest's skip would go unseen
 	return false
 }
 

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"strconv"
 
 	"github.com/kvhaul/kvhaul/sdk"
 	"github.com/kvhaul/kvhaul/sdk/gate"
@@ -18,8 +19,10 @@ type basic struct {
 	env    sdk.Env
 	memory []byte
 	self   address
-	server *gate.Server
+	server io.Closer
+	limits sdk.Limits
 
+	start func(net.Listener) io.Closer
 	serve func(net.Conn)
 	send  func(io.Writer, sdk.Segment)
 	close func() error
@@ -36,11 +39,8 @@ type address struct {
 }
 
 func openBasic(env sdk.Env, bug func(*basic)) (*basic, error) {
-	l, err := net.Listen("tcp", net.JoinHostPort(env.BindHost, "0"))
-	if err != nil {
-		return nil, err
-	}
-	t := &basic{env: env, memory: env.Regions[0].Data, self: address{l.Addr().String(), gate.NewKey()}}
+	t := &basic{env: env, memory: env.Regions[0].Data, self: address{Key: gate.NewKey()}, limits: sdk.Limits{Parallel: 1}}
+	t.start = func(l net.Listener) io.Closer { return gate.Serve(l, t.self.Key, t.serve) }
 	t.serve = func(socket net.Conn) { _ = t.answer(socket) } // a reader may go away as it likes
 	t.send = func(w io.Writer, s sdk.Segment) { _, _ = w.Write(t.memory[s.Src:][:s.Len]) }
 	t.close = func() error { return t.server.Close() }
@@ -50,17 +50,24 @@ func openBasic(env sdk.Env, bug func(*basic)) (*basic, error) {
 		return err
 	}
 	bug(t)
-	t.server = gate.Serve(l, t.self.Key, t.serve)
+	l, err := net.Listen("tcp", net.JoinHostPort(t.env.BindHost, "0"))
+	if err != nil {
+		return nil, err
+	}
+	t.self.HostPort = net.JoinHostPort(t.env.AdvertiseHost, strconv.Itoa(l.Addr().(*net.TCPAddr).Port))
+	t.server = t.start(l)
 	return t, nil
 }
 
 func (t *basic) Address() []byte    { return must(json.Marshal(t.self)) }
-func (t *basic) Limits() sdk.Limits { return sdk.Limits{Parallel: 1} }
+func (t *basic) Limits() sdk.Limits { return t.limits }
 func (t *basic) Close() error       { return t.close() }
 
 func (t *basic) Dial(ctx context.Context, address []byte) (sdk.Conn, error) {
 	return t.dial(ctx, address)
 }
+
+var errBadPlan = errors.New("the plan is out of bounds")
 
 // answer serves a reader, and returns nil if that one leaves between two requests.
 func (t *basic) answer(socket net.Conn) error {
@@ -75,7 +82,11 @@ func (t *basic) answer(socket net.Conn) error {
 		if _, err := io.ReadFull(socket, request); err != nil {
 			return err
 		}
-		for s := range must(sdk.DecodePlan(request, t.env.Regions)).Segments() {
+		plan, err := sdk.DecodePlan(request, t.env.Regions)
+		if err != nil {
+			return errors.Join(errBadPlan, err)
+		}
+		for s := range plan.Segments() {
 			t.send(out, s)
 		}
 		if err := out.Flush(); err != nil {
@@ -93,7 +104,7 @@ type conn struct {
 func (t *basic) connect(ctx context.Context, peer []byte) (*conn, error) {
 	c := &conn{basic: t}
 	if err := json.Unmarshal(peer, &c.peer); err != nil {
-		return nil, err
+		return nil, errors.Join(sdk.ErrUnreachable, err)
 	}
 	return c, c.redial(ctx)
 }

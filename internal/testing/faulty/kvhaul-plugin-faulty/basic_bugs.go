@@ -14,6 +14,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -85,7 +86,47 @@ var basicBugs = map[faulty.Fault]func(*basic){
 		t.send = func(w io.Writer, s sdk.Segment) { _, _ = w.Write(snapshot[s.Src:][:s.Len]) }
 	},
 
+	"16-bit-segment-count": func(t *basic) {
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			all := slices.Collect(p.Segments())
+			return c.stream(ctx, sdk.NewPlan(all[:uint16(len(all))]...))
+		}
+	},
+	"skips-zeros": func(t *basic) {
+		t.receive = func(r io.Reader, s sdk.Segment) error {
+			got := make([]byte, s.Len)
+			_, err := io.ReadFull(r, got)
+			if bytes.Count(got, []byte{0}) < s.Len {
+				copy(t.memory[s.Dst:], got)
+			}
+			return err
+		}
+	},
+	"reports-progress-ahead": func(t *basic) {
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			sdk.Progress(ctx, p.Bytes())
+			return c.stream(ctx, p)
+		}
+	},
+
 	// Sharing.
+	"cancel-ends-all": func(t *basic) {
+		all, end := context.WithCancel(context.Background())
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			defer context.AfterFunc(ctx, end)()
+			return c.stream(all, p)
+		}
+	},
+	"refuses-itself": func(t *basic) {
+		t.dial = func(ctx context.Context, peer []byte) (*conn, error) {
+			if bytes.Equal(peer, t.Address()) {
+				return nil, errors.New("that is our own endpoint")
+			}
+			return t.connect(ctx, peer)
+		}
+	},
+	"small-connection-table": limitsDials(64),
+	"small-peer-table":       limitsDials(6),
 	"small-request-table": func(t *basic) {
 		reads := 0
 		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
@@ -129,11 +170,11 @@ var basicBugs = map[faulty.Fault]func(*basic){
 	},
 	"serves-one-reader": func(t *basic) {
 		var mu sync.Mutex
-		serve := t.serve
-		t.serve = func(socket net.Conn) {
+		send := t.send
+		t.send = func(w io.Writer, s sdk.Segment) {
 			mu.Lock()
 			defer mu.Unlock()
-			serve(socket)
+			send(w, s)
 		}
 	},
 	"close-closes-all": func(t *basic) {
@@ -207,6 +248,14 @@ var basicBugs = map[faulty.Fault]func(*basic){
 	"dial-ignores-its-context": func(t *basic) {
 		t.dial = func(_ context.Context, peer []byte) (*conn, error) { return t.connect(context.Background(), peer) }
 	},
+	"redial-ignores-its-context": func(t *basic) {
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			if err := c.redial(context.Background()); err != nil {
+				return err
+			}
+			return c.stream(ctx, p)
+		}
+	},
 	"trusts-addresses": func(t *basic) {
 		t.dial = func(ctx context.Context, peer []byte) (*conn, error) {
 			check(json.Unmarshal(peer, new(address)))
@@ -215,12 +264,25 @@ var basicBugs = map[faulty.Fault]func(*basic){
 	},
 	"looks-peers-up-by-name": func(t *basic) {
 		name := filepath.Join(os.TempDir(), "latest")
-		check(os.WriteFile(name, t.Address(), 0o600))
+		start := t.start
+		t.start = func(l net.Listener) io.Closer {
+			check(os.WriteFile(name, t.Address(), 0o600))
+			return start(l)
+		}
 		t.dial = func(ctx context.Context, _ []byte) (*conn, error) { return t.connect(ctx, must(os.ReadFile(name))) }
 	},
 
 	// What a process holds.
-	"leaks-memory": leaks(func(*basic) any { return bytes.Repeat([]byte{1}, 2<<20) }),
+	"leaks-c-memory": func(t *basic) {
+		var closed atomic.Int64
+		leaks(func(*basic) any {
+			if n := closed.Add(1); n%90 == 10 && n < 500 { // in few large steps, which bounds the whole
+				return must(syscall.Mmap(-1, 0, 70<<20, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_PRIVATE|syscall.MAP_ANON|syscall.MAP_POPULATE))
+			}
+			return nil
+		})(t)
+	},
+	"leaks-descriptors": leaks(func(*basic) any { return must(syscall.Dup(0)) }),
 	"leaks-mappings": leaks(func(t *basic) any {
 		data, _, err := sdk.MapPeer(t.env.Regions[0].File)
 		return must(data, err)
@@ -270,6 +332,18 @@ var basicBugs = map[faulty.Fault]func(*basic){
 		}
 		check(syscall.Fallocate(int(t.env.Regions[0].File.Fd()), 0, 0, int64(len(t.memory))))
 	},
+}
+
+func limitsDials(most int64) func(*basic) {
+	return func(t *basic) {
+		var dials atomic.Int64
+		t.dial = func(ctx context.Context, peer []byte) (*conn, error) {
+			if dials.Add(1) > most {
+				return nil, errors.New("the table is full")
+			}
+			return t.connect(ctx, peer)
+		}
+	}
 }
 
 func rewrites(change func(*sdk.Segment)) func(*basic) {
@@ -322,7 +396,9 @@ func leaks(take func(*basic) any) func(*basic) {
 		var kept sync.Map
 		t.hangUp = func(c *conn) {
 			c.drop()
-			kept.Store(c, take(t))
+			if taken := take(t); taken != nil {
+				kept.Store(new(byte), taken)
+			}
 		}
 	}
 }

@@ -2,7 +2,7 @@
 // It is for tests only.
 //
 // A fault acts before the handshake (start.go), around a shipped transport (wrap.go), inside the
-// program's own transport (basic_bugs.go), or in the plugin protocol (raw.go).
+// program's own transport (the *_bugs.go files), or in the plugin protocol (raw.go).
 package main
 
 import (
@@ -59,14 +59,19 @@ func open(ctx context.Context, env sdk.Env) (sdk.Transport, error) {
 		panic(faulty.ErrorText)
 	}
 	if os.Getenv(faulty.TransportVariable) == faulty.Basic {
-		bug, ok := basicBugs[f]
-		if !ok {
+		var bug func(*basic)
+		for _, bugs := range []map[faulty.Fault]func(*basic){basicBugs, networkBugs, longevityBugs} {
+			if bugs[f] != nil {
+				bug = bugs[f]
+			}
+		}
+		if bug == nil {
 			return nil, fmt.Errorf("the basic transport has no fault %q", f)
 		}
 		return openBasic(env, bug)
 	}
 	inner, err := openShipped(ctx, env)
-	return &wrapper{Transport: inner, env: env}, err
+	return &wrapper{Transport: inner, env: env, first: f}, err
 }
 
 func openShipped(ctx context.Context, env sdk.Env) (sdk.Transport, error) {

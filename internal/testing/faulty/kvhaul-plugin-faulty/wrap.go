@@ -20,9 +20,34 @@ import (
 // A wrapper adds faults to a shipped transport. It has reads cut into small slices, one at a time.
 type wrapper struct {
 	sdk.Transport
-	env               sdk.Env
-	flip, repeatError sync.Once
-	leaked            atomic.Int64
+	env                     sdk.Env
+	first                   faulty.Fault // at its start
+	flip, repeatError, stop sync.Once
+	leaked                  atomic.Int64
+	dials                   atomic.Uint64
+}
+
+// Counters has one true count, and more names than are allowed if it is to flood.
+func (w *wrapper) Counters() map[string]uint64 {
+	counts := map[string]uint64{"dials": w.dials.Load()}
+	if fault() == faulty.ManyCounters {
+		counts[time.Now().String()] = 1
+		for i := range 100 {
+			counts[fmt.Sprint("peer \"\xff", i)] = 1
+		}
+	}
+	return counts
+}
+
+func (w *wrapper) Health() error {
+	switch fault() {
+	case w.first:
+	case faulty.Unhealthy:
+		return errors.New(faulty.ErrorText)
+	case faulty.StopsServing:
+		w.stop.Do(func() { check(w.Close()) })
+	}
+	return nil
 }
 
 func (w *wrapper) Limits() sdk.Limits { return sdk.Limits{SliceBytes: faulty.SliceBytes, Parallel: 1} }
@@ -38,6 +63,7 @@ func (w *wrapper) Dial(ctx context.Context, address []byte) (sdk.Conn, error) {
 	if fault() == faulty.Unreachable {
 		return nil, fmt.Errorf("%w: %s", sdk.ErrUnreachable, faulty.ErrorText)
 	}
+	w.dials.Add(1)
 	inner, err := w.Transport.Dial(ctx, address)
 	return wrappedConn{inner, w}, err
 }
@@ -54,7 +80,7 @@ func (c wrappedConn) Read(ctx context.Context, plan sdk.Plan) error {
 		return err
 	}
 	f := fault()
-	for ; f == faulty.Pause; f = fault() {
+	for ; f == faulty.Pause || f == faulty.Unhealthy && f != c.first; f = fault() {
 		select {
 		case <-ctx.Done():
 			return ctx.Err()

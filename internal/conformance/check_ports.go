@@ -1,0 +1,125 @@
+package conformance
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+var portChecks = []Check{
+	{Name: "strangers", run: checkStrangers, Waivable: true,
+		Rule: "Strangers who say nothing or nonsense at a plugin's port hold up no peer, and leave nothing behind."},
+	{Name: "descriptors", run: checkDescriptors, Waivable: true,
+		Rule: "A plugin that has no free descriptor for a moment does not spin, and works again afterwards."},
+}
+
+// doors returns the places on loopback at which n takes connections.
+func (n *node) doors() (doors []net.Addr) {
+	for _, at := range n.process().listeners() {
+		if at.Addr().IsUnspecified() {
+			at = netip.AddrPortFrom(netip.MustParseAddr(loopback), at.Port())
+		}
+		if at.Addr().IsLoopback() {
+			doors = append(doors, net.TCPAddrFromAddrPort(at))
+		}
+	}
+	for _, at := range n.process().unixListeners() {
+		doors = append(doors, at)
+	}
+	return doors
+}
+
+func (n *node) mustHaveDoors() []net.Addr {
+	doors := n.doors()
+	if len(doors) == 0 {
+		n.rig.skipf("it listens neither on loopback nor on an abstract unix socket")
+	}
+	return doors
+}
+
+// knock connects to a plugin as a stranger, until the check ends at the latest.
+func (r *rig) knock(door net.Addr) net.Conn {
+	c, err := (&net.Dialer{Timeout: r.Timeout}).DialContext(r.ctx, door.Network(), door.String())
+	if err != nil {
+		r.failf("a plugin takes no more connections: %v", err)
+	}
+	r.cleanups = append(r.cleanups, func() { c.Close() })
+	return c
+}
+
+func checkStrangers(r *rig) {
+	r.delayCollections()
+	nodes := r.start(r.sink("the reader", 8*mib), r.source("the source", 8*mib))
+	reader, source := nodes[0], nodes[1]
+	doors := source.mustHaveDoors()
+	before := reader.dial(source)
+
+	var silent []net.Conn
+	for i := range 80 {
+		c := r.knock(doors[i%len(doors)])
+		if silent = append(silent, c); i%4 == 0 {
+			_, _ = c.Write([]byte{1}) // it may have been sent away already
+		}
+	}
+	r.expectUnblocked(reader, source, "80 strangers were silent at its port")
+	for _, c := range silent {
+		c.Close()
+	}
+
+	nonsense := [][]byte{nil, {0}, []byte("GET / HTTP/1.1\r\nHost: kvhaul\r\n\r\n"), make([]byte, 4*kib),
+		bytes.Repeat([]byte{0xff}, 4*kib), bytes.Repeat([]byte{0x7f}, 4*kib), newPattern(r.rand)[:4*kib]}
+	r.expectNoLeak("strangers", 280, []*node{source}, func(i int) {
+		c := r.knock(doors[i%len(doors)])
+		defer c.Close()
+		said := nonsense[i%len(nonsense)]
+		_, _ = c.Write(said) // likewise
+		if len(said) > 1 {
+			r.must(c.SetReadDeadline(time.Now().Add(time.Millisecond)))
+			_, _ = io.Copy(io.Discard, c) // gives it time to read, and ends in any way
+		}
+	})
+	before.mustRead()
+	reader.dial(source).mustRead()
+}
+
+func checkDescriptors(r *rig) {
+	first := r.pair(mib)
+	first.mustRead()
+	for _, n := range []*node{first.source, first.reader} {
+		r.during = "when " + n.String() + " had been out of descriptors"
+		doors := n.doors()
+		restore := n.exhaustDescriptors()
+		for _, door := range doors {
+			r.knock(door)
+		}
+		c := first.reader.startDial(first.source, first.source.plugin.Address)
+		r.within(watchTime/3, c.done, c.String())
+		r.expectIdle(n)
+		restore()
+		c.cancelDial()
+		r.expectNotUnreachable(c, "for want of a descriptor")
+		first.reader.dial(first.source).mustRead()
+	}
+}
+
+// exhaustDescriptors lowers n's limit to its lowest free descriptor.
+func (n *node) exhaustDescriptors() (restore func()) {
+	var was unix.Rlimit
+	if err := unix.Prlimit(n.plugin.PID(), unix.RLIMIT_NOFILE, nil, &was); err != nil {
+		n.rig.skipf("the plugin's limits cannot be changed here: %v", err)
+	}
+	limit := unix.Rlimit{Max: was.Max}
+	for ; ; limit.Cur++ {
+		if _, err := os.Lstat(fmt.Sprintf("/proc/%d/fd/%d", n.plugin.PID(), limit.Cur)); err != nil {
+			break
+		}
+	}
+	n.rig.must(unix.Prlimit(n.plugin.PID(), unix.RLIMIT_NOFILE, &limit, nil))
+	return func() { n.rig.must(unix.Prlimit(n.plugin.PID(), unix.RLIMIT_NOFILE, &was, nil)) }
+}
