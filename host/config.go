@@ -2,11 +2,12 @@ package host
 
 // To add a config key:
 //  1. Add a field with a yaml tag below. LoadConfig finds it by the tag, if it is a string, bool,
-//     int or duration, or a list or struct of those. A field of Cache also goes in layout.Spec.
+//     int or duration, or a list or struct of those. Cache and Group are in cache.go.
 //  2. Give it its default in withDefaults, and its limits in check (validate.go). withDefaults also
 //     runs before a file is read, so a default that depends on another key belongs in Open.
-//  3. Pass it on in Open (host.go). If it goes to ledger.Config, set it too where the ledger's tests
-//     and the simulation build one.
+//  3. Pass it on in settings or, if a reload cannot change it, refuse that in checkFixed (reload.go), or in
+//     internal/sidecar if it is the sidecar's, and keep it out of an overlay (LoadConfig).
+//     If it goes to ledger.Settings, set it too where the ledger's tests and the simulation build one.
 //  4. Describe it in docs/config.md and internal/tools/cli/init.yaml.tmpl, add it to load_test.go,
 //     and run `make api`.
 
@@ -20,7 +21,6 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/kvhaul/kvhaul/host/internal/config"
-	"github.com/kvhaul/kvhaul/host/internal/layout"
 )
 
 // Config says what a host holds and how it reaches its peers. A zero field takes its default.
@@ -37,6 +37,8 @@ type Config struct {
 	// variable KVHAUL_SECRET. It has 16 bytes or more. A host with none stays on loopback.
 	Secret     string `yaml:"-"`
 	SecretFile string `yaml:"secret_file"`
+	// OtherSecretFiles hold secrets that are accepted from peers too, during a rotation.
+	OtherSecretFiles []string `yaml:"other_secret_files"`
 	// AllowedNetworks lists the prefixes, such as 10.0.0.0/8, that tickets may point into.
 	// If it is empty they may point anywhere.
 	AllowedNetworks []string `yaml:"allowed_networks"`
@@ -50,43 +52,22 @@ type Config struct {
 	// Checksum has both sides' CRC-32C compared before a pull ends ok. Either side may ask for it.
 	Checksum bool `yaml:"checksum"`
 
-	// Socket, Metrics and Log are for `kvhaul serve`, and Open does not act on them: the path of
-	// its API, by default kvhaul.sock; the host:port of its metrics and probes; how it logs.
+	// OverlayFile and PortOffset are for a config that a program writes, as an engine does for each
+	// of its workers. [LoadConfig] reads OverlayFile last, and its keys win; it may have those that
+	// [Host.Reload] can change. PortOffset is added to the tcp transport's port and advertise_port.
+	OverlayFile string `yaml:"overlay_file"`
+	PortOffset  int    `yaml:"port_offset"`
+
+	// Socket, Metrics and Log are for `kvhaul serve`: the path of its API, by default kvhaul.sock; the
+	// host:port of its metrics and probes; how it logs. Open uses only Socket's folder, for a moment at
+	// each start of a plugin, and only if no temporary folder can be written.
 	Socket  string `yaml:"socket"`
 	Metrics string `yaml:"metrics"`
 	Log     Log    `yaml:"log"`
 
-	// Logger gets the host's lines and its plugins'. The default is hclog.Default.
+	// Logger gets the host's lines and its plugins'. The default is hclog.Default. If it blocks,
+	// lines are dropped and counted, and only Close waits for it, for up to a second.
 	Logger hclog.Logger `yaml:"-"`
-}
-
-// Cache describes one tensor-parallel rank's KV cache: a dense tensor at the start of the arena,
-// whose element is one head's vector.
-//
-// Two hosts can exchange tokens if they agree on Model, DType, Layers, KVHeads, HeadSize, MLA and
-// Format. The other fields may differ freely. Model, DType, Layers, KVHeads, HeadSize and Blocks
-// are required.
-type Cache struct {
-	Model string `yaml:"model"`
-	// DType is float32, float16, bfloat16, fp8_e4m3, fp8_e5m2, int8 or uint8, in any usual spelling.
-	DType string `yaml:"dtype"`
-	// Layers and KVHeads are the whole model's, not this rank's.
-	Layers   int `yaml:"layers"`
-	KVHeads  int `yaml:"kv_heads"`
-	HeadSize int `yaml:"head_size"`
-	Blocks   int `yaml:"blocks"`
-	// BlockSize is in tokens. The default is 16.
-	BlockSize int `yaml:"block_size"`
-	// MLA means one latent vector in place of K and V. KVHeads is then 1.
-	MLA bool `yaml:"mla"`
-	// Format is anything else that both sides must agree on.
-	Format string `yaml:"format"`
-	// Order lists the axes, outermost first. The default is layer, kv, block, token, head.
-	Order []string `yaml:"order"`
-	// TPSize divides KVHeads, and each rank holds the next run of heads; or it is a multiple of
-	// KVHeads, and neighbouring ranks hold the same head. The default is 1.
-	TPSize int `yaml:"tp_size"`
-	TPRank int `yaml:"tp_rank"`
 }
 
 // Transport is one plugin.
@@ -125,7 +106,12 @@ type Log struct {
 // LoadConfig reads a YAML or JSON file and returns its config with the defaults filled in.
 // The error joins a [*ConfigError] for everything that is wrong, in the order of the file.
 func LoadConfig(path string) (Config, error) {
-	c, found := config.Load(path, Config.withDefaults, Config.checkWithHints)
+	c, found := config.Load(path, Config{}, Config.withDefaults, Config.checkWithHints)
+	if found == nil && c.OverlayFile != "" {
+		path = c.OverlayFile
+		c, found = config.Load(path, c, Config.withDefaults, Config.checkWithHints,
+			"cache", "listen", "advertise", "socket", "metrics", "overlay_file", "port_offset")
+	}
 	return c, problems(found).errIn(path)
 }
 
@@ -156,21 +142,4 @@ func (c Config) withDefaults() Config {
 	t.Lease = cmp.Or(t.Lease, 30*time.Second)
 	t.Drain = cmp.Or(t.Drain, 10*time.Second)
 	return c
-}
-
-func (c Cache) withDefaults() Cache {
-	c.BlockSize = cmp.Or(c.BlockSize, 16)
-	c.TPSize = cmp.Or(c.TPSize, 1)
-	if len(c.Order) == 0 {
-		c.Order = slices.Clone(layout.Axes)
-	}
-	return c
-}
-
-// Bytes returns the size of the arena that holds the cache, or 0 if the cache is not valid.
-func (c Cache) Bytes() int {
-	if g, problems := layout.New(layout.Spec(c.withDefaults())); problems == nil {
-		return g.Bytes()
-	}
-	return 0
 }

@@ -1,7 +1,10 @@
 package host
 
 import (
+	"cmp"
 	"context"
+	"slices"
+	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 )
@@ -25,6 +28,23 @@ type Event struct {
 	Bytes int
 	// InvalidBlocks are the blocks that a failed pull was to write. Their contents are undefined.
 	InvalidBlocks []int
+	// InvalidGroups takes its place if the pull named groups, and has an entry for each of them.
+	InvalidGroups map[string][]int
+
+	// Peers are the addresses of a pull's producers, and Times says where its time went.
+	Peers []string
+	Times Times
+}
+
+// Times divides the time from a pull's call to its event. For a hold that no pull followed, it is all Wait.
+type Times struct {
+	// Wait is until the first read: for the claims, a plugin, a connection and the pull's turn.
+	Wait time.Duration
+	// Read is from then until the last read has stopped.
+	Read time.Duration
+	// Confirm is the rest: the checksums, and the producers' answers.
+	Confirm time.Duration
+	Total   time.Duration
 }
 
 // OK reports whether the request succeeded.
@@ -54,40 +74,71 @@ const (
 // Next waits for the next event and acknowledges it, which frees its id. Each event goes to one
 // caller. When the host has been drained and no event is left, it returns ErrShutdown.
 func (h *Host) Next(ctx context.Context) (event Event, err error) {
-	err = h.driver.Await(ctx, func(l *ledger.Ledger) bool {
-		events := l.Events(1)
-		if len(events) > 0 {
-			event = publicEvent(events[0])
-			_ = l.Acknowledge(event.Seq) // it has just been issued
-		}
-		return len(events) > 0
+	err = h.awaitEvents(ctx, func(l *ledger.Ledger, events []ledger.Event) {
+		event = publicEvent(events[0])
+		_ = l.Acknowledge(h.caller, event.Seq) // it has just been issued
 	})
 	return event, err
 }
 
-// maxEvents is how many events one call of Events returns.
-const maxEvents = 4096
+// One call of Events returns at most maxEvents, and stops before their JSON could pass maxPageBytes.
+const (
+	maxEvents    = 4096
+	maxPageBytes = 8 << 20
+)
 
 // Events is Next for a caller that may lose an answer. It acknowledges the events numbered up to
 // after, then waits for later ones. Those come again until they are acknowledged. If ctx has ended
-// it still acknowledges, and still returns the events that are there.
-func (h *Host) Events(ctx context.Context, after uint64) (events []Event, err error) {
-	h.driver.Step(func(l *ledger.Ledger) { err = l.Acknowledge(after) })
+// it still acknowledges, and still returns the events that are there, or the oldest of very many.
+func (h *Host) Events(ctx context.Context, after uint64) (page []Event, err error) {
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Acknowledge(h.caller, after) })
 	if err != nil {
 		return nil, err
 	}
-	err = h.driver.Await(ctx, func(l *ledger.Ledger) bool {
-		for _, e := range l.Events(maxEvents) {
-			events = append(events, publicEvent(e))
+	err = h.awaitEvents(ctx, func(_ *ledger.Ledger, events []ledger.Event) {
+		bytes := 0
+		for i, e := range events[:min(len(events), maxEvents)] {
+			// A byte of text takes up to 6 in JSON, and a block number with its comma up to 11.
+			for _, peer := range e.Peers {
+				bytes += len(peer) + 3
+			}
+			if bytes += 384 + 6*(len(e.ID)+len(e.Cause)) + 80*len(e.Invalid) + 11*e.Blocks(); i > 0 && bytes > maxPageBytes {
+				break
+			}
+			page = append(page, publicEvent(e))
 		}
-		return len(events) > 0
 	})
-	return events, err
+	return page, err
+}
+
+// awaitEvents calls take, under the driver's lock, once the caller has unacknowledged events.
+func (h *Host) awaitEvents(ctx context.Context, take func(*ledger.Ledger, []ledger.Event)) (err error) {
+	waitErr := h.driver.Await(ctx, func(l *ledger.Ledger) bool {
+		var events []ledger.Event
+		if events, err = l.Events(h.caller); len(events) > 0 {
+			take(l, events)
+		}
+		return len(events) > 0 || err != nil
+	})
+	return cmp.Or(err, waitErr)
 }
 
 func publicEvent(e ledger.Event) Event {
-	return Event{
-		Seq: e.Seq, ID: e.ID, Op: e.Op, Code: Code(e.Code), Cause: e.Cause,
-		Transport: e.Transport, Bytes: e.Bytes, InvalidBlocks: e.InvalidBlocks,
+	out := Event{Seq: e.Seq, ID: e.ID, Op: e.Op, Code: Code(e.Code), Cause: e.Cause, Transport: e.Transport, Bytes: e.Bytes}
+	out.Peers, out.Times = slices.Clone(e.Peers), Times(e.Times)
+	for _, invalid := range e.Invalid {
+		blocks := make([]int, len(invalid.Blocks))
+		for i, b := range invalid.Blocks {
+			blocks[i] = int(b)
+		}
+		if invalid.Group == "" {
+			out.InvalidBlocks = blocks
+			continue
+		}
+		if out.InvalidGroups == nil {
+			out.InvalidGroups = map[string][]int{}
+		}
+		out.InvalidGroups[invalid.Group] = blocks
 	}
+	return out
 }

@@ -1,7 +1,7 @@
 // Package host moves KV-cache blocks between inference engines, through transports that run in
 // processes of their own.
 //
-// An engine opens one Host for each tensor-parallel rank and keeps its cache in the host's
+// An engine opens one Host for each of its ranks and keeps its cache in the host's
 // [Host.Arena]. The engine that ran a request's prefill calls [Host.Offer] and sends the ticket
 // along with the request. The engine that will decode it calls [Host.Pull], or first [Host.Hold]
 // if the request has to wait for blocks.
@@ -16,12 +16,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"net"
-	"net/netip"
 	"os"
-	"path/filepath"
-	"strings"
 	"sync"
 	"syscall"
 
@@ -32,14 +28,19 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 	"github.com/kvhaul/kvhaul/host/internal/peerlink"
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
-	"github.com/kvhaul/kvhaul/internal/plugin/launch"
+	"github.com/kvhaul/kvhaul/internal/reach"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
 // A Host serves one rank's cache.
 type Host struct {
-	name, incarnation, address string
+	incarnation, address string
 
-	timeouts Timeouts
+	caller   ledger.Caller // whose requests and events these are: see Attach
+	geometry *layout.Geometry
+	listen   string // as the config has it
+	bound    *net.TCPAddr
+	warnings []string
 	arena    *arena.Arena
 	driver   *driver.Driver
 	close    func() error
@@ -53,15 +54,8 @@ func Open(ctx context.Context, cfg Config) (*Host, error) {
 	if cfg.Logger == nil {
 		cfg.Logger = hclog.Default().Named("kvhaul")
 	}
-	secret, err := cfg.secret()
-	if err := errors.Join(cfg.check().err(), err); err != nil {
-		return nil, err
-	}
-	var networks []netip.Prefix
-	for _, n := range cfg.AllowedNetworks {
-		networks = append(networks, netip.MustParsePrefix(n)) // check has parsed it
-	}
-	trust, err := peerlink.NewTrust(secret, networks)
+	log := safelog.NewQueued(cfg.Logger)
+	trust, err := cfg.trust()
 	if err != nil {
 		return nil, err
 	}
@@ -70,54 +64,28 @@ func Open(ctx context.Context, cfg Config) (*Host, error) {
 		return nil, err
 	}
 
-	geometry, _ := layout.New(layout.Spec(cfg.Cache))
-	bound := listener.Addr().(*net.TCPAddr)
-	h := &Host{name: cfg.Name, incarnation: randomHex(), address: bound.String(), timeouts: cfg.Timeouts}
-	if cfg.Advertise != "" {
-		h.address = cfg.advertised(bound.Port)
+	geometry, _ := cfg.Cache.geometry()
+	bound := reach.Bound(ctx, listener, cfg.Listen)
+	h := &Host{incarnation: randomHex(), address: cfg.address(bound), geometry: geometry, listen: cfg.Listen, bound: bound}
+	h.warnings = reach.Warnings(ctx, cfg.Listen, cfg.Advertise)
+	for _, warning := range h.warnings { // such addresses do serve peers on this machine
+		log.Warn(warning, "fix", "for peers on other machines, listen on and advertise a routable address")
 	}
 	if h.arena, err = arena.New(geometry.Bytes()); err != nil {
 		return nil, errors.Join(err, listener.Close())
 	}
 	if h.arena.HugeErr != nil {
-		cfg.Logger.Warn("the arena is on small pages, so copies and restarts will be slower", "reason", h.arena.HugeErr)
+		log.Warn("the arena is on small pages, so copies and restarts will be slower", "reason", h.arena.HugeErr)
 	}
 
-	var transports []string
-	for _, t := range cfg.Transports {
-		transports = append(transports, t.Name)
-	}
 	h.driver, err = driver.Start(ctx, driver.Config{
-		Ledger: ledger.Config{
-			Name: strings.ToValidUTF8(cfg.Name, "?"), Incarnation: h.incarnation, Cache: geometry, Transports: transports,
-			Stall: cfg.Timeouts.Stall, Lease: cfg.Timeouts.Lease, Attempts: cfg.Attempts, Checksum: cfg.Checksum,
-			Window: ledger.DefaultWindow,
-		},
-		Plugins: h.plugins(cfg.Transports, bound),
-		Arena:   h.arena, Trust: trust, DrainTimeout: cfg.Timeouts.Drain, Logger: cfg.Logger,
+		Settings: h.settings(cfg, trust), Incarnation: h.incarnation, Cache: geometry, Arena: h.arena, Logger: log,
 	}, listener)
 	if err != nil {
 		return nil, err
 	}
 	h.close = sync.OnceValue(h.driver.Close)
 	return h, nil
-}
-
-// plugins says how to start each transport. It copies the maps and makes the paths absolute, so
-// that a restart is not affected if the engine later changes its config or its working directory.
-func (h *Host) plugins(transports []Transport, bound *net.TCPAddr) (plugins []driver.Plugin) {
-	advertiseHost, _, _ := splitAddress(h.address)
-	for _, t := range transports {
-		if path, err := filepath.Abs(t.Path); err == nil && t.Path != "" {
-			t.Path = path
-		}
-		plugins = append(plugins, driver.Plugin{Optional: t.Optional, Spec: launch.Spec{
-			Name: t.Name, Path: t.Path, SHA256: t.SHA256, Env: maps.Clone(t.Env), Options: maps.Clone(t.Options),
-			Regions: []*arena.Arena{h.arena}, Timeout: h.timeouts.Start,
-			BindHost: bound.AddrPort().Addr().Unmap().String(), AdvertiseHost: advertiseHost,
-		}})
-	}
-	return plugins
 }
 
 func listen(ctx context.Context, trust *peerlink.Trust, address string) (net.Listener, error) {
@@ -141,6 +109,14 @@ func (h *Host) ArenaFile() *os.File { return h.arena.File }
 // Drain refuses new requests and serves the live ones until they have ended, Timeouts.Drain has
 // passed or ctx ends. It fails the rest as CodeShutdown. When it returns, every request has its event.
 func (h *Host) Drain(ctx context.Context) { h.driver.Drain(ctx) }
+
+// SetDraining makes the host refuse new requests with ErrShutdown, or take them again. Live requests
+// are served for as long as they last. Once Drain or Close has been called there is no way back, and
+// trying returns ErrShutdown.
+func (h *Host) SetDraining(draining bool) (err error) {
+	h.driver.Step(func(l *ledger.Ledger) { err = l.SetDrained(draining) })
+	return err
+}
 
 // Close drains the host, then stops its plugins and frees the arena. Events can still be taken
 // afterwards. To close without serving live requests, first call Drain with a context that has ended.

@@ -105,7 +105,7 @@ func TestConcurrentCallersGetOneEventForEachRequest(t *testing.T) {
 				assert.NoError(t, err)
 				assert.NoError(t, consumer.Pull(host.Pull{ID: id, Tickets: []host.Ticket{ticket}, Blocks: []int{block + 1}}))
 				e := <-ended[i]
-				assert.Equal(t, host.Event{Seq: e.Seq, ID: id, Op: "pull", Transport: "tcp", Bytes: blockBytes}, e)
+				assert.Equal(t, host.Event{Seq: e.Seq, ID: id, Op: "pull", Transport: "tcp", Bytes: blockBytes, Peers: []string{ticket.Address}, Times: e.Times}, e)
 				assert.Equal(t, id, string(consumer.Arena()[(block+1)*blockBytes:][:2]))
 			}
 		})
@@ -248,7 +248,7 @@ func (s stuckLog) Write(line []byte) (int, error) {
 
 func TestALogThatBlocksDoesNotHoldUpARestart(t *testing.T) {
 	stuck := make(stuckLog)
-	defer close(stuck)
+	t.Cleanup(func() { close(stuck) }) // after the host's Close, which must not need it
 	cfg := smallConfig(t)
 	cfg.Logger = hclog.New(&hclog.LoggerOptions{Output: stuck})
 	h := openHost(t, cfg)

@@ -62,7 +62,7 @@ func TestLoadConfigAsPeopleSaveIt(t *testing.T) {
 		Name: "decode/0 😀", Listen: "[::1]:0", Socket: "kvhaul.sock", Attempts: 1, Checksum: true,
 		Cache: Cache{
 			Model: "org/Model", DType: "BF16", Layers: 32, KVHeads: 8, HeadSize: 128, Blocks: 1024, BlockSize: 16,
-			Format: "1.10", Order: []string{"layer", "kv", "block", "token", "head"}, TPSize: 1,
+			Format: "1.10", Order: []string{"layer", "kv", "block", "token", "head"}, TPSize: 1, PPSize: 1,
 		},
 		Transports: []Transport{{
 			Name: "tcp", Optional: true, Env: map[string]string{"DEBUG": "1", "EMPTY": ""},
@@ -123,6 +123,48 @@ f:13: timeouts.pull is "30", and must be a duration with a unit, such as 30s or 
 	first, ok := errors.AsType[*ConfigError](err)
 	require.True(t, ok)
 	assert.Equal(t, []any{"f", 1, "lisen"}, []any{first.File, first.Line, first.Key})
+}
+
+const groupsYAML = `cache:
+  model: m
+  pp_size: 2
+  groups:
+    - {name: full, dtype: BF16, layers: 4, layer_range: [1, 3], kv_heads: 2, head_size: 8, blocks: 3}
+    - {name: none, dtype: int8, layers: 4, layer_range: [], kv_heads: 2, head_size: 8, blocks: 3}
+    - name: state
+      dtype: float32
+      layers: 5
+      kv_heads: 1
+      vectors: 1
+      head_size: 10
+      blocks: 2
+      block_size: 1
+`
+
+func TestLoadConfigWithGroups(t *testing.T) {
+	got, err := loadText(t, groupsYAML)
+	require.NoError(t, err)
+	require.NoError(t, got.Validate())
+	assert.Equal(t, 8192+5*2*10*4, got.Cache.Bytes(), "the first group has 6,144 bytes, and the next starts on a page")
+
+	for change, says := range map[[2]string]string{
+		{"pp_size: 2", "blocks: 9"}:        "f:3: cache.blocks cannot stand beside groups",
+		{"pp_size: 2", "block_size: 32"}:   "f:3: cache.block_size cannot stand beside groups",
+		{"pp_size: 2", "pp_rank: 1"}:       "f:3: cache.pp_rank is 1, and must be from 0 to 0",
+		{"[1, 3]", "[3, 1]"}:               "f:5: cache.groups[0].layer_range is [3 1], and must be",
+		{"[1, 3]", "[1]"}:                  "f:5: cache.groups[0].layer_range is [1], and must be",
+		{"BF16", "bfloat61"}:               "did you mean bfloat16?",
+		{"name: none", "name: full"}:       `f:6: cache.groups[1].name is "full" for the second time`,
+		{"name: state", "name: a state"}:   `f:7: cache.groups[2].name is "a state"`,
+		{"vectors: 1", "vectors: 0"}:       `f:11: cache.groups[2].vectors is "0", and must be at least 1`,
+		{"vectors: 1", "mla: true"}:        "f:11: cache.groups[2].mla is not a known key: a group with one latent vector has vectors: 1",
+		{"block_size: 1", "block_size: 0"}: `f:14: cache.groups[2].block_size is "0", and must be at least 1`,
+	} {
+		_, err := loadText(t, strings.Replace(groupsYAML, change[0], change[1], 1))
+		assert.ErrorContains(t, err, says)
+	}
+	_, err = loadText(t, strings.Replace(minimalYAML, "model:", "pp_size: 2, model:", 1))
+	assert.ErrorContains(t, err, "cache.pp_size is 2, which needs groups")
 }
 
 func TestLoadConfigRefuses(t *testing.T) {
@@ -201,6 +243,8 @@ func FuzzLoadConfig(f *testing.F) {
 	for _, text := range []string{minimalYAML, fullYAML, fullJSON, minimalYAML + "log: &l {<<: [*l, {level: warn}]}"} {
 		f.Add([]byte(text))
 	}
+	f.Add([]byte("cache: {model: m, pp_size: 2, groups: [{name: a, dtype: int8, layers: 4, layer_range: [1, 3], " +
+		"kv_heads: 2, vectors: 1, head_size: 8, blocks: 2}]}\nother_secret_files: [a]\nport_offset: 1"))
 	path := filepath.Join(f.TempDir(), "f")
 	load := func(t *testing.T, text []byte) (Config, error) {
 		require.NoError(t, os.WriteFile(path, text, 0o600))

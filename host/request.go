@@ -18,8 +18,10 @@ var (
 	// ErrInvalid means that the request is malformed or over a limit.
 	ErrInvalid = ledger.ErrInvalid
 	// ErrConflict means that the id or key is live, or that another request has one of the blocks.
+	// See also [Host.Attach].
 	ErrConflict = ledger.ErrConflict
-	// ErrBusy means that 65,536 ids are live, or that 1,024 peers are in use.
+	// ErrBusy means that 65,536 ids are live, that too many peers are in use, or that live requests
+	// and unacknowledged events list 16 million blocks more than the cache has.
 	ErrBusy = ledger.ErrBusy
 	// ErrShutdown means that the host is draining or closed.
 	ErrShutdown = ledger.ErrShutdown
@@ -38,8 +40,15 @@ type Ticket struct {
 	Address string `json:"address"`
 	Key     string `json:"key"`
 	// Incarnation is empty in a ticket that was written ahead of its offer. The consumer then
-	// waits up to the stall time for the offer to appear.
+	// waits for the offer to appear: see Hold.OfferWait.
 	Incarnation string `json:"incarnation,omitempty"`
+}
+
+// An Extent is a request's tokens in one group of the cache. Its fields are those of the [Offer] or
+// [Pull] that has it.
+type Extent struct {
+	Blocks             []int
+	Tokens, SkipTokens int
 }
 
 // An Offer lends a request's blocks to a consumer, until the offer's event.
@@ -51,26 +60,34 @@ type Offer struct {
 	Blocks []int
 	// The tokens from SkipTokens up to Tokens are offered.
 	Tokens, SkipTokens int
+	// Groups, by name, takes the place of those three fields. Some group must have a token.
+	Groups map[string]Extent
 	// Key is for an engine that must write the ticket before it offers: 32 to 256 random hex
 	// digits. If it is empty the host picks one.
 	Key string
+	// Open means that the offer will grow, through [Host.Extend]. It may start with no token. Pulls
+	// read tokens as they are added, and end ok only once it is complete.
+	Open bool
 }
 
 // A Hold keeps a producer's leases alive while a request waits for blocks. A Pull with the same
 // ID continues it, and the two have one event.
 type Hold struct {
 	ID string
-	// Tickets has one from each of the producer's ranks, in any order.
+	// Tickets has one from each rank of each of the producer's stages, in any order.
 	Tickets []Ticket
 	// Timeout defaults to Timeouts.Hold.
 	Timeout time.Duration
+	// OfferWait is how long a ticket without an incarnation waits for its offer, within Timeout. It
+	// defaults to Timeouts.Stall, and is 10 minutes at most.
+	OfferWait time.Duration
 }
 
 // A Pull copies offered tokens into this host's blocks, which the engine must leave alone until
 // the pull's event.
 type Pull struct {
 	ID string
-	// Tickets has one from each of the producer's ranks, in any order.
+	// Tickets has one from each rank of each of the producer's stages, in any order.
 	Tickets []Ticket
 	// Blocks is the block table from token 0. An entry that gets no token may be -1.
 	Blocks []int
@@ -78,8 +95,13 @@ type Pull struct {
 	// offer's last token and reserves every block from SkipTokens on. A pull that skips every
 	// token writes nothing, ends ok and frees the producer.
 	Tokens, SkipTokens int
+	// Groups, by name, takes the place of those three fields unless it is nil. Only the groups that
+	// it names are pulled.
+	Groups map[string]Extent
 	// Timeout defaults to Timeouts.Pull.
 	Timeout time.Duration
+	// OfferWait is as in a Hold, whose own it can prolong.
+	OfferWait time.Duration
 }
 
 // Offer pins blocks under a lease and returns the ticket to them.
@@ -87,45 +109,88 @@ func (h *Host) Offer(o Offer) (Ticket, error) {
 	if o.Key == "" {
 		o.Key = randomHex()
 	}
-	if err := cmp.Or(checkID(o.ID), checkKey(o.Key)); err != nil {
+	extents, err := o.extents()
+	if err := cmp.Or(checkID(o.ID), checkKey(o.Key), err); err != nil {
 		return Ticket{}, err
 	}
-	var err error
-	h.driver.Step(func(l *ledger.Ledger) {
-		err = l.Offer(o.ID, o.Key, o.Blocks, layout.Span{Skip: o.SkipTokens, End: o.Tokens})
-	})
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Offer(h.caller, o.ID, o.Key, extents, o.Open) })
 	if err != nil {
 		return Ticket{}, err
 	}
 	return Ticket{Address: h.address, Key: o.Key, Incarnation: h.incarnation}, nil
 }
 
+// Extend adds tokens to the open offer with o's ID. o has all that was offered so far, unchanged, and
+// perhaps further groups. Unless o is Open too, the offer is then complete. It returns ErrConflict if
+// the offer has ended, as when its consumer has given up.
+func (h *Host) Extend(o Offer) error {
+	extents, err := o.extents()
+	if err := cmp.Or(checkID(o.ID), err); err != nil {
+		return err
+	}
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Extend(h.caller, o.ID, o.Key, extents, o.Open) })
+	return err
+}
+
+func (o Offer) extents() ([]ledger.Extent, error) {
+	if o.Open && o.Groups == nil && len(o.Blocks) == 0 && o.Tokens == 0 && o.SkipTokens == 0 {
+		return nil, nil // also for a cache with groups
+	}
+	return extents(Extent{o.Blocks, o.Tokens, o.SkipTokens}, o.Groups)
+}
+
 // Hold claims a request's leases and keeps them alive until its Pull.
 func (h *Host) Hold(r Hold) error {
-	tickets, err := checkRequest(r.ID, r.Tickets, r.Timeout)
+	wait := ledger.Patience{Timeout: r.Timeout, OfferWait: r.OfferWait}
+	tickets, err := checkRequest(r.ID, r.Tickets, wait)
 	if err != nil {
 		return err
 	}
-	h.driver.Step(func(l *ledger.Ledger) { err = l.Hold(r.ID, tickets, cmp.Or(r.Timeout, h.timeouts.Hold)) })
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Hold(h.caller, r.ID, tickets, wait) })
 	return err
 }
 
 // Pull starts to copy a request's tokens.
 func (h *Host) Pull(r Pull) error {
-	tickets, err := checkRequest(r.ID, r.Tickets, r.Timeout)
+	wait := ledger.Patience{Timeout: r.Timeout, OfferWait: r.OfferWait}
+	tickets, err := checkRequest(r.ID, r.Tickets, wait)
 	if err != nil {
 		return err
 	}
-	h.driver.Step(func(l *ledger.Ledger) {
-		err = l.Pull(r.ID, tickets, r.Blocks, layout.Span{Skip: r.SkipTokens, End: r.Tokens}, cmp.Or(r.Timeout, h.timeouts.Pull))
-	})
+	extents, err := extents(Extent{r.Blocks, r.Tokens, r.SkipTokens}, r.Groups)
+	if err != nil {
+		return err
+	}
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Pull(h.caller, r.ID, tickets, extents, wait) })
 	return err
+}
+
+// extents returns a request's groups or, if it names none, its one unnamed extent.
+func extents(plain Extent, groups map[string]Extent) ([]ledger.Extent, error) {
+	if groups == nil {
+		return []ledger.Extent{plain.in("")}, nil
+	}
+	if len(plain.Blocks) > 0 || plain.Tokens != 0 || plain.SkipTokens != 0 {
+		return nil, fmt.Errorf("%w: blocks, tokens and skip_tokens cannot stand beside groups: give them in each group", ErrInvalid)
+	}
+	if _, ok := groups[""]; ok {
+		return nil, fmt.Errorf("%w: a group has no name", ErrInvalid)
+	}
+	all := make([]ledger.Extent, 0, len(groups))
+	for name, e := range groups {
+		all = append(all, e.in(name))
+	}
+	return all, nil
+}
+
+func (e Extent) in(group string) ledger.Extent {
+	return ledger.Extent{Group: group, Blocks: e.Blocks, Span: layout.Span{Skip: e.SkipTokens, End: e.Tokens}}
 }
 
 // Cancel asks for a request to end soon. It does nothing if the id is unknown or has ended.
 // Only the request's event gives its blocks back, and that may still say ok.
 func (h *Host) Cancel(id string) {
-	h.driver.Step(func(l *ledger.Ledger) { l.Cancel(id) })
+	h.driver.Step(func(l *ledger.Ledger) { l.Cancel(h.caller, id) })
 }
 
 // A ProbeError is the failure that a pull from a probed host would have had.
@@ -144,7 +209,7 @@ func (h *Host) Probe(ctx context.Context, address string) (transport string, err
 	}
 	ended := make(chan ledger.Event, 1)
 	h.driver.Step(func(l *ledger.Ledger) {
-		err = l.Probe(address, h.timeouts.Pull, func(e ledger.Event) { ended <- e })
+		err = l.Probe(address, func(e ledger.Event) { ended <- e })
 	})
 	if err != nil {
 		return "", err
@@ -162,15 +227,18 @@ func (h *Host) Probe(ctx context.Context, address string) (transport string, err
 	}
 }
 
-func checkRequest(id string, tickets []Ticket, timeout time.Duration) ([]ledger.Ticket, error) {
+func checkRequest(id string, tickets []Ticket, wait ledger.Patience) ([]ledger.Ticket, error) {
 	if err := checkID(id); err != nil {
 		return nil, err
 	}
-	if timeout < 0 || timeout > maxTimeout {
-		return nil, fmt.Errorf("%w: the timeout is %s, and must be from 0 to %s", ErrInvalid, timeout, maxTimeout)
+	if wait.Timeout < 0 || wait.Timeout > maxTimeout {
+		return nil, fmt.Errorf("%w: the timeout is %s, and must be from 0 to %s", ErrInvalid, wait.Timeout, maxTimeout)
 	}
-	if len(tickets) == 0 || len(tickets) > layout.MaxTP {
-		return nil, fmt.Errorf("%w: there are %d tickets, and must be from 1 to %d", ErrInvalid, len(tickets), layout.MaxTP)
+	if wait.OfferWait < 0 || wait.OfferWait > ledger.MaxOfferWait {
+		return nil, fmt.Errorf("%w: the wait for the offer is %s, and must be from 0 to %s", ErrInvalid, wait.OfferWait, ledger.MaxOfferWait)
+	}
+	if len(tickets) == 0 || len(tickets) > layout.MaxRanks {
+		return nil, fmt.Errorf("%w: there are %d tickets, and must be from 1 to %d", ErrInvalid, len(tickets), layout.MaxRanks)
 	}
 	checked := make([]ledger.Ticket, len(tickets))
 	for i, t := range tickets {

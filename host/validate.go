@@ -4,9 +4,9 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"net/netip"
-	"os"
 	"regexp"
 	"slices"
 	"strconv"
@@ -14,14 +14,11 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/config"
-	"github.com/kvhaul/kvhaul/host/internal/layout"
-	"github.com/kvhaul/kvhaul/internal/plugin/launch"
 	"github.com/kvhaul/kvhaul/internal/text/spelling"
 )
 
 const (
-	maxTransports  = 16
-	minSecretBytes = 16
+	maxTransports = 16
 	// minTimeout keeps the pings and renewals that are paced by a timeout from spinning.
 	minTimeout = 10 * time.Millisecond
 )
@@ -80,9 +77,13 @@ func (p problems) errIn(file string) error {
 // checkWithHints is check for a config that was typed: it suggests a spelling for an unknown dtype.
 func (c Config) checkWithHints() []config.Problem {
 	found := c.check()
+	dtypes := map[string]string{"cache.dtype": c.Cache.DType}
+	for i, g := range c.Cache.Groups {
+		dtypes[fmt.Sprintf("cache.groups[%d].dtype", i)] = g.DType
+	}
 	for i, p := range found {
-		if _, choices, ok := strings.Cut(p.Message, "one of "); ok && p.Key == "cache.dtype" {
-			if nearest := spelling.Nearest(c.Cache.DType, strings.Split(choices, ", ")); nearest != "" {
+		if _, choices, ok := strings.Cut(p.Message, "one of "); ok && dtypes[p.Key] != "" {
+			if nearest := spelling.Nearest(dtypes[p.Key], strings.Split(choices, ", ")); nearest != "" {
 				found[i].Message += ": did you mean " + nearest + "?"
 			}
 		}
@@ -92,10 +93,7 @@ func (c Config) checkWithHints() []config.Problem {
 
 // check returns what is wrong with a config that has its defaults, judging by the config alone.
 func (c Config) check() (p problems) {
-	_, bad := layout.New(layout.Spec(c.Cache))
-	for _, b := range bad {
-		p.add("cache."+b.Key, "%s", b.Message)
-	}
+	_, p = c.Cache.geometry()
 	c.checkNetwork(&p)
 	c.checkTransports(&p)
 
@@ -110,6 +108,12 @@ func (c Config) check() (p problems) {
 		if d.value < d.least || d.value > maxTimeout {
 			p.add("timeouts."+d.key, "is %s, and must be from %s to %s", d.value, d.least, maxTimeout)
 		}
+	}
+	if c.PortOffset < 0 || c.PortOffset > math.MaxUint16 {
+		p.add("port_offset", "is %d, and must be from 0 to %d", c.PortOffset, math.MaxUint16)
+	}
+	if len(c.OtherSecretFiles) > maxOtherSecrets {
+		p.add("other_secret_files", "has %d entries, and the limit is %d", len(c.OtherSecretFiles), maxOtherSecrets)
 	}
 	if c.Attempts < 1 {
 		p.add("attempts", "is %d, and must be at least 1", c.Attempts)
@@ -193,28 +197,4 @@ func splitAddress(address string) (host string, port int, err error) {
 func wildcard(host string) bool {
 	ip, err := netip.ParseAddr(host)
 	return host == "" || err == nil && ip.IsUnspecified()
-}
-
-// secret returns the shared secret, which is empty if there is none.
-func (c Config) secret() (string, error) {
-	key, secret := "Secret", c.Secret
-	switch {
-	case secret != "":
-	case c.SecretFile != "":
-		text, err := os.ReadFile(c.SecretFile)
-		if err != nil {
-			return "", &ConfigError{Key: "secret_file", Message: "cannot be read: " + err.Error()}
-		}
-		key, secret = "secret_file", string(text)
-	default:
-		if key, secret = launch.SecretVariable, os.Getenv(launch.SecretVariable); secret == "" {
-			return "", nil
-		}
-	}
-	// Drop what an editor adds to a file, so that the same secret in a variable matches it.
-	if secret = strings.TrimSpace(strings.TrimPrefix(secret, "\uFEFF")); len(secret) < minSecretBytes {
-		return "", &ConfigError{Key: key, Message: fmt.Sprintf(
-			"holds a secret of %d bytes, and the least is %d: make one with `openssl rand -hex 32`", len(secret), minSecretBytes)}
-	}
-	return secret, nil
 }

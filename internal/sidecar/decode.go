@@ -16,10 +16,10 @@ import (
 	"github.com/kvhaul/kvhaul/internal/text/spelling"
 )
 
-// maxTickets is the host's limit, kept here too so that a body of empty objects is not expanded.
-const maxTickets = 1024
+// These are the host's limits, kept here too so that a body of empty objects is not expanded.
+const maxTickets, maxGroups = 1024, 1024
 
-// decodeMessage fills a struct from a JSON body. A field is required unless its tag says omitempty.
+// decodeMessage fills a struct from a JSON body. A field is required unless its tag has an option.
 //
 // It walks the fields itself because json.Unmarshal, whatever its options, accepts mistakes that
 // could move the wrong bytes: a field that is missing, repeated or in another letter case, a null
@@ -31,7 +31,7 @@ func decodeMessage(body []byte, into any) error {
 	if !json.Valid(body) {
 		return invalidf("the body is not JSON: %v", json.Unmarshal(body, new(struct{})))
 	}
-	return decodeObject("", body, reflect.ValueOf(into).Elem())
+	return decodeObject("", bytes.TrimSpace(body), reflect.ValueOf(into).Elem())
 }
 
 // decodeObject takes valid JSON, as do the functions below. For errors, prefix is the object's path,
@@ -44,26 +44,21 @@ func decodeObject(prefix string, text []byte, into reflect.Value) error {
 		names, required[name] = append(names, name), options == ""
 	}
 
-	members := json.NewDecoder(bytes.NewReader(text))
-	if open, _ := members.Token(); open != json.Delim('{') {
+	if text[0] != '{' {
 		return invalidf("%s must be an object with the fields %s", objectName(prefix), strings.Join(names, ", "))
 	}
 	given := map[string]bool{}
-	for members.More() {
-		key, _ := members.Token()
-		name, _ := key.(string)
+	for name, value := range members(text) {
 		i := slices.Index(names, name)
-		if i < 0 {
+		if i < 0 && into.Type() == reflect.TypeFor[api.Ticket]() { // a newer producer may have added it
+			continue
+		} else if i < 0 {
 			return unknownField(prefix, name, names)
 		}
 		if given[name] {
 			return invalidf("%s%s is given twice", prefix, name)
 		}
 		given[name] = true
-		var value json.RawMessage
-		if err := members.Decode(&value); err != nil {
-			return invalidf("%s%s: %v", prefix, name, err)
-		}
 		if err := decodeField(prefix+name, value, into.Field(i).Addr().Interface(), required[name]); err != nil {
 			return err
 		}
@@ -92,13 +87,18 @@ func unknownField(prefix, name string, names []string) error {
 }
 
 func decodeField(name string, value []byte, into any, required bool) (err error) {
-	_, isBlocks := into.(*[]int)
-	if string(value) == "null" && (!required || isBlocks) { // some encoders write an empty list as null
+	if _, isBlocks := into.(*[]int); string(value) == "null" && isBlocks {
+		value = []byte("[]") // some encoders write an empty list so
+	} else if string(value) == "null" && !required {
 		return nil
 	}
 	switch field := into.(type) {
 	case *string:
 		*field, err = decodeString(name, value)
+	case *bool:
+		if json.Unmarshal(value, field) != nil {
+			err = invalidf("%s is %.40s, and must be true or false", name, value)
+		}
 	case *int:
 		*field, err = decodeNumber(name, value)
 	case **int:
@@ -108,6 +108,8 @@ func decodeField(name string, value []byte, into any, required bool) (err error)
 		*field, err = decodeBlocks(name, value)
 	case *[]api.Ticket:
 		*field, err = decodeTickets(name, value)
+	case *map[string]api.Extent:
+		*field, err = decodeGroups(name, value)
 	default:
 		err = fmt.Errorf("%s has the type %T, which cannot be decoded", name, into)
 	}
@@ -166,18 +168,13 @@ func decodeBlocks(name string, value []byte) ([]int, error) {
 }
 
 func decodeTickets(name string, value []byte) ([]api.Ticket, error) {
-	entries := json.NewDecoder(bytes.NewReader(value))
-	if open, _ := entries.Token(); open != json.Delim('[') {
+	if value[0] != '[' {
 		return nil, invalidf("%s must be a list, with a ticket from each of the producer's ranks", name)
 	}
 	tickets := []api.Ticket{}
-	for entries.More() {
+	for entry := range elements(value) {
 		if len(tickets) == maxTickets {
 			return nil, invalidf("%s has more than %d entries", name, maxTickets)
-		}
-		var entry json.RawMessage
-		if err := entries.Decode(&entry); err != nil {
-			return nil, invalidf("%s: %v", name, err)
 		}
 		var ticket api.Ticket
 		if err := decodeObject(fmt.Sprintf("%s[%d].", name, len(tickets)), entry, reflect.ValueOf(&ticket).Elem()); err != nil {
@@ -186,4 +183,24 @@ func decodeTickets(name string, value []byte) ([]api.Ticket, error) {
 		tickets = append(tickets, ticket)
 	}
 	return tickets, nil
+}
+
+func decodeGroups(name string, value []byte) (map[string]api.Extent, error) {
+	if value[0] != '{' {
+		return nil, invalidf("%s must be an object with a member for each group, by its name", name)
+	}
+	groups := map[string]api.Extent{}
+	for group, member := range members(value) {
+		if _, repeated := groups[group]; repeated {
+			return nil, invalidf("%s has %.80q twice", name, group)
+		} else if len(groups) == maxGroups {
+			return nil, invalidf("%s has more than %d members", name, maxGroups)
+		}
+		var extent api.Extent
+		if err := decodeObject(fmt.Sprintf("%s[%.80q].", name, group), member, reflect.ValueOf(&extent).Elem()); err != nil {
+			return nil, err
+		}
+		groups[group] = extent
+	}
+	return groups, nil
 }

@@ -2,13 +2,14 @@ package sidecar
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
-	"math"
 	"net/http"
 	"net/url"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/kvhaul/kvhaul/host"
@@ -18,59 +19,95 @@ import (
 // maxWait is the longest that a call for events waits, whatever it asks for.
 const maxWait = 10 * time.Minute
 
+// maxListBytes is where a list of requests is cut short. Only very long ids get there.
+const maxListBytes = 15 << 20
+
 // A handler serves the API of one host.
 type handler struct {
 	host        *host.Host
 	incarnation string
-	bodies      bodyReader
+	bodies      *bodyReader
+	reloader    *reloader
+	engine      atomic.Pointer[attachment] // the latest to attach, which may have gone
 	// polled gets a signal after each call that may have acknowledged events.
 	polled chan struct{}
 }
 
-func newHandler(h *host.Host) *handler {
-	return &handler{host: h, incarnation: h.Status().Incarnation, bodies: newBodyReader(), polled: make(chan struct{}, 1)}
+func newHandler(h *host.Host, config host.Config, reread Reread) *handler {
+	return &handler{
+		host: h, incarnation: h.Status().Incarnation, bodies: newBodyReader(), polled: make(chan struct{}, 1),
+		reloader: &reloader{host: h, started: config, reread: reread},
+	}
 }
 
 type route struct {
 	method, path string
 	success      int
-	// serve returns the answer's body, which is nil if it has none.
-	serve func(*handler, *http.Request) (any, error)
+	// serve returns the answer's body, which is nil if it has none. It gets the caller's view of the host.
+	serve func(*handler, *host.Host, *http.Request) (any, error)
 }
 
 const (
 	requestsPath = "/v1/requests/"
+	offersPath   = "/v1/offers/"
 	statusPath   = "/v1/status"
+	restartPath  = "/v1/transports/{name}/restart"
 )
 
 // routes are matched by hand because a ServeMux cleans paths, which breaks an id such as ".." or "a//b".
 var routes = []route{
+	{http.MethodPost, "/v1/attach", http.StatusCreated, (*handler).attach},
 	{http.MethodPost, "/v1/offers", http.StatusCreated, (*handler).offer},
+	{http.MethodPut, offersPath + "{id}", http.StatusNoContent, (*handler).extend},
 	{http.MethodPost, "/v1/holds", http.StatusAccepted, (*handler).hold},
 	{http.MethodPost, "/v1/pulls", http.StatusAccepted, (*handler).pull},
+	{http.MethodGet, "/v1/requests", http.StatusOK, (*handler).requests},
 	{http.MethodDelete, requestsPath + "{id}", http.StatusNoContent, (*handler).cancel},
 	{http.MethodGet, "/v1/events", http.StatusOK, (*handler).events},
 	{http.MethodGet, statusPath, http.StatusOK, (*handler).status},
+	{http.MethodPost, "/v1/reload", http.StatusOK, (*handler).reload},
+	{http.MethodPost, restartPath, http.StatusAccepted, (*handler).restartTransport},
+	{http.MethodPost, "/v1/drain", http.StatusNoContent, (*handler).drain},
+	{http.MethodDelete, "/v1/drain", http.StatusNoContent, (*handler).drain},
+}
+
+// routeOf returns a path with the name of its parameter in place of the value, and that value.
+func routeOf(path string) (route, parameter string) {
+	for _, prefix := range []string{requestsPath, offersPath} {
+		if id, ok := strings.CutPrefix(path, prefix); ok {
+			return prefix + "{id}", id
+		}
+	}
+	if rest, ok := strings.CutPrefix(path, "/v1/transports/"); ok && strings.HasSuffix(rest, "/restart") {
+		return restartPath, strings.TrimSuffix(rest, "/restart")
+	}
+	return path, ""
 }
 
 func (s *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	path := r.URL.Path
-	if strings.HasPrefix(path, requestsPath) {
-		path = requestsPath + "{id}"
-	}
+	path, _ := routeOf(r.URL.Path)
+	var allowed []string
 	for _, route := range routes {
 		if route.path != path {
 			continue
 		}
 		if route.method != r.Method {
-			w.Header().Set("Allow", route.method)
-			refuse(w, r, http.StatusMethodNotAllowed, &api.Error{Code: api.Invalid, Message: path + " takes " + route.method})
-		} else if answer, err := s.serve(route, r); err != nil {
+			allowed = append(allowed, route.method)
+			continue
+		}
+		if answer, err := s.serve(route, r); err != nil {
 			refusal := refusalOf(err)
 			refuse(w, r, statuses[refusal.Code], refusal)
+		} else if a, ok := answer.(*attachment); ok {
+			a.hold(w, route.success)
 		} else {
 			reply(w, route.success, answer)
 		}
+		return
+	}
+	if allowed != nil {
+		w.Header().Set("Allow", strings.Join(allowed, ", "))
+		refuse(w, r, http.StatusMethodNotAllowed, &api.Error{Code: api.Invalid, Message: path + " takes " + strings.Join(allowed, " or ")})
 		return
 	}
 	refuse(w, r, http.StatusNotFound, &api.Error{Code: api.Invalid, Message: fmt.Sprintf("this sidecar has no call at %.100q", path)})
@@ -78,70 +115,53 @@ func (s *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 func (s *handler) serve(route route, r *http.Request) (any, error) {
 	switch given := r.Header.Get(api.IncarnationHeader); {
-	case route.path == statusPath, given == s.incarnation:
-		return route.serve(s, r)
+	case route.path == statusPath:
+		return route.serve(s, s.host, r)
+	case given == s.incarnation:
+		caller, err := s.caller(r)
+		if err != nil {
+			return nil, err
+		}
+		return route.serve(s, caller, r)
 	case given == "":
 		return nil, invalidf("the header %s is missing: send the line that came with the arena", api.IncarnationHeader)
 	}
 	return nil, &api.Error{Code: api.Restarted, Message: "the sidecar has restarted and has a new arena: fail the requests that were outstanding and map it again"}
 }
 
-func (s *handler) offer(r *http.Request) (any, error) {
-	var o api.Offer
-	if err := s.bodies.decode(r, &o); err != nil {
-		return nil, err
-	}
-	ticket, err := s.host.Offer(host.Offer{ID: o.ID, Blocks: o.Blocks, Tokens: o.Tokens, SkipTokens: o.SkipTokens, Key: o.Key})
-	return api.Offered{Ticket: ticket}, err
-}
-
-func (s *handler) hold(r *http.Request) (any, error) {
-	var h api.Hold
-	if err := s.bodies.decode(r, &h); err != nil {
-		return nil, err
-	}
-	return nil, s.host.Hold(host.Hold{ID: h.ID, Tickets: h.Tickets, Timeout: milliseconds(h.TimeoutMS)})
-}
-
-func (s *handler) pull(r *http.Request) (any, error) {
-	var p api.Pull
-	if err := s.bodies.decode(r, &p); err != nil {
-		return nil, err
-	}
-	pull := host.Pull{ID: p.ID, Tickets: p.Tickets, Blocks: p.Blocks, SkipTokens: p.SkipTokens, Timeout: milliseconds(p.TimeoutMS)}
-	switch {
-	case p.Tokens == nil:
-	case *p.Tokens != 0:
-		pull.Tokens = *p.Tokens
-	case p.SkipTokens != 0:
-		return nil, invalidf("skip_tokens is %d and tokens is 0: leave tokens out to pull all that were offered", p.SkipTokens)
-	default:
-		pull.SkipTokens = math.MaxInt32 // to the host, 0 tokens means all of them
-	}
-	return nil, s.host.Pull(pull)
-}
-
-// milliseconds saturates, so that a huge number cannot overflow to a valid duration.
-func milliseconds(n int) time.Duration {
-	const most = math.MaxInt64 / time.Millisecond
-	return max(-most, min(time.Duration(n), most)) * time.Millisecond
-}
-
-func (s *handler) cancel(r *http.Request) (any, error) {
-	s.host.Cancel(strings.TrimPrefix(r.URL.Path, requestsPath))
+func (*handler) cancel(caller *host.Host, r *http.Request) (any, error) {
+	_, id := routeOf(r.URL.Path)
+	caller.Cancel(id)
 	return nil, nil
 }
 
-func (s *handler) status(*http.Request) (any, error) { return s.host.Status(), nil }
+func (*handler) requests(caller *host.Host, _ *http.Request) (any, error) {
+	live, bytes := caller.Requests(), 0
+	for i, r := range live {
+		text, _ := json.Marshal(r) // strings cannot fail
+		if bytes += len(text) + 1; bytes > maxListBytes {
+			return api.Requests{Requests: live[:i]}, nil
+		}
+	}
+	return api.Requests{Requests: live}, nil
+}
 
-func (s *handler) events(r *http.Request) (any, error) {
+func (s *handler) status(caller *host.Host, _ *http.Request) (any, error) {
+	status := caller.Status()
+	if refusal := s.reloader.refusal.Load(); refusal != nil {
+		status.Warnings = append(status.Warnings, "the last reload was refused, so the config file is not in force: "+*refusal)
+	}
+	return status, nil
+}
+
+func (s *handler) events(caller *host.Host, r *http.Request) (any, error) {
 	after, wait, err := parsePoll(r.URL.RawQuery)
 	if err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), wait)
 	defer cancel()
-	events, err := s.host.Events(ctx, after)
+	events, err := caller.Events(ctx, after)
 	select {
 	case s.polled <- struct{}{}:
 	default:
@@ -183,9 +203,13 @@ func wireEvent(e host.Event) api.Event {
 	if !e.OK() {
 		out.Status = api.Failed
 	}
+	if e.Op == "pull" {
+		ms := func(d time.Duration) float64 { return float64(d.Microseconds()) / 1000 }
+		out.Peers, out.MS = e.Peers, &api.Times{Wait: ms(e.Times.Wait), Read: ms(e.Times.Read), Confirm: ms(e.Times.Confirm), Total: ms(e.Times.Total)}
+	}
 	if e.Op == "pull" && e.OK() {
 		out.Bytes = &e.Bytes
-	} else if e.Op == "pull" {
+	} else if out.InvalidGroups = e.InvalidGroups; e.Op == "pull" && e.InvalidGroups == nil {
 		out.InvalidBlocks = append([]int{}, e.InvalidBlocks...)
 	}
 	return out
@@ -194,7 +218,11 @@ func wireEvent(e host.Event) api.Event {
 // awaitAcknowledgement returns when a drained host has no event left to give, or ctx ends.
 func (s *handler) awaitAcknowledgement(ctx context.Context) {
 	for {
-		if left, _ := s.host.Events(ctx, 0); len(left) == 0 {
+		left, _ := s.host.Events(ctx, 0)
+		if a := s.engine.Load(); a != nil && len(left) == 0 {
+			left, _ = a.view.Events(ctx, 0)
+		}
+		if len(left) == 0 {
 			return
 		}
 		select {

@@ -29,19 +29,19 @@ type Sidecar struct {
 }
 
 // Start opens a host and returns once its sockets accept. The config has its defaults, as
-// [host.LoadConfig] gives them. The context bounds the start alone.
-func Start(ctx context.Context, config host.Config) (*Sidecar, error) {
+// [host.LoadConfig] gives them. The context bounds the start alone. A reload calls reread.
+func Start(ctx context.Context, config host.Config, reread Reread) (*Sidecar, error) {
 	if config.Logger == nil {
 		config.Logger = hclog.Default()
 	}
 	s := &Sidecar{}
-	if err := s.start(ctx, config); err != nil {
+	if err := s.start(ctx, config, reread); err != nil {
 		return nil, errors.Join(err, s.close())
 	}
 	return s, nil
 }
 
-func (s *Sidecar) start(ctx context.Context, config host.Config) error {
+func (s *Sidecar) start(ctx context.Context, config host.Config, reread Reread) error {
 	// The cheap steps that can fail come before allocating the arena, which may be most of the machine's memory.
 	lock, err := lockSocket(config.Socket)
 	if err != nil {
@@ -63,7 +63,8 @@ func (s *Sidecar) start(ctx context.Context, config host.Config) error {
 		return err
 	}
 	s.cleanups = append(s.cleanups, func() { s.closeErr = s.host.Close() })
-	s.handler = newHandler(s.host)
+	s.handler = newHandler(s.host, config, reread)
+	s.cleanups = append(s.cleanups, s.handler.hangUp)
 
 	// Both sockets listen before either is served, so a client that reaches one can reach the other.
 	arenaListener, err := listenPrivately(config.Socket + api.ArenaSuffix)
@@ -77,12 +78,15 @@ func (s *Sidecar) start(ctx context.Context, config host.Config) error {
 	}
 	s.cleanups = append(s.cleanups, serveHTTP(apiListener, s.handler, config.Logger), serveArena(arenaListener, s.host))
 
-	if err := monitor.watch(s.host); err != nil {
+	if err := errors.Join(monitor.watch(s.host), monitor.registry.Register(s.handler.reloader.metric())); err != nil {
 		return fmt.Errorf("registering the host's metrics: %w", err)
 	}
 	config.Logger.Info("sidecar ready", ready...)
 	return nil
 }
+
+// Reload applies the config as it is now. It logs the outcome.
+func (s *Sidecar) Reload() error { return s.handler.reloader.reload() }
 
 // Shutdown refuses new requests, serves the live ones for up to the drain time, ends the rest, lets
 // the engine acknowledge them and frees everything. It stops waiting for any of that when ctx ends.

@@ -18,8 +18,12 @@ import (
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
 )
 
-// maxSocketPath leaves room for the arena socket's suffix in the 107 bytes that Linux allows.
-const maxSocketPath = 107 - len(api.ArenaSuffix)
+const (
+	// MaxAddress is how many bytes Linux allows in the path that a socket is bound or connected to.
+	MaxAddress = 107
+	// maxSocketPath leaves room for the arena socket's suffix.
+	maxSocketPath = MaxAddress - len(api.ArenaSuffix)
+)
 
 // A socketLock reserves a socket's path by locking a file beside it. Binding the socket cannot do
 // that, since the socket must not appear until the host is ready.

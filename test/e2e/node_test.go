@@ -88,7 +88,7 @@ func paused(t testing.TB, transport string, options ...option) (*node, *faulty.P
 // run poisons the arena and starts to take the host's events.
 func (n *node) run() {
 	var err error
-	n.layout, err = pattern.New(pattern.Cache(n.config.Cache))
+	n.layout, err = rig.Layout(n.config.Cache)
 	require.NoError(n.t, err)
 	n.layout = n.layout.WithPoison(byte(1 + nodes.Add(1)%255)) // unlike its peers', and never the zeros that the faulty plugin writes
 	n.free, n.live = rand.Perm(n.config.Cache.Blocks), map[string]*request{}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
+	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
 
 // BenchmarkRecovery kills a consumer's plugin a quarter of the way into a 512 MiB pull between
@@ -47,7 +48,7 @@ type pair struct {
 }
 
 func newPair(b *testing.B, config host.Config) pair {
-	layout, err := pattern.New(pattern.Cache(config.Cache))
+	layout, err := rig.Layout(config.Cache)
 	require.NoError(b, err)
 	open := func() *host.Host {
 		h, err := host.Open(b.Context(), config)

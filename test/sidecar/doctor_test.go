@@ -99,6 +99,15 @@ func TestDoctorOnSecrets(t *testing.T) {
 	assert.Regexp(t, `^fail: KVHAUL_SECRET holds a secret of 5 bytes.*openssl`, findings["secret"])
 	_, findings = configure(t, object{"listen": ":0", "advertise": "localhost"}).doctor()
 	assert.Regexp(t, `^fail: there is none.*openssl`, findings["secret"])
+	_, findings = configure(t, object{"other_secret_files": []string{"/nowhere"}}).withSecret(secret).doctor()
+	assert.Regexp(t, `^fail: other_secret_files.*/nowhere`, findings["secret"])
+}
+
+func TestDoctorBehindAForwardedPort(t *testing.T) {
+	t.Parallel()
+	tcp := object{"name": "tcp", "options": object{"port": 5611, "advertise_port": 1}}
+	code, findings := configure(t, object{"listen": "127.0.0.6:0", "transports": []object{tcp}}).doctor() // no other test takes ports there
+	assert.Zero(t, code, findings)
 }
 
 func TestDoctorGreetsPeers(t *testing.T) {

@@ -18,11 +18,14 @@ import (
 )
 
 // residentMiB returns a process's resident memory, leaving out the arenas that it maps.
-func residentMiB(b *testing.B, pid int) float64 {
+func residentMiB(b *testing.B, pid int) float64 { return statusMiB(b, pid, "RssAnon", "RssFile") }
+
+// statusMiB adds up some of the sizes in a process's status file.
+func statusMiB(b *testing.B, pid int, fields ...string) float64 {
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
 	require.NoError(b, err)
-	kinds := regexp.MustCompile(`Rss(?:Anon|File):\s+(\d+) kB`).FindAllSubmatch(status, -1)
-	require.Len(b, kinds, 2)
+	kinds := regexp.MustCompile(`(?:`+strings.Join(fields, "|")+`):\s+(\d+) kB`).FindAllSubmatch(status, -1)
+	require.Len(b, kinds, len(fields))
 	total := 0.0
 	for _, kind := range kinds {
 		kib, err := strconv.ParseFloat(string(kind[1]), 64)

@@ -1,6 +1,7 @@
 package sidecar
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"io"
@@ -35,14 +36,16 @@ func program(t testing.TB) string {
 
 type object = map[string]any
 
-var smallCache = pattern.Cache{Model: "tiny", DType: "float16", Layers: 3, KVHeads: 4, HeadSize: 32, Blocks: 64}
+var smallCache = pattern.Cache{DType: "float16", Layers: 3, KVHeads: 4, HeadSize: 32, Blocks: 64}
 
 // A node is a config file, and the sidecar that runs it once started.
 type node struct {
-	t     testing.TB
-	files rig.Files
+	t      testing.TB
+	files  rig.Files
+	config object
 	// wrapper is a command that the program runs under, and env is added to its environment.
 	wrapper, env []string
+	program      string // if it is not the present kvhaul
 
 	*rig.Host
 	cmd   *exec.Cmd
@@ -57,8 +60,11 @@ func configure(t testing.TB, settings object) *node {
 	require.NoError(t, err)
 
 	c := smallCache
-	cache := object{"model": c.Model, "dtype": c.DType, "layers": c.Layers, "kv_heads": c.KVHeads, "head_size": c.HeadSize, "blocks": c.Blocks}
+	cache := object{"model": "tiny", "dtype": c.DType, "layers": c.Layers, "kv_heads": c.KVHeads, "head_size": c.HeadSize, "blocks": c.Blocks}
 	changes, _ := settings["cache"].(object)
+	if changes["groups"] != nil {
+		cache = object{"model": "tiny"}
+	}
 	maps.Copy(cache, changes)
 	config := object{
 		"listen": "127.0.0.1:0", "metrics": "127.0.0.1:0", "socket": files.Socket,
@@ -68,7 +74,7 @@ func configure(t testing.TB, settings object) *node {
 	maps.Copy(config, settings)
 	config["cache"] = cache
 	require.NoError(t, files.WriteConfig(config))
-	return &node{t: t, files: files}
+	return &node{t: t, files: files, config: config}
 }
 
 func start(t testing.TB, settings object) *node { return configure(t, settings).start() }
@@ -76,7 +82,7 @@ func start(t testing.TB, settings object) *node { return configure(t, settings).
 func only(transport string) object { return object{"transports": []object{{"name": transport}}} }
 
 func (n *node) command(ctx context.Context, args ...string) *exec.Cmd {
-	cmd := n.files.Command(ctx, slices.Concat(n.wrapper, []string{program(n.t)}, args)...)
+	cmd := n.files.Command(ctx, slices.Concat(n.wrapper, []string{cmp.Or(n.program, program(n.t))}, args)...)
 	cmd.Dir, cmd.Env = n.files.Dir, slices.Concat(cmd.Env, []string{"KVHAUL_SECRET="}, n.env)
 	return cmd
 }
@@ -218,9 +224,14 @@ func seed(id string) (sum uint64) {
 	return sum
 }
 
+// fill writes a request's contents. All offers use the same blocks.
+func (n *node) fill(id string) {
+	layout(n.t).Fill(n.Arena(), pattern.Request{Seed: seed(id), Blocks: sourceBlocks, Tokens: tokens})
+}
+
 func (n *node) offer(id string) api.Ticket {
 	n.t.Helper()
-	layout(n.t).Fill(n.Arena(), pattern.Request{Seed: seed(id), Blocks: sourceBlocks, Tokens: tokens})
+	n.fill(id)
 	ticket, err := n.Offer(n.t.Context(), api.Offer{ID: id, Blocks: sourceBlocks, Tokens: tokens})
 	require.NoError(n.t, err)
 	return ticket

@@ -45,6 +45,7 @@ func TestMetrics(t *testing.T) {
 		`kvhaul_transfer_seconds_count{transport="shm"} 1`,
 		`kvhaul_queue_seconds_count 1`,
 		`kvhaul_plugin_restarts_total{transport="shm"} 1`,
+		`kvhaul_plugin_crashes_total{transport="shm"} 1`,
 		`kvhaul_live_requests{op="offer"} 1`,
 	} {
 		assert.Contains(t, metrics, line+"\n")
@@ -61,7 +62,8 @@ func TestMetrics(t *testing.T) {
 		}
 		return found
 	}
-	assert.ElementsMatch(t, names(`# TYPE (kvhaul_\w+)`, metrics), names("(?m)^\\| `(kvhaul_\\w+)`", string(manual)))
+	const onlyWithSomePlugins = "kvhaul_plugin_counter_total"
+	assert.ElementsMatch(t, append(names(`# TYPE (kvhaul_\w+)`, metrics), onlyWithSomePlugins), names("(?m)^\\| `(kvhaul_\\w+)`", string(manual)))
 
 	before := consumer.series()
 	for i := range 3 {
@@ -90,19 +92,20 @@ func TestAFenceIsCounted(t *testing.T) {
 
 func TestAFallBackShowsEverywhereAndWarnsOnce(t *testing.T) {
 	t.Parallel()
-	plugin := faulty.New(t, "shm", faulty.Unreachable)
+	plugin := faulty.New(t, "tcp", faulty.Unreachable)
 	producer := start(t, nil)
-	consumer := start(t, object{"transports": []object{{"name": "shm", "path": plugin.Path, "env": plugin.Env}, {"name": "tcp"}}})
+	consumer := start(t, object{"transports": []object{{"name": "tcp", "path": plugin.Path, "env": plugin.Env}, {"name": "shm"}}})
 	for i := range 5 {
-		assert.Equal(t, "tcp", move(producer, consumer, fmt.Sprint("r", i)))
+		assert.Equal(t, "shm", move(producer, consumer, fmt.Sprint("r", i)))
 	}
 
 	address, peers := producer.status().Address, consumer.status().Peers
 	require.Len(t, peers, 1)
-	assert.Equal(t, []string{address, "tcp"}, []string{peers[0].Address, peers[0].Transport})
-	assert.Regexp(t, "shm.*"+faulty.ErrorText, peers[0].Detail)
+	assert.Equal(t, []string{address, "shm"}, []string{peers[0].Address, peers[0].Transport})
+	assert.Regexp(t, "tcp.*"+faulty.ErrorText, peers[0].Detail)
 	_, metrics := consumer.get("/metrics")
-	assert.Contains(t, metrics, "kvhaul_fallbacks_total{transport=\"tcp\"} 1\n")
+	assert.Contains(t, metrics, "kvhaul_fallbacks_total{transport=\"shm\"} 1\n")
+	assert.Contains(t, metrics, "kvhaul_bypassed_reads_total{transport=\"tcp\"} 5\n")
 
 	require.NoError(t, consumer.stdin.Close())
 	consumer.exitCode() // only now is the log whole
@@ -114,6 +117,17 @@ func TestAFallBackShowsEverywhereAndWarnsOnce(t *testing.T) {
 	}
 	require.Len(t, warnings, 1)
 	assert.Contains(t, warnings[0], faulty.ErrorText)
+}
+
+func TestAPeerOutOfShmsReachIsNoFallback(t *testing.T) {
+	t.Parallel()
+	plugin := faulty.New(t, "shm", faulty.Unreachable)
+	consumer := start(t, object{"transports": []object{{"name": "shm", "path": plugin.Path, "env": plugin.Env}, {"name": "tcp"}}})
+	assert.Equal(t, "tcp", move(start(t, nil), consumer, "remote"))
+	assert.Equal(t, "tcp", move(start(t, only("tcp")), consumer, "without shm"))
+	_, metrics := consumer.get("/metrics")
+	assert.NotRegexp(t, `(fallbacks|bypassed_reads)_total\S+ [1-9]`, metrics)
+	assertQuiet(consumer)
 }
 
 // wrappedPlugin returns a tcp plugin that first runs a line of shell.

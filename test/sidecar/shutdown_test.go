@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -69,6 +70,34 @@ func TestDrainServesLiveRequests(t *testing.T) {
 	assert.True(t, consumer.pull("live", ticket).OK())
 	assert.JSONEq(t, `{"events": [{"seq": 1, "id": "live", "op": "offer", "status": "ok"}]}`, polled())
 	producer.assertCleanExit(plugins) // though the event was never acknowledged
+}
+
+func TestDrainServesAConsumerThatStartsAfterIt(t *testing.T) {
+	t.Parallel()
+	producer := start(t, draining("10m"))
+	plugins := producer.status()
+	tickets := map[string]api.Ticket{"shm": producer.offer("r")}
+	second, err := producer.Offer(t.Context(), api.Offer{ID: "same blocks", Blocks: sourceBlocks, Tokens: tokens})
+	require.NoError(t, err)
+	tickets["tcp"] = second
+	producer.terminate()
+	for transport, ticket := range tickets {
+		pulled := start(t, only(transport)).pull("r", ticket)
+		assert.True(t, pulled.OK(), "%+v", pulled)
+	}
+	producer.assertCleanExit(plugins)
+}
+
+func TestAnUnreadOfferLastsForTheWholeDrain(t *testing.T) {
+	t.Parallel()
+	producer := start(t, draining("1s"))
+	plugins, ticket, polled := producer.status(), producer.offer("unread"), producer.poll()
+	began := time.Now()
+	producer.signal(syscall.SIGTERM)
+	assert.Contains(t, polled(), `"code":"shutdown"`)
+	assert.GreaterOrEqual(t, time.Since(began), time.Second)
+	producer.assertCleanExit(plugins)
+	assert.Equal(t, "peer_lost", start(t, nil).pull("unread", ticket).Code)
 }
 
 func TestDrainEndsTheRest(t *testing.T) {

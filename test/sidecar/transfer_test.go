@@ -83,7 +83,7 @@ func TestCalls(t *testing.T) {
 	t.Run("a hold times out as a pull", func(t *testing.T) {
 		require.NoError(t, consumer.Hold(ctx, api.Hold{ID: "late", Tickets: []api.Ticket{producer.offer("late")}, TimeoutMS: 1}))
 		e := consumer.event()
-		assert.Equal(t, api.Event{Seq: e.Seq, ID: "late", Op: "pull", Status: "failed", Code: "timeout", Cause: e.Cause, InvalidBlocks: []int{}}, e)
+		assert.Equal(t, api.Event{Seq: e.Seq, ID: "late", Op: "pull", Status: "failed", Code: "timeout", Cause: e.Cause, InvalidBlocks: []int{}, Peers: e.Peers, MS: e.MS}, e)
 		assert.Equal(t, "abandoned", producer.event().Code)
 	})
 

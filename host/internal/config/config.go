@@ -25,9 +25,10 @@ type Problem struct {
 	Key, Message string
 }
 
-// Load reads the YAML or JSON file at path, applies withDefaults and runs check on the result.
-// It returns the problems of both reading and checking, in the order of the file.
-func Load[C any](path string, withDefaults func(C) C, check func(C) []Problem) (C, []Problem) {
+// Load reads the YAML or JSON file at path on top of base, applies withDefaults and runs check on the
+// result. It returns the problems of both reading and checking, in the order of the file. The fixed
+// keys are base's alone.
+func Load[C any](path string, base C, withDefaults func(C) C, check func(C) []Problem, fixed ...string) (C, []Problem) {
 	var zero C
 	root, err := document.Read(path)
 	if err != nil {
@@ -38,11 +39,17 @@ func Load[C any](path string, withDefaults func(C) C, check func(C) []Problem) (
 		return zero, []Problem{{Line: root.Line, Message: "this is not a config, which has lines of `key: value`"}}
 	}
 
-	c := withDefaults(zero)
-	d := &decoder{root: reflect.TypeFor[C](), lines: map[string]int{"": root.Line}, rejected: map[string]bool{}}
+	c := withDefaults(base)
+	d := &decoder{defaults: reflect.ValueOf(withDefaults(zero)), lines: map[string]int{"": root.Line}, rejected: map[string]bool{}}
 	d.value("", root, reflect.ValueOf(&c).Elem())
 	if d.values > maxValues {
 		return zero, []Problem{{Message: fmt.Sprintf("has more than %d values", maxValues)}}
+	}
+	for _, key := range fixed {
+		if line, given := d.lines[key]; given {
+			d.add(line, key, "cannot be in an overlay_file, which is for what a reload can change")
+			d.rejected[key] = true
+		}
 	}
 	c = withDefaults(c)
 	for _, p := range check(c) {

@@ -16,9 +16,10 @@ const maxValues = 100_000
 // A decoder fills a struct from a YAML tree, and goes on after an error.
 //
 // The struct starts with its defaults, so the decoder can see which fields have one. For those it
-// rejects a 0 or an empty list, which the default would silently replace.
+// rejects a 0 or an empty list, which the default would silently replace. The entries of a list start
+// without theirs, so there a number that has a default is tagged zero:"refused".
 type decoder struct {
-	root     reflect.Type
+	defaults reflect.Value // the config of an empty file
 	problems []Problem
 	lines    map[string]int  // by key
 	rejected map[string]bool // the keys whose values could not be decoded
@@ -62,9 +63,16 @@ func (d *decoder) section(key string, n *yaml.Node, into reflect.Value) {
 		inner := child(key, e.key.Value)
 		if field, ok := fields[e.key.Value]; ok {
 			d.lines[inner] = e.key.Line
-			d.value(inner, e.value, into.FieldByIndex(field.Index))
+			value := into.FieldByIndex(field.Index)
+			if field.Tag.Get("zero") == "refused" && !document.IsNull(e.value) {
+				value.SetInt(1)
+			}
+			if key == "" && value.Kind() == reflect.Slice && d.defaults.FieldByIndex(field.Index).IsZero() {
+				value.SetZero() // what it holds is an underlying file's, so [] is no attempt to get past a default
+			}
+			d.value(inner, e.value, value)
 		} else {
-			d.add(e.key.Line, inner, "is not a known key: "+suggestKey(e.key.Value, into.Type(), d.root))
+			d.add(e.key.Line, inner, "is not a known key: "+suggestKey(e.key.Value, into.Type(), d.defaults.Type()))
 		}
 	}
 }
@@ -79,6 +87,9 @@ func (d *decoder) list(key string, n *yaml.Node, into reflect.Value) {
 		return
 	}
 	into.SetZero()
+	if len(n.Content) == 0 && into.Type().Elem().Kind() == reflect.Int { // an empty range, where nil is a whole one
+		into.Set(reflect.ValueOf([]int{}))
+	}
 	for i, item := range n.Content {
 		if d.values > maxValues {
 			return

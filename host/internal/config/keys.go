@@ -14,7 +14,7 @@ import (
 func fieldsByKey(section reflect.Type) map[string]reflect.StructField {
 	keys := map[string]reflect.StructField{}
 	for field := range section.Fields() {
-		if key := field.Tag.Get("yaml"); key != "" && key != "-" {
+		if key, _, _ := strings.Cut(field.Tag.Get("yaml"), ","); key != "" && key != "-" {
 			keys[key] = field
 		}
 	}
@@ -25,6 +25,9 @@ func fieldsByKey(section reflect.Type) map[string]reflect.StructField {
 func suggestKey(typed string, section, root reflect.Type) string {
 	if typed == "secret" {
 		return "name a file that holds it in secret_file, or set " + launch.SecretVariable
+	}
+	if typed == "mla" && fieldsByKey(section)["vectors"].Name != "" {
+		return "a group with one latent vector has vectors: 1"
 	}
 	top := fieldsByKey(root)
 	if _, ok := top[typed]; ok {

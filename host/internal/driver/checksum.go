@@ -2,12 +2,27 @@ package driver
 
 import (
 	"context"
+	"runtime"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 )
 
-func (d *Driver) Checksum(job uint64, t layout.Table, span layout.Span, heads layout.Heads) {
+// checksumCores is how many checksums run at once, and how many cores each may use.
+func checksumCores() int { return min(runtime.GOMAXPROCS(0), 4) }
+
+func overCores(jobs int, job func(int)) {
+	var running errgroup.Group
+	running.SetLimit(checksumCores())
+	for n := range jobs {
+		running.Go(func() error { job(n); return nil })
+	}
+	_ = running.Wait()
+}
+
+func (d *Driver) Checksum(job uint64, of []layout.Selection) {
 	ctx, cancel := context.WithCancel(d.ctx)
 	d.checksums[job] = cancel
 	d.running.Go(func() {
@@ -16,7 +31,7 @@ func (d *Driver) Checksum(job uint64, t layout.Table, span layout.Span, heads la
 		case <-ctx.Done():
 			return
 		}
-		crc, err := d.cfg.Ledger.Cache.Checksum(ctx, d.cfg.Arena.Data, t, span, heads)
+		crc, err := layout.Checksum(ctx, d.arena.Data, of, overCores)
 		<-d.checksumSlots
 		if err == nil {
 			d.Step(func(l *ledger.Ledger) {

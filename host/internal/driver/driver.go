@@ -3,7 +3,8 @@
 // Every input of the ledger (an API call, a message, a timer) goes through [Driver.Step], under one
 // lock. The ledger's outputs come back as calls of the Driver's [ledger.IO] methods, still under
 // that lock, so they only queue work and never block. They are in links.go (the side channel),
-// plugins.go, checksum.go and events.go (waiters, metrics and the log).
+// plugins.go, checksum.go and events.go (waiters, metrics and the log). change.go starts plugins and
+// applies settings, at first and later.
 package driver
 
 import (
@@ -11,40 +12,57 @@ import (
 	"errors"
 	"math"
 	"net"
-	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
 
+	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 	"github.com/kvhaul/kvhaul/host/internal/metrics"
 	"github.com/kvhaul/kvhaul/host/internal/peerlink"
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
+	"github.com/kvhaul/kvhaul/sdk/gate"
 )
 
 // Config is what a driver needs. The caller has validated it.
 type Config struct {
-	Ledger       ledger.Config
-	Plugins      []Plugin // one for each of Ledger.Transports
-	Arena        *arena.Arena
+	Settings
+	Incarnation string
+	Cache       *layout.Geometry
+	Arena       *arena.Arena
+	Logger      safelog.Queued
+}
+
+// Settings are what a reload may change.
+type Settings struct {
+	Ledger       ledger.Settings
+	Plugins      []Plugin // by preference
 	Trust        *peerlink.Trust
 	DrainTimeout time.Duration
-	Logger       hclog.Logger
 }
 
 // A Driver owns one ledger and all the goroutines that feed it.
 type Driver struct {
-	Metrics *metrics.Metrics
+	Metrics     *metrics.Metrics
+	Descriptors *gate.Pool
 
-	cfg           Config
-	started       time.Time // the ledger's time zero
+	arena         *arena.Arena
+	logger        safelog.Queued
+	settings      atomic.Pointer[Settings] // stored under mu
+	started       time.Time                // the ledger's time zero
 	server        *peerlink.Server
-	transports    []*transport
 	checksumSlots chan struct{} // limits how many run at once
-	logs          *logQueue
 	log           *safelog.Limiter
+
+	// changing has an item while plugins or settings are being changed, which guards the fields below.
+	changing   chan struct{}
+	transports []*transport // by preference
+	former     []*transport // replaced, and perhaps still running
+	lastSlot   int
+	pluginLogs map[string]*safelog.Limiter
 
 	ctx     context.Context // ends when the driver closes
 	cancel  context.CancelFunc
@@ -54,7 +72,9 @@ type Driver struct {
 	mu           sync.Mutex
 	ledger       *ledger.Ledger
 	timer        *time.Timer
-	timerAt      time.Duration // in the ledger's time, or 0 if the timer is not set
+	timerAt      time.Duration      // in the ledger's time, or 0 if the timer is not set
+	slots        map[int]*transport // until they are released
+	stopErr      error              // of the plugins that could not be killed
 	links        map[uint64]*peerlink.Link
 	consumers    map[uint64]*peerlink.Consumer
 	lastConsumer uint64
@@ -68,28 +88,37 @@ type Driver struct {
 // cfg.Arena: if Start fails, it has closed both.
 func Start(ctx context.Context, cfg Config, listener net.Listener) (*Driver, error) {
 	d := &Driver{
-		cfg:           cfg,
+		arena:         cfg.Arena,
+		logger:        cfg.Logger,
+		log:           safelog.NewLimiter(cfg.Logger),
+		changing:      make(chan struct{}, 1),
+		pluginLogs:    map[string]*safelog.Limiter{},
+		slots:         map[int]*transport{},
 		started:       time.Now(),
-		checksumSlots: make(chan struct{}, min(runtime.GOMAXPROCS(0), 4)),
-		logs:          newLogQueue(),
+		checksumSlots: make(chan struct{}, checksumCores()),
 		links:         map[uint64]*peerlink.Link{},
 		consumers:     map[uint64]*peerlink.Consumer{},
 		checksums:     map[uint64]context.CancelFunc{},
 	}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
-	d.log = d.logs.limiter(cfg.Logger)
-	d.Metrics = metrics.New(cfg.Ledger.Transports, d.metricsState)
-	d.ledger = ledger.New(cfg.Ledger, d)
+	d.settings.Store(&cfg.Settings)
+	d.Descriptors = gate.NewPool(func(message string, args ...any) { d.log.Log(hclog.Warn, message, args...) })
+	d.Metrics = metrics.New(d.metricsState)
+	d.ledger = ledger.New(ledger.Config{
+		Settings: cfg.Ledger, Incarnation: cfg.Incarnation, Cache: cfg.Cache, Window: ledger.DefaultWindow, Descriptors: d.Descriptors.Limit(),
+	}, d)
 	d.timer = time.AfterFunc(math.MaxInt64, func() {
 		d.Step(func(*ledger.Ledger) { d.timerAt = 0 })
 	})
 
-	if err := d.startPlugins(ctx); err != nil {
+	if err := d.Reload(ctx, cfg.Settings); err != nil {
 		return nil, errors.Join(err, listener.Close(), d.Close())
 	}
-	d.server = peerlink.Serve(listener, cfg.Trust, cfg.Ledger.Stall, d)
+	d.server = peerlink.Serve(listener, d.Descriptors, d.trust, cfg.Ledger.Stall, d)
 	return d, nil
 }
+
+func (d *Driver) trust() *peerlink.Trust { return d.settings.Load().Trust }
 
 // Step advances the ledger to the present time and gives it one input. It runs on the caller's
 // goroutine, which saves each message a hand-off to an event loop. After Close, the ledger's time
@@ -116,7 +145,7 @@ func (d *Driver) Step(input func(*ledger.Ledger)) {
 func (d *Driver) Drain(ctx context.Context) {
 	idle := func(l *ledger.Ledger) bool { return l.Live() == ledger.Live{} }
 	d.Step((*ledger.Ledger).Drain)
-	ctx, cancel := context.WithTimeout(ctx, d.cfg.DrainTimeout)
+	ctx, cancel := context.WithTimeout(ctx, d.settings.Load().DrainTimeout)
 	defer cancel()
 	if d.Await(ctx, idle) != nil {
 		d.Step((*ledger.Ledger).Shutdown)
@@ -144,12 +173,14 @@ func (d *Driver) Close() (err error) {
 		err = d.server.Close()
 	}
 	d.cancel()
+	d.changing <- struct{}{} // for good
 	d.running.Wait()
-	for _, t := range d.transports {
-		err = errors.Join(err, t.stopErr)
+	d.log.Flush()
+	for _, log := range d.pluginLogs {
+		log.Flush()
 	}
-	d.logs.close()
-	return errors.Join(err, d.cfg.Arena.Close())
+	d.logger.Flush()
+	return errors.Join(err, d.stopErr, d.arena.Close())
 }
 
 // Done is closed once Close has begun to stop the plugins.

@@ -38,6 +38,14 @@ func (d *Driver) Await(ctx context.Context, done func(*ledger.Ledger) bool) (err
 	}
 }
 
+// Detach ends an attached engine's requests, and its waits for events.
+func (d *Driver) Detach(engine ledger.Caller) {
+	d.Step(func(l *ledger.Ledger) {
+		l.Detach(engine)
+		d.wakeWaiters()
+	})
+}
+
 func (d *Driver) wakeWaiters() {
 	if d.nextEvent != nil {
 		close(d.nextEvent)
@@ -64,14 +72,20 @@ func (d *Driver) Ended(e ledger.Event) {
 
 func (d *Driver) LateCompletion() { d.Metrics.Late.Inc() }
 
-func (d *Driver) FellBack(address, transport, why string) {
+func (d *Driver) FellBack(address, transport, why string, expected bool) {
+	if expected {
+		d.log.Log(hclog.Debug, "using another transport", "peer", address, "transport", transport, "reason", why)
+		return
+	}
 	d.Metrics.Fallbacks.WithLabelValues(transport).Inc()
 	d.log.Log(hclog.Warn, "falling back to another transport", "peer", address, "transport", transport, "reason", why)
 }
 
+func (d *Driver) Bypassed(transport string) { d.Metrics.Bypassed.WithLabelValues(transport).Inc() }
+
 func (d *Driver) metricsState() (s metrics.State) {
 	d.Step(func(l *ledger.Ledger) {
-		s = metrics.State{Live: l.Live(), Transports: l.Transports(), Peers: len(l.Peers())}
+		s = metrics.State{Live: l.Live(), Transports: l.Transports(), Peers: len(l.Peers()), Draining: l.Draining()}
 	})
 	return s
 }

@@ -3,7 +3,6 @@ package driver
 import (
 	"context"
 	"errors"
-	"fmt"
 
 	"github.com/hashicorp/go-hclog"
 
@@ -16,106 +15,131 @@ import (
 // A Plugin says how to start one transport's plugin. The driver sets the Spec's Log.
 type Plugin struct {
 	launch.Spec
-	Optional bool // Start succeeds even if this plugin cannot start
+	Optional bool // the host does without it while it cannot start
 }
 
-// A transport is a supervise.Watcher that passes one plugin's starts, reports and exits to the ledger.
+// A transport is one slot of the ledger: a supervise.Watcher that passes one plugin's starts, reports
+// and exits to it.
 type transport struct {
-	Plugin
+	ledger.Slot
 	driver     *Driver
-	index      int
+	spec       launch.Spec // guarded by driver.changing
 	supervisor *supervise.Supervisor
-	process    *launch.Plugin // the latest to start; guarded by the driver's lock
+	ctx        context.Context
+	release    context.CancelFunc
+	reported   chan struct{} // closed when the ledger knows how the first start went
+	ended      chan struct{} // closed when no process is left
+
+	// Guarded by the driver's lock.
+	process  *launch.Plugin // the latest to start
+	replaced bool
 
 	// Only the supervisor's calls use these.
-	first       chan<- firstStart // nil once the first start has been reported
 	epoch       uint64
+	counted     map[string]uint64 // what this epoch's counters last were
 	lastFailure string
-	stopErr     error
+	hasReported bool
 }
 
-type firstStart struct {
-	optional bool
-	err      error
+func (d *Driver) newTransport(name string) *transport {
+	d.lastSlot++
+	t := &transport{Slot: ledger.Slot{ID: d.lastSlot, Name: name}, driver: d, reported: make(chan struct{}), ended: make(chan struct{})}
+	t.ctx, t.release = context.WithCancel(d.ctx)
+	d.Metrics.AddTransport(name)
+	return t
 }
 
-// startPlugins starts every transport's supervisor and waits for each one's first start.
-func (d *Driver) startPlugins(ctx context.Context) error {
-	starts := make(chan firstStart, len(d.cfg.Plugins))
-	for i, p := range d.cfg.Plugins {
-		p.Log = d.logs.limiter(d.cfg.Logger.Named(p.Name))
-		t := &transport{Plugin: p, driver: d, index: i, first: starts}
-		t.supervisor = supervise.New(p.Spec, d.cfg.Ledger.Stall, t)
-		d.transports = append(d.transports, t)
-	}
-	for _, t := range d.transports {
-		d.running.Go(func() { t.stopErr = t.supervisor.Run(d.ctx) })
-	}
-
-	var failures []error
-	for range d.transports {
-		select {
-		case start := <-starts:
-			if start.err != nil && !start.optional {
-				return start.err
-			} else if start.err != nil {
-				failures = append(failures, start.err)
-			}
-		case <-ctx.Done():
-			return ctx.Err()
+// run takes over the result of a first start, and returns when the ledger has it.
+func (t *transport) run(spec launch.Spec, p *launch.Plugin, err error) {
+	d := t.driver
+	t.spec, t.supervisor = spec, supervise.New(spec, d.settings.Load().Ledger.Stall, t)
+	d.running.Go(func() {
+		defer close(t.ended)
+		if err := t.supervisor.Run(t.ctx, p, err); err != nil {
+			d.Step(func(*ledger.Ledger) { d.stopErr = errors.Join(d.stopErr, err) })
 		}
+	})
+	select {
+	case <-t.reported:
+	case <-t.ended:
 	}
-	if len(failures) == len(d.transports) {
-		return fmt.Errorf("no transport could start: %w", errors.Join(failures...))
-	}
-	return nil
 }
 
-func (d *Driver) Command(transport int, c *pluginpb.Command) {
-	d.transports[transport].process.Send(c)
+func (t *transport) hasEnded() bool {
+	select {
+	case <-t.ended:
+		return true
+	default:
+		return false
+	}
 }
 
-func (d *Driver) Fence(transport int, f ledger.Fence) {
-	t := d.transports[transport]
-	t.supervisor.Fence(f.Deliberate)
+func (d *Driver) Command(slot int, c *pluginpb.Command) { d.slots[slot].process.Send(c) }
+
+func (d *Driver) Fence(slot int, f ledger.Fence) {
+	t := d.slots[slot]
+	t.supervisor.Fence(f.Deliberate && !f.Unwell)
+	if t.replaced {
+		d.log.Log(hclog.Info, "stopping the former "+t.Name+" plugin", "reason", f.Reason)
+		return
+	}
 	d.Metrics.Fences.WithLabelValues(t.Name).Inc()
+	if f.Unwell {
+		d.Metrics.Crashes.WithLabelValues(t.Name).Inc()
+	}
 	d.log.Log(hclog.Warn, "fencing the "+t.Name+" plugin", "reason", f.Reason)
 }
 
-func (t *transport) reportFirst(err error) {
-	if t.first != nil {
-		t.first <- firstStart{t.Optional, err}
-		t.first = nil
+func (d *Driver) Release(slot int) {
+	d.slots[slot].release()
+	delete(d.slots, slot)
+}
+
+func (t *transport) reportFirst() {
+	if !t.hasReported {
+		t.hasReported = true
+		close(t.reported)
 	}
 }
 
 func (t *transport) Up(p *launch.Plugin) {
 	t.driver.Step(func(l *ledger.Ledger) {
 		t.process = p
-		t.epoch = l.PluginUp(t.index, ledger.PluginInfo{PID: p.PID(), Version: p.Version, Detail: p.Detail, Address: p.Address})
+		t.epoch = l.PluginUp(t.ID, ledger.PluginInfo{PID: p.PID(), Version: p.Version, Detail: p.Detail, Address: p.Address})
 	})
 	t.driver.log.Log(hclog.Info, "the "+t.Name+" plugin is ready", "pid", p.PID(), "version", p.Version, "epoch", t.epoch)
-	t.lastFailure = ""
-	t.reportFirst(nil)
+	t.lastFailure, t.counted = "", map[string]uint64{}
+	t.reportFirst()
 }
 
 func (t *transport) Report(r *pluginpb.Report) {
-	t.driver.Step(func(l *ledger.Ledger) { l.PluginReport(t.index, t.epoch, r) })
+	for name, count := range r.GetPong().GetCounters() {
+		if was, known := t.counted[name]; (!known || count > was) && t.driver.Metrics.AddOwn(t.Name, name, count-was) {
+			t.counted[name] = count
+		}
+	}
+	t.driver.Step(func(l *ledger.Ledger) { l.PluginReport(t.ID, t.epoch, r) })
 }
 
 func (t *transport) Down(how string, unfenced bool) {
-	t.driver.Step(func(l *ledger.Ledger) { l.PluginDown(t.index, how, unfenced) })
-	t.driver.log.Log(hclog.Warn, "the "+t.Name+" plugin ended and will be restarted", "how", how)
+	d := t.driver
+	d.Step(func(l *ledger.Ledger) {
+		if l.PluginDown(t.ID, how, unfenced) {
+			d.Metrics.Crashes.WithLabelValues(t.Name).Inc()
+		}
+		if !t.replaced {
+			d.log.Log(hclog.Warn, "the "+t.Name+" plugin ended and will be restarted", "how", how)
+		}
+	})
 }
 
 func (t *transport) Failed(err error) {
-	t.driver.Step(func(l *ledger.Ledger) { l.PluginFailed(t.index, err.Error()) })
+	t.driver.Step(func(l *ledger.Ledger) { l.PluginFailed(t.ID, err.Error()) })
 	t.driver.Metrics.FailedStarts.WithLabelValues(t.Name).Inc()
-	// Log each distinct failure once, since a plugin may fail the same way for ever. A required
-	// plugin's first failure is not logged, because Start returns it.
-	if err.Error() != t.lastFailure && (t.Optional || t.first == nil) {
+	// Log each distinct failure once, since a plugin may fail the same way for ever.
+	if err.Error() != t.lastFailure {
 		t.driver.log.Log(hclog.Warn, "the "+t.Name+" plugin cannot start, and will be tried again", "error", err)
 	}
 	t.lastFailure = err.Error()
-	t.reportFirst(fmt.Errorf("starting the %s plugin: %w", t.Name, err))
+	t.reportFirst()
 }

@@ -4,173 +4,122 @@ package layout
 
 import (
 	"fmt"
-	"maps"
-	"math"
 	"slices"
-	"strings"
 )
-
-// MaxTP is the largest tensor-parallel size.
-const MaxTP = 1024
-
-// maxBytes is more than any machine's memory, and keeps offsets far from overflowing.
-const maxBytes = 1 << 50
 
 const (
-	layerAxis = iota
-	kvAxis
-	blockAxis
-	tokenAxis
-	headAxis
+	// MaxRanks bounds the ranks of an engine, over all its stages.
+	MaxRanks = 1024
+	// MaxGroups bounds the groups of a cache.
+	MaxGroups = 1024
+	// DefaultGroup names the group of a cache or a request that names none.
+	DefaultGroup = "kv"
+
+	// Groups start at multiples of this, so that an engine can map or pin each on its own.
+	groupAlignment = 4096
 )
 
-// Axes are the names of a cache's axes, in the default order.
-var Axes = []string{"layer", "kv", "block", "token", "head"}
-
-var dtypeSizes = map[string]int{
-	"float32": 4, "float16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1, "int8": 1, "uint8": 1,
-}
-
-var dtypeSpellings = map[string]string{
-	"float": "float32", "fp32": "float32", "f32": "float32",
-	"half": "float16", "fp16": "float16", "f16": "float16",
-	"bf16": "bfloat16",
-	"fp8":  "fp8_e4m3", "float8_e4m3fn": "fp8_e4m3", "float8_e4m3": "fp8_e4m3", "fp8_e4m3fn": "fp8_e4m3",
-	"float8_e5m2": "fp8_e5m2",
-	"i8":          "int8", "u8": "uint8",
-}
-
-// A Spec describes one rank's cache as a config or a peer gives it. Its fields are those of
-// host.Cache, which documents them.
+// A Spec describes one rank's cache as a config or a peer gives it. host.Cache documents the fields.
 type Spec struct {
-	Model     string
-	DType     string
-	Layers    int
-	KVHeads   int
-	HeadSize  int
-	Blocks    int
-	BlockSize int
-	MLA       bool
-	Format    string
-	Order     []string
-	TPSize    int
-	TPRank    int
+	Model, Format  string
+	TPSize, TPRank int
+	PPSize, PPRank int
+	Groups         []GroupSpec
 }
 
-// A Geometry is a valid Spec in its standard spelling.
+// A Geometry is a valid Spec, laid out: its groups follow each other in the arena.
 type Geometry struct {
-	Spec
-	size, stride [5]int // by axis; strides are in bytes
-	vector       int    // the bytes of one head's vector
-	bytes        int
+	Model, Format string
+	Rank, Stage   Rank // in its stage, and of its stage in the pipeline
+	Groups        []*Group
+
+	byName map[string]*Group
+	bytes  int
 }
 
-// A Problem is what is wrong with one field of a Spec.
+// A Problem is what is wrong with one field of a Spec, such as tp_rank or groups[1].dtype.
 type Problem struct{ Key, Message string }
+
+type problems []Problem
+
+func (p *problems) add(key, format string, args ...any) {
+	*p = append(*p, Problem{key, fmt.Sprintf(format, args...)})
+}
+
+// count reports whether n is from 1 to most, and adds a problem if not.
+func (p *problems) count(key string, n, most int) bool {
+	switch {
+	case n == 0:
+		p.add(key, "is required, and must be at least 1")
+	case n < 0 || n > most:
+		p.add(key, "is %d, and must be from 1 to %d", n, most)
+	}
+	return n > 0 && n <= most
+}
+
+func (p *problems) rank(prefix string, r Rank, most int) {
+	if p.count(prefix+"_size", r.Size, most) && !r.Valid() {
+		p.add(prefix+"_rank", "is %d, and must be from 0 to %d", r.Index, r.Size-1)
+	}
+}
 
 // New checks s and works out its layout. It returns either a geometry or all of the problems.
 func New(s Spec) (*Geometry, []Problem) {
-	g := &Geometry{Spec: s}
-	g.DType = strings.TrimPrefix(strings.ToLower(strings.TrimSpace(s.DType)), "torch.")
-	if standard, ok := dtypeSpellings[g.DType]; ok {
-		g.DType = standard
+	g := &Geometry{
+		Model: s.Model, Format: s.Format, Rank: Rank{s.TPRank, s.TPSize}, Stage: Rank{s.PPRank, s.PPSize},
+		byName: make(map[string]*Group, len(s.Groups)),
 	}
-	g.Order = nil
-	for _, axis := range s.Order {
-		g.Order = append(g.Order, strings.ToLower(strings.TrimSpace(axis)))
+	var p problems
+	if g.Model == "" {
+		p.add("model", "is required")
 	}
-	if problems := g.problems(s); problems != nil {
-		return nil, problems
+	if len(s.Groups) == 0 || len(s.Groups) > MaxGroups {
+		p.add("groups", "has %d entries, and must have from 1 to %d", len(s.Groups), MaxGroups)
+		return nil, p
 	}
-
-	g.size = [5]int{g.Layers, 2, g.Blocks, g.BlockSize, max(g.KVHeads/g.TPSize, 1)}
-	if g.MLA {
-		g.size[kvAxis] = 1
-	}
-	g.vector = g.HeadSize * dtypeSizes[g.DType]
-	g.bytes = g.vector
-	for _, name := range slices.Backward(g.Order) {
-		axis := slices.Index(Axes, name)
-		if g.size[axis] > maxBytes/g.bytes {
-			return nil, []Problem{{"blocks", "makes a cache of more than 1 PiB"}}
+	for i, spec := range s.Groups {
+		group, found := newGroup(spec, g.Rank)
+		if _, repeated := g.byName[spec.Name]; repeated && spec.Name != "" {
+			found.add("name", "is %q for the second time", spec.Name)
 		}
-		g.stride[axis] = g.bytes
-		g.bytes *= g.size[axis]
+		for _, f := range found {
+			p.add(fmt.Sprintf("groups[%d].%s", i, f.Key), "%s", f.Message)
+		}
+		if g.byName[spec.Name] = group; group != nil {
+			group.Index, group.Offset = i, (g.bytes+groupAlignment-1)&^(groupAlignment-1)
+			g.Groups, g.bytes = append(g.Groups, group), group.Offset+group.Bytes
+		}
+	}
+	if i := slices.IndexFunc(s.Groups, func(group GroupSpec) bool {
+		return min(group.KVHeads, s.TPSize) > 0 && !Shardable(group.KVHeads, s.TPSize)
+	}); i >= 0 {
+		p.add("tp_size", "is %d, and must divide kv_heads (%d) or be a multiple of it", s.TPSize, s.Groups[i].KVHeads)
+	}
+	p.rank("tp", g.Rank, MaxRanks)
+	p.rank("pp", g.Stage, max(MaxRanks/max(s.TPSize, 1), 1))
+	if g.bytes > maxBytes {
+		p.add("groups", "make a cache of more than 1 PiB")
+	}
+	if p != nil {
+		return nil, p
 	}
 	return g, nil
 }
 
-func (g *Geometry) problems(given Spec) (all []Problem) {
-	add := func(key, format string, args ...any) { all = append(all, Problem{key, fmt.Sprintf(format, args...)}) }
-	count := func(key string, n, most int) bool {
-		switch {
-		case n == 0:
-			add(key, "is required, and must be at least 1")
-		case n < 0 || n > most:
-			add(key, "is %d, and must be from 1 to %d", n, most)
-		}
-		return n > 0 && n <= most
+// Bytes returns the size of the arena. A stage that holds no layer at all still has a page.
+func (g *Geometry) Bytes() int {
+	if g.bytes == 0 {
+		return groupAlignment
 	}
-
-	if g.Model == "" {
-		add("model", "is required")
-	}
-	if _, ok := dtypeSizes[g.DType]; !ok {
-		add("dtype", "is %q, and must be one of %s", given.DType, strings.Join(slices.Sorted(maps.Keys(dtypeSizes)), ", "))
-	}
-	count("layers", g.Layers, math.MaxInt32)
-	heads := count("kv_heads", g.KVHeads, math.MaxInt32)
-	count("head_size", g.HeadSize, math.MaxInt32)
-	count("blocks", g.Blocks, math.MaxInt32)
-	count("block_size", g.BlockSize, math.MaxInt32)
-	if heads && g.MLA && g.KVHeads != 1 {
-		add("kv_heads", "is %d, and must be 1 with mla", g.KVHeads)
-	}
-	if !slices.Equal(slices.Sorted(slices.Values(g.Order)), slices.Sorted(slices.Values(Axes))) {
-		add("order", "is %q, and must name each of %s once", given.Order, strings.Join(Axes, ", "))
-	}
-	if count("tp_size", g.TPSize, MaxTP) {
-		if heads && !Shardable(g.KVHeads, g.TPSize) {
-			add("tp_size", "is %d, and must divide kv_heads (%d) or be a multiple of it", g.TPSize, g.KVHeads)
-		}
-		if g.TPRank < 0 || g.TPRank >= g.TPSize {
-			add("tp_rank", "is %d, and must be from 0 to %d", g.TPRank, g.TPSize-1)
-		}
-	}
-	return all
+	return g.bytes
 }
 
-// Bytes returns the size of the cache.
-func (g *Geometry) Bytes() int { return g.bytes }
+// Group returns the group of that name, or nil.
+func (g *Geometry) Group(name string) *Group { return g.byName[name] }
 
-type field struct {
-	name         string
-	ours, theirs any
-}
-
-func differences(fields ...field) error {
-	var all []string
-	for _, f := range fields {
-		if f.ours != f.theirs {
-			all = append(all, fmt.Sprintf("%s is %#v here and %#v there", f.name, f.ours, f.theirs))
-		}
-	}
-	if all == nil {
-		return nil
-	}
-	return fmt.Errorf("%s", strings.Join(all, "; "))
-}
-
-// Compatible returns nil if the two caches hold the same kind of vectors, in whatever layout.
-// Its error names each field that differs, with both values.
-func (g *Geometry) Compatible(theirs Spec) error {
-	return differences(
-		field{"model", g.Model, theirs.Model},
-		field{"dtype", g.DType, theirs.DType},
-		field{"layers", g.Layers, theirs.Layers},
-		field{"kv_heads", g.KVHeads, theirs.KVHeads},
-		field{"head_size", g.HeadSize, theirs.HeadSize},
-		field{"mla", g.MLA, theirs.MLA},
-		field{"format", g.Format, theirs.Format},
-	)
+// Plain reports whether the cache can be described without groups, as every version understands.
+func (g *Geometry) Plain() bool {
+	only := g.Groups[0]
+	return len(g.Groups) == 1 && g.Stage.Size == 1 && only.Name == DefaultGroup && only.Format == "" &&
+		only.layers.Len() == only.Layers && (only.Vectors == 2 || only.KVHeads == 1)
 }

@@ -18,38 +18,63 @@ func (s Span) Covers(other Span) bool {
 	return other.Empty() || s.Skip <= other.Skip && other.End <= s.End
 }
 
-// A Table is a stretch of a request's block table. Blocks[0] is the request's block number First.
+// A Table is some of a request's tokens in one group, and the blocks that hold them.
 type Table struct {
-	First  int
+	Span
 	Blocks []uint32
 }
 
 // Entries returns the part of a block table that holds the span's tokens.
-func (g *Geometry) Entries(s Span) (first, end int) {
+func (g *Group) Entries(s Span) (first, end int) {
 	if first = s.Skip / g.BlockSize; s.Empty() {
 		return first, first
 	}
 	return first, (s.End-1)/g.BlockSize + 1
 }
 
-// A cursor walks through a request's tokens without dividing, which would take most of the time.
-type cursor struct {
-	g      *Geometry
-	blocks []uint32 // from the present one on
-	slot   int
-	head   int // its offset
+// A Selection is some vectors of one group: a span's tokens, in some of its layers and heads.
+type Selection struct {
+	group         *Group
+	layers, heads Range
+	table         Table // it covers span
+	span          Span
 }
 
-func (g *Geometry) cursor(t Table, token, head int) cursor {
+// Source selects the producer's side of the overlap, for tokens that the table covers.
+func (o Overlap) Source(t Table, tokens Span) Selection {
+	return Selection{o.Src, o.layers, o.heads, t, tokens}
+}
+
+// Destination selects the consumer's side of the overlap, for the table's tokens.
+func (o Overlap) Destination(t Table) Selection {
+	return Selection{o.Dst, o.layers, o.heads, t, t.Span}
+}
+
+// Bytes returns the size of the selected vectors.
+func (s Selection) Bytes() int {
+	return max(s.span.End-s.span.Skip, 0) * s.layers.Len() * s.heads.Len() * s.group.Vectors * s.group.vector
+}
+
+// A cursor walks through a request's tokens without dividing, which would take most of the time.
+type cursor struct {
+	g      *Group
+	blocks []uint32 // from the present one on
+	slot   int
+	base   int // the offset of the first layer and head
+}
+
+// cursor starts at the first token of a selection that has one.
+func (s Selection) cursor() cursor {
+	g, token := s.group, s.span.Skip
 	return cursor{
-		g: g, blocks: t.Blocks[token/g.BlockSize-t.First:], slot: token % g.BlockSize,
-		head: (head - g.Rank().heads(g.KVHeads).First) * g.stride[headAxis],
+		g: g, blocks: s.table.Blocks[token/g.BlockSize-s.table.Skip/g.BlockSize:], slot: token % g.BlockSize,
+		base: g.Offset + (s.layers.First-g.layers.First)*g.stride[layerAxis] + (s.heads.First-g.heads.First)*g.stride[headAxis],
 	}
 }
 
 // offset returns where the vector of the present token lies, in the first layer's keys.
 func (c *cursor) offset() int {
-	return int(c.blocks[0])*c.g.stride[blockAxis] + c.slot*c.g.stride[tokenAxis] + c.head
+	return int(c.blocks[0])*c.g.stride[blockAxis] + c.slot*c.g.stride[tokenAxis] + c.base
 }
 
 // left returns how many tokens the present block still has.
@@ -62,26 +87,33 @@ func (c *cursor) advance(tokens int) {
 	}
 }
 
-// Plan returns the copies that bring a span's tokens from a compatible producer's cache into a
-// consumer's, for the heads that the one reads from the other. Both tables must cover the span.
-func Plan(src, dst *Geometry, from, to Table, span Span) plan.Plan {
-	var p plan.Plan
-	heads := Reads(src.KVHeads, src.Rank(), dst.Rank())
-	if heads.Count == 0 || span.Empty() {
-		return p
+// Plan returns the copies that fill each of a consumer's selections from the producer's selection
+// at the same index: the two sides of one overlap, for the same tokens.
+func Plan(from, to []Selection) (p plan.Plan) {
+	runs := 0
+	for i, s := range to {
+		runs += max(s.span.End-s.span.Skip, 0)/min(from[i].group.BlockSize, s.group.BlockSize) + 2
 	}
-	p.Runs = make([]plan.Run, 0, (span.End-span.Skip)/min(src.BlockSize, dst.BlockSize)+2)
+	p.Runs = make([]plan.Run, 0, runs)
+	for i := range to {
+		if !to[i].span.Empty() {
+			addRuns(&p, from[i], to[i])
+		}
+	}
+	return p
+}
 
+func addRuns(p *plan.Plan, from, to Selection) {
 	forms := map[int]plan.Run{} // the length and shape of a run, by its number of tokens
 	var run plan.Run
-	s, d := src.cursor(from, span.Skip, heads.First), dst.cursor(to, span.Skip, heads.First)
-	for left, tokens := span.End-span.Skip, 0; left > 0; left -= tokens {
+	s, d := from.cursor(), to.cursor()
+	for left, tokens := to.span.End-to.span.Skip, 0; left > 0; left -= tokens {
 		// A run ends where either side's block does.
 		if n := min(s.left(), d.left(), left); n != tokens {
 			tokens = n
 			var known bool
 			if run, known = forms[n]; !known {
-				run = form(&p, src, dst, n, heads.Count)
+				run = form(p, from.group, to.group, to.layers.Len(), n, to.heads.Len())
 				forms[n] = run
 			}
 		}
@@ -90,14 +122,13 @@ func Plan(src, dst *Geometry, from, to Table, span Span) plan.Plan {
 		s.advance(tokens)
 		d.advance(tokens)
 	}
-	return p
 }
 
-// form returns the length and shape of a run of so many tokens and heads, with segments as long
-// as the two layouts allow. It adds the shape to p if that is new.
-func form(p *plan.Plan, src, dst *Geometry, tokens, heads int) plan.Run {
+// form returns the length and shape of a run of so many layers, tokens and heads, with segments
+// as long as the two layouts allow. It adds the shape to p if that is new.
+func form(p *plan.Plan, src, dst *Group, layers, tokens, heads int) plan.Run {
 	var loops plan.Shape
-	for axis, count := range [5]int{layerAxis: src.Layers, kvAxis: src.size[kvAxis], tokenAxis: tokens, headAxis: heads} {
+	for axis, count := range [5]int{layerAxis: layers, kvAxis: src.Vectors, tokenAxis: tokens, headAxis: heads} {
 		if count > 1 {
 			loops = append(loops, plan.Loop{Count: count, Src: src.stride[axis], Dst: dst.stride[axis]})
 		}

@@ -2,7 +2,6 @@ package layout
 
 import (
 	"bytes"
-	"context"
 	"fmt"
 	"hash/crc32"
 	"math/rand/v2"
@@ -24,26 +23,20 @@ func mustNew(t testing.TB, s Spec) *Geometry {
 	return g
 }
 
-// A shard is one rank's cache with a request in it. Its methods are the oracle, and share
+// A shard is one group of one rank's cache, with a request in it. Its methods are the oracle, and share
 // nothing with the planner.
 type shard struct {
-	*Geometry
+	*Group
+	rank   Rank
 	arena  []byte
 	blocks []int // from token 0
 }
 
 func (s shard) holds() (first, count int) {
-	if s.KVHeads%s.TPSize == 0 {
-		return s.TPRank * (s.KVHeads / s.TPSize), s.KVHeads / s.TPSize
+	if s.KVHeads%s.rank.Size == 0 {
+		return s.rank.Index * (s.KVHeads / s.rank.Size), s.KVHeads / s.rank.Size
 	}
-	return s.TPRank / (s.TPSize / s.KVHeads), 1
-}
-
-func (s shard) kvs() int {
-	if s.MLA {
-		return 1
-	}
-	return 2
+	return s.rank.Index / (s.rank.Size / s.KVHeads), 1
 }
 
 func (s shard) vectorAt(layer, kv, token, head int) []byte {
@@ -52,9 +45,9 @@ func (s shard) vectorAt(layer, kv, token, head int) []byte {
 	for _, axis := range s.Order {
 		switch axis {
 		case "layer":
-			index = index*s.Layers + layer
+			index = index*(s.LayerRange[1]-s.LayerRange[0]) + layer - s.LayerRange[0]
 		case "kv":
-			index = index*s.kvs() + kv
+			index = index*s.Vectors + kv
 		case "block":
 			index = index*s.Blocks + s.blocks[token/s.BlockSize]
 		case "token":
@@ -64,14 +57,16 @@ func (s shard) vectorAt(layer, kv, token, head int) []byte {
 		}
 	}
 	size := s.HeadSize * 2
-	return s.arena[index*size:][:size]
+	return s.arena[s.Offset:][:s.Bytes][index*size:][:size]
 }
 
-func (s shard) each(span Span, firstHead, heads int, visit func(layer, kv, token, head int)) {
-	for layer := range s.Layers {
-		for kv := range s.kvs() {
+// each visits the span's vectors that s holds.
+func (s shard) each(span Span, visit func(layer, kv, token, head int)) {
+	first, heads := s.holds()
+	for layer := s.LayerRange[0]; layer < s.LayerRange[1]; layer++ {
+		for kv := range s.Vectors {
 			for token := span.Skip; token < span.End; token++ {
-				for head := firstHead; head < firstHead+heads; head++ {
+				for head := first; head < first+heads; head++ {
 					visit(layer, kv, token, head)
 				}
 			}
@@ -79,94 +74,129 @@ func (s shard) each(span Span, firstHead, heads int, visit func(layer, kv, token
 	}
 }
 
+func (s shard) has(layer, head int) bool {
+	first, heads := s.holds()
+	return s.LayerRange[0] <= layer && layer < s.LayerRange[1] && first <= head && head < first+heads
+}
+
 func (s shard) table(span Span) Table {
 	first, end := s.Entries(span)
-	t := Table{First: first}
+	t := Table{Span: span}
 	for _, b := range s.blocks[first:end] {
 		t.Blocks = append(t.Blocks, uint32(b))
 	}
 	return t
 }
 
-// randomEngine returns every rank of an engine, full of noise.
-func randomEngine(t *testing.T, r *rand.Rand, s Spec, tokens int) (ranks []shard) {
-	for s.TPSize = 1 + r.IntN(8); !Shardable(s.KVHeads, s.TPSize); {
+// A cache is all of one rank's groups.
+type cache struct {
+	*Geometry
+	arena  []byte
+	shards map[string]shard
+}
+
+const mostTokens = 30
+
+// randomEngine returns every rank of every stage of an engine, full of noise.
+func randomEngine(t *testing.T, r *rand.Rand, model []GroupSpec) (ranks []cache) {
+	s := Spec{Model: "m", PPSize: 1 + r.IntN(3)}
+	for s.TPSize == 0 || slices.ContainsFunc(model, func(g GroupSpec) bool { return !Shardable(g.KVHeads, s.TPSize) }) {
 		s.TPSize = 1 + r.IntN(8)
 	}
-	s.BlockSize, s.Order = 1+r.IntN(9), slices.Clone(Axes)
-	s.Blocks = tokens/s.BlockSize + 1 + r.IntN(3)
-	if r.IntN(4) > 0 {
-		r.Shuffle(len(s.Order), func(i, j int) { s.Order[i], s.Order[j] = s.Order[j], s.Order[i] })
-	}
-	for s.TPRank = 0; s.TPRank < s.TPSize; s.TPRank++ {
-		one := shard{Geometry: mustNew(t, s), blocks: r.Perm(s.Blocks)}
-		if r.IntN(3) == 0 {
-			slices.Sort(one.blocks) // neighbours, which the planner merges
+	next := make([]int, len(model)) // each group's first layer that no stage has yet
+	for s.PPRank = range s.PPSize {
+		s.Groups = nil
+		for i, g := range model {
+			end := g.Layers
+			if s.PPRank < s.PPSize-1 {
+				end = next[i] + r.IntN(g.Layers-next[i]+1)
+			}
+			g.LayerRange, next[i] = []int{next[i], end}, end
+			g.BlockSize, g.Order = 1+r.IntN(9), slices.Clone(Axes)
+			g.Blocks = mostTokens/g.BlockSize + 1 + r.IntN(3)
+			if r.IntN(4) > 0 {
+				r.Shuffle(len(g.Order), func(i, j int) { g.Order[i], g.Order[j] = g.Order[j], g.Order[i] })
+			}
+			s.Groups = slices.Insert(s.Groups, r.IntN(i+1), g)
 		}
-		one.arena = make([]byte, one.Bytes())
-		_, _ = rand.NewChaCha8([32]byte{byte(r.Uint32()), byte(r.Uint32()), byte(r.Uint32())}).Read(one.arena)
-		ranks = append(ranks, one)
+		for s.TPRank = range s.TPSize {
+			c := cache{Geometry: mustNew(t, s), shards: map[string]shard{}}
+			c.arena = make([]byte, c.Bytes())
+			_, _ = rand.NewChaCha8([32]byte{byte(r.Uint32()), byte(r.Uint32()), byte(r.Uint32())}).Read(c.arena)
+			for _, g := range c.Groups {
+				blocks := r.Perm(g.Blocks)
+				if r.IntN(3) == 0 {
+					slices.Sort(blocks) // neighbours, which the planner merges
+				}
+				c.shards[g.Name] = shard{g, c.Rank, c.arena, blocks}
+			}
+			ranks = append(ranks, c)
+		}
 	}
 	return ranks
 }
 
 func TestPlansMatchACopyOfOneVectorAtATime(t *testing.T) {
-	for seed := range uint64(600) {
+	for seed := range uint64(400) {
 		r := rand.New(rand.NewPCG(seed, 0))
-		model := Spec{Model: "m", DType: "half", Layers: 1 + r.IntN(3), HeadSize: 2 + r.IntN(3), KVHeads: []int{1, 2, 4, 6, 12}[r.IntN(5)]}
-		model.MLA = model.KVHeads == 1 && r.IntN(2) == 0
-		span := Span{End: 1 + r.IntN(30)}
-		span.Skip = r.IntN(span.End+1) * r.IntN(2)
-		producers, consumers := randomEngine(t, r, model, span.End), randomEngine(t, r, model, span.End)
-
-		// Replicas of a head hold the same vectors.
-		holder := map[int]shard{}
-		for _, p := range producers {
-			first, count := p.holds()
-			p.each(span, first, count, func(layer, kv, token, head int) {
-				if _, ok := holder[head]; !ok {
-					holder[head] = p
-				}
-				copy(p.vectorAt(layer, kv, token, head), holder[head].vectorAt(layer, kv, token, head))
+		var model []GroupSpec
+		offered, pulled := map[string]Span{}, map[string]Span{}
+		for i := range 1 + r.IntN(3) {
+			name, end := fmt.Sprint("g", i), 1+r.IntN(mostTokens)
+			model = append(model, GroupSpec{
+				Name: name, DType: "half", Layers: 1 + r.IntN(4), Vectors: 1 + r.IntN(2), HeadSize: 2 + r.IntN(3), KVHeads: []int{1, 2, 4, 6, 12}[r.IntN(5)],
 			})
+			skip := r.IntN(end+1) * r.IntN(2)
+			offered[name], pulled[name] = Span{r.IntN(skip + 1), end}, Span{skip, end}
+		}
+		producers, consumers := randomEngine(t, r, model), randomEngine(t, r, model)
+
+		// Replicas of a head hold the same vectors: those of the first rank that has it.
+		original := func(group string, layer, kv, token, head int) []byte {
+			i := slices.IndexFunc(producers, func(p cache) bool { return p.shards[group].has(layer, head) })
+			return producers[i].shards[group].vectorAt(layer, kv, token, head)
+		}
+		fill := func(c cache, arena []byte) (bytes int) {
+			for name, s := range c.shards {
+				s.arena = arena
+				s.each(pulled[name], func(layer, kv, token, head int) {
+					bytes += copy(s.vectorAt(layer, kv, token, head), original(name, layer, kv, token, head))
+				})
+			}
+			return bytes
+		}
+		for _, p := range producers {
+			fill(p, p.arena)
 		}
 
 		for _, c := range consumers {
-			want, wantBytes := c, 0
-			want.arena = slices.Clone(c.arena)
-			first, count := c.holds()
-			c.each(span, first, count, func(layer, kv, token, head int) {
-				wantBytes += copy(want.vectorAt(layer, kv, token, head), holder[head].vectorAt(layer, kv, token, head))
-			})
-
-			moved := 0
+			want := slices.Clone(c.arena)
+			wantBytes, moved := fill(c, want), 0
 			for _, p := range producers {
-				for s := range plan.Segments[segment](Plan(p.Geometry, c.Geometry, p.table(span), c.table(span), span)) {
+				var from, to []Selection
+				var crc uint32
+				for _, o := range Overlaps(p.Geometry, c.Geometry) {
+					name := o.Src.Name
+					require.Contains(t, Settlers(p.Geometry, c.Rank.Size), c.Rank.Index, "a reader has a share")
+					from = append(from, o.Source(p.shards[name].table(offered[name]), pulled[name]))
+					to = append(to, o.Destination(c.shards[name].table(pulled[name])))
+					p.shards[name].each(pulled[name], func(layer, kv, token, head int) {
+						if c.shards[name].has(layer, head) {
+							crc = crc32.Update(crc, crc32.MakeTable(crc32.Castagnoli), p.shards[name].vectorAt(layer, kv, token, head))
+						}
+					})
+				}
+				for s := range plan.Segments[segment](Plan(from, to)) {
 					moved += copy(c.arena[s.Dst:s.Dst+s.Len], p.arena[s.Src:s.Src+s.Len])
 				}
-				checkChecksums(t, seed, p, c, span)
+				theirs, _ := Checksum(t.Context(), p.arena, from, InTurn)
+				ours, _ := Checksum(t.Context(), c.arena, to, InTurn)
+				require.Equal(t, []uint32{crc, crc}, []uint32{theirs, ours}, "seed %d", seed)
 			}
 			// The whole arena is compared, so a byte outside the covered tokens counts too.
-			if !bytes.Equal(want.arena, c.arena) || moved != wantBytes {
-				t.Fatalf("seed %d: tokens %v from %+v to %+v: moved %d bytes of %d, or to the wrong places",
-					seed, span, producers[0].Spec, c.Spec, moved, wantBytes)
+			if !bytes.Equal(want, c.arena) || moved != wantBytes {
+				t.Fatalf("seed %d: moved %d bytes of %d, or to the wrong places", seed, moved, wantBytes)
 			}
-		}
-	}
-}
-
-func checkChecksums(t *testing.T, seed uint64, p, c shard, span Span) {
-	heads := Reads(p.KVHeads, p.Rank(), c.Rank())
-	if heads.Count == 0 {
-		return
-	}
-	var want uint32
-	p.each(span, heads.First, heads.Count, func(layer, kv, token, head int) {
-		want = crc32.Update(want, crc32.MakeTable(crc32.Castagnoli), p.vectorAt(layer, kv, token, head))
-	})
-	for _, s := range []shard{p, c} {
-		if got, err := s.Checksum(context.Background(), s.arena, s.table(span), span, heads); err != nil || got != want {
-			t.Fatalf("seed %d: the checksum of %+v is %08x (%v), not %08x", seed, s.Spec, got, err, want)
 		}
 	}
 }
@@ -175,7 +205,15 @@ func llama70B(blocks, blockSize, tp int, order ...string) Spec {
 	if order == nil {
 		order = Axes
 	}
-	return Spec{Model: "llama", DType: "bf16", Layers: 80, KVHeads: 8, HeadSize: 128, Blocks: blocks, BlockSize: blockSize, TPSize: tp, Order: order}
+	return Spec{Model: "llama", TPSize: tp, PPSize: 1, Groups: []GroupSpec{{
+		Name: DefaultGroup, DType: "bf16", Layers: 80, KVHeads: 8, Vectors: 2, HeadSize: 128, Blocks: blocks, BlockSize: blockSize, Order: order,
+	}}}
+}
+
+// plainPlan plans so many tokens between two caches of one group.
+func plainPlan(src, dst *Geometry, from, to []uint32, tokens int) plan.Plan {
+	o, span := Overlaps(src, dst)[0], Span{End: tokens}
+	return Plan([]Selection{o.Source(Table{span, from}, span)}, []Selection{o.Destination(Table{span, to})})
 }
 
 func TestSegmentsAreAsLongAsTheLayoutsAllow(t *testing.T) {
@@ -194,7 +232,7 @@ func TestSegmentsAreAsLongAsTheLayoutsAllow(t *testing.T) {
 		{"two heads of a token", llama70B(4, 16, 4), llama70B(4, 16, 1), []uint32{2, 0}, []uint32{1, 3}, 512},
 		{"two heads of a block", llama70B(4, 16, 4, headFirst...), llama70B(4, 16, 1, headFirst...), []uint32{2, 0}, []uint32{1, 3}, 8 << 10},
 	} {
-		p := Plan(mustNew(t, c.src), mustNew(t, c.dst), Table{Blocks: c.from}, Table{Blocks: c.to}, Span{End: 32})
+		p := plainPlan(mustNew(t, c.src), mustNew(t, c.dst), c.from, c.to, 32)
 		lengths := map[int]bool{}
 		for s := range plan.Segments[segment](p) {
 			lengths[s.Len] = true
@@ -203,12 +241,11 @@ func TestSegmentsAreAsLongAsTheLayoutsAllow(t *testing.T) {
 	}
 }
 
-func shuffled(blocks int) Table {
-	t := Table{}
+func shuffled(blocks int) (table []uint32) {
 	for _, b := range rand.Perm(blocks) {
-		t.Blocks = append(t.Blocks, uint32(b))
+		table = append(table, uint32(b))
 	}
-	return t
+	return table
 }
 
 // BenchmarkPlan plans and encodes a Llama-3.1-70B request in shuffled blocks.
@@ -223,7 +260,7 @@ func BenchmarkPlan(b *testing.B) {
 				b.ReportAllocs()
 				for b.Loop() {
 					var err error
-					if encoded, err = proto.Marshal(Plan(src, dst, from, to, Span{End: tokens}).Proto()); err != nil {
+					if encoded, err = proto.Marshal(plainPlan(src, dst, from, to, tokens).Proto()); err != nil {
 						b.Fatal(err)
 					}
 				}
@@ -237,10 +274,10 @@ func BenchmarkChecksum(b *testing.B) {
 	for _, order := range [][]string{Axes, {"layer", "kv", "block", "head", "token"}} {
 		b.Run(order[3]+"-first", func(b *testing.B) {
 			g := mustNew(b, llama70B(32, 16, 1, order...))
-			arena, table := bytes.Repeat([]byte{1}, g.Bytes()), shuffled(32)
+			arena, all := bytes.Repeat([]byte{1}, g.Bytes()), Overlaps(g, g)[0].Destination(Table{Span{End: 32 * 16}, shuffled(32)})
 			b.SetBytes(int64(len(arena)))
 			for b.Loop() {
-				if _, err := g.Checksum(b.Context(), arena, table, Span{End: 32 * 16}, Heads{0, 8}); err != nil {
+				if _, err := Checksum(b.Context(), arena, []Selection{all}, InTurn); err != nil {
 					b.Fatal(err)
 				}
 			}

@@ -1,87 +1,160 @@
 package layout
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 )
 
-// Heads is a run of a model's KV heads, numbered across all ranks.
-type Heads struct{ First, Count int }
-
-// A Rank is one of the Size shards of an engine.
+// A Rank is one of the Size shards of a stage, or one of the Size stages of an engine.
 type Rank struct{ Index, Size int }
 
-// Rank returns the cache's place in its engine.
-func (g *Geometry) Rank() Rank { return Rank{g.TPRank, g.TPSize} }
+// Valid reports whether r is one of at most MaxRanks.
+func (r Rank) Valid() bool { return 0 <= r.Index && r.Index < r.Size && r.Size <= MaxRanks }
 
 // Shardable reports whether a model's heads can be dealt out to that many ranks.
 func Shardable(kvHeads, ranks int) bool { return kvHeads%ranks == 0 || ranks%kvHeads == 0 }
 
 // heads returns the heads that r holds.
-func (r Rank) heads(kvHeads int) Heads {
-	return Heads{First: r.Index * kvHeads / r.Size, Count: max(kvHeads/r.Size, 1)}
+func (r Rank) heads(kvHeads int) Range {
+	first := r.Index * kvHeads / r.Size
+	return Range{first, first + max(kvHeads/r.Size, 1)}
 }
 
-// replicas returns how many ranks of r's engine hold each head.
+// replicas returns how many ranks of r's stage hold each head.
 func (r Rank) replicas(kvHeads int) int { return max(r.Size/kvHeads, 1) }
 
-// Reads returns the heads that a consumer rank reads from a producer rank, which may be none.
+// headsRead returns the heads that a consumer rank reads from a producer rank, which may be none.
 // Each head of the consumer's is read from exactly one rank, and the consumers that hold the
 // same head are spread over the producers that do.
-//
-// Both ends of a lease compute this and Settlers on their own, so neither may ever change.
-func Reads(kvHeads int, producer, consumer Rank) Heads {
+func headsRead(kvHeads int, producer, consumer Rank) Range {
 	sources, readers := producer.replicas(kvHeads), consumer.replicas(kvHeads)
 	if producer.Index%sources != consumer.Index%readers*sources/readers {
-		return Heads{}
+		return Range{}
 	}
-	p, c := producer.heads(kvHeads), consumer.heads(kvHeads)
-	first, end := max(p.First, c.First), min(p.First+p.Count, c.First+c.Count)
-	if first >= end {
-		return Heads{}
-	}
-	return Heads{first, end - first}
+	return producer.heads(kvHeads).intersect(consumer.heads(kvHeads))
 }
 
-// Settlers returns the consumer ranks that have a share in a producer rank's lease: those that
-// read from it or, if none does, the one that releases it.
-func Settlers(kvHeads int, producer Rank, consumers int) []int {
+// An Overlap is the part of one group that a consumer rank reads from a producer rank.
+type Overlap struct {
+	Src, Dst      *Group
+	layers, heads Range
+}
+
+// Overlaps returns all that a consumer rank reads from a compatible producer rank, in the order of
+// the producer's groups. Both ends of a lease compute this on their own, so it may never change.
+func Overlaps(producer, consumer *Geometry) (all []Overlap) {
+	for _, src := range producer.Groups {
+		if dst := consumer.Group(src.Name); dst != nil {
+			o := Overlap{src, dst, src.layers.intersect(dst.layers), headsRead(src.KVHeads, producer.Rank, consumer.Rank)}
+			if o.layers.Len() > 0 && o.heads.Len() > 0 {
+				all = append(all, o)
+			}
+		}
+	}
+	return all
+}
+
+// Settlers returns the ranks of a consumer's stage that have a share in a producer rank's lease:
+// those that hold heads to read from it or, if none does, the one that releases it. They have a
+// share in every stage, since a producer knows the layers only of those stages that have called.
+func Settlers(producer *Geometry, consumers int) []int {
 	var ranks []int
 	for c := range consumers {
-		if Reads(kvHeads, producer, Rank{c, consumers}).Count > 0 {
+		if slices.ContainsFunc(producer.Groups, func(g *Group) bool {
+			return headsRead(g.KVHeads, producer.Rank, Rank{c, consumers}).Len() > 0
+		}) {
 			ranks = append(ranks, c)
 		}
 	}
 	if ranks == nil {
-		return []int{producer.Index * consumers / producer.Size}
+		return []int{producer.Rank.Index * consumers / producer.Rank.Size}
 	}
 	return ranks
 }
 
-// WholeProducer returns nil if the geometries are those of every rank of one engine, once each.
-func WholeProducer(ranks []*Geometry) error {
+// WholeProducer checks that the geometries are those of every rank of one engine, once each. It
+// returns one of them for each stage.
+func WholeProducer(ranks []*Geometry) (stages []*Geometry, err error) {
 	first := ranks[0]
-	seen := make([]bool, first.TPSize)
+	stages = make([]*Geometry, first.Stage.Size)
+	tickets := make([]int, first.Stage.Size*first.Rank.Size)
 	for _, g := range ranks {
-		if g.TPSize != first.TPSize || g.BlockSize != first.BlockSize || !slices.Equal(g.Order, first.Order) {
-			return fmt.Errorf("the tickets mix two producers: one has tp_size %d, block_size %d and order %v, another %d, %d and %v",
-				first.TPSize, first.BlockSize, first.Order, g.TPSize, g.BlockSize, g.Order)
+		if g.Rank.Size != first.Rank.Size || g.Stage.Size != first.Stage.Size {
+			return nil, fmt.Errorf("the tickets mix two producers: one has tp_size %d and pp_size %d, another %d and %d",
+				first.Rank.Size, first.Stage.Size, g.Rank.Size, g.Stage.Size)
 		}
-		seen[g.TPRank] = true
+		stage := &stages[g.Stage.Index]
+		if *stage = cmp.Or(*stage, g); *stage != g {
+			if err := cmp.Or(sameLayout(*stage, g), sameLayout(g, *stage)); err != nil {
+				return nil, fmt.Errorf("the tickets mix two producers: %w", err)
+			}
+		}
+		tickets[g.Stage.Index*g.Rank.Size+g.Rank.Index]++
 	}
-	var missing []int
-	for rank, ok := range seen {
-		if !ok {
-			missing = append(missing, rank)
+
+	name := func(i int) string {
+		if len(stages) == 1 {
+			return fmt.Sprint(i)
+		}
+		return fmt.Sprintf("%d of stage %d", i%first.Rank.Size, i/first.Rank.Size)
+	}
+	var missing []string
+	for i, n := range tickets {
+		if n == 0 {
+			missing = append(missing, name(i))
 		}
 	}
-	for i, g := range ranks {
-		if slices.ContainsFunc(ranks[:i], func(o *Geometry) bool { return o.TPRank == g.TPRank }) {
-			return fmt.Errorf("two tickets are from rank %d of the producer's %d, and ranks %v are missing", g.TPRank, g.TPSize, missing)
-		}
+	if i := slices.IndexFunc(tickets, func(n int) bool { return n > 1 }); i >= 0 {
+		return nil, fmt.Errorf("two tickets are from rank %s, and of the producer's %d ranks [%s] are missing", name(i), len(tickets), strings.Join(missing, ", "))
 	}
 	if missing != nil {
-		return fmt.Errorf("the producer has %d ranks, and the tickets of ranks %v are missing", first.TPSize, missing)
+		return nil, fmt.Errorf("the producer has %d ranks, and the tickets of ranks [%s] are missing", len(tickets), strings.Join(missing, ", "))
+	}
+	return stages, nil
+}
+
+// sameLayout returns an error unless another rank of the same stage has each of g's groups as g does.
+func sameLayout(g, other *Geometry) error {
+	for _, a := range g.Groups {
+		b := other.Group(a.Name)
+		if b == nil {
+			return fmt.Errorf("only one has the group %s", a.Name)
+		}
+		if a.BlockSize != b.BlockSize || a.layers != b.layers || !slices.Equal(a.Order, b.Order) {
+			return fmt.Errorf("for the group %s one has block_size %d, layer_range %v and order %v, another %d, %v and %v",
+				a.Name, a.BlockSize, a.LayerRange, a.Order, b.BlockSize, b.LayerRange, b.Order)
+		}
+	}
+	return nil
+}
+
+// CoveredBy returns nil if each of g's layers is in exactly one of a producer's stages.
+func (g *Group) CoveredBy(stages []*Geometry) error {
+	parts, known := make([]Range, 0, 8), false
+	for _, stage := range stages {
+		if theirs := stage.Group(g.Name); theirs != nil {
+			known = true
+			if part := theirs.layers.intersect(g.layers); part.Len() > 0 {
+				parts = append(parts, part)
+			}
+		}
+	}
+	if !known {
+		return fmt.Errorf("the producer has no group %s", g.Name)
+	}
+	slices.SortFunc(parts, func(a, b Range) int { return cmp.Compare(a.First, b.First) })
+	next := g.layers.First
+	for _, part := range parts {
+		if part.First < next {
+			return fmt.Errorf("two of the producer's stages hold layer %d of the group %s: check their layer_range", part.First, g.Name)
+		} else if part.First == next {
+			next = part.End
+		}
+	}
+	if next < g.layers.End {
+		return fmt.Errorf("none of the producer's stages holds layer %d of the group %s", next, g.Name)
 	}
 	return nil
 }

@@ -12,16 +12,16 @@ const forReading, forWriting = false, true
 // beingWritten is the value in blockUsage.users of a block that a pull has reserved.
 const beingWritten = -1
 
-// blockUsage tracks the blocks of live requests, so that no block is written while another request
-// depends on it.
+// blockUsage tracks the blocks of one group that live requests have, so that no block is written
+// while another request depends on it.
 type blockUsage struct {
-	cache *layout.Geometry
+	group *layout.Group
 	users []int32 // by block: how many offers have it, or beingWritten
 	seen  []bool  // all false between calls
 }
 
-func newBlockUsage(g *layout.Geometry) blockUsage {
-	return blockUsage{cache: g, users: make([]int32, g.Blocks), seen: make([]bool, g.Blocks)}
+func newBlockUsage(g *layout.Group) blockUsage {
+	return blockUsage{group: g, users: make([]int32, g.Blocks), seen: make([]bool, g.Blocks)}
 }
 
 // check returns an error unless every entry is -1 or a block of the cache, listed once.
@@ -56,11 +56,11 @@ func (b *blockUsage) table(entries []int, span layout.Span) (layout.Table, error
 	if err := b.check(entries); err != nil {
 		return layout.Table{}, err
 	}
-	first, end := b.cache.Entries(span)
+	first, end := b.group.Entries(span)
 	if first < end && end > len(entries) {
-		return layout.Table{}, fmt.Errorf("%w: %d tokens need %d blocks of %d, and %d are listed", ErrInvalid, span.End, end, b.cache.BlockSize, len(entries))
+		return layout.Table{}, fmt.Errorf("%w: %d tokens need %d blocks of %d, and %d are listed", ErrInvalid, span.End, end, b.group.BlockSize, len(entries))
 	}
-	t := layout.Table{First: first, Blocks: make([]uint32, end-first)}
+	t := layout.Table{Span: span, Blocks: make([]uint32, end-first)}
 	for i := first; i < end; i++ {
 		if entries[i] < 0 {
 			return layout.Table{}, fmt.Errorf("%w: blocks[%d] is -1, but holds some of the tokens from %d to %d", ErrInvalid, i, span.Skip, span.End)
@@ -79,8 +79,8 @@ func (b *blockUsage) openTable(entries []int, skip int) (t layout.Table, all []u
 	if err := b.check(entries); err != nil {
 		return t, nil, err
 	}
-	t.First = skip / b.cache.BlockSize
-	rest := entries[min(t.First, len(entries)):]
+	t.Span = layout.Span{Skip: skip, End: skip}
+	rest := entries[min(skip/b.group.BlockSize, len(entries)):]
 	all = make([]uint32, 0, len(rest))
 	for i, block := range rest {
 		if block >= 0 {

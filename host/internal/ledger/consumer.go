@@ -10,31 +10,32 @@ import (
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
-// maxEarlyWait bounds how long a consumer can have us wait for an offer.
-const maxEarlyWait = 10 * time.Minute
-
 // A consumer is the producer's state for one inbound link. Leases outlive the link.
 type consumer struct {
 	id        uint64
 	lastHeard time.Duration
 	lastUsed  time.Duration // the last message other than a heartbeat
 	idle      timer
+	welcomed  bool // it has shown that it has our welcome
+	outdated  bool // the terms in that welcome have changed
+
+	readings   []*peerpb.Reading // its last report
+	reportedAt time.Duration
+	gaveWay    []uint64 // the last claims that were told to
 
 	// From its hello.
 	name, incarnation string
-	rank              layout.Rank
-	heads             layout.Heads // that it reads from us
-	settlers          []int        // the ranks of its engine that have shares in our leases
-	settles           bool         // it is one of them
+	rank, stage       layout.Rank
+	compatible        bool
+	followsOpen       bool             // it can read an offer that is still open
+	overlaps          []layout.Overlap // what it reads from us
+	settlers          []int            // the ranks of each of its engine's stages that have shares in our leases
+	settles           bool             // it is one of them
 }
 
-// ConsumerConnected handles a new inbound link, whose id the caller chooses. Consumers never close
-// idle links, so at MaxPeers the least recently used is closed. Its consumer reconnects on demand.
+// ConsumerConnected handles a new inbound link, whose id the caller chooses.
 func (l *Ledger) ConsumerConnected(id uint64) {
-	if len(l.consumers) >= MaxPeers {
-		byLastUse := func(a, b *consumer) int { return cmp.Compare(a.lastUsed, b.lastUsed) }
-		l.disconnectConsumer(slices.MinFunc(sortedByKey(l.consumers), byLastUse))
-	}
+	l.makeRoomForConsumer()
 	c := &consumer{id: id, lastHeard: l.now, lastUsed: l.now}
 	c.idle.fire = func() {
 		if left := c.lastHeard + l.cfg.Stall - l.now; left > 0 {
@@ -66,7 +67,7 @@ func (l *Ledger) ConsumerRequest(id uint64, request *peerpb.Request) {
 	if c == nil || c.incarnation == "" && request.GetHello() == nil {
 		return
 	}
-	c.lastHeard = l.now
+	c.lastHeard, c.welcomed = l.now, c.welcomed || request.GetHello() == nil
 	if renew := request.GetRenew(); renew == nil || len(renew.Refs) > 0 {
 		c.lastUsed = l.now
 	}
@@ -76,75 +77,46 @@ func (l *Ledger) ConsumerRequest(id uint64, request *peerpb.Request) {
 	case *peerpb.Request_Claim:
 		l.whenOffered(c, m.Claim, func() { l.onClaim(c, m.Claim) })
 	case *peerpb.Request_Abandon:
-		l.whenOffered(c, m.Abandon.GetClaim(), func() { l.onAbandon(c, m.Abandon) })
+		l.abandonWhenOffered(c, m.Abandon)
 	case *peerpb.Request_Renew:
 		l.onRenew(c, m.Renew)
+		l.onReadings(c, m.Renew.GetReadings())
 	case *peerpb.Request_Confirm:
 		l.onConfirm(c, m.Confirm)
 	case *peerpb.Request_Check:
 		l.onCheck(c, m.Check)
 	}
+	if c.outdated && c.welcomed {
+		l.disconnectConsumer(c)
+	}
 }
 
-// onHello welcomes a consumer even if the caches are incompatible. The consumer checks that, and
-// then still needs the link to abandon its shares.
+// onHello welcomes a consumer even if it is incompatible. The consumer finds that too, and then
+// still needs the link to abandon its shares.
 func (l *Ledger) onHello(c *consumer, m *peerpb.Hello) {
-	rank := layout.Rank{Index: int(m.GetCache().GetTpRank()), Size: int(m.GetCache().GetTpSize())}
-	if m.GetIncarnation() == "" || rank.Index < 0 || rank.Index >= rank.Size || rank.Size > layout.MaxTP {
+	var ok bool
+	if c.rank, c.stage, ok = ranksOf(m.GetCache()); !ok || m.GetIncarnation() == "" {
 		l.disconnectConsumer(c)
 		return
 	}
 	ours := l.cfg.Cache
-	if !layout.Shardable(ours.KVHeads, rank.Size) {
-		rank = layout.Rank{Size: 1} // it has another model, so let any one of its ranks abandon the whole lease
+	theirs, err := l.negotiate(m)
+	if c.compatible, c.overlaps = err == nil, nil; c.compatible {
+		c.overlaps = layout.Overlaps(ours, theirs)
+	} else if !layout.Shardable(ours.Groups[0].KVHeads, c.rank.Size) {
+		// It has another model, so let any one of its ranks abandon the whole lease.
+		c.rank, c.stage = layout.Rank{Size: 1}, layout.Rank{Size: 1}
 	}
-	c.name, c.incarnation, c.rank = cmp.Or(safelog.Text(m.Name), "a consumer"), m.Incarnation, rank
-	c.heads = layout.Reads(ours.KVHeads, ours.Rank(), rank)
-	c.settlers = layout.Settlers(ours.KVHeads, ours.Rank(), rank.Size)
-	c.settles = slices.Contains(c.settlers, rank.Index)
+	c.name, c.incarnation = cmp.Or(safelog.Text(m.Name), "a consumer"), m.Incarnation
+	c.followsOpen = slices.Contains(m.Features, openFeature)
+	c.settlers = layout.Settlers(ours, c.rank.Size)
+	c.settles = slices.Contains(c.settlers, c.rank.Index)
 	l.io.Reply(c.id, &peerpb.Reply{Kind: &peerpb.Reply_Welcome{Welcome: l.welcome()}})
-}
-
-// An earlyMessage is a claim or an abandon that arrived before its offer.
-type earlyMessage struct {
-	handle  func()
-	timeout timer
-}
-
-// whenOffered calls handle at once, unless the ticket was written ahead of an offer that is not here
-// yet. Then it calls handle when the offer appears or the consumer's wait times out.
-func (l *Ledger) whenOffered(c *consumer, m *peerpb.Claim, handle func()) {
-	leases, key := &l.leases, m.GetRef().GetKey()
-	if !c.settles || m.GetIncarnation() != "" || m.GetWaitNs() <= 0 || leases.byKey[key] != nil || leases.waiting >= MaxLive {
-		handle()
-		return
-	}
-	e := &earlyMessage{handle: handle}
-	e.timeout.fire = func() {
-		leases.waiting--
-		if leases.early[key] = slices.DeleteFunc(leases.early[key], func(o *earlyMessage) bool { return o == e }); len(leases.early[key]) == 0 {
-			delete(leases.early, key)
-		}
-		handle()
-	}
-	leases.waiting++
-	leases.early[key] = append(leases.early[key], e)
-	l.setTimer(&e.timeout, min(time.Duration(m.GetWaitNs()), maxEarlyWait))
-}
-
-func (l *Ledger) replayEarly(key string) {
-	waiting := l.leases.early[key]
-	delete(l.leases.early, key)
-	l.leases.waiting -= len(waiting)
-	for _, e := range waiting {
-		l.stopTimer(&e.timeout)
-		e.handle()
-	}
 }
 
 // announceTransports sends every consumer the state of our plugins.
 func (l *Ledger) announceTransports() {
-	l.announced = &peerpb.Transports{Version: l.newID()}
+	l.announced = &peerpb.Transports{Version: l.newID(), Closing: l.closing}
 	for _, p := range l.plugins {
 		l.announced.List = append(l.announced.List, &peerpb.Transport{
 			Name: p.name, State: p.state, Epoch: p.epoch, Address: p.info.Address, CrashedEpoch: p.crashedEpoch,
@@ -166,6 +138,7 @@ func (l *Ledger) onCheck(c *consumer, m *peerpb.Check) {
 	for _, p := range l.plugins {
 		if p.name == m.Transport && p.epoch == m.Epoch && p.state == ready {
 			p.checks = append(p.checks, pendingCheck{c.id, m.Id, l.ping(p)})
+			l.onComplaint(p, c, m)
 			return
 		}
 	}

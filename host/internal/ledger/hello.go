@@ -1,7 +1,6 @@
 package ledger
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -11,37 +10,76 @@ import (
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
-const checksumFeature = "checksum"
+const (
+	checksumFeature  = "checksum"
+	multiRankFeature = "multi_rank"
+	groupsFeature    = "groups" // and pipeline stages
+	openFeature      = "open_offers"
+)
 
 // Features lists what this host can do that a peer or an engine may want to test for.
-func Features() []string { return []string{checksumFeature, "early_tickets", "multi_rank"} }
+func Features() []string {
+	return []string{checksumFeature, "early_tickets", multiRankFeature, groupsFeature, "attach", openFeature}
+}
+
+func newHello(cfg Config) *peerpb.Hello {
+	h := &peerpb.Hello{Name: cfg.Name, Incarnation: cfg.Incarnation, Cache: cacheProto(cfg.Cache), Features: Features()}
+	if cfg.Checksum {
+		h.Needs = append(h.Needs, checksumFeature)
+	}
+	if cfg.Cache.Rank.Size > 1 {
+		h.Needs = append(h.Needs, multiRankFeature)
+	}
+	if !cfg.Cache.Plain() {
+		h.Needs = append(h.Needs, groupsFeature)
+	}
+	return h
+}
+
+// negotiate returns a peer's cache, or why no request can pass between that peer and us. Both ends
+// of a link come to the same answer. The error completes a sentence about the peer.
+func (l *Ledger) negotiate(theirs *peerpb.Hello) (*layout.Geometry, error) {
+	for _, feature := range l.hello.Needs {
+		if !slices.Contains(theirs.GetFeatures(), feature) {
+			return nil, fmt.Errorf("lacks the feature %q, which this host's config needs: upgrade its kvhaul", feature)
+		}
+	}
+	for _, feature := range theirs.GetNeeds() {
+		if !slices.Contains(l.hello.Features, feature) {
+			return nil, fmt.Errorf("needs the feature %q, which this host lacks: upgrade kvhaul here", feature)
+		}
+	}
+	g, problems := layout.New(cacheSpec(theirs.GetCache()))
+	if problems != nil {
+		return nil, fmt.Errorf("has a cache that this host cannot read: its %s %s", problems[0].Key, problems[0].Message)
+	}
+	if err := l.cfg.Cache.Compatible(g); err != nil {
+		return nil, fmt.Errorf("has another cache: %w", err)
+	}
+	return g, nil
+}
 
 // A producerInfo describes one incarnation of a peer, from its Welcome.
 type producerInfo struct {
 	name, incarnation string
 	cache             *layout.Geometry
+	overlaps          []layout.Overlap // what we read from it
 	lease, stall      time.Duration
-	checksum          bool // either side wants one
+	checksum          bool // it wants one
 }
 
 // parseWelcome returns an error if we cannot pull from the Welcome's sender.
 func (l *Ledger) parseWelcome(w *peerpb.Welcome) (*producerInfo, error) {
 	hello := w.GetHello()
-	spec := cacheSpec(hello.GetCache())
-	if err := l.cfg.Cache.Compatible(spec); err != nil {
-		return nil, fmt.Errorf("has another cache: %w", err)
-	}
-	g, problems := layout.New(spec)
-	if problems != nil {
-		return nil, fmt.Errorf("has a cache that this host cannot read: its %s %s", problems[0].Key, problems[0].Message)
-	}
-	if l.cfg.Checksum && !slices.Contains(hello.GetFeatures(), checksumFeature) {
-		return nil, errors.New("cannot compute checksums")
+	g, err := l.negotiate(hello)
+	if err != nil {
+		return nil, err
 	}
 	return &producerInfo{
-		name: safelog.Text(hello.GetName()), incarnation: hello.GetIncarnation(), cache: g,
+		name: safelog.Text(hello.GetName()), incarnation: hello.GetIncarnation(),
+		cache: g, overlaps: layout.Overlaps(g, l.cfg.Cache),
 		lease: time.Duration(w.LeaseNs), stall: time.Duration(w.StallNs),
-		checksum: l.cfg.Checksum || w.Checksum,
+		checksum: w.Checksum,
 	}, nil
 }
 
@@ -49,21 +87,5 @@ func (l *Ledger) welcome() *peerpb.Welcome {
 	return &peerpb.Welcome{
 		Hello: l.hello, Transports: l.announced,
 		LeaseNs: int64(l.cfg.Lease), StallNs: int64(l.cfg.Stall), Checksum: l.cfg.Checksum,
-	}
-}
-
-func cacheProto(s layout.Spec) *peerpb.Cache {
-	return &peerpb.Cache{
-		Model: s.Model, Dtype: s.DType, Format: s.Format, Mla: s.MLA, Order: s.Order,
-		Layers: int64(s.Layers), KvHeads: int64(s.KVHeads), HeadSize: int64(s.HeadSize),
-		Blocks: int64(s.Blocks), BlockSize: int64(s.BlockSize), TpSize: int64(s.TPSize), TpRank: int64(s.TPRank),
-	}
-}
-
-func cacheSpec(c *peerpb.Cache) layout.Spec {
-	return layout.Spec{
-		Model: c.GetModel(), DType: c.GetDtype(), Format: c.GetFormat(), MLA: c.GetMla(), Order: c.GetOrder(),
-		Layers: int(c.GetLayers()), KVHeads: int(c.GetKvHeads()), HeadSize: int(c.GetHeadSize()),
-		Blocks: int(c.GetBlocks()), BlockSize: int(c.GetBlockSize()), TPSize: int(c.GetTpSize()), TPRank: int(c.GetTpRank()),
 	}
 }

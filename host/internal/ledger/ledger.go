@@ -5,12 +5,20 @@
 // and its outputs go to an [IO]. The same inputs give the same outputs in the same order, which lets
 // the simulation replay a seed. It is not safe for concurrent use.
 //
-// The consumer's side is in pull.go (a request), source.go (one ticket of it), peer.go (the link
-// to a producer), route.go (the choice of transport) and read.go (a copy by a plugin). The
-// producer's side is in offer.go (leases) and consumer.go (a consumer's link). Both use hello.go
-// (what hosts tell each other first), plugin.go (our plugins' state) and blocks.go (which blocks are
-// in use); window.go queues reads. A method named onX handles the message X. Every request ends
-// in Ledger.end. The terms are in docs/glossary.md.
+//   - The consumer's side: pull.go (a request), resolve.go (which tokens it moves), source.go (one
+//     ticket of it), peer.go (the link to a producer), route.go (the choice of transport), window.go
+//     (the queue for a connection) and read.go (a copy by a plugin).
+//   - The producer's side: offer.go (leases), open.go (those that grow), early.go (tickets ahead of them) and consumer.go (a
+//     consumer's link).
+//   - Both: engine.go (who makes requests), hello.go and wire.go (what hosts tell each other),
+//     plugin.go and health.go (our plugins' state), tables.go and blocks.go (which blocks are in use), status.go and
+//     explain.go (what an operator sees).
+//   - When an operator changes things: settings.go, and replace.go (plugins that make way for others).
+//   - When things are scarce: silence.go (a link that says nothing), room.go (too many links), and
+//     overload.go, pace.go and referee.go (too little time).
+//
+// A method named onX handles the message X. Every request ends in Ledger.end. The terms are in
+// docs/glossary.md.
 package ledger
 
 import (
@@ -35,13 +43,11 @@ const (
 
 // Config is what a ledger needs to know of its host.
 type Config struct {
-	Name, Incarnation string
-	Cache             *layout.Geometry
-	Transports        []string // by preference
-	Stall, Lease      time.Duration
-	Attempts          int
-	Checksum          bool
-	Window            int // see DefaultWindow
+	Settings
+	Incarnation string
+	Cache       *layout.Geometry
+	Window      int // see DefaultWindow
+	Descriptors int // that a process may have open, or 0 for any number
 }
 
 // IO carries out a ledger's decisions: package driver does it for real, and package sim in a model.
@@ -58,13 +64,15 @@ type IO interface {
 	Reply(consumer uint64, m *peerpb.Reply)
 	DisconnectConsumer(consumer uint64)
 
-	// Command goes to the running plugin of a transport. PluginReport follows.
-	Command(transport int, c *pluginpb.Command)
+	// Command goes to the running plugin of a slot. PluginReport follows.
+	Command(slot int, c *pluginpb.Command)
 	// Fence kills that plugin. PluginDown follows, once it can write no more.
-	Fence(transport int, f Fence)
+	Fence(slot int, f Fence)
+	// Release stops a slot's plugin for good. It has no reads, and nothing more need be said of it.
+	Release(slot int)
 
 	// Checksum computes the CRC of part of the arena. ChecksumDone follows.
-	Checksum(job uint64, t layout.Table, span layout.Span, heads layout.Heads)
+	Checksum(job uint64, of []layout.Selection)
 	// DropChecksum cancels a checksum job.
 	DropChecksum(job uint64)
 
@@ -73,7 +81,10 @@ type IO interface {
 	// LateCompletion reports a dropped completion, whose request was unknown, finished or retried.
 	LateCompletion()
 	// FellBack reports that a peer was given a transport other than the most preferred.
-	FellBack(address, transport, why string)
+	// That is expected if none of the others could ever reach it.
+	FellBack(address, transport, why string, expected bool)
+	// Bypassed reports a read that went round a preferred transport which ought to work.
+	Bypassed(transport string)
 }
 
 // A Ledger is the state of one host.
@@ -86,14 +97,20 @@ type Ledger struct {
 	timers timerHeap
 	lastID uint64
 
-	ids      map[string]*request // until the event is acknowledged
+	anyone   *account
+	engine   *account // nil unless one is attached
 	live     Live
-	events   []Event // not yet acknowledged
-	lastSeq  uint64
-	blocks   blockUsage
-	draining bool
+	evicted  []*request // the live ones that an Attach or a Detach is ending
+	unfenced bool       // a pull has ended as Unfenced
+	closing  bool
+	drained  bool // by an operator, who may undo it
 
-	plugins   []*plugin
+	blocks      []blockUsage // by group
+	totalBlocks int
+
+	plugins   []*plugin       // by preference
+	slots     map[int]*plugin // those, and the ones that are retiring
+	lineages  map[string]*lineage
 	announced *peerpb.Transports // the plugins' state, as last sent to consumers
 
 	peers map[string]*peer
@@ -101,29 +118,29 @@ type Ledger struct {
 
 	consumers map[uint64]*consumer
 	leases    leaseTable
+	referee   referee
 
 	checksums map[uint64]func(crc uint32) // by job
 }
 
-// New returns a ledger at time zero, whose plugins are starting.
+// New returns a ledger at time zero. SetTransports gives it its plugins.
 func New(cfg Config, io IO) *Ledger {
 	l := &Ledger{
 		cfg: cfg, io: io,
-		hello:     &peerpb.Hello{Name: cfg.Name, Incarnation: cfg.Incarnation, Cache: cacheProto(cfg.Cache.Spec), Features: Features()},
-		ids:       map[string]*request{},
-		blocks:    newBlockUsage(cfg.Cache),
+		hello:     newHello(cfg),
+		anyone:    newAccount(Anyone, ""),
+		slots:     map[int]*plugin{},
+		lineages:  map[string]*lineage{},
 		peers:     map[string]*peer{},
 		links:     map[uint64]*peer{},
 		consumers: map[uint64]*consumer{},
 		leases:    leaseTable{byKey: map[string]*offer{}, early: map[string][]*earlyMessage{}},
 		checksums: map[uint64]func(uint32){},
 	}
-	l.leases.sweep.fire = l.sweepLeases
-	for i, name := range cfg.Transports {
-		p := &plugin{index: i, name: name, conns: map[uint64]*conn{}, reads: map[uint64]*read{}}
-		p.heartbeat.fire = func() { l.pluginHeartbeat(p) }
-		l.plugins = append(l.plugins, p)
+	for _, g := range cfg.Cache.Groups {
+		l.blocks, l.totalBlocks = append(l.blocks, newBlockUsage(g)), l.totalBlocks+g.Blocks
 	}
+	l.leases.sweep.fire = l.sweepLeases
 	l.announceTransports()
 	return l
 }
@@ -136,10 +153,10 @@ func (l *Ledger) newID() uint64 {
 }
 
 // checksum starts a checksum job, and calls then with its result unless it is dropped first.
-func (l *Ledger) checksum(t layout.Table, span layout.Span, heads layout.Heads, then func(crc uint32)) (job uint64) {
+func (l *Ledger) checksum(of []layout.Selection, then func(crc uint32)) (job uint64) {
 	job = l.newID()
 	l.checksums[job] = then
-	l.io.Checksum(job, t, span, heads)
+	l.io.Checksum(job, of)
 	return job
 }
 
@@ -162,16 +179,35 @@ func (l *Ledger) ChecksumDone(job uint64, crc uint32) {
 	then(crc)
 }
 
-// Drain makes the ledger refuse new requests. The pull of a live hold is not a new one.
-func (l *Ledger) Drain() { l.draining = true }
+// Drain makes the ledger refuse new requests for good. The pull of a live hold is not a new one.
+func (l *Ledger) Drain() {
+	if !l.closing {
+		l.closing = true
+		l.announceTransports()
+	}
+}
 
-// Draining reports whether Drain has been called.
-func (l *Ledger) Draining() bool { return l.draining }
+// Closing reports whether Drain has been called.
+func (l *Ledger) Closing() bool { return l.closing }
+
+// SetDrained is like Drain, but can be undone, which Drain cannot.
+func (l *Ledger) SetDrained(drained bool) error {
+	if l.closing && !drained {
+		return ErrShutdown
+	}
+	l.drained = drained
+	return nil
+}
+
+// Draining reports whether new requests are refused, for either reason.
+func (l *Ledger) Draining() bool { return l.closing || l.drained }
 
 // Shutdown fails every live request. Pulls that are being read end once that has stopped.
 func (l *Ledger) Shutdown() {
-	for _, r := range sortedByKey(l.ids) {
-		l.abort(r, failure{Shutdown, "the host is closing"})
+	for _, a := range l.accounts() {
+		for _, r := range sortedByKey(a.ids) {
+			l.abort(r, failure{Shutdown, "the host is closing"})
+		}
 	}
 }
 

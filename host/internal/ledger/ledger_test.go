@@ -24,26 +24,62 @@ const (
 // plugin answers everything but reads, which the test finishes. Package sim has the hard cases.
 type loopback struct {
 	*Ledger
-	queue        []func()
-	reads        []uint64
-	replies      []*peerpb.Reply
-	fences       []Fence
-	late         int
-	checksumming map[uint64]bool
-	ignoreDials  bool // the first plugin answers no dial
-	tamper       func(*peerpb.Reply)
+	queue         []func()
+	reads         []uint64
+	replies       []*peerpb.Reply
+	fences        []Fence
+	late          int
+	checksumming  map[uint64]bool
+	ignoreDials   bool // the first plugin answers no dial
+	tamper        func(*peerpb.Reply)
+	tamperRequest func(*peerpb.Request)
+}
+
+func testGroup(name string, blocks int) layout.GroupSpec {
+	return layout.GroupSpec{
+		Name: name, DType: "int8", Layers: 2, KVHeads: 1, Vectors: 2, HeadSize: 4, Blocks: blocks, BlockSize: 4, Order: layout.Axes,
+	}
 }
 
 func newLoopback(t testing.TB, blocks int, otherTransports ...string) *loopback {
-	g, problems := layout.New(layout.Spec{Model: "m", DType: "int8", Layers: 2, KVHeads: 1, HeadSize: 4, Blocks: blocks, BlockSize: 4, Order: layout.Axes, TPSize: 1})
+	return loopbackOf(t, []layout.GroupSpec{testGroup(layout.DefaultGroup, blocks)}, otherTransports...)
+}
+
+func loopbackOf(t testing.TB, groups []layout.GroupSpec, otherTransports ...string) *loopback {
+	g, problems := layout.New(layout.Spec{Model: "m", TPSize: 1, PPSize: 1, Groups: groups})
 	require.Empty(t, problems)
 	w := &loopback{checksumming: map[uint64]bool{}}
-	w.Ledger = New(Config{Name: "self", Incarnation: "i", Cache: g, Transports: append([]string{"t"}, otherTransports...), Stall: testStall, Lease: testLease, Attempts: 1, Window: DefaultWindow}, w)
-	for i := range w.plugins {
-		w.PluginUp(i, PluginInfo{})
+	w.Ledger = New(Config{
+		Settings:    Settings{Name: "self", Stall: testStall, Lease: testLease, Pull: time.Minute, Attempts: 1},
+		Incarnation: "i", Cache: g, Window: DefaultWindow,
+	}, w)
+	slots := []Slot{{0, "t"}}
+	for _, name := range otherTransports {
+		slots = append(slots, Slot{len(slots), name})
+	}
+	w.SetTransports(slots)
+	for _, s := range slots {
+		w.PluginUp(s.ID, PluginInfo{})
 	}
 	return w
 }
+
+// These are the calls of an engine that has not attached and names no groups.
+
+func (w *loopback) Offer(id, key string, blocks []int, span layout.Span) error {
+	return w.Ledger.Offer(Anyone, id, key, []Extent{{Blocks: blocks, Span: span}}, false)
+}
+
+func (w *loopback) Hold(id string, tickets []Ticket, timeout time.Duration) error {
+	return w.Ledger.Hold(Anyone, id, tickets, Patience{Timeout: timeout})
+}
+
+func (w *loopback) Pull(id string, tickets []Ticket, blocks []int, span layout.Span, timeout time.Duration) error {
+	return w.Ledger.Pull(Anyone, id, tickets, []Extent{{Blocks: blocks, Span: span}}, Patience{Timeout: timeout})
+}
+
+func (w *loopback) Cancel(id string)             { w.Ledger.Cancel(Anyone, id) }
+func (w *loopback) Acknowledge(seq uint64) error { return w.Ledger.Acknowledge(Anyone, seq) }
 
 func (w *loopback) later(f func()) { w.queue = append(w.queue, f) }
 
@@ -62,6 +98,9 @@ func (w *loopback) wait(d time.Duration) {
 
 func (w *loopback) Connect(link uint64, _ string) { w.later(func() { w.ConsumerConnected(link) }) }
 func (w *loopback) Send(link uint64, m *peerpb.Request) {
+	if w.tamperRequest != nil {
+		w.tamperRequest(m)
+	}
 	w.later(func() { w.ConsumerRequest(link, m) })
 }
 func (w *loopback) Disconnect(link uint64) { w.later(func() { w.ConsumerDisconnected(link) }) }
@@ -71,13 +110,15 @@ func (w *loopback) DisconnectConsumer(link uint64) {
 func (w *loopback) Fence(_ int, f Fence) { w.fences = append(w.fences, f) }
 func (w *loopback) LateCompletion()      { w.late++ }
 
-func (w *loopback) Checksum(job uint64, _ layout.Table, _ layout.Span, _ layout.Heads) {
+func (w *loopback) Checksum(job uint64, _ []layout.Selection) {
 	w.checksumming[job] = true
 }
 func (w *loopback) DropChecksum(job uint64) { delete(w.checksumming, job) }
 
-func (*loopback) Ended(Event)             {}
-func (*loopback) FellBack(_, _, _ string) {}
+func (*loopback) Ended(Event)                     {}
+func (*loopback) FellBack(_, _, _ string, _ bool) {}
+func (*loopback) Bypassed(string)                 {}
+func (*loopback) Release(int)                     {}
 
 func (w *loopback) Reply(link uint64, m *peerpb.Reply) {
 	if w.tamper != nil {
@@ -87,7 +128,7 @@ func (w *loopback) Reply(link uint64, m *peerpb.Reply) {
 }
 
 func (w *loopback) report(transport int, r *pluginpb.Report) {
-	epoch := w.plugins[transport].epoch
+	epoch := w.slots[transport].epoch
 	w.later(func() { w.PluginReport(transport, epoch, r) })
 }
 
@@ -110,11 +151,11 @@ func (w *loopback) finish(read uint64) {
 }
 
 // codes takes the events, as id=code.
-func (w *loopback) codes(t *testing.T) (codes []string) {
-	for _, e := range w.Events(MaxLive) {
+func (w *loopback) codes(t testing.TB) (codes []string) {
+	for _, e := range w.anyone.events {
 		codes = append(codes, e.ID+"="+e.Code)
 	}
-	require.NoError(t, w.Acknowledge(w.lastSeq))
+	require.NoError(t, w.Acknowledge(w.anyone.lastSeq))
 	return codes
 }
 
@@ -173,7 +214,7 @@ func TestAnIDIsLiveUntilItsEventIsAcknowledged(t *testing.T) {
 	assert.ErrorIs(t, w.Offer("new", "k", []int{0}, tokens(1)), ErrBusy)
 	require.NoError(t, w.Acknowledge(1))
 	assert.NoError(t, w.Offer("0", "k", []int{0}, tokens(1)))
-	assert.Len(t, w.Events(MaxLive), MaxLive-1)
+	assert.Len(t, w.anyone.events, MaxLive-1)
 }
 
 func TestIdlePeersMakeRoomAndBusyOnesDoNot(t *testing.T) {
@@ -199,7 +240,7 @@ func TestAPullWithoutTokensReportsTheBlocksThatItWasToWrite(t *testing.T) {
 	w.flush()
 	w.Cancel("p")
 	w.finish(w.reads[0])
-	assert.Equal(t, []int{3}, w.Events(2)[1].InvalidBlocks)
+	assert.Equal(t, []InvalidBlocks{{Blocks: []uint32{3}}}, w.anyone.events[1].Invalid)
 }
 
 func TestTokensThatTheOfferOrTheBlocksDoNotCover(t *testing.T) {
@@ -238,7 +279,7 @@ func TestABlockTableOutsideTheProducersCacheIsNotRead(t *testing.T) {
 func TestARepeatedConfirmGetsTheSameAnswerForOneLeaseTime(t *testing.T) {
 	w := newLoopback(t, 2)
 	w.start(t)
-	s := w.ids["p"].pull.sources[0]
+	s := w.anyone.ids["p"].pull.sources[0]
 	w.finish(w.reads[0])
 	require.Equal(t, []string{"o=", "p="}, w.codes(t))
 
@@ -288,7 +329,7 @@ func TestAKeyOfferedAgainDoesNotConfirmTheOldRead(t *testing.T) {
 	w.Cancel("o")
 	require.NoError(t, w.Offer("o2", "k", []int{2}, tokens(4)))
 	// Even a repeat of the old claim, which takes the new offer's share, must not help.
-	s := w.ids["p"].pull.sources[0]
+	s := w.anyone.ids["p"].pull.sources[0]
 	w.ConsumerRequest(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Claim{Claim: w.claimOf(s)}})
 	w.finish(w.reads[0])
 	assert.Equal(t, []string{"o=cancelled", "p=lease_expired"}, w.codes(t))
@@ -365,7 +406,7 @@ func TestTheChecksumOfAnEndedRequestIsDropped(t *testing.T) {
 		w.start(t)
 		w.finish(w.reads[0])
 		if id == "o" { // the producer sums after the consumer
-			job := w.ids["p"].pull.sources[0].checksumJob
+			job := w.anyone.ids["p"].pull.sources[0].checksumJob
 			delete(w.checksumming, job)
 			w.ChecksumDone(job, 0)
 			w.flush()
@@ -412,7 +453,7 @@ func TestADialThatCrashesThePluginGivesWayToTheNextTransport(t *testing.T) {
 
 	w.ignoreDials = false
 	w.wait(redialStalls * testStall)
-	require.NoError(t, w.Probe(address, time.Minute, func(Event) {}))
+	require.NoError(t, w.Probe(address, func(Event) {}))
 	w.flush()
 	assert.Len(t, w.plugins[0].conns, 1, "it is tried again later")
 }
@@ -454,8 +495,8 @@ func BenchmarkRequest(b *testing.B) {
 				}
 				w.flush()
 				w.finish(w.reads[0])
-				if len(w.events) != 2 || slices.ContainsFunc(w.events, func(e Event) bool { return e.Code != "" }) || w.Acknowledge(w.lastSeq) != nil {
-					b.Fatal(w.events)
+				if len(w.anyone.events) != 2 || slices.ContainsFunc(w.anyone.events, func(e Event) bool { return e.Code != "" }) || w.Acknowledge(w.anyone.lastSeq) != nil {
+					b.Fatal(w.anyone.events)
 				}
 			}
 		})

@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
@@ -15,21 +16,25 @@ type offer struct {
 	*request // nil once it has ended
 	key      string
 	lease    uint64
-	span     layout.Span
-	table    layout.Table
+	open     bool   // it may still grow: see open.go
+	version  uint64 // how often it has
 
-	consumerRanks int // the consumer's TP size, known from the first claim or abandon on
-	shares        []share
-	outcome       failure // of the first share that was not confirmed
-	forgetAt      time.Duration
+	// The consumer's TP and PP sizes are known from the first claim or abandon on.
+	consumerRanks, consumerStages int
+
+	shares   []share
+	served   int     // bytes that have been confirmed
+	outcome  failure // of the first share that was not confirmed
+	forgetAt time.Duration
 }
 
 // A share is one consumer rank's part in a lease.
 type share struct {
-	rank        int
+	rank, stage int
 	owner       claimant
+	ownerName   string
 	checksumJob uint64 // the checksum under way for its confirm
-	consumer    uint64 // the link that gets the answer to that confirm
+	consumer    uint64 // the newest link on which its owner has claimed or confirmed
 	settled     bool
 	verdict     peerpb.Confirmed_Verdict
 }
@@ -56,46 +61,61 @@ type leaseTable struct {
 }
 
 // Offer pins blocks under a new lease.
-func (l *Ledger) Offer(id, key string, blocks []int, span layout.Span) error {
-	if span.End < 1 {
-		return fmt.Errorf("%w: tokens is %d, and an offer needs at least 1", ErrInvalid, span.End)
-	}
-	table, err := l.blocks.table(blocks, span)
+func (l *Ledger) Offer(by Caller, id, key string, extents []Extent, open bool) error {
+	a, err := l.account(by)
 	if err != nil {
 		return err
 	}
-	if err := l.admit(id); err != nil {
+	tables, err := l.offeredTables(extents, open)
+	if err != nil {
+		return err
+	}
+	if err := l.admit(a, id, tables.size()); err != nil {
 		return err
 	}
 	if o := l.leases.byKey[key]; o != nil && o.request != nil {
 		return fmt.Errorf("%w: the offer %q has that key", ErrConflict, o.id)
 	}
-	if err := l.blocks.checkFree(table.Blocks, forReading); err != nil {
+	if err := l.checkFree(tables, forReading); err != nil {
 		return err
 	}
 
-	o := &offer{key: key, lease: l.newID(), span: span, table: table}
-	o.request = &request{id: id, reserved: table.Blocks, offer: o}
+	o := &offer{key: key, lease: l.newID(), open: open}
+	o.request = &request{id: id, account: a, offer: o}
 	o.deadline.fire = func() {
+		if l.isAwaited(o) {
+			l.setTimer(&o.deadline, l.cfg.Lease)
+			return
+		}
 		l.endOffer(o, failf(LeaseExpired, "no consumer claimed or renewed the lease for %s", l.cfg.Lease))
 	}
-	l.begin(o.request, &l.live.Offers)
-	l.blocks.reserve(table.Blocks, forReading)
+	l.begin(o.request, &l.live.Offers, tables)
 	l.setTimer(&o.deadline, l.cfg.Lease)
 	l.leases.byKey[key] = o
 	l.replayEarly(key)
 	return nil
 }
 
+func (l *Ledger) offeredTables(extents []Extent, open bool) (tables, error) {
+	all, err := l.newTables(extents, forReading)
+	if err == nil && !open && !all.hasTokens() {
+		return nil, fmt.Errorf("%w: tokens is 0, and an offer needs at least 1 unless it is open", ErrInvalid)
+	}
+	return all, err
+}
+
 func (l *Ledger) endOffer(o *offer, f failure) {
+	if o.open {
+		l.announceEnd(o)
+	}
 	for i := range o.shares {
 		if s := &o.shares[i]; s.checksumJob != 0 {
 			l.dropChecksum(s.checksumJob) // the engine may change the blocks under it
 			l.answerConfirm(s.consumer, s.owner.claim, peerpb.Confirmed_VERDICT_MISSING)
 		}
 	}
-	l.end(o.request, Event{Op: "offer", Code: f.code, Cause: f.cause})
-	o.request, o.table, o.outcome = nil, layout.Table{}, failure{}
+	l.end(o.request, Event{Op: "offer", Code: f.code, Cause: f.cause, Served: o.served})
+	o.request, o.outcome = nil, failure{}
 
 	o.forgetAt = l.now + l.cfg.Lease
 	l.leases.ended = append(l.leases.ended, o)
@@ -121,13 +141,15 @@ func (l *Ledger) takeShare(o *offer, c *consumer, claim uint64) *share {
 		return nil
 	}
 	if o.consumerRanks == 0 {
-		o.consumerRanks = c.rank.Size
-		for _, rank := range c.settlers {
-			o.shares = append(o.shares, share{rank: rank})
+		o.consumerRanks, o.consumerStages = c.rank.Size, c.stage.Size
+		for stage := range c.stage.Size {
+			for _, rank := range c.settlers {
+				o.shares = append(o.shares, share{rank: rank, stage: stage})
+			}
 		}
 	}
 	if s := o.share(c); s != nil && s.owner == (claimant{}) {
-		s.owner = claimant{c.incarnation, claim}
+		s.owner, s.ownerName = claimant{c.incarnation, claim}, c.name
 	}
 	if s := o.owned(c, claim); s != nil && !s.settled {
 		return s
@@ -136,11 +158,11 @@ func (l *Ledger) takeShare(o *offer, c *consumer, claim uint64) *share {
 }
 
 func (o *offer) share(c *consumer) *share {
-	if o == nil || o.consumerRanks != c.rank.Size {
+	if o == nil || o.consumerRanks != c.rank.Size || o.consumerStages != c.stage.Size {
 		return nil
 	}
 	for i := range o.shares {
-		if o.shares[i].rank == c.rank.Index {
+		if o.shares[i].rank == c.rank.Index && o.shares[i].stage == c.stage.Index {
 			return &o.shares[i]
 		}
 	}
@@ -162,34 +184,84 @@ func (l *Ledger) settle(o *offer, s *share, verdict peerpb.Confirmed_Verdict, f 
 	if o.outcome.code == "" {
 		o.outcome = f
 	}
-	for i := range o.shares {
-		if !o.shares[i].settled {
-			return
-		}
+	l.endIfSettled(o)
+}
+
+// endIfSettled ends an offer that nobody will read any more. An open one ends early only by failing.
+func (l *Ledger) endIfSettled(o *offer) {
+	unsettled := func(s share) bool { return !s.settled }
+	if o.shares != nil && !slices.ContainsFunc(o.shares, unsettled) && (!o.open || o.outcome.code != "") {
+		l.endOffer(o, o.outcome)
 	}
-	l.endOffer(o, o.outcome)
 }
 
 // onClaim answers a Claim. Any wait for its offer is over (see whenOffered).
 func (l *Ledger) onClaim(c *consumer, m *peerpb.Claim) {
 	answer := &peerpb.Claimed{Claim: m.GetRef().GetClaim()}
-	if c.heads.Count == 0 {
+	if c.compatible && len(c.overlaps) == 0 {
 		answer.Verdict = peerpb.Claimed_VERDICT_UNNEEDED // with or without a lease to release
 	}
 	if o := l.leases.byKey[m.GetRef().GetKey()]; l.staleTicket(m) {
 		answer.Verdict = peerpb.Claimed_VERDICT_RESTARTED
-	} else if o != nil && c.settles {
+	} else if o != nil && c.settles && c.compatible && (m.Lease == 0 || m.Lease == o.lease) {
 		switch s := l.takeShare(o, c, answer.Claim); {
 		case s == nil:
-		case c.heads.Count == 0:
+		case len(c.overlaps) == 0:
 			l.settle(o, s, peerpb.Confirmed_VERDICT_HELD, failure{})
 		default:
 			l.setTimer(&o.deadline, l.cfg.Lease)
-			answer.Verdict, answer.Lease, answer.Blocks = peerpb.Claimed_VERDICT_GRANTED, o.lease, o.table.Blocks
-			answer.SkipTokens, answer.Tokens = int64(o.span.Skip), int64(o.span.End)
+			s.consumer = max(s.consumer, c.id)
+			l.grant(o, c, answer.Claim)
+			return
 		}
 	}
 	l.io.Reply(c.id, &peerpb.Reply{Kind: &peerpb.Reply_Claimed{Claimed: answer}})
+}
+
+// grant sends c the offer as it stands. One that cannot follow an open offer waits until it is complete.
+func (l *Ledger) grant(o *offer, c *consumer, claim uint64) {
+	if o.open && !c.followsOpen {
+		return
+	}
+	m := &peerpb.Claimed{Claim: claim, Verdict: peerpb.Claimed_VERDICT_GRANTED, Lease: o.lease, Open: o.open, Version: o.version}
+	setGranted(m, l.cfg.Cache, o.tablesFor(c))
+	l.io.Reply(c.id, &peerpb.Reply{Kind: &peerpb.Reply_Claimed{Claimed: m}})
+}
+
+// tablesFor returns the tables of the offered groups that c reads.
+func (o *offer) tablesFor(c *consumer) (all []groupTable) {
+	for _, overlap := range c.overlaps {
+		if t := &o.tables[overlap.Src.Index]; t.named {
+			all = append(all, groupTable{overlap.Src, t.Table})
+		}
+	}
+	return all
+}
+
+// bytesRead returns what c says that it has read. One that does not say is taken to have read all that it could.
+func (o *offer) bytesRead(c *consumer, m *peerpb.Confirm) (most int) {
+	for _, overlap := range c.overlaps {
+		t := o.tables[overlap.Src.Index].Table
+		most += overlap.Source(t, t.Span).Bytes()
+	}
+	if m.Bytes == nil {
+		return most
+	}
+	return int(min(*m.Bytes, uint64(most)))
+}
+
+// summed returns what a consumer's checksum is of, or false if not all of that was offered to it.
+func (o *offer) summed(c *consumer, listed []groupTable) (of []layout.Selection, ok bool) {
+	for _, overlap := range c.overlaps {
+		if len(listed) > 0 && listed[0].group == overlap.Src {
+			t := &o.tables[overlap.Src.Index]
+			if !t.Covers(listed[0].Span) {
+				return nil, false
+			}
+			of, listed = append(of, overlap.Source(t.Table, listed[0].Span)), listed[1:]
+		}
+	}
+	return of, len(listed) == 0
 }
 
 // staleTicket reports whether a claim's ticket is from an earlier incarnation.
@@ -198,9 +270,9 @@ func (l *Ledger) staleTicket(m *peerpb.Claim) bool {
 }
 
 func (l *Ledger) onAbandon(c *consumer, m *peerpb.Abandon) {
-	ref := m.GetClaim().GetRef()
+	ref, lease := m.GetClaim().GetRef(), m.GetClaim().GetLease()
 	o := l.leases.byKey[ref.GetKey()]
-	if o == nil || !c.settles || l.staleTicket(m.GetClaim()) {
+	if o == nil || !c.settles || l.staleTicket(m.GetClaim()) || lease != 0 && lease != o.lease {
 		return
 	}
 	if s := l.takeShare(o, c, ref.GetClaim()); s != nil {
@@ -226,23 +298,32 @@ func (l *Ledger) onRenew(c *consumer, m *peerpb.Renew) {
 
 func (l *Ledger) onConfirm(c *consumer, m *peerpb.Confirm) {
 	claim, sum := m.GetRef().GetClaim(), m.GetChecksum()
-	span := layout.Span{Skip: int(sum.GetSkipTokens()), End: int(sum.GetTokens())}
 	o := l.leases.byKey[m.GetRef().GetKey()]
 	s := o.owned(c, claim)
+	if m.Bytes == nil || *m.Bytes > 0 {
+		l.transportWorks(m.Transport)
+	}
 	switch {
 	case s != nil && o.lease == m.Lease && s.settled:
 		l.answerConfirm(c.id, claim, s.verdict)
-	case s == nil || o.lease != m.Lease || o.request == nil || !o.span.Covers(span):
+	case s == nil || o.lease != m.Lease || o.request == nil || o.open:
 		l.io.LateCompletion()
 		l.answerConfirm(c.id, claim, peerpb.Confirmed_VERDICT_MISSING)
 	case sum == nil:
+		o.served += o.bytesRead(c, m)
 		l.answerConfirm(c.id, claim, peerpb.Confirmed_VERDICT_HELD)
 		l.settle(o, s, peerpb.Confirmed_VERDICT_HELD, failure{})
 	case s.checksumJob != 0:
-		s.consumer = c.id
+		s.consumer = max(s.consumer, c.id) // a link that is being replaced may deliver last
 	default:
-		s.consumer = c.id
-		s.checksumJob = l.checksum(o.table, span, c.heads, func(crc uint32) {
+		of, ok := o.summed(c, summedTables(sum, l.cfg.Cache))
+		if !ok {
+			l.answerConfirm(c.id, claim, peerpb.Confirmed_VERDICT_MISSING)
+			return
+		}
+		s.consumer = max(s.consumer, c.id)
+		s.checksumJob = l.checksum(of, func(crc uint32) {
+			o.served += o.bytesRead(c, m)
 			verdict, f := peerpb.Confirmed_VERDICT_HELD, failure{}
 			if crc != sum.Crc32C {
 				verdict, f = peerpb.Confirmed_VERDICT_CORRUPT, failf(Corrupt, "%s read bytes with the checksum %08x, and ours is %08x", c.name, sum.Crc32C, crc)

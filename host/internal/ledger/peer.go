@@ -14,25 +14,31 @@ const heartbeatsPerStall = 5
 // A peer is the consumer's state for the producer at one address. It is created by the first ticket
 // with that address. It is removed when it fails, or when its link breaks and nothing depends on it.
 type peer struct {
-	address string
-	sources map[uint64]*source // by claim
+	address  string
+	sources  map[uint64]*source // by claim
+	lastUsed uint64             // the newest claim
 
 	link            uint64            // 0 between two attempts
 	welcomed        bool              // the producer has answered the hello on this link
 	reconnected     bool              // the link has been reopened since the last heartbeat
 	pendingAbandons []*peerpb.Request // to be sent once the link is welcomed
 
+	connectedAt time.Duration
+	helloTime   time.Duration // from then to the welcome
+	spare       spare
+
 	producer     *producerInfo // nil before the first welcome
 	transports   *peerpb.Transports
-	routes       []route // indexed like Ledger.plugins
+	routes       map[int]*route // by slot
 	healthChecks map[uint64]healthCheck
 
 	lastTransport, fallbackReason string // for Status
 
-	heartbeat  timer
-	interval   time.Duration // between heartbeats
-	silence    time.Duration // since the producer's last message, counted in heartbeats
-	sinceRenew time.Duration
+	heartbeat   timer
+	interval    time.Duration // between heartbeats
+	silence     time.Duration // since the producer's last message or payload, counted in heartbeats
+	linkSilence time.Duration // the same without the payload
+	sinceRenew  time.Duration
 }
 
 func (p *peer) String() string {
@@ -42,67 +48,56 @@ func (p *peer) String() string {
 	return fmt.Sprintf("%s (%s)", p.producer.name, p.address)
 }
 
-// makeRoomForPeers keeps the tickets' peers within MaxPeers, removing idle ones if necessary.
-func (l *Ledger) makeRoomForPeers(tickets []Ticket) error {
-	excess := len(l.peers) - MaxPeers
-	for _, t := range tickets {
-		if l.peers[t.Address] == nil {
-			excess++
-		}
-	}
-	if excess <= 0 {
-		return nil
-	}
-	idle := slices.DeleteFunc(sortedByKey(l.peers), func(p *peer) bool {
-		return len(p.sources) > 0 || slices.ContainsFunc(tickets, func(t Ticket) bool { return t.Address == p.address })
-	})
-	if len(idle) < excess {
-		return fmt.Errorf("%w: live requests use %d peers, and the limit is %d", ErrBusy, len(l.peers)-len(idle), MaxPeers)
-	}
-	for _, p := range idle[:excess] {
-		l.removePeer(p)
-	}
-	return nil
-}
-
 func (l *Ledger) attach(s *source) {
 	p := l.peers[s.Address]
 	if p == nil {
 		p = &peer{
 			address: s.Address, sources: map[uint64]*source{}, healthChecks: map[uint64]healthCheck{},
-			routes: make([]route, len(l.plugins)), interval: l.cfg.Stall / heartbeatsPerStall,
+			routes: map[int]*route{}, interval: l.cfg.Stall / heartbeatsPerStall,
 		}
 		p.heartbeat.fire = func() { l.peerHeartbeat(p) }
 		l.peers[p.address] = p
 		l.setTimer(&p.heartbeat, p.interval)
 		l.connect(p)
 	}
-	s.peer, p.sources[s.claim] = p, s
+	s.peer, s.attached, p.sources[s.claim], p.lastUsed = p, l.now, s, s.claim
+	l.trySpare(p)
 }
 
 func (l *Ledger) connect(p *peer) {
-	p.link = l.newID()
-	l.links[p.link] = p
-	l.io.Connect(p.link, p.address)
-	l.sendHello(p)
+	p.link, p.connectedAt, p.linkSilence = l.openLink(p), l.now, 0
 }
 
-func (l *Ledger) sendHello(p *peer) {
-	l.io.Send(p.link, &peerpb.Request{Kind: &peerpb.Request_Hello{Hello: l.hello}})
+func (l *Ledger) openLink(p *peer) (link uint64) {
+	link = l.newID()
+	l.links[link] = p
+	l.io.Connect(link, p.address)
+	l.sendHello(link)
+	return link
+}
+
+// closeLink closes a link, which may be 0.
+func (l *Ledger) closeLink(link uint64) {
+	if link != 0 {
+		delete(l.links, link)
+		l.io.Disconnect(link)
+	}
+}
+
+func (l *Ledger) sendHello(link uint64) {
+	l.io.Send(link, &peerpb.Request{Kind: &peerpb.Request_Hello{Hello: l.hello}})
 }
 
 func (l *Ledger) disconnect(p *peer) {
-	if p.link != 0 {
-		delete(l.links, p.link)
-		l.io.Disconnect(p.link)
-	}
+	l.closeLink(p.link)
+	l.dropSpare(p)
 	p.link, p.welcomed = 0, false
 }
 
 // resetPeer discards everything learned from the producer, and retires the connections to it.
 func (l *Ledger) resetPeer(p *peer) {
-	for i := range p.routes {
-		l.retire(p.routes[i].conn)
+	for _, rt := range sortedByKey(p.routes) {
+		l.retire(rt.conn)
 	}
 	clear(p.routes)
 	clear(p.healthChecks)
@@ -130,13 +125,20 @@ func (l *Ledger) LinkDown(link uint64, code, cause string) {
 	if p == nil {
 		return
 	}
-	neverWelcomed := !p.welcomed
+	if link == p.spare.link {
+		l.dropSpare(p)
+		return
+	}
+	neverWelcomed := !p.welcomed && !l.helloCrowdedOut(p)
 	l.disconnect(p)
 	if neverWelcomed {
 		// Fail only the claims that are older than this attempt. A newer ticket may be from a host that
 		// has started since, so its claim, or its abandon, gets another attempt. The ids of claims
 		// and links come from one sequence, so they compare by age.
 		f := failf(code, "%s cannot be reached: %s", p, safelog.Text(cause))
+		if p.transports.GetClosing() && code == PeerLost {
+			f = failf(code, "%s has been shut down", p)
+		}
 		for _, s := range sortedByKey(p.sources) {
 			if s.claim < link {
 				l.fail(s.pull, f)
@@ -162,10 +164,13 @@ func (l *Ledger) LinkDown(link uint64, code, cause string) {
 // LinkReply handles a producer's message.
 func (l *Ledger) LinkReply(link uint64, reply *peerpb.Reply) {
 	p := l.links[link]
-	if p == nil || !p.welcomed && reply.GetWelcome() == nil {
+	if p == nil || (!p.welcomed || link == p.spare.link) && reply.GetWelcome() == nil {
 		return
 	}
-	p.silence = 0
+	if link == p.spare.link {
+		l.switchToSpare(p)
+	}
+	l.LinkAlive(link)
 	switch m := reply.Kind.(type) {
 	case *peerpb.Reply_Welcome:
 		l.onWelcome(p, m.Welcome)
@@ -186,7 +191,7 @@ func (l *Ledger) onWelcome(p *peer, m *peerpb.Welcome) {
 	if p.welcomed {
 		return
 	}
-	p.welcomed = true
+	p.welcomed, p.helloTime = true, l.now-p.connectedAt
 	if p.producer != nil && p.producer.incarnation != m.GetHello().GetIncarnation() {
 		f := failf(PeerLost, "%s has restarted", p)
 		for _, s := range sortedByKey(p.sources) {
@@ -221,17 +226,23 @@ func (l *Ledger) onWelcome(p *peer, m *peerpb.Welcome) {
 func (l *Ledger) peerHeartbeat(p *peer) {
 	l.setTimer(&p.heartbeat, p.interval)
 	p.silence += p.interval
+	p.linkSilence += p.interval
 	p.sinceRenew += p.interval
 	p.reconnected = false
+	if p.silence >= l.cfg.Stall {
+		l.failSilent(p)
+	} else if p.idle() {
+		l.removeIdlePeers(len(l.peers)-l.peerLimit(), (*peer).idle)
+	}
+	if l.peers[p.address] != p {
+		return
+	}
+	l.trySpare(p)
 	switch {
-	case p.silence >= l.cfg.Stall && p.producer == nil:
-		l.failPeer(p, failf(PeerLost, "%s did not answer our hello within %s", p, l.cfg.Stall))
-	case p.silence >= l.cfg.Stall:
-		l.failPeer(p, failf(Stalled, "nothing came from %s for %s: it is frozen or cut off", p, l.cfg.Stall))
 	case p.link == 0:
 		l.connect(p)
 	case !p.welcomed:
-		l.sendHello(p)
+		l.sendHello(p.link)
 	case p.sinceRenew >= p.producer.lease/4:
 		l.renewAll(p)
 		l.resendHealthChecks(p)
@@ -265,6 +276,11 @@ func (l *Ledger) onRenewed(p *peer, m *peerpb.Renewed) {
 			l.fail(s.pull, leaseEnded(p))
 		}
 	}
+	for _, claim := range m.GetGiveWay() {
+		if s := p.sources[claim]; s != nil {
+			l.crowdOut(s)
+		}
+	}
 	l.updateTransports(p, m.GetTransports())
 }
 
@@ -275,10 +291,14 @@ type healthCheck struct {
 }
 
 // checkPeerPlugin asks about the plugin at the other end of c, and calls resolve once the peer's
-// transports are up to date. If the peer is reset first, resolve is never called.
-func (l *Ledger) checkPeerPlugin(c *conn, resolve func()) {
+// transports are up to date. If the peer is reset first, resolve is never called. blame is
+// whether that plugin may be at fault.
+func (l *Ledger) checkPeerPlugin(c *conn, blame bool, resolve func()) {
 	p, id := c.peer, l.newID()
-	request := &peerpb.Request{Kind: &peerpb.Request_Check{Check: &peerpb.Check{Id: id, Transport: c.plugin.name, Epoch: c.theirEpoch}}}
+	request := &peerpb.Request{Kind: &peerpb.Request_Check{Check: &peerpb.Check{
+		Id: id, Transport: c.plugin.name, Epoch: c.theirEpoch, Complaint: blame && !c.complained,
+	}}}
+	c.complained = c.complained || blame
 	p.healthChecks[id] = healthCheck{request, resolve}
 	if p.welcomed {
 		l.io.Send(p.link, request)

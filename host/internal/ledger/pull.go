@@ -4,74 +4,83 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
-
-	"github.com/kvhaul/kvhaul/host/internal/layout"
 )
 
 // A Ticket is a host.Ticket whose form has been checked.
 type Ticket struct{ Address, Key, Incarnation string }
 
+// Patience is how long a hold or a pull may wait. A 0 stands for what the settings say.
+type Patience struct {
+	Timeout   time.Duration
+	OfferWait time.Duration // for an offer whose ticket was written ahead
+}
+
 // A pull is the consumer's request: a Pull, or a Hold and the Pull that continues it. Its steps are
-// claim, read and confirm, and all of its sources finish one step before any starts the next. A pull
-// that has failed ends as soon as none of its reads can write.
+// claim, read and confirm, and all of its sources finish one step before any starts the next. An open
+// offer takes several rounds of reading. A pull that has failed ends as soon as none of its reads can write.
 type pull struct {
 	*request
-	sources []*source
-	probe   func(Event) // set for a Probe, which ends as soon as a transport connects
+	sources   []*source
+	offerWait time.Duration
+	probe     func(Event) // set for a Probe, which ends as soon as a transport connects
 
 	// From the call of Pull.
 	pullCalled bool
-	span       layout.Span // End is 0 until resolved, if the pull takes all that was offered
-	table      layout.Table
+	grouped    bool // it named its groups
+	blocks     int  // that the present round writes
 	called     time.Duration
 
-	resolved bool          // span and table are final
+	resolved bool          // its tables are final, and so is the present round
 	started  time.Duration // when its first read began
+	copied   time.Duration // when its last read was over, and the confirms began
 	failure  failure
 	// unfenced overrides any other failure, since the engine must not reuse the blocks.
 	unfenced failure
 }
 
 // Hold claims and renews leases until Pull is called with the same id.
-func (l *Ledger) Hold(id string, tickets []Ticket, timeout time.Duration) error {
-	if err := l.admit(id); err != nil {
+func (l *Ledger) Hold(by Caller, id string, tickets []Ticket, wait Patience) error {
+	a, err := l.account(by)
+	if err != nil {
+		return err
+	}
+	if err := l.admit(a, id, 0); err != nil {
 		return err
 	}
 	if err := l.makeRoomForPeers(tickets); err != nil {
 		return err
 	}
-	p := newPull(id)
-	l.begin(p.request, &l.live.Holds)
-	l.setDeadline(p, "no pull followed the hold", timeout)
+	p := newPull(a, id)
+	l.begin(p.request, &l.live.Holds, nil)
+	p.called, p.offerWait = l.now, wait.OfferWait
+	l.setDeadline(p, "no pull followed the hold", cmp.Or(wait.Timeout, l.cfg.Hold))
 	l.claimAll(p, tickets)
 	return nil
 }
 
-// Pull copies a span's tokens into blocks. A span that ends at 0 takes all that was offered.
-func (l *Ledger) Pull(id string, tickets []Ticket, blocks []int, span layout.Span, timeout time.Duration) (err error) {
-	var table layout.Table
-	var reserved []uint32
-	if span.End == 0 {
-		table, reserved, err = l.blocks.openTable(blocks, span.Skip)
-	} else {
-		table, err = l.blocks.table(blocks, span)
-		reserved = table.Blocks
+// Pull copies the extents' tokens into their blocks. An extent that ends at 0 takes all that was
+// offered of its group.
+func (l *Ledger) Pull(by Caller, id string, tickets []Ticket, extents []Extent, wait Patience) error {
+	a, err := l.account(by)
+	if err != nil {
+		return err
 	}
+	tables, err := l.newTables(extents, forWriting)
 	if err != nil {
 		return err
 	}
 
 	var p *pull
-	if r := l.ids[id]; r != nil && r.pull != nil && !r.pull.pullCalled {
+	if r := a.ids[id]; r != nil && r.pull != nil && !r.pull.pullCalled {
 		if p = r.pull; !p.hasTickets(tickets) {
 			return fmt.Errorf("%w: the hold %q has other tickets", ErrConflict, id)
 		}
-	} else if err := l.admit(id); err != nil {
-		return err
+		err = l.admitBlocks(a, tables.size())
+	} else {
+		err = l.admit(a, id, tables.size())
 	}
-	if err := l.blocks.checkFree(reserved, forWriting); err != nil {
+	if err := cmp.Or(err, l.checkFree(tables, forWriting)); err != nil {
 		return err
 	}
 
@@ -81,39 +90,48 @@ func (l *Ledger) Pull(id string, tickets []Ticket, blocks []int, span layout.Spa
 	} else if err := l.makeRoomForPeers(tickets); err != nil {
 		return err
 	} else {
-		p = newPull(id)
+		p = newPull(a, id)
 	}
-	p.pullCalled, p.span, p.table, p.reserved, p.called = true, span, table, reserved, l.now
-	l.begin(p.request, &l.live.Pulls)
-	l.blocks.reserve(reserved, forWriting)
-	l.setDeadline(p, "the pull did not finish", timeout)
-	if held {
-		l.advance(p)
-	} else {
+	p.pullCalled, p.called = true, l.now
+	p.grouped = !slices.ContainsFunc(extents, func(e Extent) bool { return e.Group == "" })
+	l.begin(p.request, &l.live.Pulls, tables)
+	l.setDeadline(p, "the pull did not finish", cmp.Or(wait.Timeout, l.cfg.Pull))
+	if !held {
+		p.offerWait = wait.OfferWait
 		l.claimAll(p, tickets)
+		return nil
 	}
+	if wait.OfferWait != 0 {
+		p.offerWait = max(wait.OfferWait, cmp.Or(p.offerWait, l.cfg.Stall)) // a pull never shortens its hold's wait
+		for _, s := range p.sources {
+			if s.phase == claiming {
+				l.sendPending(s)
+			}
+		}
+	}
+	l.advance(p)
 	return nil
 }
 
 // Probe says hello to a producer and dials it, then calls ended with the outcome.
-func (l *Ledger) Probe(address string, timeout time.Duration, ended func(Event)) error {
+func (l *Ledger) Probe(address string, ended func(Event)) error {
 	tickets := []Ticket{{Address: address}}
-	if l.draining {
+	if l.closing {
 		return ErrShutdown
 	}
 	if err := l.makeRoomForPeers(tickets); err != nil {
 		return err
 	}
-	p := newPull("")
+	p := newPull(nil, "")
 	p.probe = ended
-	l.setDeadline(p, "no transport connected", timeout)
+	l.setDeadline(p, "no transport connected", l.cfg.Pull)
 	l.claimAll(p, tickets)
 	return nil
 }
 
-func newPull(id string) *pull {
+func newPull(a *account, id string) *pull {
 	p := &pull{}
-	p.request = &request{id: id, pull: p}
+	p.request = &request{id: id, account: a, pull: p}
 	return p
 }
 
@@ -151,16 +169,19 @@ func (l *Ledger) claimAll(p *pull, tickets []Ticket) {
 
 // advance takes the pull's next step, if all of its sources are ready for it.
 func (l *Ledger) advance(p *pull) {
-	slowest := slices.MinFunc(p.sources, func(a, b *source) int { return cmp.Compare(a.phase, b.phase) }).phase
-	switch {
+	switch slowest := p.slowest(); {
 	case p.failed() || slowest == claiming:
 	case !p.resolved:
-		if f := l.resolveSpan(p); f.code != "" {
-			l.fail(p, f)
-		} else if p.resolved {
+		if slices.ContainsFunc(p.sources, (*source).inRound) {
+			return
+		}
+		if due, err := l.resolve(p); err != nil {
+			l.fail(p, failure{Incompatible, err.Error()})
+		} else if due {
 			l.readAll(p)
 		}
 	case slowest == copied:
+		p.copied = l.now
 		for _, s := range p.sources {
 			if s.phase == copied {
 				l.confirmSource(s)
@@ -171,50 +192,15 @@ func (l *Ledger) advance(p *pull) {
 	}
 }
 
-// resolveSpan checks the answers to the claims. Unless the pull is still a hold, it then fixes which
-// tokens go into which blocks.
-func (l *Ledger) resolveSpan(p *pull) failure {
-	var ranks []*layout.Geometry
-	var needed []*source
-	for _, s := range p.sources {
-		ranks = append(ranks, s.producer.cache)
-		if s.phase == granted {
-			needed = append(needed, s)
-		}
-	}
-	if err := layout.WholeProducer(ranks); err != nil {
-		return failure{Incompatible, err.Error()}
-	}
-	if !p.pullCalled {
-		return failure{}
-	}
-
-	span := p.span
-	for _, s := range needed {
-		if span.End == 0 {
-			span.End = s.offered.End
-		}
-		if p.span.End == 0 && s.offered.End != span.End {
-			return failf(Incompatible, "the producer's ranks offer different numbers of tokens, %d and %d", span.End, s.offered.End)
-		}
-		if !s.offered.Covers(span) {
-			return failf(Incompatible, "the pull asks for tokens %d to %d, but %s offers %d to %d", span.Skip, span.End, s.peer, s.offered.Skip, s.offered.End)
-		}
-	}
-	first, end := l.cfg.Cache.Entries(span)
-	if end-first > len(p.table.Blocks) {
-		return failf(Incompatible, "the offered tokens %d to %d need %d blocks, and the pull gives %d for them", span.Skip, span.End, end-first, len(p.table.Blocks))
-	}
-
-	p.span, p.table.Blocks, p.resolved = span, p.table.Blocks[:end-first], true
-	return failure{}
+func (p *pull) slowest() phase {
+	return slices.MinFunc(p.sources, func(a, b *source) int { return cmp.Compare(a.phase, b.phase) }).phase
 }
 
 func (l *Ledger) readAll(p *pull) {
 	for _, s := range p.sources {
 		switch {
 		case s.phase != granted || p.failed():
-		case p.span.Empty():
+		case len(s.to) == 0:
 			s.phase = copied
 		default:
 			l.routeSource(s)
@@ -250,38 +236,38 @@ func (l *Ledger) endPull(p *pull) {
 		return
 	}
 	f := cmp.Or(p.unfenced, p.failure)
-	e := Event{Op: "pull", Code: f.code, Cause: f.cause}
-	var transports []string
-	for _, s := range p.sources {
-		if s.transport != "" && !slices.Contains(transports, s.transport) {
-			transports = append(transports, s.transport)
-		}
-		if !p.failed() {
-			e.Bytes += s.bytes
-		}
+	e := Event{Op: "pull", Code: f.code, Cause: f.cause, Transport: p.transports(), Peers: p.peers(), Times: p.times(l.now)}
+	if !p.failed() {
+		_, e.Bytes = p.progress()
 	}
-	slices.Sort(transports)
-	e.Transport = strings.Join(transports, ",")
 
 	if p.probe != nil {
 		l.stopTimer(&p.deadline)
 		p.probe(e)
 		return
 	}
-	if transports != nil {
-		e.Queued, e.Transfer = p.started-p.called, l.now-p.started
-	}
 	if p.failed() {
-		blocks := p.reserved
-		if p.resolved {
-			blocks = p.table.Blocks
-		}
-		e.InvalidBlocks = make([]int, len(blocks))
-		for i, b := range blocks {
-			e.InvalidBlocks[i] = int(b)
-		}
+		e.Invalid = l.invalidBlocks(p)
 	}
 	l.end(p.request, e)
+}
+
+func (l *Ledger) invalidBlocks(p *pull) (all []InvalidBlocks) {
+	for i, t := range p.tables {
+		if !t.named {
+			continue
+		}
+		g, invalid := l.cfg.Cache.Groups[i], InvalidBlocks{Blocks: t.reserved}
+		// A stage that holds no layer of a group never learns which of its blocks were spares.
+		if p.resolved && g.Bytes > 0 && len(t.Blocks) < len(t.reserved) {
+			invalid.Blocks = slices.Clone(t.Blocks) // or the event would keep the spares in memory
+		}
+		if p.grouped {
+			invalid.Group = g.Name
+		}
+		all = append(all, invalid)
+	}
+	return all
 }
 
 // waitingFor says what the pull is waiting for, as the end of a timeout's cause.
@@ -289,6 +275,11 @@ func (p *pull) waitingFor() string {
 	for _, s := range p.sources {
 		if format, ok := waitingFormats[s.phase]; ok {
 			return fmt.Sprintf(format, s.peer)
+		}
+	}
+	for _, s := range p.sources {
+		if s.open && p.pullCalled {
+			return fmt.Sprintf(", and was waiting for %s to complete its offer", s.peer)
 		}
 	}
 	return ""

@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
@@ -16,6 +17,9 @@ type read struct {
 	id     uint64
 	source *source
 	conn   *conn
+
+	landed  int           // bytes, as far as the plugin has said
+	firstAt time.Duration // since when it has been the first of its lane
 
 	cancelled bool
 	grace     timer           // fences the plugin if it does not answer the cancel
@@ -34,12 +38,11 @@ func (l *Ledger) startRead(s *source, c *conn) {
 		return
 	}
 	if len(c.reads) == 0 {
-		c.silence = 0
+		c.silence, c.pace, c.rate = 0, pace{}, 0
 	}
 	c.load += l.windowCost(p)
 	// A plan is several times the size of its block tables, so a retry rebuilds it.
-	plan := layout.Plan(s.producer.cache, l.cfg.Cache, s.table, p.table, p.span)
-	s.bytes = plan.Bytes
+	plan := layout.Plan(s.from, s.to)
 	r := &read{id: l.newID(), source: s, conn: c}
 	s.phase, s.read, c.reads[r.id], c.plugin.reads[r.id] = reading, r, r, r
 	l.command(c.plugin, &pluginpb.Command{Kind: &pluginpb.Command_Read{
@@ -76,7 +79,8 @@ func (l *Ledger) onReadDone(r *read, err *pluginpb.Error) {
 		r.err = err
 	}
 	if err == nil {
-		c.silence = 0
+		c.silence, c.peer.silence = 0, 0
+		r.land(uint64(r.source.bytes))
 	} else if !r.cancelled || err.Kind != pluginpb.Error_KIND_CANCELLED {
 		c.unroute() // it may be broken, and the next read gets a new one
 	}
@@ -111,15 +115,20 @@ func (l *Ledger) finishRead(r *read) bool {
 }
 
 // diagnose asks the producer why a read failed. If it fenced its plugin deliberately, because of
-// some other read, this one is run again without using up an attempt.
+// some other read, this one is run again without using up an attempt. So it is if either plugin has
+// been replaced.
 func (l *Ledger) diagnose(r *read) {
 	s, c := r.source, r.conn
+	if c.plugin.retiring != nil {
+		l.routeSource(s)
+		return
+	}
 	s.phase = diagnosing
-	l.checkPeerPlugin(c, func() {
+	l.checkPeerPlugin(c, true, func() {
 		name, words := c.plugin.name, safelog.Text(r.err.Message)
 		switch {
 		case s.phase != diagnosing:
-		case c.peerPluginEnded() && c.peer.transport(name).GetCrashedEpoch() < c.theirEpoch:
+		case c.plugin.retiring != nil, c.peerPluginEnded() && c.peer.transport(name).GetCrashedEpoch() < c.theirEpoch:
 			l.routeSource(s)
 		case c.peerPluginEnded():
 			l.retry(s, c.plugin, failf(PeerLost, "the %s plugin of %s died during the read: %s", name, c.peer, words))

@@ -3,6 +3,7 @@ package ledger
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 )
 
@@ -32,17 +33,55 @@ var (
 	ErrShutdown = errors.New("the host is shutting down")
 )
 
+type drainedError struct{}
+
+func (drainedError) Error() string {
+	return "the host is drained, and takes no new request until that is undone"
+}
+func (drainedError) Unwrap() error { return ErrShutdown }
+
+// Codes lists the failures that an offer or a pull can have.
+func Codes(op string) []string {
+	if op == "offer" {
+		return []string{Cancelled, Shutdown, LeaseExpired, Abandoned, Corrupt}
+	}
+	return []string{
+		Cancelled, Shutdown, Timeout, Stalled, PluginCrashed, PeerLost, Incompatible, Unauthorized, NoTransport,
+		LeaseExpired, Corrupt, TransportError, Unfenced,
+	}
+}
+
 // An Event reports how a request ended. Its first fields are those of host.Event.
 type Event struct {
-	Seq           uint64
-	ID, Op        string
-	Code, Cause   string
-	Transport     string
-	Bytes         int
-	InvalidBlocks []int
+	Seq         uint64
+	ID, Op      string
+	Code, Cause string
+	Transport   string
+	Bytes       int
+	// Invalid has the blocks that a failed pull was to write, for each of its extents.
+	Invalid []InvalidBlocks
 
-	// For a pull that was read: the time from the call to its first read, and from then to its end.
-	Queued, Transfer time.Duration
+	Peers []string // a pull's
+	Times Times
+	// Served is what an offer's consumers have confirmed, however it ended.
+	Served int
+}
+
+// Times is host.Times.
+type Times struct{ Wait, Read, Confirm, Total time.Duration }
+
+// InvalidBlocks are the blocks of one Extent, whose Group it repeats.
+type InvalidBlocks struct {
+	Group  string
+	Blocks []uint32
+}
+
+// Blocks counts the invalid blocks.
+func (e *Event) Blocks() (n int) {
+	for _, group := range e.Invalid {
+		n += len(group.Blocks)
+	}
+	return n
 }
 
 // A failure is why a request did not end ok. The zero value is none.
@@ -55,9 +94,12 @@ func failf(code, format string, args ...any) failure {
 // A request is what offers and pulls have in common.
 type request struct {
 	id       string
-	count    *int     // the counter in Ledger.live that includes it
-	reserved []uint32 // its blocks
+	account  *account
+	count    *int // the counter in Ledger.live that includes it
+	began    time.Duration
+	tables   tables
 	deadline timer
+	evicted  bool // it is in Ledger.evicted
 	ended    bool
 
 	// One of these is set until it ends.
@@ -65,22 +107,22 @@ type request struct {
 	pull  *pull
 }
 
-// admit returns nil if a new request may have this id.
-func (l *Ledger) admit(id string) error {
-	switch {
-	case l.draining:
-		return ErrShutdown
-	case l.ids[id] != nil:
-		return fmt.Errorf("%w: the id %q is live until its event is acknowledged", ErrConflict, id)
-	case len(l.ids) >= MaxLive:
-		return fmt.Errorf("%w: %d ids are live, of which %d only wait for their events to be acknowledged", ErrBusy, len(l.ids), len(l.events))
+// begin makes a request live, with its blocks. A hold begins a second time, as a pull.
+func (l *Ledger) begin(r *request, count *int, all tables) {
+	if r.count == nil {
+		r.began = l.now
 	}
-	return nil
+	r.account.ids[r.id], r.count, r.tables = r, count, all
+	*count++
+	l.reserve(r, all)
 }
 
-func (l *Ledger) begin(r *request, count *int) {
-	l.ids[r.id], r.count = r, count
-	*count++
+// reserve gives a request blocks, which its tables must list by the time it ends.
+func (l *Ledger) reserve(r *request, all tables) {
+	r.account.blocks += all.size()
+	for i := range all {
+		l.blocks[i].reserve(all[i].reserved, r.pull != nil)
+	}
 }
 
 // end is the only way in which a request ends. Nothing may be writing its blocks.
@@ -90,21 +132,38 @@ func (l *Ledger) end(r *request, e Event) {
 	}
 	l.stopTimer(&r.deadline)
 	*r.count--
-	if e.Code != Unfenced { // unfenced blocks stay reserved, since a plugin may still write to them
-		l.blocks.release(r.reserved)
+	if r.evicted {
+		l.evicted = slices.DeleteFunc(l.evicted, func(other *request) bool { return other == r })
 	}
+	if e.Code == Unfenced { // its blocks stay reserved, since a plugin may still write to them
+		l.unfenced = true
+	} else {
+		for i := range r.tables {
+			l.blocks[i].release(r.tables[i].reserved)
+		}
+	}
+	a := r.account
+	a.blocks += e.Blocks() - r.tables.size()
 	*r = request{id: r.id, ended: true}
 
-	l.lastSeq++
-	e.Seq, e.ID = l.lastSeq, r.id
-	l.events = append(l.events, e)
+	a.lastSeq++
+	e.Seq, e.ID = a.lastSeq, r.id
+	a.events = append(a.events, e)
 	l.io.Ended(e)
 }
 
-// Cancel fails a request, if it is live.
-func (l *Ledger) Cancel(id string) {
-	if r := l.ids[id]; r != nil {
-		l.abort(r, failure{Cancelled, "the engine cancelled it"})
+// Cancel fails a caller's request, if it is live. Anyone may also cancel the attached engine's.
+func (l *Ledger) Cancel(c Caller, id string) {
+	a, err := l.account(c)
+	if err != nil {
+		return
+	}
+	r, cause := a.ids[id], "the engine cancelled it"
+	if r == nil && l.engine != nil {
+		r, cause = l.engine.ids[id], "a caller other than the attached engine cancelled it"
+	}
+	if r != nil {
+		l.abort(r, failure{Cancelled, cause})
 	}
 }
 
@@ -115,20 +174,4 @@ func (l *Ledger) abort(r *request, f failure) {
 	case r.pull != nil:
 		l.fail(r.pull, f)
 	}
-}
-
-// Events returns the oldest unacknowledged events, up to most. The result is valid until the next
-// input.
-func (l *Ledger) Events(most int) []Event { return l.events[:min(most, len(l.events))] }
-
-// Acknowledge forgets the events up to seq, which frees their ids.
-func (l *Ledger) Acknowledge(seq uint64) error {
-	if seq > l.lastSeq {
-		return fmt.Errorf("%w: event %d has not been issued; the last is %d", ErrInvalid, seq, l.lastSeq)
-	}
-	for len(l.events) > 0 && l.events[0].Seq <= seq {
-		delete(l.ids, l.events[0].ID)
-		l.events[0], l.events = Event{}, l.events[1:]
-	}
-	return nil
 }

@@ -14,6 +14,9 @@ import (
 // again. Meanwhile pulls use the next transport.
 const redialStalls = 6
 
+// localTransport is not meant to reach other machines, so it is no fault when it cannot.
+const localTransport = "shm"
+
 // A route is the state of one of our transports towards one peer.
 type route struct {
 	conn        *conn // being dialed, or open for new reads
@@ -50,22 +53,31 @@ type conn struct {
 	id         uint64
 	plugin     *plugin
 	peer       *peer
+	route      *route
 	theirEpoch uint64
 
-	open     bool
-	orphaned bool // the peer's plugin of theirEpoch has ended
-	reads    map[uint64]*read
-	silence  time.Duration // without progress, counted in the plugin's heartbeats
+	open       bool
+	orphaned   bool // the peer's plugin of theirEpoch has ended
+	complained bool // of that plugin, to its host
+	reads      map[uint64]*read
+	silence    time.Duration // without progress, counted in the plugin's heartbeats
+	pace       pace
+	rate       float64 // as last sampled
 
 	load  int       // how much of its window its reads take
 	queue []*source // waiting for room in the window; stale unless their queuedOn is this conn
 }
 
-func (c *conn) route() *route { return &c.peer.routes[c.plugin.index] }
+func (p *peer) route(ours *plugin) *route {
+	if p.routes[ours.slot] == nil {
+		p.routes[ours.slot] = &route{}
+	}
+	return p.routes[ours.slot]
+}
 
 // unroute keeps new reads off the connection.
 func (c *conn) unroute() {
-	if rt := c.route(); rt.conn == c {
+	if rt := c.route; rt.conn == c {
 		rt.conn = nil
 	}
 }
@@ -79,7 +91,7 @@ func (l *Ledger) retire(c *conn) {
 }
 
 func (l *Ledger) hangUpIfRetired(c *conn) {
-	if c.route().conn != c && len(c.reads) == 0 {
+	if c.route.conn != c && len(c.reads) == 0 {
 		l.hangUp(c)
 	}
 }
@@ -120,7 +132,7 @@ func (l *Ledger) updateTransports(p *peer, t *peerpb.Transports) {
 				l.retire(c) // its reads go on, since over shared memory they can still succeed
 			}
 		}
-		if c := p.routes[ours.index].conn; c != nil && c.peerPluginEnded() {
+		if c := p.route(ours).conn; c != nil && c.peerPluginEnded() {
 			c.unroute() // a failed dial that awaits its health check: the address was stale
 		}
 	}
@@ -154,11 +166,11 @@ func (l *Ledger) rerouteAll() {
 func (l *Ledger) chooseRoute(s *source) {
 	p := s.peer
 	s.dialing = nil
-	var reasons []string
+	var reasons, bypassed []string
 	for _, lastResort := range []bool{false, true} {
-		reasons = reasons[:0]
+		reasons, bypassed = reasons[:0], bypassed[:0]
 		for _, ours := range l.plugins {
-			rt, theirs := &p.routes[ours.index], p.transport(ours.name)
+			rt, theirs := p.route(ours), p.transport(ours.name)
 			if rt.dialFailure != nil && rt.dialFailure.expired(ours, theirs) {
 				rt.dialFailure = nil
 			}
@@ -188,29 +200,35 @@ func (l *Ledger) chooseRoute(s *source) {
 				return
 			default:
 				if s.failedOn == nil {
-					l.recordTransport(p, ours.name, reasons)
+					l.recordTransport(p, ours.name, reasons, bypassed)
 				}
 				l.enqueue(s, rt.conn)
 				return
 			}
 			reasons = append(reasons, ours.name+": "+why)
+			if f := rt.dialFailure; theirs != nil && (ours.name != localTransport || f == nil || f.redialAt != 0) {
+				bypassed = append(bypassed, ours.name)
+			}
 		}
 	}
 	l.fail(s.pull, failf(NoTransport, "no transport connects to %s (%s)", p, strings.Join(reasons, "; ")))
 }
 
-func (l *Ledger) recordTransport(p *peer, transport string, reasons []string) {
-	if p.lastTransport == transport {
-		return
+// recordTransport takes the reasons why each preferred transport was passed over, and the names of
+// those among them that ought to work.
+func (l *Ledger) recordTransport(p *peer, transport string, reasons, bypassed []string) {
+	for _, name := range bypassed {
+		l.io.Bypassed(name)
 	}
-	if p.lastTransport, p.fallbackReason = transport, strings.Join(reasons, "; "); len(reasons) > 0 {
-		l.io.FellBack(p.address, transport, p.fallbackReason)
+	changed := p.lastTransport != transport
+	if p.lastTransport, p.fallbackReason = transport, strings.Join(reasons, "; "); changed && len(reasons) > 0 {
+		l.io.FellBack(p.address, transport, p.fallbackReason, len(bypassed) == 0)
 	}
 }
 
 func (l *Ledger) dial(p *peer, ours *plugin, theirs *peerpb.Transport) {
-	c := &conn{id: l.newID(), plugin: ours, peer: p, theirEpoch: theirs.Epoch, reads: map[uint64]*read{}}
-	ours.conns[c.id], c.route().conn = c, c
+	c := &conn{id: l.newID(), plugin: ours, peer: p, route: p.route(ours), theirEpoch: theirs.Epoch, reads: map[uint64]*read{}}
+	ours.conns[c.id], c.route.conn = c, c
 	l.command(ours, &pluginpb.Command{Kind: &pluginpb.Command_Dial{Dial: &pluginpb.Dial{
 		Conn: c.id, Address: theirs.Address,
 		Regions: []*pluginpb.Region{{Kind: pluginpb.Region_KIND_HOST, Size: uint64(p.producer.cache.Bytes())}},
@@ -219,12 +237,12 @@ func (l *Ledger) dial(p *peer, ours *plugin, theirs *peerpb.Transport) {
 
 func (l *Ledger) onDialed(c *conn, err *pluginpb.Error) {
 	switch {
-	case c == nil || c.open || c.route().conn != c:
+	case c == nil || c.open || c.route.conn != c:
 		l.io.LateCompletion()
 	case err != nil:
 		l.dialFailed(c, safelog.Text(err.Message), err.Kind == pluginpb.Error_KIND_UNREACHABLE)
 	default:
-		c.open, *c.route() = true, route{conn: c}
+		c.open, *c.route = true, route{conn: c}
 		l.rerouteWaiting(c.peer)
 	}
 }
@@ -234,8 +252,8 @@ func (l *Ledger) onDialed(c *conn, err *pluginpb.Error) {
 func (l *Ledger) dialFailed(c *conn, why string, unreachable bool) {
 	l.hangUp(c)
 	ourEpoch := c.plugin.epoch
-	l.checkPeerPlugin(c, func() {
-		if rt := c.route(); rt.conn == c {
+	l.checkPeerPlugin(c, !unreachable, func() {
+		if rt := c.route; rt.conn == c {
 			rt.conn = nil
 			rt.dialFailure = &dialFailure{why: why, seq: l.newID(), ourEpoch: ourEpoch, theirEpoch: c.theirEpoch}
 			if !unreachable {
@@ -249,7 +267,7 @@ func (l *Ledger) dialFailed(c *conn, why string, unreachable bool) {
 // crashedWhileDialing stops a dial that crashes the plugin from being repeated until the deadline,
 // and sends later pulls to the next transport. The first crash may be a coincidence, and is ignored.
 func (l *Ledger) crashedWhileDialing(c *conn, crash failure) {
-	rt := c.route()
+	rt := c.route
 	if rt.crashes++; rt.crashes > 1 {
 		// Back off exponentially, since each crash may fail the plugin's other pulls.
 		pause := redialStalls * l.cfg.Stall << min(rt.crashes-2, 7)
@@ -272,7 +290,7 @@ func (l *Ledger) checkProgress(c *conn, interval time.Duration) {
 	}
 	c.silence += interval
 	switch {
-	case c.orphaned && c.silence >= min(l.cfg.Stall, CancelGrace):
+	case (c.orphaned || c.plugin.retiring != nil) && c.silence >= l.patience(true):
 		// Some backends take a minute to notice that the other end is dead.
 		for _, r := range sortedByKey(c.reads) {
 			if r.err == nil {
@@ -281,11 +299,15 @@ func (l *Ledger) checkProgress(c *conn, interval time.Duration) {
 			l.cancelRead(r)
 		}
 	case c.silence < l.cfg.Stall:
+	case !c.open && c.silence < l.cfg.Stall+2*c.peer.helloTime: // a dial takes round trips, as the hello did
 	case !c.open: // the dial has timed out
-		l.dialFailed(c, fmt.Sprintf("no connection within %s", l.cfg.Stall), false)
+		l.dialFailed(c, fmt.Sprintf("no connection within %s", c.silence), false)
 	default:
 		f := failf(Stalled, "no byte came from %s over %s for %s", c.peer, c.plugin.name, l.cfg.Stall)
 		l.retire(c)
+		if l.peers[c.peer.address] == c.peer && !c.complained {
+			l.checkPeerPlugin(c, true, func() {})
+		}
 		for _, r := range sortedByKey(c.reads) {
 			l.fail(r.source.pull, f)
 		}

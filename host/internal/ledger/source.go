@@ -1,13 +1,15 @@
 package ledger
 
 import (
+	"cmp"
 	"slices"
+	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 )
 
-// A phase is how far a source has come. Only waiting, reading and diagnosing can repeat.
+// A phase is how far a source has come. Those from granted to copied can repeat.
 type phase int
 
 const (
@@ -30,13 +32,19 @@ type source struct {
 	claim uint64
 	phase phase
 
+	attached time.Duration // to its peer
+
 	// From the answer to the claim.
 	producer *producerInfo
 	lease    uint64
-	offered  layout.Span
-	table    layout.Table
+	offered  tables // by the index of the producer's group
+	open     bool   // the offer may still grow
+	version  uint64 // of the offer
 
-	bytes     int    // that its read has to move
+	from, to []layout.Selection // what it moves in the present round
+
+	bytes     int    // likewise
+	earlier   int    // bytes, of the rounds before
 	read      *read  // set while a plugin may write for this source
 	transport string // of the last read
 	routing
@@ -48,8 +56,11 @@ type source struct {
 func (s *source) ref() *peerpb.Ref { return &peerpb.Ref{Key: s.Key, Claim: s.claim} }
 
 func (l *Ledger) claimOf(s *source) *peerpb.Claim {
-	return &peerpb.Claim{Ref: s.ref(), Incarnation: s.Incarnation, WaitNs: int64(l.cfg.Stall)}
+	return &peerpb.Claim{Ref: s.ref(), Incarnation: s.Incarnation, WaitNs: int64(cmp.Or(s.pull.offerWait, l.cfg.Stall)), Lease: s.lease}
 }
+
+// inRound reports whether s has yet to finish the present round's read.
+func (s *source) inRound() bool { return granted < s.phase && s.phase < copied }
 
 // sendPending sends the claim or confirm that s needs answered. It is called again for each new
 // link.
@@ -58,11 +69,11 @@ func (l *Ledger) sendPending(s *source) {
 	case !s.peer.welcomed:
 	case s.phase == claiming && s.pull.probe != nil:
 		l.routeSource(s)
-	case s.phase == claiming:
+	case s.phase == claiming || s.open:
 		l.io.Send(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Claim{Claim: l.claimOf(s)}})
 	case s.phase == confirming:
 		l.io.Send(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Confirm{
-			Confirm: &peerpb.Confirm{Ref: s.ref(), Lease: s.lease, Checksum: s.checksum},
+			Confirm: &peerpb.Confirm{Ref: s.ref(), Lease: s.lease, Checksum: s.checksum, Bytes: new(uint64(s.earlier + s.bytes)), Transport: s.transport},
 		}})
 	}
 }
@@ -78,17 +89,24 @@ func (l *Ledger) sourceInPhase(p *peer, claim uint64, in phase) *source {
 }
 
 func (l *Ledger) onClaimed(p *peer, m *peerpb.Claimed) {
-	s := l.sourceInPhase(p, m.GetClaim(), claiming)
+	s := p.sources[m.GetClaim()]
+	if s == nil || !s.open {
+		s = l.sourceInPhase(p, m.GetClaim(), claiming)
+	} else if m.Verdict == peerpb.Claimed_VERDICT_GRANTED && (m.Lease != s.lease || m.Version <= s.version) {
+		return // it repeats an earlier one
+	}
 	if s == nil {
 		return
 	}
 	s.producer = p.producer
-	theirs := s.producer.cache
-	needed := l.headsFrom(s).Count > 0
+	needed := len(s.producer.overlaps) > 0
 
 	switch {
 	case m.Verdict == peerpb.Claimed_VERDICT_UNNEEDED && !needed:
 		l.detach(s)
+	case m.Verdict == peerpb.Claimed_VERDICT_RESTARTED && p.producer.incarnation == l.cfg.Incarnation:
+		l.detach(s)
+		l.fail(s.pull, failf(PeerLost, "the ticket's address %s leads to this very host: either it is loopback here, or this host has restarted", p.address))
 	case m.Verdict == peerpb.Claimed_VERDICT_RESTARTED:
 		l.detach(s)
 		l.fail(s.pull, failf(PeerLost, "%s has restarted since it gave this ticket", p))
@@ -96,18 +114,28 @@ func (l *Ledger) onClaimed(p *peer, m *peerpb.Claimed) {
 		l.detach(s)
 		l.fail(s.pull, failf(LeaseExpired, "%s has no lease for this ticket: it expired, was cancelled, was taken by another request or was never offered", p))
 	default:
-		s.phase, s.lease, s.offered = granted, m.Lease, layout.Span{Skip: int(m.SkipTokens), End: int(m.Tokens)}
-		first, end := theirs.Entries(s.offered)
-		s.table = layout.Table{First: first, Blocks: m.Blocks}
-		if s.offered.Skip < 0 || len(m.Blocks) != end-first || len(m.Blocks) > 0 && int(slices.Max(m.Blocks)) >= theirs.Blocks {
+		s.phase, s.lease, s.open, s.version = max(s.phase, granted), m.Lease, m.Open, m.Version
+		if !s.setOffered(grantedTables(m, s.producer.cache)) {
 			l.fail(s.pull, failf(Incompatible, "%s sent a block table that does not fit its tokens or its cache", p))
 		}
 	}
 	l.advance(s.pull)
 }
 
-func (l *Ledger) headsFrom(s *source) layout.Heads {
-	return layout.Reads(l.cfg.Cache.KVHeads, s.producer.cache.Rank(), l.cfg.Cache.Rank())
+// setOffered records a producer's tables, and reports whether they are valid.
+func (s *source) setOffered(granted []groupTable) bool {
+	s.offered = make(tables, len(s.producer.cache.Groups))
+	for _, t := range granted {
+		if t.group == nil || t.Skip < 0 {
+			return false
+		}
+		first, end := t.group.Entries(t.Span)
+		if len(t.Blocks) != end-first || len(t.Blocks) > 0 && int(slices.Max(t.Blocks)) >= t.group.Blocks {
+			return false
+		}
+		s.offered[t.group.Index] = table{Table: t.Table, named: true}
+	}
+	return true
 }
 
 // confirmSource asks the producer whether the lease held. All of the pull's reads have finished.
@@ -116,14 +144,20 @@ func (l *Ledger) confirmSource(s *source) {
 		s.phase = confirming
 		l.sendPending(s)
 	}
-	if !s.producer.checksum || s.pull.span.Empty() {
+	var summed []groupTable
+	var of []layout.Selection
+	for _, o := range s.producer.overlaps {
+		if t := s.pull.tables[o.Dst.Index]; !t.Empty() && (l.cfg.Checksum || s.producer.checksum) {
+			summed, of = append(summed, groupTable{o.Src, layout.Table{Span: t.Span}}), append(of, o.Destination(t.Table))
+		}
+	}
+	if of == nil {
 		confirm()
 		return
 	}
-	span := s.pull.span
 	s.phase = checksumming
-	s.checksumJob = l.checksum(s.pull.table, span, l.headsFrom(s), func(crc uint32) {
-		s.checksum = &peerpb.Checksum{SkipTokens: int64(span.Skip), Tokens: int64(span.End), Crc32C: crc}
+	s.checksumJob = l.checksum(of, func(crc uint32) {
+		s.checksum = checksumProto(s.producer.cache, summed, crc)
 		confirm()
 	})
 }
@@ -145,6 +179,9 @@ func (l *Ledger) onConfirmed(p *peer, m *peerpb.Confirmed) {
 }
 
 func leaseEnded(p *peer) failure {
+	if p.transports.GetClosing() {
+		return failf(LeaseExpired, "%s is being shut down, and ended the lease before the pull was confirmed", p)
+	}
 	return failf(LeaseExpired, "the lease at %s expired or was cancelled before the pull was confirmed", p)
 }
 

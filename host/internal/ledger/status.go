@@ -24,7 +24,7 @@ func (l *Ledger) Live() Live { return l.live }
 func (l *Ledger) Transports() []TransportStatus {
 	var all []TransportStatus
 	for _, p := range l.plugins {
-		s := TransportStatus{Name: p.name, State: stateNames[p.state], Restarts: max(int(p.epoch)-1, 0), Version: p.info.Version, Detail: p.why}
+		s := TransportStatus{Name: p.name, State: stateNames[p.state], Restarts: max(int(p.lastEpoch)-1, 0), Version: p.info.Version, Detail: p.why}
 		if p.state == ready {
 			s.PID, s.Detail = p.info.PID, p.info.Detail
 		}
@@ -47,19 +47,25 @@ func (l *Ledger) Peers() []PeerStatus {
 // Retained counts the state that the ledger keeps for requests, so that tests can detect leaks. It
 // returns to 0 once all have ended, their events are acknowledged and a lease time has passed.
 func (l *Ledger) Retained() int {
-	n := len(l.ids) + len(l.events) + len(l.checksums) + len(l.leases.byKey) + len(l.leases.ended) + len(l.leases.early) + l.leases.waiting
-	for _, users := range l.blocks.users {
-		if users != 0 {
-			n++
+	n := len(l.evicted) + len(l.checksums) + len(l.leases.byKey) + len(l.leases.ended) + len(l.leases.early) + l.leases.waiting
+	for _, a := range l.accounts() {
+		n += len(a.ids) + len(a.events) + a.blocks
+	}
+	for _, group := range l.blocks {
+		for _, users := range group.users {
+			if users != 0 {
+				n++
+			}
 		}
 	}
 	for _, p := range l.peers {
 		n += len(p.sources) + len(p.healthChecks) + len(p.pendingAbandons)
 	}
-	for _, p := range l.plugins {
+	n += len(l.slots) - len(l.plugins)
+	for _, p := range l.slots {
 		n += len(p.reads) + len(p.checks)
 		for _, c := range p.conns {
-			if l.peers[c.peer.address] != c.peer || c.route().conn != c {
+			if l.peers[c.peer.address] != c.peer || c.route.conn != c {
 				n++
 			}
 		}

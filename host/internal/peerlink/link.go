@@ -48,20 +48,19 @@ func (l *Link) Close() {
 }
 
 // Run connects and passes replies to receive until the link ends, and returns why it did.
-// It has no deadline of its own: the owner closes a link that stays silent.
-func (l *Link) Run(t *Trust, address string, receive func(*peerpb.Reply)) error {
+// It has no deadline of its own: the owner closes a link that stays silent. Since a handshake or
+// one long reply can take a while on a slow network, alive is called now and then while they advance.
+func (l *Link) Run(t *Trust, address string, alive func(), receive func(*peerpb.Reply)) error {
 	var sending sync.WaitGroup
 	defer sending.Wait()
 	defer l.cancel()
 
 	// We dial ourselves, because gRPC would reduce the reason for a failure to text, and redial.
-	conn, err := t.dial(l.ctx, address)
+	conn, err := t.dial(l.ctx, address, alive)
 	if err != nil {
-		return err
+		return t.explain(address, err)
 	}
 	defer conn.Close()
-	// Closing the raw socket never blocks on a frozen peer, as a TLS or gRPC shutdown could.
-	socket := conn.(interface{ NetConn() net.Conn }).NetConn()
 	once := make(chan net.Conn, 1)
 	once <- conn
 	close(once)
@@ -81,7 +80,7 @@ func (l *Link) Run(t *Trust, address string, receive func(*peerpb.Reply)) error 
 		return err
 	}
 	defer client.Close()
-	defer socket.Close()
+	defer conn.socket.Close() // this never blocks on a frozen peer, as a TLS or gRPC shutdown could
 
 	stream, err := peerpb.NewPeerClient(client).Link(l.ctx)
 	if err != nil {
@@ -102,4 +101,22 @@ func (l *Link) Run(t *Trust, address string, receive func(*peerpb.Reply)) error 
 		}
 		receive(reply)
 	}
+}
+
+// A watchedConn calls alive when bytes arrive, at most once in aliveEvery.
+type watchedConn struct {
+	net.Conn
+	alive func()
+	last  time.Time
+}
+
+const aliveEvery = 50 * time.Millisecond
+
+func (c *watchedConn) Read(b []byte) (int, error) {
+	n, err := c.Conn.Read(b)
+	if n > 0 && time.Since(c.last) >= aliveEvery {
+		c.last = time.Now()
+		c.alive()
+	}
+	return n, err
 }

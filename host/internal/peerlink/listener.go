@@ -27,7 +27,7 @@ func newConnListener(addr net.Addr) *connListener {
 // serve passes c to gRPC, and returns when gRPC has closed it.
 func (l *connListener) serve(c net.Conn) {
 	done := make(chan struct{})
-	served := &servedConn{Conn: c, socket: c.(*tls.Conn).NetConn(), onClose: sync.OnceFunc(func() { close(done) })}
+	served := &servedConn{Conn: c.(*tls.Conn), onClose: sync.OnceFunc(func() { close(done) })}
 	select {
 	case l.conns <- served:
 		<-done
@@ -53,27 +53,25 @@ func (l *connListener) Addr() net.Addr { return l.addr }
 
 // A servedConn closes without sending TLS's close_notify, which could block on a frozen peer.
 type servedConn struct {
-	net.Conn
-	socket  net.Conn
+	*tls.Conn
 	onClose func()
 }
 
 func (c *servedConn) Close() error {
 	c.onClose()
-	return c.socket.Close()
+	return c.NetConn().Close()
 }
 
-// RemoteAddr carries the socket along, because the address is all of a connection that gRPC
-// shows to a handler.
-func (c *servedConn) RemoteAddr() net.Addr { return socketAddr{c.Conn.RemoteAddr(), c.socket} }
+// RemoteAddr carries the connection along, because the address is all of it that gRPC shows to a handler.
+func (c *servedConn) RemoteAddr() net.Addr { return connAddr{c.Conn.RemoteAddr(), c.Conn} }
 
-type socketAddr struct {
+type connAddr struct {
 	net.Addr
-	socket net.Conn
+	conn *tls.Conn
 }
 
-// socketOf returns the socket under a handler's stream.
-func socketOf(ctx context.Context) net.Conn {
+// connOf returns the connection under a handler's stream.
+func connOf(ctx context.Context) *tls.Conn {
 	p, _ := peer.FromContext(ctx)
-	return p.Addr.(socketAddr).socket
+	return p.Addr.(connAddr).conn
 }

@@ -28,6 +28,7 @@ type Consumer struct {
 	ID      uint64
 	replies *outbox.Outbox[*peerpb.Reply]
 	socket  net.Conn
+	key     string // the public one that it proved
 }
 
 // Reply queues a message.
@@ -49,7 +50,7 @@ type Server struct {
 
 // Serve starts to accept links from l, which it then owns. A connection gets to gRPC only after
 // it has proven the secret, and is closed if it then has no link for the stall time.
-func Serve(l net.Listener, t *Trust, stall time.Duration, h Handler) *Server {
+func Serve(l net.Listener, pool *gate.Pool, trust func() *Trust, stall time.Duration, h Handler) *Server {
 	s := &Server{handler: h, grpc: grpc.NewServer(
 		grpc.MaxRecvMsgSize(maxMessage), grpc.MaxConcurrentStreams(1), grpc.WaitForHandlers(true),
 		grpc.StaticStreamWindowSize(window), grpc.StaticConnWindowSize(window),
@@ -61,7 +62,7 @@ func Serve(l net.Listener, t *Trust, stall time.Duration, h Handler) *Server {
 
 	authenticated := newConnListener(l.Addr())
 	s.serving.Go(func() { _ = s.grpc.Serve(authenticated) }) // it fails only by being stopped
-	s.gate = gate.ServeFunc(l, t.accept, authenticated.serve)
+	s.gate = pool.ServeFunc(l, func(c net.Conn) (net.Conn, error) { return trust().accept(c) }, authenticated.serve)
 	return s
 }
 
@@ -85,7 +86,8 @@ func (s *Server) Close() error {
 
 // Link serves one consumer. gRPC sends all that it has been given once this returns.
 func (s *Server) Link(stream peerpb.Peer_LinkServer) error {
-	c := &Consumer{replies: outbox.New[*peerpb.Reply](), socket: socketOf(stream.Context())}
+	conn := connOf(stream.Context())
+	c := &Consumer{replies: outbox.New[*peerpb.Reply](), socket: conn.NetConn(), key: keyOf(conn.ConnectionState())}
 	defer context.AfterFunc(s.closing, c.replies.Close)()
 	s.handler.Connected(c)
 	s.serving.Go(func() {

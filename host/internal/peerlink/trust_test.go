@@ -11,7 +11,7 @@ import (
 )
 
 func mustTrust(t *testing.T, secret string, networks ...netip.Prefix) *Trust {
-	trust, err := NewTrust(secret, networks)
+	trust, err := NewTrust([]string{secret}, networks)
 	require.NoError(t, err)
 	return trust
 }

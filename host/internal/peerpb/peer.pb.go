@@ -74,7 +74,7 @@ func (x Transport_State) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Transport_State.Descriptor instead.
 func (Transport_State) EnumDescriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{6, 0}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{7, 0}
 }
 
 type Claimed_Verdict int32
@@ -129,7 +129,7 @@ func (x Claimed_Verdict) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Claimed_Verdict.Descriptor instead.
 func (Claimed_Verdict) EnumDescriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{9, 0}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{10, 0}
 }
 
 type Confirmed_Verdict int32
@@ -178,7 +178,7 @@ func (x Confirmed_Verdict) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Confirmed_Verdict.Descriptor instead.
 func (Confirmed_Verdict) EnumDescriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{14, 0}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{17, 0}
 }
 
 type Request struct {
@@ -475,11 +475,14 @@ func (*Reply_Checked) isReply_Kind() {}
 func (*Reply_Transports) isReply_Kind() {}
 
 type Hello struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Incarnation   string                 `protobuf:"bytes,2,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
-	Cache         *Cache                 `protobuf:"bytes,3,opt,name=cache,proto3" json:"cache,omitempty"`
-	Features      []string               `protobuf:"bytes,4,rep,name=features,proto3" json:"features,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Name        string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Incarnation string                 `protobuf:"bytes,2,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	Cache       *Cache                 `protobuf:"bytes,3,opt,name=cache,proto3" json:"cache,omitempty"`
+	// What the sender can do.
+	Features []string `protobuf:"bytes,4,rep,name=features,proto3" json:"features,omitempty"`
+	// What the other side must be able to do, or no request passes between the two.
+	Needs         []string `protobuf:"bytes,5,rep,name=needs,proto3" json:"needs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -538,6 +541,13 @@ func (x *Hello) GetCache() *Cache {
 func (x *Hello) GetFeatures() []string {
 	if x != nil {
 		return x.Features
+	}
+	return nil
+}
+
+func (x *Hello) GetNeeds() []string {
+	if x != nil {
+		return x.Needs
 	}
 	return nil
 }
@@ -620,20 +630,27 @@ func (x *Welcome) GetChecksum() bool {
 	return false
 }
 
+// Cache has one of two forms. A plain cache has no `groups`: dtype, layers, kv_heads,
+// head_size, mla, blocks, block_size and order describe its one group, `kv`. Any other
+// has a note in `dtype`, for which a host without the feature `groups` refuses it.
 type Cache struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Model         string                 `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
-	Dtype         string                 `protobuf:"bytes,2,opt,name=dtype,proto3" json:"dtype,omitempty"`
-	Format        string                 `protobuf:"bytes,3,opt,name=format,proto3" json:"format,omitempty"`
-	Layers        int64                  `protobuf:"varint,4,opt,name=layers,proto3" json:"layers,omitempty"`
-	KvHeads       int64                  `protobuf:"varint,5,opt,name=kv_heads,json=kvHeads,proto3" json:"kv_heads,omitempty"`
-	HeadSize      int64                  `protobuf:"varint,6,opt,name=head_size,json=headSize,proto3" json:"head_size,omitempty"`
-	Mla           bool                   `protobuf:"varint,7,opt,name=mla,proto3" json:"mla,omitempty"`
-	Blocks        int64                  `protobuf:"varint,8,opt,name=blocks,proto3" json:"blocks,omitempty"`
-	BlockSize     int64                  `protobuf:"varint,9,opt,name=block_size,json=blockSize,proto3" json:"block_size,omitempty"`
-	Order         []string               `protobuf:"bytes,10,rep,name=order,proto3" json:"order,omitempty"`
-	TpSize        int64                  `protobuf:"varint,11,opt,name=tp_size,json=tpSize,proto3" json:"tp_size,omitempty"`
-	TpRank        int64                  `protobuf:"varint,12,opt,name=tp_rank,json=tpRank,proto3" json:"tp_rank,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Model     string                 `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	Dtype     string                 `protobuf:"bytes,2,opt,name=dtype,proto3" json:"dtype,omitempty"`
+	Format    string                 `protobuf:"bytes,3,opt,name=format,proto3" json:"format,omitempty"`
+	Layers    int64                  `protobuf:"varint,4,opt,name=layers,proto3" json:"layers,omitempty"`
+	KvHeads   int64                  `protobuf:"varint,5,opt,name=kv_heads,json=kvHeads,proto3" json:"kv_heads,omitempty"`
+	HeadSize  int64                  `protobuf:"varint,6,opt,name=head_size,json=headSize,proto3" json:"head_size,omitempty"`
+	Mla       bool                   `protobuf:"varint,7,opt,name=mla,proto3" json:"mla,omitempty"`
+	Blocks    int64                  `protobuf:"varint,8,opt,name=blocks,proto3" json:"blocks,omitempty"`
+	BlockSize int64                  `protobuf:"varint,9,opt,name=block_size,json=blockSize,proto3" json:"block_size,omitempty"`
+	Order     []string               `protobuf:"bytes,10,rep,name=order,proto3" json:"order,omitempty"`
+	TpSize    int64                  `protobuf:"varint,11,opt,name=tp_size,json=tpSize,proto3" json:"tp_size,omitempty"`
+	TpRank    int64                  `protobuf:"varint,12,opt,name=tp_rank,json=tpRank,proto3" json:"tp_rank,omitempty"`
+	Groups    []*Group               `protobuf:"bytes,13,rep,name=groups,proto3" json:"groups,omitempty"`
+	// 0 stands for 1.
+	PpSize        int64 `protobuf:"varint,14,opt,name=pp_size,json=ppSize,proto3" json:"pp_size,omitempty"`
+	PpRank        int64 `protobuf:"varint,15,opt,name=pp_rank,json=ppRank,proto3" json:"pp_rank,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -752,18 +769,173 @@ func (x *Cache) GetTpRank() int64 {
 	return 0
 }
 
+func (x *Cache) GetGroups() []*Group {
+	if x != nil {
+		return x.Groups
+	}
+	return nil
+}
+
+func (x *Cache) GetPpSize() int64 {
+	if x != nil {
+		return x.PpSize
+	}
+	return 0
+}
+
+func (x *Cache) GetPpRank() int64 {
+	if x != nil {
+		return x.PpRank
+	}
+	return 0
+}
+
+type Group struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Dtype         string                 `protobuf:"bytes,2,opt,name=dtype,proto3" json:"dtype,omitempty"`
+	Format        string                 `protobuf:"bytes,3,opt,name=format,proto3" json:"format,omitempty"`
+	Layers        int64                  `protobuf:"varint,4,opt,name=layers,proto3" json:"layers,omitempty"`
+	FirstLayer    int64                  `protobuf:"varint,5,opt,name=first_layer,json=firstLayer,proto3" json:"first_layer,omitempty"`
+	EndLayer      int64                  `protobuf:"varint,6,opt,name=end_layer,json=endLayer,proto3" json:"end_layer,omitempty"`
+	KvHeads       int64                  `protobuf:"varint,7,opt,name=kv_heads,json=kvHeads,proto3" json:"kv_heads,omitempty"`
+	Vectors       int64                  `protobuf:"varint,8,opt,name=vectors,proto3" json:"vectors,omitempty"`
+	HeadSize      int64                  `protobuf:"varint,9,opt,name=head_size,json=headSize,proto3" json:"head_size,omitempty"`
+	Blocks        int64                  `protobuf:"varint,10,opt,name=blocks,proto3" json:"blocks,omitempty"`
+	BlockSize     int64                  `protobuf:"varint,11,opt,name=block_size,json=blockSize,proto3" json:"block_size,omitempty"`
+	Order         []string               `protobuf:"bytes,12,rep,name=order,proto3" json:"order,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Group) Reset() {
+	*x = Group{}
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Group) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Group) ProtoMessage() {}
+
+func (x *Group) ProtoReflect() protoreflect.Message {
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Group.ProtoReflect.Descriptor instead.
+func (*Group) Descriptor() ([]byte, []int) {
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Group) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Group) GetDtype() string {
+	if x != nil {
+		return x.Dtype
+	}
+	return ""
+}
+
+func (x *Group) GetFormat() string {
+	if x != nil {
+		return x.Format
+	}
+	return ""
+}
+
+func (x *Group) GetLayers() int64 {
+	if x != nil {
+		return x.Layers
+	}
+	return 0
+}
+
+func (x *Group) GetFirstLayer() int64 {
+	if x != nil {
+		return x.FirstLayer
+	}
+	return 0
+}
+
+func (x *Group) GetEndLayer() int64 {
+	if x != nil {
+		return x.EndLayer
+	}
+	return 0
+}
+
+func (x *Group) GetKvHeads() int64 {
+	if x != nil {
+		return x.KvHeads
+	}
+	return 0
+}
+
+func (x *Group) GetVectors() int64 {
+	if x != nil {
+		return x.Vectors
+	}
+	return 0
+}
+
+func (x *Group) GetHeadSize() int64 {
+	if x != nil {
+		return x.HeadSize
+	}
+	return 0
+}
+
+func (x *Group) GetBlocks() int64 {
+	if x != nil {
+		return x.Blocks
+	}
+	return 0
+}
+
+func (x *Group) GetBlockSize() int64 {
+	if x != nil {
+		return x.BlockSize
+	}
+	return 0
+}
+
+func (x *Group) GetOrder() []string {
+	if x != nil {
+		return x.Order
+	}
+	return nil
+}
+
 type Transports struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Grows with every change, so that an older list never replaces a newer one.
-	Version       uint64       `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	List          []*Transport `protobuf:"bytes,2,rep,name=list,proto3" json:"list,omitempty"`
+	Version uint64       `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	List    []*Transport `protobuf:"bytes,2,rep,name=list,proto3" json:"list,omitempty"`
+	// The producer is being shut down, so its end is no crash.
+	Closing       bool `protobuf:"varint,3,opt,name=closing,proto3" json:"closing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Transports) Reset() {
 	*x = Transports{}
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[5]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -775,7 +947,7 @@ func (x *Transports) String() string {
 func (*Transports) ProtoMessage() {}
 
 func (x *Transports) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[5]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -788,7 +960,7 @@ func (x *Transports) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Transports.ProtoReflect.Descriptor instead.
 func (*Transports) Descriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{5}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Transports) GetVersion() uint64 {
@@ -805,6 +977,13 @@ func (x *Transports) GetList() []*Transport {
 	return nil
 }
 
+func (x *Transports) GetClosing() bool {
+	if x != nil {
+		return x.Closing
+	}
+	return false
+}
+
 type Transport struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -812,7 +991,8 @@ type Transport struct {
 	// Counts the plugin's successful starts. With any state but ready, it has ended.
 	Epoch   uint64 `protobuf:"varint,3,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	Address []byte `protobuf:"bytes,4,opt,name=address,proto3" json:"address,omitempty"`
-	// The last epoch that ended in a crash. Later ones that ended were fenced on purpose.
+	// The last epoch that ended in a crash. Later ones that ended were fenced or replaced on
+	// purpose. One that has been replaced may still serve the reads that it has.
 	CrashedEpoch  uint64 `protobuf:"varint,5,opt,name=crashed_epoch,json=crashedEpoch,proto3" json:"crashed_epoch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -820,7 +1000,7 @@ type Transport struct {
 
 func (x *Transport) Reset() {
 	*x = Transport{}
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[6]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -832,7 +1012,7 @@ func (x *Transport) String() string {
 func (*Transport) ProtoMessage() {}
 
 func (x *Transport) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[6]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -845,7 +1025,7 @@ func (x *Transport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Transport.ProtoReflect.Descriptor instead.
 func (*Transport) Descriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{6}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Transport) GetName() string {
@@ -895,7 +1075,7 @@ type Ref struct {
 
 func (x *Ref) Reset() {
 	*x = Ref{}
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[7]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -907,7 +1087,7 @@ func (x *Ref) String() string {
 func (*Ref) ProtoMessage() {}
 
 func (x *Ref) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[7]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -920,7 +1100,7 @@ func (x *Ref) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ref.ProtoReflect.Descriptor instead.
 func (*Ref) Descriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{7}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Ref) GetKey() string {
@@ -941,15 +1121,17 @@ type Claim struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Ref   *Ref                   `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	// From the ticket. Without one, the producer waits `wait_ns` for the offer to appear.
-	Incarnation   string `protobuf:"bytes,2,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
-	WaitNs        int64  `protobuf:"varint,3,opt,name=wait_ns,json=waitNs,proto3" json:"wait_ns,omitempty"`
+	Incarnation string `protobuf:"bytes,2,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	WaitNs      int64  `protobuf:"varint,3,opt,name=wait_ns,json=waitNs,proto3" json:"wait_ns,omitempty"`
+	// Set once the claim has been granted, as when that of an open offer is repeated on a new link.
+	Lease         uint64 `protobuf:"varint,4,opt,name=lease,proto3" json:"lease,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Claim) Reset() {
 	*x = Claim{}
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[8]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -961,7 +1143,7 @@ func (x *Claim) String() string {
 func (*Claim) ProtoMessage() {}
 
 func (x *Claim) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[8]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -974,7 +1156,7 @@ func (x *Claim) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Claim.ProtoReflect.Descriptor instead.
 func (*Claim) Descriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{8}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Claim) GetRef() *Ref {
@@ -998,23 +1180,36 @@ func (x *Claim) GetWaitNs() int64 {
 	return 0
 }
 
+func (x *Claim) GetLease() uint64 {
+	if x != nil {
+		return x.Lease
+	}
+	return 0
+}
+
 type Claimed struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Claim   uint64                 `protobuf:"varint,1,opt,name=claim,proto3" json:"claim,omitempty"`
 	Verdict Claimed_Verdict        `protobuf:"varint,2,opt,name=verdict,proto3,enum=kvhaul.peer.v1.Claimed_Verdict" json:"verdict,omitempty"`
 	// Tells this offer from any other that has had the same key.
-	Lease      uint64 `protobuf:"varint,3,opt,name=lease,proto3" json:"lease,omitempty"`
-	SkipTokens int64  `protobuf:"varint,4,opt,name=skip_tokens,json=skipTokens,proto3" json:"skip_tokens,omitempty"`
-	Tokens     int64  `protobuf:"varint,5,opt,name=tokens,proto3" json:"tokens,omitempty"`
-	// The block table, from the block that holds token `skip_tokens`.
-	Blocks        []uint32 `protobuf:"varint,6,rep,packed,name=blocks,proto3" json:"blocks,omitempty"`
+	Lease uint64 `protobuf:"varint,3,opt,name=lease,proto3" json:"lease,omitempty"`
+	// A plain cache's one Table.
+	SkipTokens int64    `protobuf:"varint,4,opt,name=skip_tokens,json=skipTokens,proto3" json:"skip_tokens,omitempty"`
+	Tokens     int64    `protobuf:"varint,5,opt,name=tokens,proto3" json:"tokens,omitempty"`
+	Blocks     []uint32 `protobuf:"varint,6,rep,packed,name=blocks,proto3" json:"blocks,omitempty"`
+	// Any other cache's: the offered groups that the consumer's rank reads here.
+	Tables []*Table `protobuf:"bytes,7,rep,name=tables,proto3" json:"tables,omitempty"`
+	// The offer may still grow. Each time it does, a Claimed with a higher version comes unasked. A
+	// consumer without the feature `open_offers` gets only the last, which is not open.
+	Open          bool   `protobuf:"varint,8,opt,name=open,proto3" json:"open,omitempty"`
+	Version       uint64 `protobuf:"varint,9,opt,name=version,proto3" json:"version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Claimed) Reset() {
 	*x = Claimed{}
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[9]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1026,7 +1221,7 @@ func (x *Claimed) String() string {
 func (*Claimed) ProtoMessage() {}
 
 func (x *Claimed) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[9]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1039,7 +1234,7 @@ func (x *Claimed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Claimed.ProtoReflect.Descriptor instead.
 func (*Claimed) Descriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{9}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Claimed) GetClaim() uint64 {
@@ -1084,19 +1279,111 @@ func (x *Claimed) GetBlocks() []uint32 {
 	return nil
 }
 
+func (x *Claimed) GetTables() []*Table {
+	if x != nil {
+		return x.Tables
+	}
+	return nil
+}
+
+func (x *Claimed) GetOpen() bool {
+	if x != nil {
+		return x.Open
+	}
+	return false
+}
+
+func (x *Claimed) GetVersion() uint64 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+type Table struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Group      string                 `protobuf:"bytes,1,opt,name=group,proto3" json:"group,omitempty"`
+	SkipTokens int64                  `protobuf:"varint,2,opt,name=skip_tokens,json=skipTokens,proto3" json:"skip_tokens,omitempty"`
+	Tokens     int64                  `protobuf:"varint,3,opt,name=tokens,proto3" json:"tokens,omitempty"`
+	// The block table, from the block that holds token `skip_tokens`.
+	Blocks        []uint32 `protobuf:"varint,4,rep,packed,name=blocks,proto3" json:"blocks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Table) Reset() {
+	*x = Table{}
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Table) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Table) ProtoMessage() {}
+
+func (x *Table) ProtoReflect() protoreflect.Message {
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Table.ProtoReflect.Descriptor instead.
+func (*Table) Descriptor() ([]byte, []int) {
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *Table) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
+func (x *Table) GetSkipTokens() int64 {
+	if x != nil {
+		return x.SkipTokens
+	}
+	return 0
+}
+
+func (x *Table) GetTokens() int64 {
+	if x != nil {
+		return x.Tokens
+	}
+	return 0
+}
+
+func (x *Table) GetBlocks() []uint32 {
+	if x != nil {
+		return x.Blocks
+	}
+	return nil
+}
+
 // Renew keeps leases alive. With no refs it is the link's heartbeat.
 type Renew struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Refs  []*Ref                 `protobuf:"bytes,1,rep,name=refs,proto3" json:"refs,omitempty"`
 	// The version of Transports that the consumer has.
-	Seen          uint64 `protobuf:"varint,2,opt,name=seen,proto3" json:"seen,omitempty"`
+	Seen uint64 `protobuf:"varint,2,opt,name=seen,proto3" json:"seen,omitempty"`
+	// The long reads that are being served, a few times a second while there are any.
+	Readings      []*Reading `protobuf:"bytes,3,rep,name=readings,proto3" json:"readings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Renew) Reset() {
 	*x = Renew{}
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[10]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1108,7 +1395,7 @@ func (x *Renew) String() string {
 func (*Renew) ProtoMessage() {}
 
 func (x *Renew) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[10]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1121,7 +1408,7 @@ func (x *Renew) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renew.ProtoReflect.Descriptor instead.
 func (*Renew) Descriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{10}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Renew) GetRefs() []*Ref {
@@ -1138,19 +1425,132 @@ func (x *Renew) GetSeen() uint64 {
 	return 0
 }
 
+func (x *Renew) GetReadings() []*Reading {
+	if x != nil {
+		return x.Readings
+	}
+	return nil
+}
+
+// Reading lets a producer whose link is overloaded pick the pulls that give way.
+type Reading struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Claim     uint64                 `protobuf:"varint,1,opt,name=claim,proto3" json:"claim,omitempty"`
+	Lease     uint64                 `protobuf:"varint,2,opt,name=lease,proto3" json:"lease,omitempty"`
+	BytesLeft uint64                 `protobuf:"varint,3,opt,name=bytes_left,json=bytesLeft,proto3" json:"bytes_left,omitempty"`
+	// Of the reads that wait for this one.
+	BytesBehind    uint64 `protobuf:"varint,4,opt,name=bytes_behind,json=bytesBehind,proto3" json:"bytes_behind,omitempty"`
+	BytesPerSecond uint64 `protobuf:"varint,5,opt,name=bytes_per_second,json=bytesPerSecond,proto3" json:"bytes_per_second,omitempty"`
+	// Until its deadline.
+	TimeLeftNs int64 `protobuf:"varint,6,opt,name=time_left_ns,json=timeLeftNs,proto3" json:"time_left_ns,omitempty"`
+	// For how long it has been served.
+	RunningNs     int64  `protobuf:"varint,7,opt,name=running_ns,json=runningNs,proto3" json:"running_ns,omitempty"`
+	Transport     string `protobuf:"bytes,8,opt,name=transport,proto3" json:"transport,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Reading) Reset() {
+	*x = Reading{}
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Reading) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Reading) ProtoMessage() {}
+
+func (x *Reading) ProtoReflect() protoreflect.Message {
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Reading.ProtoReflect.Descriptor instead.
+func (*Reading) Descriptor() ([]byte, []int) {
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Reading) GetClaim() uint64 {
+	if x != nil {
+		return x.Claim
+	}
+	return 0
+}
+
+func (x *Reading) GetLease() uint64 {
+	if x != nil {
+		return x.Lease
+	}
+	return 0
+}
+
+func (x *Reading) GetBytesLeft() uint64 {
+	if x != nil {
+		return x.BytesLeft
+	}
+	return 0
+}
+
+func (x *Reading) GetBytesBehind() uint64 {
+	if x != nil {
+		return x.BytesBehind
+	}
+	return 0
+}
+
+func (x *Reading) GetBytesPerSecond() uint64 {
+	if x != nil {
+		return x.BytesPerSecond
+	}
+	return 0
+}
+
+func (x *Reading) GetTimeLeftNs() int64 {
+	if x != nil {
+		return x.TimeLeftNs
+	}
+	return 0
+}
+
+func (x *Reading) GetRunningNs() int64 {
+	if x != nil {
+		return x.RunningNs
+	}
+	return 0
+}
+
+func (x *Reading) GetTransport() string {
+	if x != nil {
+		return x.Transport
+	}
+	return ""
+}
+
 type Renewed struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The claims whose lease is no longer there.
+	// The claims whose lease is no longer there. If that of an open offer ends, this comes unasked.
 	Gone []uint64 `protobuf:"varint,1,rep,packed,name=gone,proto3" json:"gone,omitempty"`
 	// Set when the consumer's is out of date.
-	Transports    *Transports `protobuf:"bytes,2,opt,name=transports,proto3" json:"transports,omitempty"`
+	Transports *Transports `protobuf:"bytes,2,opt,name=transports,proto3" json:"transports,omitempty"`
+	// Readings that cannot be in time, and keep others from it. Such a Renewed comes unasked.
+	GiveWay       []uint64 `protobuf:"varint,3,rep,packed,name=give_way,json=giveWay,proto3" json:"give_way,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Renewed) Reset() {
 	*x = Renewed{}
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[11]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1162,7 +1562,7 @@ func (x *Renewed) String() string {
 func (*Renewed) ProtoMessage() {}
 
 func (x *Renewed) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[11]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1175,7 +1575,7 @@ func (x *Renewed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renewed.ProtoReflect.Descriptor instead.
 func (*Renewed) Descriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{11}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Renewed) GetGone() []uint64 {
@@ -1192,19 +1592,30 @@ func (x *Renewed) GetTransports() *Transports {
 	return nil
 }
 
+func (x *Renewed) GetGiveWay() []uint64 {
+	if x != nil {
+		return x.GiveWay
+	}
+	return nil
+}
+
 // Confirm says that the consumer has stopped reading, and asks whether the lease held.
 type Confirm struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Ref           *Ref                   `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
-	Lease         uint64                 `protobuf:"varint,2,opt,name=lease,proto3" json:"lease,omitempty"`
-	Checksum      *Checksum              `protobuf:"bytes,3,opt,name=checksum,proto3" json:"checksum,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Ref      *Ref                   `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	Lease    uint64                 `protobuf:"varint,2,opt,name=lease,proto3" json:"lease,omitempty"`
+	Checksum *Checksum              `protobuf:"bytes,3,opt,name=checksum,proto3" json:"checksum,omitempty"`
+	// How many it has read, for the producer's metrics.
+	Bytes *uint64 `protobuf:"varint,4,opt,name=bytes,proto3,oneof" json:"bytes,omitempty"`
+	// The transport that carried them, which is thereby known to work.
+	Transport     string `protobuf:"bytes,5,opt,name=transport,proto3" json:"transport,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Confirm) Reset() {
 	*x = Confirm{}
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[12]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1216,7 +1627,7 @@ func (x *Confirm) String() string {
 func (*Confirm) ProtoMessage() {}
 
 func (x *Confirm) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[12]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1229,7 +1640,7 @@ func (x *Confirm) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Confirm.ProtoReflect.Descriptor instead.
 func (*Confirm) Descriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{12}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Confirm) GetRef() *Ref {
@@ -1253,20 +1664,38 @@ func (x *Confirm) GetChecksum() *Checksum {
 	return nil
 }
 
-// Checksum is the CRC-32C of head vectors in the order layer, kv, token, head, over
-// these tokens and the heads that this consumer rank reads from this producer rank.
+func (x *Confirm) GetBytes() uint64 {
+	if x != nil && x.Bytes != nil {
+		return *x.Bytes
+	}
+	return 0
+}
+
+func (x *Confirm) GetTransport() string {
+	if x != nil {
+		return x.Transport
+	}
+	return ""
+}
+
+// Checksum is the CRC-32C of head vectors in the order group, layer, kv, token, head, over
+// the tokens that were pulled and the layers and heads that this consumer rank reads from
+// this producer rank. Groups come in the producer's order.
 type Checksum struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	SkipTokens    int64                  `protobuf:"varint,1,opt,name=skip_tokens,json=skipTokens,proto3" json:"skip_tokens,omitempty"`
-	Tokens        int64                  `protobuf:"varint,2,opt,name=tokens,proto3" json:"tokens,omitempty"`
-	Crc32C        uint32                 `protobuf:"varint,3,opt,name=crc32c,proto3" json:"crc32c,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The tokens, if the producer's cache is plain.
+	SkipTokens int64  `protobuf:"varint,1,opt,name=skip_tokens,json=skipTokens,proto3" json:"skip_tokens,omitempty"`
+	Tokens     int64  `protobuf:"varint,2,opt,name=tokens,proto3" json:"tokens,omitempty"`
+	Crc32C     uint32 `protobuf:"varint,3,opt,name=crc32c,proto3" json:"crc32c,omitempty"`
+	// The tokens of any other, without blocks.
+	Tables        []*Table `protobuf:"bytes,4,rep,name=tables,proto3" json:"tables,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Checksum) Reset() {
 	*x = Checksum{}
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[13]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1278,7 +1707,7 @@ func (x *Checksum) String() string {
 func (*Checksum) ProtoMessage() {}
 
 func (x *Checksum) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[13]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1291,7 +1720,7 @@ func (x *Checksum) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checksum.ProtoReflect.Descriptor instead.
 func (*Checksum) Descriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{13}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Checksum) GetSkipTokens() int64 {
@@ -1315,6 +1744,13 @@ func (x *Checksum) GetCrc32C() uint32 {
 	return 0
 }
 
+func (x *Checksum) GetTables() []*Table {
+	if x != nil {
+		return x.Tables
+	}
+	return nil
+}
+
 type Confirmed struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Claim         uint64                 `protobuf:"varint,1,opt,name=claim,proto3" json:"claim,omitempty"`
@@ -1325,7 +1761,7 @@ type Confirmed struct {
 
 func (x *Confirmed) Reset() {
 	*x = Confirmed{}
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[14]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1337,7 +1773,7 @@ func (x *Confirmed) String() string {
 func (*Confirmed) ProtoMessage() {}
 
 func (x *Confirmed) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[14]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1350,7 +1786,7 @@ func (x *Confirmed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Confirmed.ProtoReflect.Descriptor instead.
 func (*Confirmed) Descriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{14}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Confirmed) GetClaim() uint64 {
@@ -1370,7 +1806,7 @@ func (x *Confirmed) GetVerdict() Confirmed_Verdict {
 // Abandon gives up a share, claimed or not. It has no answer.
 type Abandon struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// As it was or would have been sent.
+	// As it was or would have been sent. With a lease, it means no later offer with the same key.
 	Claim *Claim `protobuf:"bytes,1,opt,name=claim,proto3" json:"claim,omitempty"`
 	// The consumer's failure code.
 	Code          string `protobuf:"bytes,2,opt,name=code,proto3" json:"code,omitempty"`
@@ -1380,7 +1816,7 @@ type Abandon struct {
 
 func (x *Abandon) Reset() {
 	*x = Abandon{}
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[15]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1392,7 +1828,7 @@ func (x *Abandon) String() string {
 func (*Abandon) ProtoMessage() {}
 
 func (x *Abandon) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[15]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1405,7 +1841,7 @@ func (x *Abandon) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Abandon.ProtoReflect.Descriptor instead.
 func (*Abandon) Descriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{15}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Abandon) GetClaim() *Claim {
@@ -1425,17 +1861,19 @@ func (x *Abandon) GetCode() string {
 // Check follows a failed dial or read. The producer answers once it knows whether that
 // epoch of its plugin is alive, so that the consumer never acts on stale knowledge.
 type Check struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Id            uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
-	Transport     string                 `protobuf:"bytes,2,opt,name=transport,proto3" json:"transport,omitempty"`
-	Epoch         uint64                 `protobuf:"varint,3,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Id        uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	Transport string                 `protobuf:"bytes,2,opt,name=transport,proto3" json:"transport,omitempty"`
+	Epoch     uint64                 `protobuf:"varint,3,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	// The plugin may be at fault, even if it is alive. It is set once for each connection.
+	Complaint     bool `protobuf:"varint,4,opt,name=complaint,proto3" json:"complaint,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Check) Reset() {
 	*x = Check{}
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[16]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1447,7 +1885,7 @@ func (x *Check) String() string {
 func (*Check) ProtoMessage() {}
 
 func (x *Check) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[16]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1460,7 +1898,7 @@ func (x *Check) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Check.ProtoReflect.Descriptor instead.
 func (*Check) Descriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{16}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Check) GetId() uint64 {
@@ -1484,6 +1922,13 @@ func (x *Check) GetEpoch() uint64 {
 	return 0
 }
 
+func (x *Check) GetComplaint() bool {
+	if x != nil {
+		return x.Complaint
+	}
+	return false
+}
+
 type Checked struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -1494,7 +1939,7 @@ type Checked struct {
 
 func (x *Checked) Reset() {
 	*x = Checked{}
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[17]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1506,7 +1951,7 @@ func (x *Checked) String() string {
 func (*Checked) ProtoMessage() {}
 
 func (x *Checked) ProtoReflect() protoreflect.Message {
-	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[17]
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1519,7 +1964,7 @@ func (x *Checked) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checked.ProtoReflect.Descriptor instead.
 func (*Checked) Descriptor() ([]byte, []int) {
-	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{17}
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Checked) GetId() uint64 {
@@ -1558,12 +2003,13 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"\n" +
 	"transports\x18\x06 \x01(\v2\x1a.kvhaul.peer.v1.TransportsH\x00R\n" +
 	"transportsB\x06\n" +
-	"\x04kind\"\x86\x01\n" +
+	"\x04kind\"\x9c\x01\n" +
 	"\x05Hello\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12+\n" +
 	"\x05cache\x18\x03 \x01(\v2\x15.kvhaul.peer.v1.CacheR\x05cache\x12\x1a\n" +
-	"\bfeatures\x18\x04 \x03(\tR\bfeatures\"\xc4\x01\n" +
+	"\bfeatures\x18\x04 \x03(\tR\bfeatures\x12\x14\n" +
+	"\x05needs\x18\x05 \x03(\tR\x05needs\"\xc4\x01\n" +
 	"\aWelcome\x12+\n" +
 	"\x05hello\x18\x01 \x01(\v2\x15.kvhaul.peer.v1.HelloR\x05hello\x12:\n" +
 	"\n" +
@@ -1571,7 +2017,7 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"transports\x12\x19\n" +
 	"\blease_ns\x18\x03 \x01(\x03R\aleaseNs\x12\x19\n" +
 	"\bstall_ns\x18\x04 \x01(\x03R\astallNs\x12\x1a\n" +
-	"\bchecksum\x18\x05 \x01(\bR\bchecksum\"\xac\x02\n" +
+	"\bchecksum\x18\x05 \x01(\bR\bchecksum\"\x8d\x03\n" +
 	"\x05Cache\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x14\n" +
 	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12\x16\n" +
@@ -1586,11 +2032,31 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"\x05order\x18\n" +
 	" \x03(\tR\x05order\x12\x17\n" +
 	"\atp_size\x18\v \x01(\x03R\x06tpSize\x12\x17\n" +
-	"\atp_rank\x18\f \x01(\x03R\x06tpRank\"U\n" +
+	"\atp_rank\x18\f \x01(\x03R\x06tpRank\x12-\n" +
+	"\x06groups\x18\r \x03(\v2\x15.kvhaul.peer.v1.GroupR\x06groups\x12\x17\n" +
+	"\app_size\x18\x0e \x01(\x03R\x06ppSize\x12\x17\n" +
+	"\app_rank\x18\x0f \x01(\x03R\x06ppRank\"\xbe\x02\n" +
+	"\x05Group\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12\x16\n" +
+	"\x06format\x18\x03 \x01(\tR\x06format\x12\x16\n" +
+	"\x06layers\x18\x04 \x01(\x03R\x06layers\x12\x1f\n" +
+	"\vfirst_layer\x18\x05 \x01(\x03R\n" +
+	"firstLayer\x12\x1b\n" +
+	"\tend_layer\x18\x06 \x01(\x03R\bendLayer\x12\x19\n" +
+	"\bkv_heads\x18\a \x01(\x03R\akvHeads\x12\x18\n" +
+	"\avectors\x18\b \x01(\x03R\avectors\x12\x1b\n" +
+	"\thead_size\x18\t \x01(\x03R\bheadSize\x12\x16\n" +
+	"\x06blocks\x18\n" +
+	" \x01(\x03R\x06blocks\x12\x1d\n" +
+	"\n" +
+	"block_size\x18\v \x01(\x03R\tblockSize\x12\x14\n" +
+	"\x05order\x18\f \x03(\tR\x05order\"o\n" +
 	"\n" +
 	"Transports\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x04R\aversion\x12-\n" +
-	"\x04list\x18\x02 \x03(\v2\x19.kvhaul.peer.v1.TransportR\x04list\"\xe9\x01\n" +
+	"\x04list\x18\x02 \x03(\v2\x19.kvhaul.peer.v1.TransportR\x04list\x12\x18\n" +
+	"\aclosing\x18\x03 \x01(\bR\aclosing\"\xe9\x01\n" +
 	"\tTransport\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x125\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x1f.kvhaul.peer.v1.Transport.StateR\x05state\x12\x14\n" +
@@ -1604,11 +2070,12 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"STATE_DOWN\x10\x02\"-\n" +
 	"\x03Ref\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05claim\x18\x02 \x01(\x04R\x05claim\"i\n" +
+	"\x05claim\x18\x02 \x01(\x04R\x05claim\"\x7f\n" +
 	"\x05Claim\x12%\n" +
 	"\x03ref\x18\x01 \x01(\v2\x13.kvhaul.peer.v1.RefR\x03ref\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x17\n" +
-	"\await_ns\x18\x03 \x01(\x03R\x06waitNs\"\xa3\x02\n" +
+	"\await_ns\x18\x03 \x01(\x03R\x06waitNs\x12\x14\n" +
+	"\x05lease\x18\x04 \x01(\x04R\x05lease\"\x80\x03\n" +
 	"\aClaimed\x12\x14\n" +
 	"\x05claim\x18\x01 \x01(\x04R\x05claim\x129\n" +
 	"\averdict\x18\x02 \x01(\x0e2\x1f.kvhaul.peer.v1.Claimed.VerdictR\averdict\x12\x14\n" +
@@ -1616,29 +2083,56 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"\vskip_tokens\x18\x04 \x01(\x03R\n" +
 	"skipTokens\x12\x16\n" +
 	"\x06tokens\x18\x05 \x01(\x03R\x06tokens\x12\x16\n" +
-	"\x06blocks\x18\x06 \x03(\rR\x06blocks\"`\n" +
+	"\x06blocks\x18\x06 \x03(\rR\x06blocks\x12-\n" +
+	"\x06tables\x18\a \x03(\v2\x15.kvhaul.peer.v1.TableR\x06tables\x12\x12\n" +
+	"\x04open\x18\b \x01(\bR\x04open\x12\x18\n" +
+	"\aversion\x18\t \x01(\x04R\aversion\"`\n" +
 	"\aVerdict\x12\x13\n" +
 	"\x0fVERDICT_MISSING\x10\x00\x12\x13\n" +
 	"\x0fVERDICT_GRANTED\x10\x01\x12\x14\n" +
 	"\x10VERDICT_UNNEEDED\x10\x02\x12\x15\n" +
-	"\x11VERDICT_RESTARTED\x10\x03\"D\n" +
+	"\x11VERDICT_RESTARTED\x10\x03\"n\n" +
+	"\x05Table\x12\x14\n" +
+	"\x05group\x18\x01 \x01(\tR\x05group\x12\x1f\n" +
+	"\vskip_tokens\x18\x02 \x01(\x03R\n" +
+	"skipTokens\x12\x16\n" +
+	"\x06tokens\x18\x03 \x01(\x03R\x06tokens\x12\x16\n" +
+	"\x06blocks\x18\x04 \x03(\rR\x06blocks\"y\n" +
 	"\x05Renew\x12'\n" +
 	"\x04refs\x18\x01 \x03(\v2\x13.kvhaul.peer.v1.RefR\x04refs\x12\x12\n" +
-	"\x04seen\x18\x02 \x01(\x04R\x04seen\"Y\n" +
+	"\x04seen\x18\x02 \x01(\x04R\x04seen\x123\n" +
+	"\breadings\x18\x03 \x03(\v2\x17.kvhaul.peer.v1.ReadingR\breadings\"\x80\x02\n" +
+	"\aReading\x12\x14\n" +
+	"\x05claim\x18\x01 \x01(\x04R\x05claim\x12\x14\n" +
+	"\x05lease\x18\x02 \x01(\x04R\x05lease\x12\x1d\n" +
+	"\n" +
+	"bytes_left\x18\x03 \x01(\x04R\tbytesLeft\x12!\n" +
+	"\fbytes_behind\x18\x04 \x01(\x04R\vbytesBehind\x12(\n" +
+	"\x10bytes_per_second\x18\x05 \x01(\x04R\x0ebytesPerSecond\x12 \n" +
+	"\ftime_left_ns\x18\x06 \x01(\x03R\n" +
+	"timeLeftNs\x12\x1d\n" +
+	"\n" +
+	"running_ns\x18\a \x01(\x03R\trunningNs\x12\x1c\n" +
+	"\ttransport\x18\b \x01(\tR\ttransport\"t\n" +
 	"\aRenewed\x12\x12\n" +
 	"\x04gone\x18\x01 \x03(\x04R\x04gone\x12:\n" +
 	"\n" +
 	"transports\x18\x02 \x01(\v2\x1a.kvhaul.peer.v1.TransportsR\n" +
-	"transports\"|\n" +
+	"transports\x12\x19\n" +
+	"\bgive_way\x18\x03 \x03(\x04R\agiveWay\"\xbf\x01\n" +
 	"\aConfirm\x12%\n" +
 	"\x03ref\x18\x01 \x01(\v2\x13.kvhaul.peer.v1.RefR\x03ref\x12\x14\n" +
 	"\x05lease\x18\x02 \x01(\x04R\x05lease\x124\n" +
-	"\bchecksum\x18\x03 \x01(\v2\x18.kvhaul.peer.v1.ChecksumR\bchecksum\"[\n" +
+	"\bchecksum\x18\x03 \x01(\v2\x18.kvhaul.peer.v1.ChecksumR\bchecksum\x12\x19\n" +
+	"\x05bytes\x18\x04 \x01(\x04H\x00R\x05bytes\x88\x01\x01\x12\x1c\n" +
+	"\ttransport\x18\x05 \x01(\tR\ttransportB\b\n" +
+	"\x06_bytes\"\x8a\x01\n" +
 	"\bChecksum\x12\x1f\n" +
 	"\vskip_tokens\x18\x01 \x01(\x03R\n" +
 	"skipTokens\x12\x16\n" +
 	"\x06tokens\x18\x02 \x01(\x03R\x06tokens\x12\x16\n" +
-	"\x06crc32c\x18\x03 \x01(\rR\x06crc32c\"\xa5\x01\n" +
+	"\x06crc32c\x18\x03 \x01(\rR\x06crc32c\x12-\n" +
+	"\x06tables\x18\x04 \x03(\v2\x15.kvhaul.peer.v1.TableR\x06tables\"\xa5\x01\n" +
 	"\tConfirmed\x12\x14\n" +
 	"\x05claim\x18\x01 \x01(\x04R\x05claim\x12;\n" +
 	"\averdict\x18\x02 \x01(\x0e2!.kvhaul.peer.v1.Confirmed.VerdictR\averdict\"E\n" +
@@ -1648,11 +2142,12 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"\x0fVERDICT_CORRUPT\x10\x02\"J\n" +
 	"\aAbandon\x12+\n" +
 	"\x05claim\x18\x01 \x01(\v2\x15.kvhaul.peer.v1.ClaimR\x05claim\x12\x12\n" +
-	"\x04code\x18\x02 \x01(\tR\x04code\"K\n" +
+	"\x04code\x18\x02 \x01(\tR\x04code\"i\n" +
 	"\x05Check\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x1c\n" +
 	"\ttransport\x18\x02 \x01(\tR\ttransport\x12\x14\n" +
-	"\x05epoch\x18\x03 \x01(\x04R\x05epoch\"U\n" +
+	"\x05epoch\x18\x03 \x01(\x04R\x05epoch\x12\x1c\n" +
+	"\tcomplaint\x18\x04 \x01(\bR\tcomplaint\"U\n" +
 	"\aChecked\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12:\n" +
 	"\n" +
@@ -1674,7 +2169,7 @@ func file_kvhaul_peer_v1_peer_proto_rawDescGZIP() []byte {
 }
 
 var file_kvhaul_peer_v1_peer_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_kvhaul_peer_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_kvhaul_peer_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_kvhaul_peer_v1_peer_proto_goTypes = []any{
 	(Transport_State)(0),   // 0: kvhaul.peer.v1.Transport.State
 	(Claimed_Verdict)(0),   // 1: kvhaul.peer.v1.Claimed.Verdict
@@ -1684,54 +2179,61 @@ var file_kvhaul_peer_v1_peer_proto_goTypes = []any{
 	(*Hello)(nil),          // 5: kvhaul.peer.v1.Hello
 	(*Welcome)(nil),        // 6: kvhaul.peer.v1.Welcome
 	(*Cache)(nil),          // 7: kvhaul.peer.v1.Cache
-	(*Transports)(nil),     // 8: kvhaul.peer.v1.Transports
-	(*Transport)(nil),      // 9: kvhaul.peer.v1.Transport
-	(*Ref)(nil),            // 10: kvhaul.peer.v1.Ref
-	(*Claim)(nil),          // 11: kvhaul.peer.v1.Claim
-	(*Claimed)(nil),        // 12: kvhaul.peer.v1.Claimed
-	(*Renew)(nil),          // 13: kvhaul.peer.v1.Renew
-	(*Renewed)(nil),        // 14: kvhaul.peer.v1.Renewed
-	(*Confirm)(nil),        // 15: kvhaul.peer.v1.Confirm
-	(*Checksum)(nil),       // 16: kvhaul.peer.v1.Checksum
-	(*Confirmed)(nil),      // 17: kvhaul.peer.v1.Confirmed
-	(*Abandon)(nil),        // 18: kvhaul.peer.v1.Abandon
-	(*Check)(nil),          // 19: kvhaul.peer.v1.Check
-	(*Checked)(nil),        // 20: kvhaul.peer.v1.Checked
+	(*Group)(nil),          // 8: kvhaul.peer.v1.Group
+	(*Transports)(nil),     // 9: kvhaul.peer.v1.Transports
+	(*Transport)(nil),      // 10: kvhaul.peer.v1.Transport
+	(*Ref)(nil),            // 11: kvhaul.peer.v1.Ref
+	(*Claim)(nil),          // 12: kvhaul.peer.v1.Claim
+	(*Claimed)(nil),        // 13: kvhaul.peer.v1.Claimed
+	(*Table)(nil),          // 14: kvhaul.peer.v1.Table
+	(*Renew)(nil),          // 15: kvhaul.peer.v1.Renew
+	(*Reading)(nil),        // 16: kvhaul.peer.v1.Reading
+	(*Renewed)(nil),        // 17: kvhaul.peer.v1.Renewed
+	(*Confirm)(nil),        // 18: kvhaul.peer.v1.Confirm
+	(*Checksum)(nil),       // 19: kvhaul.peer.v1.Checksum
+	(*Confirmed)(nil),      // 20: kvhaul.peer.v1.Confirmed
+	(*Abandon)(nil),        // 21: kvhaul.peer.v1.Abandon
+	(*Check)(nil),          // 22: kvhaul.peer.v1.Check
+	(*Checked)(nil),        // 23: kvhaul.peer.v1.Checked
 }
 var file_kvhaul_peer_v1_peer_proto_depIdxs = []int32{
 	5,  // 0: kvhaul.peer.v1.Request.hello:type_name -> kvhaul.peer.v1.Hello
-	11, // 1: kvhaul.peer.v1.Request.claim:type_name -> kvhaul.peer.v1.Claim
-	13, // 2: kvhaul.peer.v1.Request.renew:type_name -> kvhaul.peer.v1.Renew
-	15, // 3: kvhaul.peer.v1.Request.confirm:type_name -> kvhaul.peer.v1.Confirm
-	18, // 4: kvhaul.peer.v1.Request.abandon:type_name -> kvhaul.peer.v1.Abandon
-	19, // 5: kvhaul.peer.v1.Request.check:type_name -> kvhaul.peer.v1.Check
+	12, // 1: kvhaul.peer.v1.Request.claim:type_name -> kvhaul.peer.v1.Claim
+	15, // 2: kvhaul.peer.v1.Request.renew:type_name -> kvhaul.peer.v1.Renew
+	18, // 3: kvhaul.peer.v1.Request.confirm:type_name -> kvhaul.peer.v1.Confirm
+	21, // 4: kvhaul.peer.v1.Request.abandon:type_name -> kvhaul.peer.v1.Abandon
+	22, // 5: kvhaul.peer.v1.Request.check:type_name -> kvhaul.peer.v1.Check
 	6,  // 6: kvhaul.peer.v1.Reply.welcome:type_name -> kvhaul.peer.v1.Welcome
-	12, // 7: kvhaul.peer.v1.Reply.claimed:type_name -> kvhaul.peer.v1.Claimed
-	14, // 8: kvhaul.peer.v1.Reply.renewed:type_name -> kvhaul.peer.v1.Renewed
-	17, // 9: kvhaul.peer.v1.Reply.confirmed:type_name -> kvhaul.peer.v1.Confirmed
-	20, // 10: kvhaul.peer.v1.Reply.checked:type_name -> kvhaul.peer.v1.Checked
-	8,  // 11: kvhaul.peer.v1.Reply.transports:type_name -> kvhaul.peer.v1.Transports
+	13, // 7: kvhaul.peer.v1.Reply.claimed:type_name -> kvhaul.peer.v1.Claimed
+	17, // 8: kvhaul.peer.v1.Reply.renewed:type_name -> kvhaul.peer.v1.Renewed
+	20, // 9: kvhaul.peer.v1.Reply.confirmed:type_name -> kvhaul.peer.v1.Confirmed
+	23, // 10: kvhaul.peer.v1.Reply.checked:type_name -> kvhaul.peer.v1.Checked
+	9,  // 11: kvhaul.peer.v1.Reply.transports:type_name -> kvhaul.peer.v1.Transports
 	7,  // 12: kvhaul.peer.v1.Hello.cache:type_name -> kvhaul.peer.v1.Cache
 	5,  // 13: kvhaul.peer.v1.Welcome.hello:type_name -> kvhaul.peer.v1.Hello
-	8,  // 14: kvhaul.peer.v1.Welcome.transports:type_name -> kvhaul.peer.v1.Transports
-	9,  // 15: kvhaul.peer.v1.Transports.list:type_name -> kvhaul.peer.v1.Transport
-	0,  // 16: kvhaul.peer.v1.Transport.state:type_name -> kvhaul.peer.v1.Transport.State
-	10, // 17: kvhaul.peer.v1.Claim.ref:type_name -> kvhaul.peer.v1.Ref
-	1,  // 18: kvhaul.peer.v1.Claimed.verdict:type_name -> kvhaul.peer.v1.Claimed.Verdict
-	10, // 19: kvhaul.peer.v1.Renew.refs:type_name -> kvhaul.peer.v1.Ref
-	8,  // 20: kvhaul.peer.v1.Renewed.transports:type_name -> kvhaul.peer.v1.Transports
-	10, // 21: kvhaul.peer.v1.Confirm.ref:type_name -> kvhaul.peer.v1.Ref
-	16, // 22: kvhaul.peer.v1.Confirm.checksum:type_name -> kvhaul.peer.v1.Checksum
-	2,  // 23: kvhaul.peer.v1.Confirmed.verdict:type_name -> kvhaul.peer.v1.Confirmed.Verdict
-	11, // 24: kvhaul.peer.v1.Abandon.claim:type_name -> kvhaul.peer.v1.Claim
-	8,  // 25: kvhaul.peer.v1.Checked.transports:type_name -> kvhaul.peer.v1.Transports
-	3,  // 26: kvhaul.peer.v1.Peer.Link:input_type -> kvhaul.peer.v1.Request
-	4,  // 27: kvhaul.peer.v1.Peer.Link:output_type -> kvhaul.peer.v1.Reply
-	27, // [27:28] is the sub-list for method output_type
-	26, // [26:27] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	9,  // 14: kvhaul.peer.v1.Welcome.transports:type_name -> kvhaul.peer.v1.Transports
+	8,  // 15: kvhaul.peer.v1.Cache.groups:type_name -> kvhaul.peer.v1.Group
+	10, // 16: kvhaul.peer.v1.Transports.list:type_name -> kvhaul.peer.v1.Transport
+	0,  // 17: kvhaul.peer.v1.Transport.state:type_name -> kvhaul.peer.v1.Transport.State
+	11, // 18: kvhaul.peer.v1.Claim.ref:type_name -> kvhaul.peer.v1.Ref
+	1,  // 19: kvhaul.peer.v1.Claimed.verdict:type_name -> kvhaul.peer.v1.Claimed.Verdict
+	14, // 20: kvhaul.peer.v1.Claimed.tables:type_name -> kvhaul.peer.v1.Table
+	11, // 21: kvhaul.peer.v1.Renew.refs:type_name -> kvhaul.peer.v1.Ref
+	16, // 22: kvhaul.peer.v1.Renew.readings:type_name -> kvhaul.peer.v1.Reading
+	9,  // 23: kvhaul.peer.v1.Renewed.transports:type_name -> kvhaul.peer.v1.Transports
+	11, // 24: kvhaul.peer.v1.Confirm.ref:type_name -> kvhaul.peer.v1.Ref
+	19, // 25: kvhaul.peer.v1.Confirm.checksum:type_name -> kvhaul.peer.v1.Checksum
+	14, // 26: kvhaul.peer.v1.Checksum.tables:type_name -> kvhaul.peer.v1.Table
+	2,  // 27: kvhaul.peer.v1.Confirmed.verdict:type_name -> kvhaul.peer.v1.Confirmed.Verdict
+	12, // 28: kvhaul.peer.v1.Abandon.claim:type_name -> kvhaul.peer.v1.Claim
+	9,  // 29: kvhaul.peer.v1.Checked.transports:type_name -> kvhaul.peer.v1.Transports
+	3,  // 30: kvhaul.peer.v1.Peer.Link:input_type -> kvhaul.peer.v1.Request
+	4,  // 31: kvhaul.peer.v1.Peer.Link:output_type -> kvhaul.peer.v1.Reply
+	31, // [31:32] is the sub-list for method output_type
+	30, // [30:31] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_kvhaul_peer_v1_peer_proto_init() }
@@ -1755,13 +2257,14 @@ func file_kvhaul_peer_v1_peer_proto_init() {
 		(*Reply_Checked)(nil),
 		(*Reply_Transports)(nil),
 	}
+	file_kvhaul_peer_v1_peer_proto_msgTypes[15].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kvhaul_peer_v1_peer_proto_rawDesc), len(file_kvhaul_peer_v1_peer_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   18,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -1,7 +1,6 @@
 package sim
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
@@ -11,17 +10,18 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 )
 
-const vector = 4 // bytes
-
 // A transfer is one request on its way from all ranks of one engine to all ranks of another.
 type transfer struct {
-	number   int
-	from, to []*node
-	began    time.Duration
-	offered  layout.Span
-	tickets  []ledger.Ticket
-	offers   []*request
-	pulls    []*request
+	number    int
+	from, to  []*node
+	began     time.Duration
+	offered   map[string]layout.Span // by group
+	timeout   time.Duration          // of its pulls, if not drawn
+	steps     int                    // in which its offers grow, if they are open
+	offerWait time.Duration
+	tickets   []ledger.Ticket
+	offers    []*request
+	pulls     []*request
 
 	// What the engines did wrong on purpose, or failed to do.
 	badTickets, contested, unoffered, unpulled bool
@@ -33,13 +33,17 @@ type request struct {
 	host   *host
 	id     string
 	isPull bool
-	blocks []int
-	span   layout.Span
 
-	accepted, due time.Duration
-	reads         int
-	ended         bool
-	code          string
+	extents   []extent
+	allocated bool
+	open      bool // an offer that has not been completed
+
+	accepted, due, endedAt time.Duration
+	reads                  int
+	ended                  bool
+	code                   string
+
+	orphaned bool // its engine has died
 
 	cancelled, shortTimeout, readFailed, flipped bool
 }
@@ -50,75 +54,32 @@ func (q *request) String() string {
 
 // An engine is the model of a host's caller. It reuses ids and blocks as soon as it may.
 type engine struct {
+	caller      ledger.Caller
 	requests    []*request // until acknowledged
-	free        []int
+	free        [][]int    // by group
 	owners      []*request // by vector: the last pull that was to write it
 	seen        uint64
 	quarantined int
-	strides     map[string]int
+
+	vacant  bool       // it has died, and no other has been let in
+	orphans []*request // that it left live
 }
 
 func newEngine(h *host) engine {
-	g := h.node.cache
-	b := engine{free: h.Perm(g.Blocks), owners: make([]*request, g.Bytes()/vector), strides: map[string]int{}}
-	sizes := map[string]int{"layer": g.Layers, "kv": 2, "block": g.Blocks, "token": g.BlockSize, "head": max(g.KVHeads/g.TPSize, 1)}
-	if g.MLA {
-		sizes["kv"] = 1
+	e := engine{owners: make([]*request, h.node.cache.Bytes()/vector)}
+	for _, g := range h.node.cache.Groups {
+		e.free = append(e.free, h.Perm(g.Blocks))
 	}
-	stride := 1
-	for _, axis := range slices.Backward(g.Order) {
-		b.strides[axis] = stride
-		stride *= sizes[axis]
-	}
-	return b
+	return e
 }
 
-// slots calls visit with the place and the right value of each of a request's vectors.
-func (q *request) slots(visit func(slot int, value uint32)) {
-	g, s := q.host.node.cache, q.host.strides
-	layers, kvs, blocks, tokens, heads := s["layer"], s["kv"], s["block"], s["token"], s["head"]
-	kv := 2
-	if g.MLA {
-		kv = 1
-	}
-	for layer := range g.Layers {
-		for k := range kv {
-			for token := q.span.Skip; token < q.span.End; token++ {
-				for head := range max(g.KVHeads/g.TPSize, 1) {
-					slot := layer*layers + k*kvs + q.blocks[token/g.BlockSize]*blocks + token%g.BlockSize*tokens + head*heads
-					visit(slot, uint32(q.number<<20|layer<<18|k<<16|token<<8|(g.TPRank*g.KVHeads/g.TPSize+head)))
-				}
-			}
+func (h *host) newRequest(t *transfer, isPull bool, spans map[string]layout.Span) *request {
+	q := &request{transfer: t, host: h, isPull: isPull}
+	for _, g := range h.node.cache.Groups {
+		if span, ok := spans[g.Name]; ok {
+			q.extents = append(q.extents, extent{group: g, span: span})
 		}
 	}
-}
-
-func (h *host) put(slot int, value uint32) {
-	binary.LittleEndian.PutUint32(h.arena[slot*vector:], value)
-}
-
-// allocate gives q a block table for its span, unless too few blocks are free.
-func (h *host) allocate(q *request) bool {
-	first, end := h.node.cache.Entries(q.span)
-	if end-first > len(h.free) {
-		return false
-	}
-	rest := len(h.free) - (end - first)
-	q.blocks = append(slices.Repeat([]int{-1}, first), h.free[rest:]...)
-	h.free = h.free[:rest]
-	return true
-}
-
-func (h *host) release(q *request) {
-	for _, b := range q.blocks {
-		if b >= 0 {
-			h.free = append(h.free, b)
-		}
-	}
-}
-
-func (h *host) newRequest(t *transfer, isPull bool, span layout.Span) *request {
-	q := &request{transfer: t, host: h, isPull: isPull, span: span}
 	for n := 0; q.id == "" || slices.ContainsFunc(h.requests, func(o *request) bool { return o.id == q.id }); n++ {
 		q.id = fmt.Sprint("r", n)
 	}
@@ -133,11 +94,11 @@ func (h *host) accept(q *request, err error, timeout time.Duration) bool {
 		h.violated("%s was refused: %v", q, err)
 	}
 	if !slices.Contains(h.requests, q) {
-		h.logf("%s begins: tokens %v", q, q.span)
+		h.logf("%s begins", q)
 		q.accepted = h.now
 		h.requests = append(h.requests, q)
 		h.unfinished++
-		if !h.faultsOver && h.chance(8) {
+		if !h.faultsOver && !h.orderly && h.chance(8) {
 			h.after(h.upTo(pick(h.run, []time.Duration{5 * ms, 400 * ms})), func() { h.cancel(q) })
 		}
 	}
@@ -150,7 +111,7 @@ func (h *host) cancel(q *request) {
 		if slices.Contains(h.requests, q) { // or else the id may be another request's by now
 			h.logf("%s is cancelled", q)
 			q.cancelled = true
-			l.Cancel(q.id)
+			l.Cancel(h.caller, q.id)
 		}
 	})
 }
@@ -163,16 +124,37 @@ func (r *run) transfer(from, to []*node) {
 		to = r.engines[(slices.IndexFunc(r.engines, func(e []*node) bool { return e[0] == from[0] })+1)%len(r.engines)]
 	}
 	r.transfers++
-	t := &transfer{number: r.transfers, from: from, to: to, began: r.now}
-	t.offered.End = 1 + r.IntN(7)
-	if r.chance(4) {
-		t.offered.Skip = r.IntN(t.offered.End)
+	t := &transfer{number: r.transfers, from: from, to: to, began: r.now, offered: map[string]layout.Span{}}
+	pulled := map[string]layout.Span{}
+	for i, g := range r.model {
+		if i > 0 && r.chance(5) {
+			continue
+		}
+		span := layout.Span{End: 1 + r.IntN(7)}
+		if r.chance(4) {
+			span.Skip = r.IntN(span.End)
+		}
+		if t.offered[g.Name] = span; r.chance(3) {
+			span.Skip += r.IntN(span.End - span.Skip + 1)
+		}
+		if r.plain || !r.chance(6) {
+			pulled[g.Name] = span
+		}
 	}
+	r.logf("transfer %d offers %v and pulls %v", t.number, t.offered, pulled)
 	early := r.chance(4) // the tickets are written ahead of the offers
+	ahead := 200 * ms
+	if r.chance(3) {
+		t.steps = 1 + r.IntN(4)
+	}
+	if early && r.chance(4) {
+		ahead, t.offerWait = 2*stall, 4*stall
+		r.longestWait = t.offerWait
+	}
 	for _, n := range from {
 		h, ticket := n.host, ledger.Ticket{Address: n.address, Key: fmt.Sprint("k", t.number)}
 		if early {
-			r.mustRunAfter(r.upTo(200*ms), func() { h.offer(t, ticket.Key) })
+			r.mustRunAfter(r.upTo(ahead), func() { h.offer(t, ticket.Key) })
 		} else {
 			ticket.Incarnation = h.incarnation
 			h.offer(t, ticket.Key)
@@ -180,12 +162,8 @@ func (r *run) transfer(from, to []*node) {
 		}
 		t.tickets = append(t.tickets, ticket)
 	}
-	r.Shuffle(len(t.tickets), func(i, j int) { t.tickets[i], t.tickets[j] = t.tickets[j], t.tickets[i] })
+	shuffle(r, t.tickets)
 
-	span := layout.Span{Skip: t.offered.Skip, End: t.offered.End}
-	if r.chance(3) {
-		span.Skip += r.IntN(span.End - span.Skip + 1)
-	}
 	rounds := 1
 	if !r.faultsOver {
 		switch r.IntN(30) {
@@ -204,7 +182,7 @@ func (r *run) transfer(from, to []*node) {
 	for range rounds {
 		for _, n := range to {
 			h := n.host
-			r.mustRunAfter(r.upTo(50*ms), func() { h.consume(t, span) })
+			r.mustRunAfter(r.upTo(50*ms), func() { h.consume(t, pulled) })
 		}
 	}
 }
@@ -213,29 +191,76 @@ func (h *host) offer(t *transfer, key string) {
 	t.unoffered = t.unoffered || h.dead
 	h.step(func(l *ledger.Ledger) {
 		q := h.newRequest(t, false, t.offered)
-		if !h.allocate(q) {
+		if h.vacant || !h.allocate(q) {
 			t.unoffered = true
 			return
 		}
-		q.slots(h.put)
+		sofar := q.part(t.steps)
+		q.open = t.steps > 0
 		// The lease lasts as long as a hold and then a pull renew it.
-		if !h.accept(q, l.Offer(q.id, key, q.blocks, q.span), 2*longTimeout+2*lease) {
+		if !h.accept(q, l.Offer(h.caller, q.id, key, sofar.asked(false), q.open), 2*longTimeout+2*lease) {
 			t.unoffered = true
 			return
 		}
 		t.offers = append(t.offers, q)
+		h.grow(q, sofar, t.steps)
+	})
+}
+
+// part writes some of an offer's tokens, or all if no step is left, and returns a request of just those.
+// The extents so far are given in was.
+func (q *request) part(steps int, was ...extent) *request {
+	part := *q
+	part.extents = nil
+	for i, e := range q.extents {
+		if i < len(was) {
+			e.span.End = was[i].span.End + q.host.IntN(e.span.End-was[i].span.End+1)
+		} else if steps > 0 && q.host.chance(3) {
+			break // this group is added later
+		} else {
+			e.span.End -= q.host.IntN(e.span.End - e.span.Skip + 1)
+		}
+		part.extents = append(part.extents, e)
+	}
+	if steps == 0 {
+		part.extents = q.extents
+	}
+	part.slots(q.host.put)
+	return &part
+}
+
+func (h *host) grow(q, sofar *request, steps int) {
+	if steps == 0 {
+		return
+	}
+	h.mustRunAfter(h.upTo(pick(h.run, []time.Duration{2 * ms, 100 * ms, lease / 2})), func() {
+		h.step(func(l *ledger.Ledger) {
+			if q.ended || q.orphaned {
+				return
+			}
+			sofar, q.open = q.part(steps-1, sofar.extents...), steps > 1
+			h.logf("%s grows to %v, open: %t", q, sofar.asked(false), q.open)
+			if err := l.Extend(h.caller, q.id, "", sofar.asked(false), q.open); err != nil {
+				h.violated("%s could not grow: %v", q, err)
+			}
+			h.grow(q, sofar, steps-1)
+		})
 	})
 }
 
 // consume pulls a transfer, perhaps after holding it for longer than the lease.
-func (h *host) consume(t *transfer, span layout.Span) {
+func (h *host) consume(t *transfer, spans map[string]layout.Span) {
 	t.unpulled = t.unpulled || h.dead || h.closing
 	h.step(func(l *ledger.Ledger) {
-		q := h.newRequest(t, true, span)
+		if h.vacant {
+			t.unpulled = true
+			return
+		}
+		q := h.newRequest(t, true, spans)
 		t.pulls = append(t.pulls, q)
-		if h.faultsOver || !h.chance(4) {
+		if h.faultsOver || h.orderly || !h.chance(4) {
 			h.pull(q)
-		} else if h.accept(q, l.Hold(q.id, t.tickets, longTimeout), longTimeout) {
+		} else if h.accept(q, l.Hold(h.caller, q.id, t.tickets, ledger.Patience{Timeout: longTimeout, OfferWait: t.offerWait}), longTimeout) {
 			wait := h.upTo(pick(h.run, []time.Duration{10 * ms, 500 * ms, 500 * ms, lease * 3 / 2}))
 			h.after(wait, func() { h.step(func(*ledger.Ledger) { h.pull(q) }) })
 		}
@@ -243,30 +268,40 @@ func (h *host) consume(t *transfer, span layout.Span) {
 }
 
 func (h *host) pull(q *request) {
-	if q.ended {
+	if q.ended || q.orphaned {
 		return
 	}
 	if !h.allocate(q) {
 		q.unpulled, q.cancelled = true, true
 		if slices.Contains(h.requests, q) {
-			h.ledger.Cancel(q.id)
+			h.ledger.Cancel(h.caller, q.id)
 		}
 		return
 	}
 	q.slots(func(slot int, _ uint32) { h.owners[slot] = q })
-	asked, timeout := q.span, longTimeout
-	if h.chance(2) {
-		asked.End = 0
+	h.pulled = append(h.pulled, q)
+	asked, timeout := q.asked(h.chance(2)), longTimeout
+	switch {
+	case q.timeout != 0:
+		timeout, q.shortTimeout = q.timeout, true
+	case !h.faultsOver && h.chance(12):
+		timeout, q.shortTimeout = 1+h.upTo(300*ms), true
+	case h.slowBetween(h.node, q.from[0]) != nil && h.chance(2):
+		timeout, q.shortTimeout = stall+h.upTo(2*stall), true
 	}
-	if q.shortTimeout = !h.faultsOver && h.chance(12); q.shortTimeout {
-		timeout = 1 + h.upTo(300*ms)
-	}
-	h.accept(q, h.ledger.Pull(q.id, q.tickets, q.blocks, asked, timeout), timeout)
+	h.accept(q, h.ledger.Pull(h.caller, q.id, q.tickets, asked, ledger.Patience{Timeout: timeout, OfferWait: q.offerWait}), timeout)
 }
 
 // takeEvents acts on new events at once, and acknowledges them a little later.
 func (h *host) takeEvents() {
-	for _, e := range h.ledger.Events(ledger.MaxLive) {
+	if h.vacant {
+		return
+	}
+	events, err := h.ledger.Events(h.caller)
+	if err != nil {
+		h.violated("%s: %v", h.node, err)
+	}
+	for _, e := range events {
 		if e.Seq <= h.seen {
 			continue
 		}
@@ -277,13 +312,13 @@ func (h *host) takeEvents() {
 		}
 		q := h.requests[i]
 		h.logf("%s ends: %s %s", q, e.Code, e.Cause)
-		q.ended, q.code = true, e.Code
+		q.ended, q.code, q.endedAt = true, e.Code, h.now
 		h.unfinished--
 		h.checkEvent(q, e)
 
 		if e.Code == ledger.Unfenced {
-			h.quarantined += len(e.InvalidBlocks)
-		} else if q.blocks != nil {
+			h.quarantined += e.Blocks()
+		} else if q.allocated {
 			q.slots(func(slot int, _ uint32) { h.put(slot, 0xdeadbeef) })
 			h.release(q)
 		}
@@ -292,15 +327,18 @@ func (h *host) takeEvents() {
 }
 
 func (h *host) acknowledge(seq uint64, q *request) {
-	if err := h.ledger.Acknowledge(seq); err != nil {
+	if !slices.Contains(h.requests, q) { // its engine has died
+		return
+	}
+	if err := h.ledger.Acknowledge(h.caller, seq); err != nil {
 		h.violated("%s: %v", h.node, err)
 	}
 	h.requests = slices.DeleteFunc(h.requests, func(o *request) bool { return o == q })
 }
 
-// forgetRequests gives up the requests of a host that has died.
+// forgetRequests gives up the requests of a host or an engine that has died.
 func (h *host) forgetRequests() {
-	for _, q := range h.requests {
+	for _, q := range slices.Concat(h.requests, h.orphans) {
 		if !q.ended {
 			q.ended, q.code = true, "died"
 			h.unfinished--

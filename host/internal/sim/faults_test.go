@@ -17,19 +17,25 @@ const (
 	hostKilled   faultKind = "host killed"
 	hostClosed   faultKind = "host closed"
 	hostFrozen   faultKind = "host frozen"
+	engineKilled faultKind = "engine killed"
+	nameMoved    faultKind = "name moved" // to a new host, while the old one goes silent
+	slowLink     faultKind = "slow link"  // which all payload to and from the node shares
+	relinked     faultKind = "relinked"   // not injected: a reload does it
 
 	// These lie between two nodes.
-	linksReset  faultKind = "links reset"
-	partitioned faultKind = "partitioned"
-	lossy       faultKind = "messages lost"
-	readsHang   faultKind = "reads hang"
-	readsFail   faultKind = "reads fail"
-	bitsFlip    faultKind = "bits flip"
+	linksReset     faultKind = "links reset"
+	linksForgotten faultKind = "links forgotten" // by a middlebox, so that they carry nothing more
+	linkEvicted    faultKind = "link evicted"    // not injected: a host does it for lack of descriptors
+	partitioned    faultKind = "partitioned"
+	lossy          faultKind = "messages lost"
+	readsHang      faultKind = "reads hang"
+	readsFail      faultKind = "reads fail"
+	bitsFlip       faultKind = "bits flip"
 )
 
 var (
-	nodeFaults = []faultKind{pluginKilled, pluginKilled, pluginFrozen, unkillable, cannotStart, hostKilled, hostClosed, hostFrozen}
-	pairFaults = []faultKind{linksReset, partitioned, lossy, readsHang, readsFail, bitsFlip}
+	nodeFaults = []faultKind{pluginKilled, pluginKilled, pluginFrozen, unkillable, cannotStart, hostKilled, hostClosed, hostFrozen, engineKilled, nameMoved, slowLink, slowLink}
+	pairFaults = []faultKind{linksReset, linksForgotten, partitioned, lossy, readsHang, readsFail, bitsFlip}
 )
 
 // A fault is active between from and until. It can explain failures up to effectsUntil.
@@ -37,6 +43,10 @@ type fault struct {
 	kind                      faultKind
 	a, b                      *node
 	from, until, effectsUntil time.Duration
+
+	// Of a slow link.
+	rate    float64 // bytes a second
+	starves bool    // its payload holds back the side channel
 }
 
 func (f *fault) between(a, b *node) bool { return f.a == a && f.b == b || f.a == b && f.b == a }
@@ -65,11 +75,14 @@ func (r *run) injectFault() {
 		f.kind, f.b = pick(r, pairFaults), pick(r, r.nodes)
 	}
 	h := f.a.host
-	p := pick(r, h.plugins)
+	p := pick(r, h.slots).plugin
 	if h.dead || h.closing || h.frozen {
 		return
 	}
 	lasts := r.upTo(pick(r, []time.Duration{stall / 4, 2 * stall}))
+	if f.kind == slowLink {
+		lasts = r.upTo(4 * stall)
+	}
 	f.until = r.now + lasts
 	// A host takes up to 400 ms to hear of a death, and its peers a moment more.
 	f.effectsUntil = f.until + 700*ms
@@ -93,6 +106,8 @@ func (r *run) injectFault() {
 		p.end(false)
 	case hostFrozen:
 		h.frozen, over = true, h.thaw
+	case engineKilled:
+		h.restartEngine()
 	case hostKilled:
 		h.die()
 		over = func() { r.boot(f.a) }
@@ -103,6 +118,17 @@ func (r *run) injectFault() {
 			l.Shutdown()
 		})
 		r.restartOnceIdle(h, f)
+	case nameMoved:
+		f.until, f.effectsUntil, h.vanished = r.now, r.now, true
+		h.die()
+		r.boot(f.a)
+	case slowLink:
+		r.slowDown(f)
+	case linksForgotten:
+		f.until, f.effectsUntil = r.now, r.now+stall
+		for _, l := range h.consumers {
+			l.forgotten = l.forgotten || l.consumer.node == f.b
+		}
 	case linksReset:
 		f.until, f.effectsUntil = r.now, r.now+200*ms
 		for _, l := range h.consumers {

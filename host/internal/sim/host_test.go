@@ -30,11 +30,15 @@ type host struct {
 	ledger      *ledger.Ledger
 	timerAt     time.Duration
 	closing     bool
+	vanished    bool // it died without a word to anyone
 
 	arena     []byte
-	plugins   []*plugin // the newest of each transport
+	settings  ledger.Settings
+	slots     []*slot // by id
+	order     []*slot // those that have not been replaced
 	links     map[uint64]*link
-	consumers []*link // the inbound links; a link's consumerID is its index
+	consumers []*link                 // the inbound links; a link's consumerID is its index
+	payloadAt map[*host]time.Duration // when bytes last came from each producer
 
 	engine
 }
@@ -54,21 +58,22 @@ func (r *run) boot(n *node) {
 	n.incarnations++
 	h := &host{
 		run: r, node: n, incarnation: fmt.Sprintf("%s.%d", n, n.incarnations),
-		arena: make([]byte, n.cache.Bytes()), links: map[uint64]*link{},
-		plugins: make([]*plugin, len(r.backends)),
+		arena: make([]byte, n.cache.Bytes()), links: map[uint64]*link{}, payloadAt: map[*host]time.Duration{},
+		settings: ledger.Settings{Name: n.address, Stall: stall, Lease: lease, Pull: longTimeout, Attempts: r.attempts, Checksum: r.checksum},
 	}
 	h.engine = newEngine(h)
-	cfg := ledger.Config{
-		Name: n.address, Incarnation: h.incarnation, Cache: n.cache,
-		Stall: stall, Lease: lease, Attempts: r.attempts, Checksum: r.checksum, Window: r.window,
+	h.ledger = ledger.New(ledger.Config{
+		Settings: h.settings, Incarnation: h.incarnation, Cache: n.cache, Window: r.window, Descriptors: r.descriptors,
+	}, h)
+	if n.host = h; r.chance(2) {
+		h.caller, _ = h.ledger.Attach("an engine") // it is the first
 	}
-	for _, b := range r.backends {
-		cfg.Transports = append(cfg.Transports, b.name)
-	}
-	h.ledger = ledger.New(cfg, h)
-	n.host = h
 	for transport := range r.backends {
-		h.launch(transport)
+		h.order = append(h.order, h.newSlot(transport))
+	}
+	h.step(h.applyOrder)
+	for _, s := range h.order {
+		h.launch(s)
 	}
 }
 
@@ -98,8 +103,8 @@ func (h *host) step(input func(*ledger.Ledger)) {
 // die ends the host and its plugins, and breaks its links.
 func (h *host) die() {
 	h.dead = true
-	for _, p := range h.plugins {
-		p.dead = true
+	for _, s := range h.slots {
+		s.plugin.dead = true
 	}
 	ids := make([]uint64, 0, len(h.links))
 	for id := range h.links {
@@ -115,9 +120,9 @@ func (h *host) die() {
 	h.forgetRequests()
 }
 
-func (h *host) Checksum(job uint64, t layout.Table, span layout.Span, heads layout.Heads) {
+func (h *host) Checksum(job uint64, of []layout.Selection) {
 	h.after(h.upTo(20*ms), func() {
-		crc, _ := h.node.cache.Checksum(context.Background(), h.arena, t, span, heads)
+		crc, _ := layout.Checksum(context.Background(), h.arena, of, layout.InTurn)
 		h.step(func(l *ledger.Ledger) { l.ChecksumDone(job, crc) })
 	})
 }
@@ -128,6 +133,8 @@ func (*host) DropChecksum(uint64) {}
 func (*host) Ended(ledger.Event) {}
 func (h *host) LateCompletion()  { h.outcomes["late completion"]++ }
 
-func (h *host) FellBack(address, transport, why string) {
+func (*host) Bypassed(string) {}
+
+func (h *host) FellBack(address, transport, why string, _ bool) {
 	h.logf("%s falls back to %s for %s: %s", h.node, transport, address, why)
 }

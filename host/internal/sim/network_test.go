@@ -11,12 +11,12 @@ import (
 // A link is a side channel that is worse than a real one: it may also repeat messages, reorder
 // them, and lose some without breaking.
 type link struct {
-	consumer       *host
-	to             *node
-	producer       *host // once connected
-	id, consumerID uint64
-	broken         bool
-	up, down       pipe
+	consumer          *host
+	to                *node
+	producer          *host // once connected
+	id, consumerID    uint64
+	broken, forgotten bool
+	up, down          pipe
 }
 
 // delay is how long something sent now takes between two nodes. A partition holds it back.
@@ -36,8 +36,13 @@ func (l *link) carry(p *pipe, what any, deliver func()) {
 	if l.broken || r.active(lossy, from, l.to) != nil && r.chance(3) {
 		return
 	}
-	arrive := func() {
-		if !l.broken {
+	var arrive func()
+	arrive = func() {
+		switch {
+		case l.broken || l.forgotten:
+		case p == &l.down && l.starved():
+			r.after(100*ms, arrive)
+		default:
 			if r.print != nil {
 				r.logf("    link %s-%s: %s", from, l.to, describe(what))
 			}
@@ -53,12 +58,16 @@ func (l *link) carry(p *pipe, what any, deliver func()) {
 	}
 }
 
-// cut breaks the link. What was on its way is lost, and both ends find out.
+// cut breaks the link. What was on its way is lost, and both ends find out unless it
+// has been forgotten or one of them has vanished.
 func (l *link) cut() {
 	if l.broken {
 		return
 	}
 	l.broken = true
+	if l.forgotten || l.consumer.vanished || l.producer != nil && l.producer.vanished {
+		return
+	}
 	r := l.consumer.run
 	r.after(r.delay(l.consumer.node, l.to), func() {
 		l.consumer.step(func(led *ledger.Ledger) { led.LinkDown(l.id, ledger.PeerLost, "the link broke") })
@@ -82,6 +91,7 @@ func (h *host) Connect(id uint64, address string) {
 		l.producer, l.consumerID = to.host, uint64(len(to.host.consumers))
 		l.producer.consumers = append(l.producer.consumers, l)
 		l.producer.step(func(led *ledger.Ledger) { led.ConsumerConnected(l.consumerID) })
+		h.after(h.delay(h.node, to), func() { h.step(func(led *ledger.Ledger) { led.LinkAlive(id) }) })
 	})
 }
 
@@ -99,4 +109,11 @@ func (h *host) Reply(consumerID uint64, m *peerpb.Reply) {
 	l.carry(&l.down, m, func() { l.consumer.step(func(led *ledger.Ledger) { led.LinkReply(l.id, m) }) })
 }
 
-func (h *host) DisconnectConsumer(consumerID uint64) { h.consumers[consumerID].cut() }
+func (h *host) DisconnectConsumer(consumerID uint64) {
+	l := h.consumers[consumerID]
+	if h.descriptors > 0 {
+		h.outcomes["link closed by a producer with few descriptors"]++
+		h.faults = append(h.faults, &fault{kind: linkEvicted, a: h.node, b: l.consumer.node, effectsUntil: h.now + 200*ms})
+	}
+	l.cut()
+}

@@ -16,6 +16,7 @@ import (
 type backend struct {
 	name   string
 	local  bool // it reaches only the same machine
+	counts bool // it reports bytes within a slice and for each read, and serves reads in order
 	cancel cancelStyle
 	orphan orphanStyle
 }
@@ -41,8 +42,8 @@ const (
 // A plugin is one process. It writes to its host's arena for as long as it is not dead.
 type plugin struct {
 	process
-	host         *host
-	transport    int
+	host *host
+	*slot
 	epoch        uint64
 	ending       bool
 	survivesKill bool // SIGKILL does nothing to it
@@ -54,11 +55,12 @@ type plugin struct {
 }
 
 type read struct {
-	id, conn uint64
-	from     *plugin
-	rest     plan.Plan
-	slice    int
-	request  *request
+	id, conn    uint64
+	from        *plugin
+	rest        plan.Plan
+	size, slice int
+	arrived     float64 // over a slow link, and not yet copied
+	request     *request
 }
 
 type segment struct{ Src, Dst, Len int }
@@ -68,20 +70,18 @@ func (p *plugin) String() string {
 }
 
 // launch starts a plugin, as the supervisor would.
-func (h *host) launch(transport int) {
+func (h *host) launch(s *slot) {
 	h.step(func(l *ledger.Ledger) {
-		if h.active(cannotStart, h.node, nil) != nil {
-			l.PluginFailed(transport, "it is broken")
-			h.mustRunAfter(100*ms, func() { h.launch(transport) })
-			if h.plugins[transport] == nil {
-				h.plugins[transport] = &plugin{process: process{dead: true}, host: h, ending: true}
-			}
-			return
+		switch {
+		case s.released:
+		case h.active(cannotStart, h.node, nil) != nil:
+			l.PluginFailed(s.id, "it is broken")
+			h.mustRunAfter(100*ms, func() { h.launch(s) })
+		default:
+			p := &plugin{host: h, slot: s, conns: map[uint64]*plugin{}, reads: map[uint64]*read{}}
+			s.plugin, h.listening = p, append(h.listening, p)
+			p.epoch = l.PluginUp(s.id, ledger.PluginInfo{Address: []byte(strconv.Itoa(len(h.listening) - 1))})
 		}
-		p := &plugin{host: h, transport: transport, conns: map[uint64]*plugin{}, reads: map[uint64]*read{}}
-		h.plugins[transport] = p
-		h.listening = append(h.listening, p)
-		p.epoch = l.PluginUp(transport, ledger.PluginInfo{Address: []byte(strconv.Itoa(len(h.listening) - 1))})
 	})
 }
 
@@ -100,22 +100,22 @@ func (p *plugin) end(crashed bool) {
 		p.dead = !p.survivesKill
 		h.logf("%s is down", p)
 		h.step(func(l *ledger.Ledger) {
-			l.PluginDown(p.transport, "died", p.survivesKill)
-			h.mustRunAfter(30*ms, func() { h.launch(p.transport) })
+			l.PluginDown(p.id, "died", p.survivesKill)
+			h.mustRunAfter(30*ms, func() { h.launch(p.slot) })
 		})
 	})
 }
 
-func (h *host) Fence(transport int, f ledger.Fence) {
-	h.logf("%s is fenced: %+v", h.plugins[transport], f)
+func (h *host) Fence(slot int, f ledger.Fence) {
+	h.logf("%s is fenced: %+v", h.slots[slot].plugin, f)
 	if f.Deliberate {
 		h.outcomes["deliberate fence"]++
 	}
-	h.plugins[transport].end(false)
+	h.slots[slot].plugin.end(false)
 }
 
-func (h *host) Command(transport int, c *pluginpb.Command) {
-	p := h.plugins[transport]
+func (h *host) Command(slot int, c *pluginpb.Command) {
+	p := h.slots[slot].plugin
 	var r *read
 	if m := c.GetRead(); m != nil {
 		r = h.newRead(m)
@@ -129,7 +129,7 @@ func (h *host) newRead(m *pluginpb.Read) *read {
 	if err != nil {
 		h.violated("%s made a bad plan: %v", h.node, err)
 	}
-	r := &read{id: m.Id, conn: m.Conn, rest: rest, slice: max(rest.Bytes/(1+h.IntN(4))&^(vector-1), vector)}
+	r := &read{id: m.Id, conn: m.Conn, rest: rest, size: rest.Bytes, slice: max(rest.Bytes/(1+h.IntN(4))&^(vector-1), vector)}
 	if r.request = h.owners[rest.Runs[0].Dst/vector]; r.request == nil || r.request.ended {
 		h.violated("%s started a read into slots that no live pull has", h.node)
 	}
@@ -144,7 +144,13 @@ func (p *plugin) handle(c *pluginpb.Command, r *read) {
 	}
 	switch m := c.Kind.(type) {
 	case *pluginpb.Command_Ping:
-		p.report(&pluginpb.Report{Kind: &pluginpb.Report_Pong{Pong: &pluginpb.Pong{Seq: m.Ping.Seq, Moved: p.moved}}})
+		pong := &pluginpb.Pong{Seq: m.Ping.Seq, Moved: p.moved}
+		for id, r := range p.reads { // the order does not matter to a host
+			if r.landed() > 0 && h.backends[p.transport].counts {
+				pong.Landed = append(pong.Landed, &pluginpb.Landed{Id: id, Bytes: uint64(r.landed())})
+			}
+		}
+		p.report(&pluginpb.Report{Kind: &pluginpb.Report_Pong{Pong: pong}})
 		p.moved = nil
 	case *pluginpb.Command_Dial:
 		to, _ := strconv.Atoi(string(m.Dial.Address))
@@ -195,15 +201,15 @@ func (p *plugin) later(r *read) {
 	if h.faultsOver {
 		pace = 2 * ms
 	}
-	h.after(h.upTo(pace)+h.delay(h.node, r.from.host.node), func() { p.take(func() { p.advance(r) }) })
+	h.after(h.upTo(pace)+h.delay(h.node, r.from.host.node), func() { p.take(func() { p.advance(r, func() { p.later(r) }) }) })
 }
 
-// advance copies a read's next slice, if anything comes.
-func (p *plugin) advance(r *read) {
+// advance copies a read's next slice, if anything comes, and calls again if the read goes on.
+func (p *plugin) advance(r *read, again func()) {
 	h, b := p.host, p.host.backends[p.transport]
 	source := r.from.host
 	switch hang := h.active(readsHang, h.node, source.node); {
-	case p.reads[r.id] == nil, r.from.dead && b.orphan == hangs:
+	case p.reads[r.id] == nil, r.from.dead && b.orphan == hangs, source.vanished:
 		return
 	case hang != nil:
 		hang.effectsUntil = h.now + longTimeout // pulls that queue behind this read stall with it
@@ -211,8 +217,8 @@ func (p *plugin) advance(r *read) {
 	case r.from.dead && b.orphan == fails:
 		p.finish(r, &pluginpb.Error{Kind: pluginpb.Error_KIND_PEER_GONE, Message: "reset"})
 		return
-	case r.from.frozen && b.orphan != finishes:
-		p.later(r)
+	case r.from.frozen && b.orphan != finishes, !r.from.dead && !r.from.frozen && !r.hasSlice() && h.slowBetween(h.node, source.node) != nil:
+		again()
 		return
 	case h.active(readsFail, h.node, source.node) != nil:
 		r.request.readFailed = true
@@ -233,13 +239,18 @@ func (p *plugin) advance(r *read) {
 			r.request.flipped = true
 		}
 	}
-	if !slices.Contains(p.moved, r.conn) {
-		p.moved = append(p.moved, r.conn)
-	}
+	r.arrived = max(r.arrived-float64(slice.Bytes), 0)
+	p.noteMoved(r)
 	if r.rest.Bytes == 0 {
 		p.finish(r, nil)
 	} else {
-		p.later(r)
+		again()
+	}
+}
+
+func (p *plugin) noteMoved(r *read) {
+	if p.host.payloadAt[r.from.host] = p.host.now; !slices.Contains(p.moved, r.conn) {
+		p.moved = append(p.moved, r.conn)
 	}
 }
 
@@ -259,7 +270,7 @@ func (p *plugin) report(m *pluginpb.Report) {
 		if h.print != nil && m.GetPong() == nil {
 			h.logf("    plugin %s says %s", p, describe(m))
 		}
-		h.step(func(l *ledger.Ledger) { l.PluginReport(p.transport, p.epoch, m) })
+		h.step(func(l *ledger.Ledger) { l.PluginReport(p.id, p.epoch, m) })
 	}
 	p.out.send(h.run, h.upTo(ms), deliver)
 	if h.duplicates && m.GetPong() == nil && h.chance(10) {

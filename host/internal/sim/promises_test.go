@@ -3,7 +3,9 @@ package sim
 import (
 	"cmp"
 	"encoding/binary"
+	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
@@ -15,7 +17,7 @@ func (h *host) expectEnd(q *request, timeout time.Duration) {
 	due := h.now + timeout + ledger.CancelGrace + fenceTime + ms
 	q.due = due
 	h.at(due, func() {
-		if !q.ended && q.due == due && !h.affected(q.accepted, h.node, nil, hostFrozen) {
+		if !q.ended && !q.orphaned && q.due == due && !h.affected(q.accepted, h.node, nil, hostFrozen) {
 			h.violated("promise 1: %s has not ended", q)
 		}
 	})
@@ -38,13 +40,47 @@ func (h *host) checkEvent(q *request, e ledger.Event) {
 	switch {
 	case e.Code != "" && e.Cause == "":
 		h.violated("promise 5: %s failed as %s with no cause", q, e.Code)
+	case q.isPull && strings.Contains(e.Cause, "gave way"):
+		h.checkGaveWay(q, e)
+		h.checkInvalid(q, e)
 	case e.Code != "" && (h.faultsOver || !q.explained(e.Code)):
 		h.violated("promise 4: nothing explains that %s failed as %s: %s", q, e.Code, e.Cause)
 	case !q.isPull:
 	case e.Code == "":
 		h.checkPulled(q, e)
-	case !slices.Equal(e.InvalidBlocks, slices.DeleteFunc(slices.Clone(q.blocks), func(b int) bool { return b < 0 })):
-		h.violated("%s names the invalid blocks %v of %v", q, e.InvalidBlocks, q.blocks)
+	default:
+		h.checkInvalid(q, e)
+	}
+}
+
+// checkGaveWay checks promise 4 for a pull that was failed ahead of its deadline: its bytes were slow
+// to come, and another pull was under way with which it could have shared a link.
+func (h *host) checkGaveWay(q *request, e ledger.Event) {
+	h.outcomes["gave way"]++
+	slow := slices.ContainsFunc(append(q.sources(), h.node), func(n *node) bool {
+		return h.affected(q.began, n, nil, slowLink) || h.affected(q.began, n, h.node, readsHang)
+	})
+	rival := slices.ContainsFunc(h.pulled, func(o *request) bool {
+		// A read that does not stop delays the event.
+		return o != q && (o.host == h || o.from[0] == q.from[0]) && (!o.ended || o.endedAt >= max(q.accepted, h.now-ledger.CancelGrace-fenceTime))
+	})
+	if e.Code != ledger.Timeout || !slow && !q.shortTimeout || !rival {
+		h.violated("promise 4: %s failed needlessly, with a slow link: %t and a rival: %t: %s", q, slow, rival, e.Cause)
+	}
+}
+
+func (h *host) checkInvalid(q *request, e ledger.Event) {
+	var want, got []string
+	for i, asked := range q.asked(false) {
+		if q.allocated {
+			want = append(want, fmt.Sprint(asked.Group, q.extents[i].used()))
+		}
+	}
+	for _, invalid := range e.Invalid {
+		got = append(got, fmt.Sprint(invalid.Group, invalid.Blocks))
+	}
+	if !slices.Equal(got, want) {
+		h.violated("%s names the invalid blocks %v, and not %v", q, got, want)
 	}
 }
 
@@ -61,20 +97,26 @@ func (h *host) checkPulled(q *request, e ledger.Event) {
 		h.violated("%s ended ok with %d bytes of %d, and bad tickets: %t", q, e.Bytes, bytes, q.badTickets)
 	}
 	for _, other := range q.pulls {
-		if other != q && other.host == h && other.ended && other.code == "" {
+		if other != q && other.host == h && other.ended && other.code == "" && len(q.sources()) > 0 {
 			h.violated("%s ended ok on a share that another request had", q)
 		}
 	}
-	if q.reads > len(q.sources()) {
+	for _, o := range q.offers {
+		if o.open && slices.Contains(q.sources(), o.host.node) {
+			h.violated("%s ended ok while %s was open", q, o)
+		}
+	}
+	if q.reads > len(q.sources()) && q.steps > 0 {
+		h.outcomes["ok in rounds"]++
+	} else if q.reads > len(q.sources()) {
 		h.outcomes["ok after a rerun"]++
 	}
 }
 
 // sources returns the producer ranks that a pull reads from.
 func (q *request) sources() []*node {
-	g := q.host.node.cache
 	return slices.DeleteFunc(slices.Clone(q.from), func(n *node) bool {
-		return layout.Reads(g.KVHeads, n.cache.Rank(), g.Rank()).Count == 0
+		return len(layout.Overlaps(n.cache, q.host.node.cache)) == 0
 	})
 }
 
@@ -93,8 +135,9 @@ func (q *request) explained(code string) bool {
 		})
 	}
 	crashes := []faultKind{pluginKilled, pluginFrozen, unkillable, cannotStart}
-	cutOff := at(others, hostKilled, hostClosed, hostFrozen, partitioned, lossy)
-	failed := func(o *request) bool { return o.ended && o.code != "" }
+	cutOff := at(others, hostKilled, hostClosed, hostFrozen, nameMoved, partitioned, lossy)
+	slow := here(slowLink) || at(others, slowLink)
+	failed := func(o *request) bool { return o.ended && o.code != "" || o.orphaned }
 
 	switch code {
 	case ledger.Cancelled:
@@ -109,7 +152,9 @@ func (q *request) explained(code string) bool {
 		case ledger.Abandoned:
 			return slices.ContainsFunc(q.pulls, func(o *request) bool { return o.cancelled || failed(o) || o.reads > 0 && !o.ended })
 		case ledger.LeaseExpired:
-			return cutOff || here(hostFrozen) || at(others, linksReset) || q.unpulled || q.unoffered || q.badTickets
+			return cutOff || here(hostFrozen, relinked) || at(others, linksReset, linksForgotten, linkEvicted, relinked) || slow ||
+				h.affected(q.began-stall, h.node, nil, nameMoved) || // an abandon went to the old host
+				q.unpulled || q.unoffered || q.badTickets
 		}
 		return false
 	}
@@ -126,14 +171,19 @@ func (q *request) explained(code string) bool {
 	case ledger.PeerLost:
 		return cutOff || at(others, linksReset) || at(q.sources(), crashes...)
 	case ledger.Stalled:
-		return cutOff || at(q.sources(), readsHang, pluginFrozen)
+		return cutOff || at(q.sources(), readsHang, pluginFrozen) ||
+			slow && slices.ContainsFunc(h.backends, func(b backend) bool { return !b.counts })
 	case ledger.NoTransport:
 		return here(cannotStart) || at(q.sources(), cannotStart, partitioned, pluginFrozen)
 	case ledger.Timeout:
 		return q.shortTimeout || at(others, lossy) || at(q.sources(), readsHang)
 	case ledger.LeaseExpired:
-		// A consumer that was frozen may repeat a confirm after the producer has forgotten the lease.
-		return q.contested || q.unoffered || here(hostFrozen) || at(others, hostKilled, hostClosed, hostFrozen) || slices.ContainsFunc(q.offers, failed)
+		// A consumer that was frozen, or that got no reply for a lease time, may repeat a confirm after
+		// the producer has forgotten the lease.
+		starved := slices.ContainsFunc(h.faults, func(f *fault) bool {
+			return f.starves && f.effectsUntil >= q.began && (f.a == h.node || slices.Contains(others, f.a))
+		})
+		return starved || at(others, lossy) || q.contested || q.unoffered || here(hostFrozen) || at(others, hostKilled, hostClosed, hostFrozen) || slices.ContainsFunc(q.offers, failed)
 	}
 	return false
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"runtime/debug"
-	"slices"
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
@@ -31,18 +30,24 @@ type run struct {
 	print    func(string)
 	outcomes map[string]int
 
-	engines   [][]*node // by rank
-	nodes     []*node
-	backends  []backend
-	listening []*plugin // a plugin's address is its index
-	attempts  int
-	checksum  bool
-	window    int
+	model       []layout.GroupSpec
+	plain       bool      // its requests name no groups
+	engines     [][]*node // by stage and rank
+	nodes       []*node
+	backends    []backend
+	listening   []*plugin // a plugin's address is its index
+	attempts    int
+	checksum    bool
+	descriptors int
+	window      int
 
 	duplicates, reorders bool // what the network does to messages
 	faults               []*fault
+	pulled               []*request
 	transfers            int
-	unfinished           int // requests without an event, and things still to be done
+	longestWait          time.Duration // for an offer
+	unfinished           int           // requests without an event, and things still to be done
+	orderly              bool          // engines neither cancel nor hold
 	faultsOver           bool
 }
 
@@ -53,17 +58,20 @@ func (r *run) violated(format string, args ...any) {
 	panic(violation(fmt.Sprintf("at %s: ", r.now) + fmt.Sprintf(format, args...)))
 }
 
+// catch is deferred, and turns a violation or a panic into an error.
+func (r *run) catch(err *error) {
+	switch p := recover().(type) {
+	case nil:
+	case violation:
+		*err = fmt.Errorf("%s", p)
+	default:
+		*err = fmt.Errorf("at %s a host panicked: %v\n%s", r.now, p, debug.Stack())
+	}
+}
+
 func simulate(seed uint64, print func(string)) (outcomes map[string]int, err error) {
 	r := &run{Rand: rand.New(rand.NewPCG(seed, 0)), print: print, outcomes: map[string]int{}}
-	defer func() {
-		switch p := recover().(type) {
-		case nil:
-		case violation:
-			err = fmt.Errorf("%s", p)
-		default:
-			err = fmt.Errorf("at %s a host panicked: %v\n%s", r.now, p, debug.Stack())
-		}
-	}()
+	defer r.catch(&err)
 
 	r.build()
 	for range 4 + r.IntN(8) {
@@ -71,6 +79,16 @@ func simulate(seed uint64, print func(string)) (outcomes map[string]int, err err
 	}
 	for range r.IntN(4) {
 		r.mustRunAfter(r.upTo(loadTime), r.injectFault)
+	}
+	for range r.IntN(2) * r.IntN(8) {
+		r.mustRunAfter(r.upTo(loadTime), r.operate)
+	}
+	if r.chance(10) { // few of the slow links above last long enough for a pull to give way
+		f := &fault{kind: slowLink, a: pick(r, r.nodes), until: 4 * stall, effectsUntil: 4*stall + 700*ms}
+		r.faults = append(r.faults, f)
+		r.logf("FAULT %s: %s for %s", f.kind, f.a, f.until)
+		r.slowDown(f)
+		r.mustRunAfter(f.effectsUntil, func() {})
 	}
 	r.runUntilIdle()
 
@@ -83,12 +101,15 @@ func simulate(seed uint64, print func(string)) (outcomes map[string]int, err err
 		}
 	}
 
-	// Ended leases are swept in batches, and an early abandon waits for the stall time.
-	r.mustRunAfter(max(lease+lease/4, stall)+100*ms, func() {})
+	// Ended leases are swept in batches, and an early abandon waits as long as its claim would.
+	r.mustRunAfter(max(lease+lease/4, stall, r.longestWait)+100*ms, func() {})
 	r.runUntilIdle()
 	for _, n := range r.nodes {
 		if kept := n.host.ledger.Retained(); kept != n.host.quarantined {
 			r.violated("%s still keeps %d things, and has %d blocks that were never fenced", n, kept, n.host.quarantined)
+		}
+		if peers := len(n.host.ledger.Peers()); r.descriptors > 0 && peers > r.descriptors/16 {
+			r.violated("%s keeps %d idle peers with %d descriptors", n, peers, r.descriptors)
 		}
 	}
 	return r.outcomes, nil
@@ -96,27 +117,29 @@ func simulate(seed uint64, print func(string)) (outcomes map[string]int, err err
 
 // build makes two or three engines of one model, each sharded and laid out in its own way.
 func (r *run) build() {
-	model := layout.Spec{Model: "m", DType: "float32", HeadSize: 1, Layers: 1 + r.IntN(2), KVHeads: pick(r, []int{1, 2, 6})}
-	model.MLA = model.KVHeads == 1 && r.chance(2)
-	sizes := map[int][]int{1: {1, 1, 2, 3}, 2: {1, 1, 2, 4}, 6: {1, 1, 2, 3}}[model.KVHeads]
+	var tpSizes []int
+	r.model, tpSizes = r.drawModel()
 	r.attempts, r.checksum = pick(r, []int{1, 1, 2}), r.chance(3)
 	r.window = pick(r, []int{1, 4, ledger.DefaultWindow})
+	r.descriptors = pick(r, []int{0, 0, 16, 32})
 	r.duplicates, r.reorders = r.chance(2), r.chance(2)
 	for i := range 1 + r.IntN(2) {
 		r.backends = append(r.backends, backend{
-			name: string(rune('a' + i)), cancel: cancelStyle(r.IntN(3)), orphan: orphanStyle(r.IntN(3)),
+			name: string(rune('a' + i)), cancel: cancelStyle(r.IntN(3)), orphan: orphanStyle(r.IntN(3)), counts: !r.chance(4),
 		})
 	}
 	r.backends[0].local = len(r.backends) == 2 && r.chance(2)
 
 	for e := range pick(r, []int{2, 2, 3}) {
-		spec := model
-		spec.TPSize, spec.BlockSize, spec.Order = pick(r, sizes), 1+r.IntN(4), slices.Clone(layout.Axes)
-		spec.Blocks = 8 + 40/spec.BlockSize
-		r.Shuffle(len(spec.Order), func(i, j int) { spec.Order[i], spec.Order[j] = spec.Order[j], spec.Order[i] })
+		spec := layout.Spec{Model: "m", TPSize: pick(r, tpSizes), PPSize: 1}
+		if !r.plain && spec.TPSize <= 2 {
+			spec.PPSize = 1 + r.IntN(4-spec.TPSize)
+		}
 		var ranks []*node
-		for spec.TPRank = 0; spec.TPRank < spec.TPSize; spec.TPRank++ {
-			ranks = append(ranks, r.newNode(fmt.Sprintf("e%dr%d", e, spec.TPRank), spec))
+		for spec.PPRank, spec.Groups = range r.drawStages(r.model, spec.PPSize) {
+			for spec.TPRank = range spec.TPSize {
+				ranks = append(ranks, r.newNode(fmt.Sprintf("e%dr%d", e, len(ranks)), spec))
+			}
 		}
 		r.engines, r.nodes = append(r.engines, ranks), append(r.nodes, ranks...)
 	}

@@ -60,6 +60,8 @@ func TestSimulation(t *testing.T) {
 			"ok", ledger.Cancelled, ledger.Shutdown, ledger.Timeout, ledger.Stalled, ledger.PluginCrashed,
 			ledger.PeerLost, ledger.Incompatible, ledger.NoTransport, ledger.LeaseExpired, ledger.Abandoned,
 			ledger.Corrupt, ledger.TransportError, ledger.Unfenced, "deliberate fence", "ok after a rerun", "late completion",
+			"gave way", "link closed by a producer with few descriptors",
+			"engine restart with live requests", "restart in mid-read", "relink", "ok in rounds",
 		} {
 			assert.Positive(t, outcomes[outcome], "no seed led to %q", outcome)
 		}

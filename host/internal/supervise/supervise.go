@@ -33,9 +33,9 @@ type Watcher interface {
 
 // A Supervisor owns the processes of one transport.
 type Supervisor struct {
-	spec    launch.Spec
+	spec    atomic.Pointer[launch.Spec]
 	watcher Watcher
-	backoff backoff
+	stall   atomic.Int64
 	current atomic.Pointer[process]
 }
 
@@ -47,7 +47,15 @@ type process struct {
 
 // New returns a supervisor whose restarts are paced by the host's stall time.
 func New(spec launch.Spec, stall time.Duration, w Watcher) *Supervisor {
-	return &Supervisor{spec: spec, watcher: w, backoff: backoff{first: stall / 50, limit: stall, stable: 2 * stall}}
+	s := &Supervisor{watcher: w}
+	s.Configure(spec, stall)
+	return s
+}
+
+// Configure is for later starts. The plugin that runs is left alone.
+func (s *Supervisor) Configure(spec launch.Spec, stall time.Duration) {
+	s.spec.Store(&spec)
+	s.stall.Store(int64(stall))
 }
 
 // Fence asks for the plugin that was last reported up to be killed, and returns at once.
@@ -59,12 +67,13 @@ func (s *Supervisor) Fence(deliberate bool) {
 	}
 }
 
-// Run keeps the plugin running until ctx ends, and never gives up. When it returns no process
-// is left, or its error is launch.ErrUnfenced.
-func (s *Supervisor) Run(ctx context.Context) error {
-	for {
+// Run takes over the result of the plugin's first launch.Start. It keeps the plugin running until
+// ctx ends, and never gives up. When it returns no process is left, or its error is launch.ErrUnfenced.
+func (s *Supervisor) Run(ctx context.Context, p *launch.Plugin, err error) error {
+	for b := (backoff{}); ; p, err = launch.Start(ctx, *s.spec.Load()) {
 		var pause time.Duration
-		p, err := launch.Start(ctx, s.spec)
+		stall := time.Duration(s.stall.Load())
+		b.first, b.limit, b.stable = stall/50, stall, 2*stall
 		switch {
 		case err == nil:
 			began := time.Now()
@@ -72,12 +81,12 @@ func (s *Supervisor) Run(ctx context.Context) error {
 			if ctx.Err() != nil {
 				return err
 			}
-			if s.backoff.ran(time.Since(began)); !deliberate {
-				pause = s.backoff.next()
+			if b.ran(time.Since(began)); !deliberate {
+				pause = b.next()
 			}
 		case ctx.Err() == nil:
 			s.watcher.Failed(err)
-			pause = s.backoff.next()
+			pause = b.next()
 		case errors.Is(err, launch.ErrUnfenced):
 			return launch.ErrUnfenced
 		}

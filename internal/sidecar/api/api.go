@@ -10,6 +10,8 @@ import (
 const (
 	// IncarnationHeader names the sidecar that a call is meant for.
 	IncarnationHeader = "Kvhaul-Incarnation"
+	// EngineHeader has an attached engine's token, in each of its calls.
+	EngineHeader = "Kvhaul-Engine"
 	// ArenaSuffix follows the API socket's path in that of the socket that hands out the arena.
 	ArenaSuffix = ".arena"
 )
@@ -17,17 +19,50 @@ const (
 type (
 	// A Ticket lets one request read an offer.
 	Ticket = host.Ticket
+	// A Request is one that has not ended.
+	Request = host.Request
 	// Status is the answer to GET /v1/status.
 	Status = host.Status
 )
 
-// Offer is the body of POST /v1/offers.
+// Attach is the body of POST /v1/attach.
+type Attach struct {
+	Name string `json:"name,omitempty"`
+}
+
+// Attached is the answer to an Attach.
+type Attached struct {
+	Engine string `json:"engine"`
+}
+
+// An Extent is a request's tokens in one group.
+type Extent struct {
+	Blocks []int `json:"blocks"`
+	// Tokens is required in an offer. In a pull, nil stands for all that were offered.
+	Tokens     *int `json:"tokens,omitempty"`
+	SkipTokens int  `json:"skip_tokens,omitempty"`
+}
+
+// Offer is the body of POST /v1/offers. It has either Groups, or Blocks and Tokens.
 type Offer struct {
-	ID         string `json:"id"`
-	Blocks     []int  `json:"blocks"`
-	Tokens     int    `json:"tokens"`
-	SkipTokens int    `json:"skip_tokens,omitempty"`
-	Key        string `json:"key,omitempty"`
+	ID         string            `json:"id"`
+	Blocks     []int             `json:"blocks,omitzero"`
+	Tokens     int               `json:"tokens,omitempty"`
+	SkipTokens int               `json:"skip_tokens,omitempty"`
+	Groups     map[string]Extent `json:"groups,omitzero"`
+	Key        string            `json:"key,omitempty"`
+	Open       bool              `json:"open,omitempty"`
+}
+
+// An Extension is the body of PUT /v1/offers/{id}: an Offer that need not repeat its id.
+type Extension struct {
+	ID         string            `json:"id,omitempty"`
+	Blocks     []int             `json:"blocks,omitzero"`
+	Tokens     int               `json:"tokens,omitempty"`
+	SkipTokens int               `json:"skip_tokens,omitempty"`
+	Groups     map[string]Extent `json:"groups,omitzero"`
+	Key        string            `json:"key,omitempty"`
+	Open       bool              `json:"open,omitempty"`
 }
 
 // Offered is the answer to an Offer.
@@ -37,20 +72,28 @@ type Offered struct {
 
 // Hold is the body of POST /v1/holds.
 type Hold struct {
-	ID        string   `json:"id"`
-	Tickets   []Ticket `json:"tickets"`
-	TimeoutMS int      `json:"timeout_ms,omitempty"`
+	ID          string   `json:"id"`
+	Tickets     []Ticket `json:"tickets"`
+	TimeoutMS   int      `json:"timeout_ms,omitempty"`
+	OfferWaitMS int      `json:"offer_wait_ms,omitempty"`
 }
 
-// Pull is the body of POST /v1/pulls.
+// Pull is the body of POST /v1/pulls. It has either Groups or Blocks.
 type Pull struct {
 	ID      string   `json:"id"`
 	Tickets []Ticket `json:"tickets"`
-	Blocks  []int    `json:"blocks"`
+	Blocks  []int    `json:"blocks,omitzero"`
 	// Tokens is nil for all that were offered.
-	Tokens     *int `json:"tokens,omitempty"`
-	SkipTokens int  `json:"skip_tokens,omitempty"`
-	TimeoutMS  int  `json:"timeout_ms,omitempty"`
+	Tokens      *int              `json:"tokens,omitempty"`
+	SkipTokens  int               `json:"skip_tokens,omitempty"`
+	Groups      map[string]Extent `json:"groups,omitzero"`
+	TimeoutMS   int               `json:"timeout_ms,omitempty"`
+	OfferWaitMS int               `json:"offer_wait_ms,omitempty"`
+}
+
+// Requests is the answer to GET /v1/requests.
+type Requests struct {
+	Requests []Request `json:"requests"`
 }
 
 // Events is the answer to GET /v1/events.
@@ -67,9 +110,21 @@ type Event struct {
 	Code      string `json:"code,omitempty"`
 	Cause     string `json:"cause,omitempty"`
 	Transport string `json:"transport,omitempty"`
-	// Bytes is there for every pull that ended ok, and InvalidBlocks for every one that failed.
-	Bytes         *int  `json:"bytes,omitempty"`
-	InvalidBlocks []int `json:"invalid_blocks,omitzero"`
+	// Bytes is there for every pull that ended ok, and one of the others for every one that failed.
+	Bytes         *int             `json:"bytes,omitempty"`
+	InvalidBlocks []int            `json:"invalid_blocks,omitzero"`
+	InvalidGroups map[string][]int `json:"invalid_groups,omitzero"`
+	// These are there for every pull.
+	Peers []string `json:"peers,omitempty"`
+	MS    *Times   `json:"ms,omitempty"`
+}
+
+// Times is [host.Times] in milliseconds.
+type Times struct {
+	Wait    float64 `json:"wait"`
+	Read    float64 `json:"read"`
+	Confirm float64 `json:"confirm"`
+	Total   float64 `json:"total"`
 }
 
 // The values of Event.Status.

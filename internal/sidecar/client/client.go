@@ -2,7 +2,9 @@
 package client
 
 import (
+	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -21,8 +23,13 @@ import (
 // Its methods may be called concurrently.
 type Client struct {
 	http        *http.Client
+	socket      string
 	incarnation string
 	arena       *arena.Mapping
+
+	// Set if it is attached.
+	lifeline net.Conn
+	token    string
 }
 
 // Connect maps the arena of the sidecar at socket. It fails at once if none is ready there.
@@ -31,14 +38,43 @@ func Connect(ctx context.Context, socket string) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("getting the sidecar's arena: %w", err)
 	}
-	return &Client{http: httpClient(socket), incarnation: incarnation, arena: mapping}, nil
+	return &Client{http: httpClient(socket), socket: socket, incarnation: incarnation, arena: mapping}, nil
+}
+
+// Attach makes this client the sidecar's engine until Close. It comes before any other call.
+func (c *Client) Attach(ctx context.Context, name string) error {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", c.socket)
+	if err != nil {
+		return err
+	}
+	stop := context.AfterFunc(ctx, func() { conn.Close() })
+	var answer api.Attached
+	err = c.callOn(ctx, func(r *http.Request) (*http.Response, error) {
+		if err := r.Write(conn); err != nil {
+			return nil, err
+		}
+		return http.ReadResponse(bufio.NewReader(conn), r)
+	}, http.MethodPost, "/v1/attach", api.Attach{Name: name}, &answer)
+	if !stop() || err != nil {
+		conn.Close()
+		return cmp.Or(ctx.Err(), err)
+	}
+	c.lifeline, c.token = conn, answer.Engine
+	return nil
+}
+
+// Operate returns a client for the sidecar at socket that has no arena, and the sidecar's status.
+func Operate(ctx context.Context, socket string) (*Client, api.Status, error) {
+	c := &Client{http: httpClient(socket), socket: socket}
+	status, err := c.Status(ctx)
+	c.incarnation = status.Incarnation
+	return c, status, err
 }
 
 // Status asks the sidecar at socket for its status, without mapping its arena.
 func Status(ctx context.Context, socket string) (api.Status, error) {
-	c := &Client{http: httpClient(socket)}
-	defer c.http.CloseIdleConnections()
-	return c.Status(ctx)
+	c, status, err := Operate(ctx, socket)
+	return status, cmp.Or(err, c.Close())
 }
 
 func httpClient(socket string) *http.Client {
@@ -58,9 +94,15 @@ func (c *Client) Arena() []byte { return c.arena.Data }
 // Incarnation names the sidecar that the arena belongs to.
 func (c *Client) Incarnation() string { return c.incarnation }
 
-// Close unmaps the arena.
+// Close unmaps the arena. If the client is attached, the sidecar ends its requests.
 func (c *Client) Close() error {
+	if c.lifeline != nil {
+		c.lifeline.Close()
+	}
 	c.http.CloseIdleConnections()
+	if c.arena == nil {
+		return nil
+	}
 	return c.arena.Unmap()
 }
 
@@ -69,6 +111,11 @@ func (c *Client) Offer(ctx context.Context, offer api.Offer) (api.Ticket, error)
 	var answer api.Offered
 	err := c.call(ctx, http.MethodPost, "/v1/offers", offer, &answer)
 	return answer.Ticket, err
+}
+
+// Extend adds tokens to an open offer.
+func (c *Client) Extend(ctx context.Context, offer api.Offer) error {
+	return c.call(ctx, http.MethodPut, "/v1/offers/"+url.PathEscape(offer.ID), offer, nil)
 }
 
 // Hold keeps a request's leases alive until its Pull.
@@ -86,6 +133,13 @@ func (c *Client) Cancel(ctx context.Context, id string) error {
 	return c.call(ctx, http.MethodDelete, "/v1/requests/"+url.PathEscape(id), nil, nil)
 }
 
+// Requests lists the requests that have not ended.
+func (c *Client) Requests(ctx context.Context) ([]api.Request, error) {
+	var answer api.Requests
+	err := c.call(ctx, http.MethodGet, "/v1/requests", nil, &answer)
+	return answer.Requests, err
+}
+
 // Events acknowledges the events numbered up to after, and waits up to wait for later ones.
 func (c *Client) Events(ctx context.Context, after uint64, wait time.Duration) ([]api.Event, error) {
 	var answer api.Events
@@ -100,7 +154,27 @@ func (c *Client) Status(ctx context.Context) (api.Status, error) {
 	return status, err
 }
 
+// Reload has the sidecar read its config again, and returns its status afterwards.
+func (c *Client) Reload(ctx context.Context) (status api.Status, err error) {
+	err = c.call(ctx, http.MethodPost, "/v1/reload", nil, &status)
+	return status, err
+}
+
+// RestartTransport replaces one plugin's process.
+func (c *Client) RestartTransport(ctx context.Context, name string) error {
+	return c.call(ctx, http.MethodPost, "/v1/transports/"+url.PathEscape(name)+"/restart", nil, nil)
+}
+
+// SetDraining has the sidecar refuse new requests, or take them again.
+func (c *Client) SetDraining(ctx context.Context, draining bool) error {
+	return c.call(ctx, map[bool]string{true: http.MethodPost, false: http.MethodDelete}[draining], "/v1/drain", nil, nil)
+}
+
 func (c *Client) call(ctx context.Context, method, path string, body, answer any) error {
+	return c.callOn(ctx, c.http.Do, method, path, body, answer)
+}
+
+func (c *Client) callOn(ctx context.Context, do func(*http.Request) (*http.Response, error), method, path string, body, answer any) error {
 	var text []byte
 	if body != nil {
 		var err error
@@ -113,7 +187,10 @@ func (c *Client) call(ctx context.Context, method, path string, body, answer any
 		return err
 	}
 	request.Header.Set(api.IncarnationHeader, c.incarnation)
-	response, err := c.http.Do(request)
+	if c.token != "" {
+		request.Header.Set(api.EngineHeader, c.token)
+	}
+	response, err := do(request)
 	if err != nil {
 		return err
 	}

@@ -72,6 +72,13 @@ func TestSidesThatDifferInEverything(t *testing.T) {
 	require.Equal(t, 3*50*tokenBytes, got[0].Bytes)
 }
 
+func TestAHybridModelMovesEachRequestsStateOnce(t *testing.T) {
+	const token, state = 16 * 2 * 4 * 256 * 2, 48 * (48*128*128*4 + (16+16+48)*3*128*2)
+	// Beside a state the arena holds under 150 tokens, so a request goes in two parts.
+	got := results(t, "--transport shm --model qwen3.5-27b --tp 4 --tokens 200 --requests 2 --arena 39MiB --consumer-block-size 24")
+	require.Equal(t, 2*(200*token+state)/4, got[0].Bytes)
+}
+
 func TestSmallPullsAreTimedAndNotCountedAsRequests(t *testing.T) {
 	var got Result
 	// They count only while a large one runs, and on a busy machine that may end before the first.
@@ -162,6 +169,7 @@ func TestBadUsage(t *testing.T) {
 	for args, want := range map[string]string{
 		"--model gpt":                  "the presets are",
 		"--tp 3":                       "must divide the 8 KV heads",
+		"--tp 12 --model qwen3.5-27b":  "must divide the 16 KV heads",
 		"--tp 2 --producer-tp 2":       "one or the other",
 		"--consumer-order layer,block": "each axis once",
 		"--tokens 0":                   "--tokens is 0",
@@ -179,5 +187,23 @@ func TestBadUsage(t *testing.T) {
 		_, stderr, exit := run(t, args)
 		require.Equal(t, 2, exit, args)
 		require.Contains(t, stderr, want)
+	}
+}
+
+func TestAVendorsProgramThatStartsSlowly(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "kvhaul-plugin-acme")
+	script := "#!/bin/sh\nsleep 0.5\nexec " + testbin.Build(t, "cmd/kvhaul-plugin-tcp") + "\n"
+	require.NoError(t, os.WriteFile(path, []byte(script), 0o700))
+	for command, small := range map[string]string{"bench": "--tokens 16 --requests 1 --arena 8MiB", "chaos": "--faults 0"} {
+		run := func(start string) (string, error) {
+			out, err := exec.Command(testbin.Build(t, "cmd/kvhaul"), append([]string{command, "--json", "--path", path, "--start-timeout", start}, strings.Fields(small)...)...).CombinedOutput()
+			return string(out), err
+		}
+		out, err := run("1m")
+		require.NoError(t, err, out)
+		require.Contains(t, out, `"transport": "acme"`)
+		out, err = run("100ms")
+		require.Error(t, err)
+		require.Contains(t, out, "100ms")
 	}
 }

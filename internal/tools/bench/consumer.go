@@ -38,7 +38,7 @@ type timedEvent struct {
 // A pull is a part that is ready to be moved.
 type pull struct {
 	index   int // of its request
-	tokens  pattern.Request
+	tokens  placement
 	tickets []host.Ticket
 
 	began time.Time
@@ -116,9 +116,9 @@ func (c *consumer) prepare(ctx context.Context, r round, withSmall bool) (lanes 
 	var all []*pull
 	var orders []Order
 	add := func(p part, engine int) *pull {
-		order := Order{Request: p.Request, Engine: engine, Seed: rand.Uint64()}
+		order := Order{Request: p.Request, Engine: engine, Seed: rand.Uint64(), State: p.last}
 		orders = append(orders, order)
-		all = append(all, &pull{index: p.index, tokens: c.engine.place(p.Request, order.Seed)})
+		all = append(all, &pull{index: p.index, tokens: c.engine.place(order)})
 		return all[len(all)-1]
 	}
 	lanes = make([][]*pull, len(r))
@@ -153,9 +153,10 @@ func (c *consumer) runLane(ctx context.Context, lane []*pull, gap time.Duration)
 
 // pull times p from the first rank's call to the last rank's event.
 func (c *consumer) pull(ctx context.Context, p *pull) error {
+	plain, groups := c.engine.extents(p.tokens)
 	request := host.Pull{
-		ID: requestID(p.tokens.Seed), Tickets: p.tickets,
-		Blocks: p.tokens.Blocks, Tokens: p.tokens.Tokens, SkipTokens: p.tokens.SkipTokens,
+		ID: requestID(p.tokens[0].Seed), Tickets: p.tickets,
+		Blocks: plain.Blocks, Tokens: plain.Tokens, SkipTokens: plain.SkipTokens, Groups: groups,
 	}
 	events := make(chan timedEvent, len(c.engine.ranks))
 	c.waiting.Store(request.ID, events)
@@ -184,9 +185,7 @@ func (c *consumer) pull(ctx context.Context, p *pull) error {
 func (c *consumer) verify(pulls []*pull) error {
 	verifying := newWorkerGroup()
 	for _, p := range pulls {
-		c.engine.forEachChunk(verifying, p.tokens, func(k rank, r pattern.Request) error {
-			return k.layout.Verify(k.Arena(), r)
-		})
+		c.engine.forEachChunk(verifying, p.tokens, (*pattern.Layout).Verify)
 	}
 	return verifying.Wait()
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
+	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
 
 // waitTimeout bounds every wait. It is long enough for a whole round to cross a slow network.
@@ -27,14 +28,13 @@ var ErrStart = errors.New("it could not start")
 // A rank is one host, and where its cache keeps things.
 type rank struct {
 	*host.Host
-	layout *pattern.Layout
+	layouts []*pattern.Layout // by group: the tokens, and then any states
 }
 
 // An engine is the ranks of one producer or consumer. They share block tables, as in a real one.
 type engine struct {
-	cache host.Cache
 	ranks []rank
-	free  []int // blocks that this round has not used, shuffled
+	free  [][]int // each group's blocks that this round has not used, shuffled
 }
 
 // An engineSet is the engines of one process: the producer's or the consumer's.
@@ -55,24 +55,23 @@ func openEngines(ctx context.Context, name, ip string, c EngineConfig, local Loc
 		}
 	}()
 	for i := range c.Engines {
-		e := &engine{cache: c.Cache}
+		e := &engine{}
 		h = append(h, e)
 		for c.Cache.TPRank = range c.Cache.TPSize {
-			layout, err := pattern.New(pattern.Cache(c.Cache))
-			if err != nil {
-				return h, err
-			}
 			name := fmt.Sprintf("%s-%d.%d", name, i, c.Cache.TPRank)
 			opened, err := host.Open(ctx, host.Config{
 				Name: name, Listen: net.JoinHostPort(ip, "0"), Secret: local.Secret,
 				Cache: c.Cache, Transports: []host.Transport{local.plugin(c.Transport)}, Checksum: c.Checksum,
-				Timeouts: host.Timeouts{Pull: waitTimeout, Lease: waitTimeout},
+				Timeouts: host.Timeouts{Start: local.Start, Pull: waitTimeout, Lease: waitTimeout},
 				Logger:   hclog.New(&hclog.LoggerOptions{Name: name, Level: hclog.Error, Output: local.Log}),
 			})
 			if err != nil {
 				return h, err
 			}
-			e.ranks = append(e.ranks, rank{opened, layout})
+			layouts, err := rig.Layouts(c.Cache, opened.Status().Groups)
+			if e.ranks = append(e.ranks, rank{opened, layouts}); err != nil {
+				return h, err
+			}
 		}
 	}
 	return h, nil
@@ -133,24 +132,57 @@ func (h engineSet) close() error {
 }
 
 // shuffle starts a round, with every block free.
-func (e *engine) shuffle() { e.free = rand.Perm(e.cache.Blocks) }
-
-// place gives r blocks of its own, and the contents that seed picks.
-func (e *engine) place(r Request, seed uint64) pattern.Request {
-	n, size := r.entries(e.cache.BlockSize), e.cache.BlockSize
-	blocks := append(slices.Repeat([]int{-1}, r.offered().Skip/size), e.free[:n]...)
-	e.free = e.free[n:]
-	return pattern.Request{Seed: seed, Blocks: blocks, SkipTokens: r.Skip, Tokens: r.Tokens}
+func (e *engine) shuffle() {
+	e.free = nil
+	for _, l := range e.ranks[0].layouts {
+		e.free = append(e.free, rand.Perm(l.Blocks()))
+	}
 }
 
-// forEachChunk runs work in g for every rank and every chunk of r's tokens, to use all cores.
-func (e *engine) forEachChunk(g *errgroup.Group, r pattern.Request, work func(rank, pattern.Request) error) {
+// A placement is a request's tokens in the first group, and in each of the others if it has a state.
+type placement []pattern.Request
+
+// place gives an order blocks of its own, and the contents that its seed picks.
+func (e *engine) place(o Order) (p placement) {
+	r := o.Request
+	for i, l := range e.ranks[0].layouts {
+		n := r.entries(l.BlockSize())
+		blocks := append(slices.Repeat([]int{-1}, r.offered().Skip/l.BlockSize()), e.free[i][:n]...)
+		e.free[i] = e.free[i][n:]
+		p = append(p, pattern.Request{Seed: o.Seed, Blocks: blocks, SkipTokens: r.Skip, Tokens: r.Tokens})
+		if r = (Request{Tokens: 1}); !o.State {
+			break
+		}
+	}
+	return p
+}
+
+// extents returns what an offer or a pull says of p: plain for a plain cache, and otherwise groups.
+func (e *engine) extents(p placement) (plain host.Extent, groups map[string]host.Extent) {
+	extent := func(r pattern.Request) host.Extent {
+		return host.Extent{Blocks: r.Blocks, Tokens: r.Tokens, SkipTokens: r.SkipTokens}
+	}
+	layouts := e.ranks[0].layouts
+	if len(layouts) == 1 {
+		return extent(p[0]), nil
+	}
+	groups = map[string]host.Extent{}
+	for i, r := range p {
+		groups[layouts[i].Group()] = extent(r)
+	}
+	return plain, groups
+}
+
+// forEachChunk runs work in g for every rank and every chunk of p's tokens, to use all cores.
+func (e *engine) forEachChunk(g *errgroup.Group, p placement, work func(*pattern.Layout, []byte, pattern.Request) error) {
 	const chunkTokens = 512
 	for _, k := range e.ranks {
-		for skip := r.SkipTokens; skip < r.Tokens; skip += chunkTokens {
-			some := r
-			some.SkipTokens, some.Tokens = skip, min(skip+chunkTokens, r.Tokens)
-			g.Go(func() error { return work(k, some) })
+		for i, r := range p {
+			for skip := r.SkipTokens; skip < r.Tokens; skip += chunkTokens {
+				some := r
+				some.SkipTokens, some.Tokens = skip, min(skip+chunkTokens, r.Tokens)
+				g.Go(func() error { return work(k.layouts[i], k.Arena(), some) })
+			}
 		}
 	}
 }

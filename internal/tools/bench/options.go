@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"time"
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/tools/models"
@@ -42,6 +43,10 @@ type Options struct {
 
 // Local is what each side sets for itself, because it names files and programs of its machine.
 type Local struct {
+	// Path is the plugin's program or folder, if it is not found by name. Start is its time to start.
+	Path  string
+	Start time.Duration
+
 	PluginOptions, PluginEnv []Setting
 	Secret                   string
 	// Profile is a folder for the CPU profiles of this process and its plugins.
@@ -62,7 +67,7 @@ func (l Local) plugin(name string) host.Transport {
 		}
 		return picked
 	}
-	t := host.Transport{Name: name, Options: pick(l.PluginOptions), Env: pick(l.PluginEnv)}
+	t := host.Transport{Name: name, Path: l.Path, Options: pick(l.PluginOptions), Env: pick(l.PluginEnv)}
 	if l.Profile != "" {
 		t.Env["KVHAUL_PROFILE_DIR"] = l.Profile
 	}
@@ -115,15 +120,18 @@ func (o Options) checkRanges() error {
 		within("concurrency", o.Concurrency, o.Peers, maxRoundParts),
 		within("restarts", o.Restarts, 0, 100),
 	)
-	switch heads := o.Model.KVHeads; {
+	switch {
 	case err != nil:
 		return err
 	case o.TP > 1 && (o.Producer.TP > 1 || o.Consumer.TP > 1):
 		return errors.New("--tp runs one rank of each side, and --producer-tp and --consumer-tp run them all: use one or the other")
-	case heads%o.TP != 0 && o.TP%heads != 0:
-		return fmt.Errorf("--tp is %d, and must divide the %d KV heads of %s or be a multiple of them", o.TP, heads, o.Model.Name)
 	case o.Limit != "" && o.Limit != LimitCopy && o.Limit != LimitTCP:
 		return fmt.Errorf("--limit is %q, and must be %s or %s", o.Limit, LimitCopy, LimitTCP)
+	}
+	for _, g := range groups(o.Model) {
+		if g.KVHeads%o.TP != 0 && o.TP%g.KVHeads != 0 {
+			return fmt.Errorf("--tp is %d, and must divide the %d KV heads of %s or be a multiple of them", o.TP, g.KVHeads, o.Model.Name)
+		}
 	}
 	return nil
 }

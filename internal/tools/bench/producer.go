@@ -106,6 +106,7 @@ type Order struct {
 	Request
 	Engine int
 	Seed   uint64
+	State  bool // with its state, if the model has one
 }
 
 // Offer fills and offers a round's requests, and returns the tickets of each.
@@ -115,11 +116,12 @@ func (p *producer) Offer(orders []Order, tickets *[][]host.Ticket) error {
 	for _, e := range p.engines {
 		e.shuffle()
 	}
-	filling, placed := newWorkerGroup(), make([]pattern.Request, len(orders))
+	filling, placed := newWorkerGroup(), make([]placement, len(orders))
 	for i, o := range orders {
-		placed[i] = p.engines[o.Engine].place(o.offered(), o.Seed)
-		p.engines[o.Engine].forEachChunk(filling, placed[i], func(k rank, r pattern.Request) error {
-			k.layout.Fill(k.Arena(), r)
+		o.Request = o.offered()
+		placed[i] = p.engines[o.Engine].place(o)
+		p.engines[o.Engine].forEachChunk(filling, placed[i], func(l *pattern.Layout, arena []byte, r pattern.Request) error {
+			l.Fill(arena, r)
 			return nil
 		})
 	}
@@ -128,9 +130,10 @@ func (p *producer) Offer(orders []Order, tickets *[][]host.Ticket) error {
 	}
 
 	*tickets = make([][]host.Ticket, len(orders))
-	for i, r := range placed {
-		for _, k := range p.engines[orders[i].Engine].ranks {
-			ticket, err := k.Offer(host.Offer{ID: requestID(r.Seed), Blocks: r.Blocks, Tokens: r.Tokens, SkipTokens: r.SkipTokens})
+	for i, o := range orders {
+		plain, groups := p.engines[o.Engine].extents(placed[i])
+		for _, k := range p.engines[o.Engine].ranks {
+			ticket, err := k.Offer(host.Offer{ID: requestID(o.Seed), Blocks: plain.Blocks, Tokens: plain.Tokens, SkipTokens: plain.SkipTokens, Groups: groups})
 			if err != nil {
 				return err
 			}

@@ -10,7 +10,8 @@ type round [][]part
 // A part is one pull: a request, or a stretch of one that is too large for a lane.
 type part struct {
 	Request
-	index int // of the request
+	index int  // of the request
+	last  bool // it ends the request, and so brings any state
 }
 
 // offered returns the tokens that the producer lends for r. An offer cannot be empty, even if the
@@ -22,8 +23,9 @@ func (r Request) entries(blockSize int) int {
 	return (r.Tokens-1)/blockSize - r.offered().Skip/blockSize + 1
 }
 
-// schedule assigns requests to rounds. In a round, each lane holds laneUnits units of unit tokens.
-func schedule(requests []Request, lanes, laneUnits, unit int) (rounds []round) {
+// schedule assigns requests to rounds. In a round, each lane holds up to laneParts parts, in
+// laneUnits units of unit tokens.
+func schedule(requests []Request, lanes, laneParts, laneUnits, unit int) (rounds []round) {
 	rest := make([]*part, lanes) // what each lane has left of its request
 	next := 0
 	for {
@@ -35,8 +37,11 @@ func schedule(requests []Request, lanes, laneUnits, unit int) (rounds []round) {
 		for placed := true; placed && parts+lanes <= maxRoundParts; {
 			placed = false
 			for lane := range lanes {
+				if len(r[lane]) == laneParts {
+					continue
+				}
 				if rest[lane] == nil && next < len(requests) && free[lane] > 0 {
-					rest[lane] = &part{requests[next], next}
+					rest[lane] = &part{Request: requests[next], index: next}
 					next++
 				}
 				if rest[lane] == nil {
@@ -47,10 +52,11 @@ func schedule(requests []Request, lanes, laneUnits, unit int) (rounds []round) {
 				if p.entries(unit) > free[lane] {
 					continue
 				}
+				p.last = p.Tokens == rest[lane].Tokens
 				r[lane] = append(r[lane], p)
 				free[lane] -= p.entries(unit)
 				parts, placed = parts+1, true
-				if rest[lane].Skip = p.Tokens; p.Tokens == rest[lane].Tokens {
+				if rest[lane].Skip = p.Tokens; p.last {
 					rest[lane] = nil
 				}
 			}

@@ -11,7 +11,7 @@ import (
 func TestAScheduleMovesEveryTokenOnceAndFitsItsLanes(t *testing.T) {
 	for seed := range uint64(300) {
 		r := rand.New(rand.NewPCG(seed, 0))
-		lanes, laneUnits, unit := 1+r.IntN(5), 1+r.IntN(8), 1+r.IntN(48)
+		lanes, laneParts, laneUnits, unit := 1+r.IntN(5), 1+r.IntN(10), 1+r.IntN(8), 1+r.IntN(48)
 		requests := make([]Request, 1+r.IntN(20))
 		for i := range requests {
 			tokens := 1 + r.IntN(500)
@@ -19,11 +19,13 @@ func TestAScheduleMovesEveryTokenOnceAndFitsItsLanes(t *testing.T) {
 		}
 
 		moved := make([]Request, len(requests))
-		for _, round := range schedule(requests, lanes, laneUnits, unit) {
+		for _, round := range schedule(requests, lanes, laneParts, laneUnits, unit) {
 			for _, lane := range round {
+				require.LessOrEqual(t, len(lane), laneParts, "seed %d", seed)
 				units := 0
 				for _, p := range lane {
 					units += p.entries(unit)
+					require.Equal(t, p.Tokens == requests[p.index].Tokens, p.last, "seed %d", seed)
 					if moved[p.index].Tokens == 0 {
 						moved[p.index] = p.Request
 						continue

@@ -1,12 +1,12 @@
 package bench
 
 import (
+	"cmp"
 	"fmt"
-	"strings"
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
-	"github.com/kvhaul/kvhaul/internal/tools/pattern"
+	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
 
 const (
@@ -24,74 +24,70 @@ const (
 type setup struct {
 	Options
 	producer, consumer host.Cache // of rank 0
-	tokenBytes         int        // what one token writes, over all of the consumer's ranks
+	sizes                         // the consumer's
 	pieceBytes         int        // the keys of one layer of one of the consumer's blocks
 	rounds             []round
 }
+
+// sizes are the bytes of a token and of a request's state, over all of a side's ranks.
+type sizes struct{ tokenBytes, stateBytes int }
 
 func newSetup(o Options) (*setup, error) {
 	if err := o.checkRanges(); err != nil {
 		return nil, err
 	}
 	s := &setup{Options: o}
-	var producerToken int
-	var err error
-	if s.producer, producerToken, err = o.cache(o.Producer); err != nil {
+	theirs, err := o.sizesOf(o.Producer)
+	if err != nil {
 		return nil, fmt.Errorf("the producer: %w", err)
 	}
-	if s.consumer, s.tokenBytes, err = o.cache(o.Consumer); err != nil {
+	if s.sizes, err = o.sizesOf(o.Consumer); err != nil {
 		return nil, fmt.Errorf("the consumer: %w", err)
 	}
-	s.pieceBytes = s.consumer.Bytes() / o.Model.Layers
-	if !o.Model.MLA {
-		s.pieceBytes /= 2
-	}
+	attention := groups(o.Model)[0]
+	s.pieceBytes = s.tokenBytes * o.Consumer.BlockSize / (o.Consumer.TP * attention.Layers * attention.Vectors)
 
 	// Space is allotted in units of tokens that are whole blocks on both sides.
 	unit := lcm(o.Producer.BlockSize, o.Consumer.BlockSize)
-	unitBytes := unit * max(producerToken, s.tokenBytes)
-	spare := 0
+	unitBytes, stateBytes := unit*max(theirs.tokenBytes, s.tokenBytes), max(theirs.stateBytes, s.stateBytes)
+	spare, largest := 0, 0
 	if o.SmallPulls {
 		spare = smallPulls
 	}
-	size := o.ArenaBytes
-	if size == 0 {
-		largest := 0
-		for _, r := range o.Requests {
-			largest = max(largest, r.entries(unit))
-		}
-		size = min(max(2*o.Concurrency*largest*unitBytes, minArena)+spare*unitBytes, DefaultArena)
+	for _, r := range o.Requests {
+		largest = max(largest, r.entries(unit)*unitBytes+stateBytes)
 	}
+	size := cmp.Or(o.ArenaBytes, min(max(2*o.Concurrency*largest, minArena)+spare*unitBytes, DefaultArena))
 	lanesPerPeer := (o.Concurrency + o.Peers - 1) / o.Peers
-	laneUnits := (size/unitBytes - spare) / (lanesPerPeer * o.Peers)
+	laneBytes := (size - spare*unitBytes) / (lanesPerPeer * o.Peers)
+	laneParts := maxRoundParts
+	if stateBytes > 0 { // then any part may need a state
+		laneParts = max(laneBytes/largest, 1)
+	}
+	laneUnits := (laneBytes - laneParts*stateBytes) / unitBytes
 	if laneUnits < 1 {
 		return nil, fmt.Errorf("an arena of %s is too small for this run: give --arena at least %s",
-			arena.Size(size), arena.Size((lanesPerPeer*o.Peers+spare)*unitBytes))
+			arena.Size(size), arena.Size(lanesPerPeer*o.Peers*(unitBytes+stateBytes)+spare*unitBytes))
 	}
-	s.producer.Blocks = (lanesPerPeer*laneUnits + spare) * unit / o.Producer.BlockSize
-	s.consumer.Blocks = (o.Concurrency*laneUnits + spare) * unit / o.Consumer.BlockSize
-	s.rounds = schedule(o.Requests, o.Concurrency, laneUnits, unit)
+	s.producer = o.cache(o.Producer, (lanesPerPeer*laneUnits+spare)*unit, lanesPerPeer*laneParts)
+	s.consumer = o.cache(o.Consumer, (o.Concurrency*laneUnits+spare)*unit, o.Concurrency*laneParts)
+	s.rounds = schedule(o.Requests, o.Concurrency, laneParts, laneUnits, unit)
 	if s.bytes(s.rounds...) == 0 {
 		return nil, fmt.Errorf("the %d requests have no token to move", len(o.Requests))
 	}
 	return s, nil
 }
 
-// cache returns a cache of one block for a side's rank 0, and the bytes of a token on all its ranks.
-func (o Options) cache(side Side) (c host.Cache, tokenBytes int, err error) {
-	m := o.Model
-	c = host.Cache{
-		Model: m.ID, DType: m.DType, Layers: m.Layers, KVHeads: max(m.KVHeads/o.TP, 1), HeadSize: m.HeadSize, MLA: m.MLA,
-		Blocks: 1, BlockSize: side.BlockSize, TPSize: side.TP,
-	}
-	for _, axis := range side.Order {
-		c.Order = append(c.Order, strings.ToLower(strings.TrimSpace(axis)))
-	}
-	layout, err := pattern.New(pattern.Cache(c))
+func (o Options) sizesOf(side Side) (s sizes, _ error) {
+	layouts, err := rig.Layouts(o.cache(side, side.BlockSize, 1), nil)
 	if err != nil {
-		return c, 0, err
+		return s, err
 	}
-	return c, layout.Size() / side.BlockSize * side.TP, nil
+	s.tokenBytes = layouts[0].Size() / side.BlockSize * side.TP
+	for _, state := range layouts[1:] {
+		s.stateBytes += state.Size() * side.TP
+	}
+	return s, nil
 }
 
 // bytes returns what the rounds write, leaving out any small pulls.
@@ -100,6 +96,9 @@ func (s *setup) bytes(rounds ...round) (n int) {
 		for _, lane := range r {
 			for _, p := range lane {
 				n += (p.Tokens - p.Skip) * s.tokenBytes
+				if p.last {
+					n += s.stateBytes
+				}
 			}
 		}
 	}

@@ -1,9 +1,9 @@
 // Package chaos checks kvhaul's promises on real hosts and plugins, by breaking them under load.
 //
-// Two prefill and two decode engines, of one and two ranks, move requests along all four routes
-// between them. Faults are injected one at a time, each while a chosen request (the victim) is in
-// mid-read. Every request has contents of its own, and blocks that no request owns hold poison, so
-// the arenas themselves show a wrong byte or a late write.
+// Two prefill and two decode engines, one of each with a plain cache and one with a hybrid cache in
+// two stages, move requests along all four routes between them. Faults are injected one at a time,
+// most while a chosen request (the victim) is in mid-read. Every request has contents of its own, and
+// blocks that no request owns hold poison, so the arenas themselves show a wrong byte or a late write.
 package chaos
 
 import (
@@ -40,6 +40,8 @@ type Options struct {
 	Kinds []Kind
 	// Stall is the hosts' stall time. Their other timeouts follow from it.
 	Stall time.Duration
+	// Start, unless 0, is the hosts' time for a plugin's start, and pulls get that much more.
+	Start time.Duration
 
 	// Progress is called after each fault, and Broken as soon as a promise is found broken.
 	Progress func(faults int)
@@ -56,6 +58,7 @@ type campaign struct {
 	tally      *tally
 	classifier *classifier
 
+	quiet    sync.RWMutex   // held to keep the steady load away
 	requests atomic.Uint64  // how many have been made
 	running  sync.WaitGroup // the goroutines that wait for an event, or for a host to exit
 }
@@ -64,7 +67,7 @@ type campaign struct {
 // and as much again for a busy machine.
 func (c *campaign) waitTimeout() time.Duration { return 2 * (c.pullTimeout() + launch.FenceTime) }
 
-func (c *campaign) pullTimeout() time.Duration { return 8 * c.Stall }
+func (c *campaign) pullTimeout() time.Duration { return 8*c.Stall + c.Start }
 
 // waitContext returns the context for one such wait. An interrupt does not end it: a campaign stops
 // only between faults, so that its report stays accurate.
@@ -122,18 +125,24 @@ func (c *campaign) run(ctx context.Context) error {
 	defer stopLoad()
 
 	rng := rand.New(rand.NewPCG(c.Seed, 0))
-	for n, kind := range drawFaults(c.Kinds, c.Faults, rng) {
-		if ctx.Err() != nil {
+	done := 0
+	for _, kind := range drawFaults(c.Kinds, 2*c.Faults, rng) { // the spare ones stand in for any that are skipped
+		if ctx.Err() != nil || done == c.Faults {
 			break
 		}
 		s := c.newInjection(kind, rng)
-		if err := s.run(); err != nil {
-			return fmt.Errorf("after fault %d (%s, %s to %s), %w", n+1, kind.Name, s.producer.name(), s.consumer.name(), err)
+		err := s.run()
+		if reason, ok := errors.AsType[cannot](err); ok {
+			c.tally.skipped(kind, reason)
+			continue
 		}
-		if n%auditEvery == auditEvery-1 {
+		if done++; err != nil {
+			return fmt.Errorf("after fault %d (%s, %s to %s), %w", done, kind.Name, s.producer.name(), s.consumer.name(), err)
+		}
+		if done%auditEvery == 0 {
 			c.auditProcesses()
 		}
-		c.Progress(n + 1)
+		c.Progress(done)
 	}
 	stopLoad()
 	c.auditProcesses()

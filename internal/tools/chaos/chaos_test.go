@@ -4,6 +4,7 @@ import (
 	"flag"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -55,7 +56,12 @@ func TestOneFaultOfEachKindBreaksNoPromise(t *testing.T) {
 			t.Parallel()
 			report, text := run(t, options(t, host.Transport{Name: name, Path: testbin.Build(t, "cmd/kvhaul-plugin-"+name)}, len(kinds)))
 			require.Empty(t, report.Broken, text)
-			require.Len(t, report.Kinds, len(kinds))
+			require.Equal(t, len(kinds), report.Faults, text)
+			for _, kind := range KindNames() {
+				done := slices.ContainsFunc(report.Kinds, func(k KindReport) bool { return k.Name == kind })
+				require.True(t, done || report.Skipped[kind] != "", "%s is missing from\n%s", kind, text)
+				require.False(t, done && name == "shm" && kind == "reset-idle-streams", "shm has no streams")
+			}
 			midRead := 0
 			for _, k := range report.Kinds {
 				midRead += k.MidRead
@@ -68,18 +74,27 @@ func TestOneFaultOfEachKindBreaksNoPromise(t *testing.T) {
 	}
 }
 
-func TestABackendThatBreaksPromisesIsFoundOut(t *testing.T) {
+func TestWrongBytesAreFoundOut(t *testing.T) {
 	backend := faulty.New(t, "shm", faulty.FlipBit)
+	o := options(t, host.Transport{Name: "shm", Path: backend.Path, Env: backend.Env}, 1, "cancel-pull")
+	o.Stall = 250 * time.Millisecond // the failures of the host that has checksums are waited out
+
+	report, text := run(t, o)
+	require.Positive(t, report.WrongBytes, text)
+	require.Contains(t, text, "\nBROKEN  ok means")
+}
+
+func TestABackendThatBreaksPromisesIsFoundOut(t *testing.T) {
+	backend := faulty.New(t, "shm", faulty.None)
 	o := options(t, host.Transport{Name: "shm", Path: backend.Path, Env: backend.Env}, 3, "cancel-pull")
 	o.Stall = 500 * time.Millisecond // the failures are waited out
 	o.Progress = func(faults int) { backend.Set([]faulty.Fault{faulty.WriteLate, faulty.Fail}[faults-1]) }
 
 	report, text := run(t, o)
-	require.Positive(t, report.WrongBytes, text)
 	require.Positive(t, report.LateWrites, text)
 	require.Positive(t, report.NeedlessFailures+report.Excused, text)
 	require.Equal(t, 1, report.Unrecovered, text)
-	require.Equal(t, 3, strings.Count(text, "\nBROKEN "), text)
+	require.Contains(t, text, "\nBROKEN  An event gives")
 	require.DirExists(t, report.Logs)
 }
 

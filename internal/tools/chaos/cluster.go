@@ -1,6 +1,7 @@
 package chaos
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -11,18 +12,10 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kvhaul/kvhaul/host"
-	"github.com/kvhaul/kvhaul/internal/tools/pattern"
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
 
-const (
-	// A token takes 8 KiB. A fault's victim must be large enough to be caught in mid-read, and a
-	// cache large enough that freed blocks stay unused for a while, which exposes late writes.
-	victimTokens = 4096
-	cacheTokens  = 7 * victimTokens / 2
-)
-
-// An engine is the hosts of its ranks.
+// An engine is the hosts of its ranks and stages.
 type engine []*node
 
 // A route is where requests go.
@@ -32,36 +25,46 @@ func (r route) nodes() []*node { return slices.Concat(r.from, r.to) }
 
 // A node is one rank's host, through all its incarnations.
 type node struct {
-	config      host.Config
-	layout      *pattern.Layout
+	label       string
+	cache       host.Cache
+	log         rig.Valve
 	incarnation atomic.Pointer[incarnation]
 
 	// The rest belongs to the goroutine that injects faults.
+	config     host.Config
 	produces   bool
 	plugin     *os.Process // the last one that was seen ready
 	seen       time.Time   // and when
 	oldPlugins []int       // the pids of earlier plugins, until an audit has seen them gone
 	baseline   usage
+	reloads    int
 }
 
-func (n *node) name() string { return n.config.Name }
+func (n *node) name() string { return n.label }
 
 // neverKilled reports whether faults spare this host's process, so that whatever it leaks adds up.
-func (n *node) neverKilled() bool { return n.config.Cache.TPSize > 1 && n.config.Cache.TPRank == 0 }
+func (n *node) neverKilled() bool {
+	c := n.cache
+	return c.TPSize > 1 && c.TPRank == 0 && c.PPRank == 0
+}
 
-// pick returns one of the engine's hosts at random, and if killable is set, one that may be killed.
-func (e engine) pick(rng *rand.Rand, killable bool) *node {
+func (n *node) hybrid() bool { return n.cache.Groups != nil }
+
+// pick returns a producer and a consumer that reads from it, at random. If killable is set, both may
+// be killed.
+func (r route) pick(rng *rand.Rand, killable bool) (from, to *node) {
 	for {
-		if n := e[rng.IntN(len(e))]; !killable || !n.neverKilled() {
-			return n
+		from, to = r.from[rng.IntN(len(r.from))], r.to[rng.IntN(len(r.to))]
+		spared := killable && (from.neverKilled() || to.neverKilled())
+		if !spared && from.incarnation.Load().pools[0].layout.Overlaps(to.incarnation.Load().pools[0].layout) {
+			return from, to
 		}
 	}
 }
 
 func (c *campaign) startCluster() error {
-	byLayer, byBlock := []string{"layer", "kv", "block", "head", "token"}, []string{"block", "layer", "kv", "head", "token"}
-	producers := []engine{c.addEngine("prefill-a", 2, 16, byLayer), c.addEngine("prefill-b", 1, 64, byBlock)}
-	consumers := []engine{c.addEngine("decode-a", 2, 32, byBlock), c.addEngine("decode-b", 1, 16, byLayer)}
+	prefill, decode := shapes(c.Seed)
+	producers, consumers := c.addEngines("prefill", prefill), c.addEngines("decode", decode)
 	for _, from := range producers {
 		for _, to := range consumers {
 			c.routes = append(c.routes, route{from, to})
@@ -70,53 +73,55 @@ func (c *campaign) startCluster() error {
 			n.produces = true
 		}
 	}
+	// Only one host compares checksums, since they would hide a failure of the other safeguards.
+	consumers[0][1].config.Checksum = true
 
+	secret, err := c.newSecret()
+	if err != nil {
+		return err
+	}
 	var starts errgroup.Group
 	for _, n := range c.nodes {
-		starts.Go(func() (err error) {
-			if n.layout, err = pattern.New(pattern.Cache(n.config.Cache)); err != nil {
-				return err
-			}
-			if n.produces {
-				n.layout = n.layout.WithPoison(^byte(pattern.PoisonByte))
-			}
-			return c.start(n)
-		})
+		n.config.SecretFile = secret
+		starts.Go(func() error { return c.start(n) })
 	}
 	return starts.Wait()
 }
 
-func (c *campaign) addEngine(name string, ranks, blockSize int, order []string) (e engine) {
-	for rank := range ranks {
-		e = append(e, &node{config: host.Config{
-			Name: fmt.Sprintf("%s%d", name, rank), Listen: "127.0.0.1:0",
-			Cache: host.Cache{
-				Model: "chaos", DType: "bfloat16", Layers: 4, KVHeads: 4, HeadSize: 128,
-				Blocks: cacheTokens / blockSize, BlockSize: blockSize, Order: order, TPSize: ranks, TPRank: rank,
-			},
-			Transports: []host.Transport{c.Transport},
-			// A lease shorter than the stall time can run out while nothing else does.
-			Timeouts: host.Timeouts{Stall: c.Stall, Lease: c.Stall * 2 / 3, Pull: c.pullTimeout()},
-		}})
+func (c *campaign) addEngines(role string, shapes []shape) []engine {
+	engines := make([]engine, len(shapes))
+	for i, s := range shapes {
+		for _, cache := range s.caches() {
+			name := fmt.Sprintf("%s-%s-%d.%d", role, s.name, cache.PPRank, cache.TPRank)
+			engines[i] = append(engines[i], &node{label: name, cache: cache, config: host.Config{
+				Name: name, Listen: "127.0.0.1:0", Metrics: "127.0.0.1:0", Cache: cache, Transports: []host.Transport{c.Transport},
+				// A lease shorter than the stall time can run out while nothing else does.
+				Timeouts: host.Timeouts{Start: c.Start, Stall: c.Stall, Lease: c.Stall * 2 / 3, Pull: c.pullTimeout()},
+			}})
+		}
+		c.nodes = append(c.nodes, engines[i]...)
 	}
-	c.nodes = append(c.nodes, e...)
-	return e
+	return engines
 }
 
 // start gives n a new incarnation, on the address of the last one.
 func (c *campaign) start(n *node) error {
 	ctx, cancel := c.waitContext()
 	defer cancel()
-	h, err := rig.Start(ctx, c.Program, c.dir, n.config)
+	h, err := rig.Serve(ctx, c.Program, c.dir, n.config, &n.log)
 	if err != nil && ctx.Err() == nil && n.incarnation.Load() != nil {
 		n.config.Listen = "127.0.0.1:0" // the kernel may have given the port to someone else
-		h, err = rig.Start(ctx, c.Program, c.dir, n.config)
+		h, err = rig.Serve(ctx, c.Program, c.dir, n.config, &n.log)
 	}
 	if err != nil {
 		return err
 	}
 	n.config.Listen = h.Address
-	n.incarnation.Store(c.newIncarnation(n, h))
+	l, err := c.newIncarnation(ctx, n, h)
+	if err != nil {
+		return errors.Join(fmt.Errorf("%s: %w", n.name(), err), h.Close())
+	}
+	n.incarnation.Store(l)
 	_, err = c.findPlugin(n, 0)
 	return err
 }

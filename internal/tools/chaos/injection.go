@@ -22,42 +22,41 @@ type injection struct {
 	producer, consumer *node
 	target             *node // one of those two, or nil
 	victim             *request
+	bystanders         []*request
+
+	midRead    bool
+	injectedAt time.Time
+	// undo ends what a fault keeps up until the next request has worked.
+	undo func()
 }
+
+// A cannot says why a fault could not be injected on this machine or transport.
+type cannot struct{ error }
 
 // newInjection picks a fault's route and target. They depend on the seed alone.
 func (c *campaign) newInjection(kind Kind, rng *rand.Rand) *injection {
-	s := &injection{campaign: c, kind: kind, route: c.routes[rng.IntN(len(c.routes))]}
-	killable := kind.on&killsHost != 0
-	s.producer, s.consumer = s.route.from.pick(rng, killable), s.route.to.pick(rng, killable)
-	if len(s.route.from) == len(s.route.to) { // then each rank reads only from the same rank
-		s.producer = s.route.from[s.consumer.config.Cache.TPRank]
-	}
-	s.target = map[side]*node{onProducer: s.producer, onConsumer: s.consumer}[kind.on&^killsHost]
+	// The first route, which is the one between hybrids, is picked twice as often as another.
+	s := &injection{campaign: c, kind: kind, route: c.routes[rng.IntN(len(c.routes)+1)%len(c.routes)], undo: func() {}}
+	s.producer, s.consumer = s.route.pick(rng, kind.on&killsHost != 0)
+	s.target = map[side]*node{onProducer: s.producer, onConsumer: s.consumer}[kind.on&(onProducer|onConsumer)]
 	return s
 }
 
-func (s *injection) run() error {
+func (s *injection) run() (err error) {
 	began := time.Now()
-	midRead, err := s.catchMidRead()
-	if err != nil {
-		return err
+	for _, r := range s.routes {
+		if q := s.newRequest(r, 0, smallTokens); q != nil {
+			s.bystanders = append(s.bystanders, q)
+		}
 	}
+	s.midRead, err = s.catchMidRead()
 	// With the consumer's plugin frozen, these are sure to be under way when the fault lands.
-	bystanders := s.onEveryRoute(smallTokens)
-
-	injectedAt := time.Now()
-	repaired := s.classifier.fault(s.target, injectedAt)
-	if err := s.kind.inject(s); err != nil {
-		repaired()
+	if s.submitAll(s.bystanders); err != nil {
 		return err
 	}
-	s.victim.wait()
-	for _, q := range bystanders {
-		q.wait()
-	}
-	err = s.findPlugins(s.target)
-	repaired()
-	if err != nil {
+
+	defer func() { s.undo() }()
+	if err := s.breakAndRepair(); err != nil {
 		return err
 	}
 	if err := s.probe(s.route, smallTokens); err != nil {
@@ -65,16 +64,43 @@ func (s *injection) run() error {
 	}
 
 	pull := s.pull()
-	s.tally.recordFault(s.kind, midRead, pull.event, max(pull.endedAt.Sub(injectedAt), 0), time.Since(injectedAt))
+	s.tally.recordFault(s.kind, s.midRead, pull.event, max(pull.endedAt.Sub(s.injectedAt), 0), time.Since(s.injectedAt))
 	s.classifier.judge(began.Add(-s.Stall))
 	return nil
+}
+
+func (s *injection) breakAndRepair() error {
+	broken := s.target
+	if s.kind.on&harmless != 0 {
+		broken = nil
+	}
+	s.injectedAt = time.Now()
+	defer s.classifier.fault(broken, s.injectedAt)()
+	err := s.kind.inject(s)
+	rig.Thaw(s.consumer.plugin) // a fault that could not be injected has left it frozen
+	s.awaitRequests()
+	if err != nil {
+		return err
+	}
+	return s.findPlugins(broken)
+}
+
+func (s *injection) awaitRequests() {
+	s.victim.wait()
+	for _, q := range s.bystanders {
+		q.wait()
+	}
 }
 
 // catchMidRead starts a victim and leaves the consumer's plugin frozen. It reports whether the
 // plugin froze before the read had finished.
 func (s *injection) catchMidRead() (bool, error) {
+	tokens := victimTokens
+	if s.kind.on&longRead != 0 {
+		tokens = cacheTokens - victimTokens
+	}
 	for try := 1; ; try++ {
-		if s.victim = s.newRequest(s.route, 0, victimTokens); s.victim == nil {
+		if s.victim = s.newRequest(s.route, 0, tokens); s.victim == nil {
 			return false, errHostDown
 		}
 		// Keep the plugin frozen until the calls are made, so that the read cannot finish before we poll it.

@@ -6,8 +6,6 @@ import (
 	"slices"
 	"strings"
 	"syscall"
-
-	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
 
 // A Kind is one sort of fault.
@@ -17,7 +15,7 @@ type Kind struct {
 	weight int
 	on     side
 	// inject is called with the consumer's plugin frozen in mid-read. It returns when whatever it
-	// broke has been repaired or replaced.
+	// broke has been repaired or replaced, or with a [cannot].
 	inject func(*injection) error
 }
 
@@ -29,7 +27,10 @@ const (
 	onConsumer
 	onProducer
 
-	killsHost side = 4 // added to one of the others, if the host itself is killed
+	// These are added to one of the others.
+	killsHost side = 4  // the host itself is killed
+	harmless  side = 8  // the fault excuses no failure
+	longRead  side = 16 // the victim is as large as the caches allow
 )
 
 var kinds = []Kind{
@@ -47,6 +48,30 @@ var kinds = []Kind{
 	{"cancel-frozen-consumer", 1, onConsumer, cancelFrozen},
 	{"cancel-frozen-producer", 1, onProducer, cancelFrozen},
 	{"expire-lease", 1, onConsumer, expireLease},
+
+	{"kill-producer-engine", 3, onProducer, killEngine},
+	{"kill-consumer-engine", 2, onConsumer, killEngineRacing},
+	{"kill-engine-frozen-read", 1, onConsumer, killEngine},
+	{"second-engine", 1, onConsumer | harmless, secondEngine},
+	{"deaf-engine", 1, onConsumer | harmless, deafEngine},
+
+	{"reset-idle-streams", 2, onRequest, whenIdle(resetStreams)},
+	{"reset-idle-channel", 2, onRequest, whenIdle(resetChannel)},
+	{"reset-channel", 2, onRequest, resetChannel},
+	{"slow-producer", 1, onProducer | longRead, slowProducer},
+
+	{"burst", 1, onRequest, burst},
+	{"block-log", 1, onConsumer, blockLog},
+	{"flood-ports", 1, onConsumer, floodPorts},
+	{"remove-tmpdir", 1, onProducer, removeTempDir},
+
+	{"reload-consumer", 2, onConsumer | harmless, reload},
+	{"reload-producer", 2, onProducer | harmless, reload},
+	{"refused-reload", 1, onConsumer | harmless, refusedReload},
+	{"restart-consumer-plugin", 2, onConsumer | harmless, restartPlugin},
+	{"restart-producer-plugin", 2, onProducer | harmless, restartPlugin},
+	{"switch-transport", 1, onConsumer | harmless, switchTransport},
+	{"rotate-secret", 1, onConsumer | harmless, rotateSecret},
 }
 
 // KindNames lists the kinds of fault.
@@ -85,72 +110,4 @@ func drawFaults(from []Kind, n int, rng *rand.Rand) (dealt []Kind) {
 		add(deck)
 	}
 	return dealt[:n]
-}
-
-func crashPlugin(signal syscall.Signal) func(*injection) error {
-	return func(s *injection) error {
-		_ = s.target.plugin.Signal(signal) // one that has died already is as good
-		rig.Thaw(s.consumer.plugin)
-		return s.awaitNewPlugin()
-	}
-}
-
-func freezePlugin(s *injection) error {
-	s.freezeOnlyTarget()
-	return s.awaitNewPlugin()
-}
-
-func killHost(s *injection) error {
-	l := s.target.incarnation.Load()
-	l.mayExit.Store(true)
-	l.Kill()
-	rig.Thaw(s.consumer.plugin)
-	s.victim.wait()
-	return s.start(s.target)
-}
-
-// freezeProducerHost is also what a network that drops everything looks like.
-func freezeProducerHost(s *injection) error {
-	host := s.target.incarnation.Load()
-	rig.Freeze(host.Process)
-	s.freezeOnlyTarget()
-	<-s.pull().ended
-	rig.Thaw(s.target.plugin)
-	host.thaw()
-	return nil
-}
-
-func cancelPull(s *injection) error {
-	s.cancel(s.victim, s.pull())
-	rig.Thaw(s.consumer.plugin)
-	return nil
-}
-
-// cancelOffer lets the read go on from blocks that the producer has taken back and poisoned.
-// Only the confirm keeps the pull from ending ok.
-func cancelOffer(s *injection) error {
-	s.cancel(s.victim, s.offer())
-	<-s.offer().ended
-	rig.Thaw(s.consumer.plugin)
-	return nil
-}
-
-// cancelFrozen thaws a plugin after the cancelled pull's event. Unless the read has really been
-// stopped, or fenced, the rest of it then lands in poison.
-func cancelFrozen(s *injection) error {
-	s.freezeOnlyTarget()
-	s.cancel(s.victim, s.pull())
-	<-s.pull().ended
-	rig.Thaw(s.target.plugin)
-	return nil
-}
-
-// expireLease has the effect of cancelOffer, by freezing the consumer so that it cannot renew.
-func expireLease(s *injection) error {
-	host := s.target.incarnation.Load()
-	rig.Freeze(host.Process)
-	<-s.offer().ended
-	rig.Thaw(s.consumer.plugin)
-	host.thaw()
-	return nil
 }

@@ -3,6 +3,7 @@ package chaos
 import (
 	"context"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"time"
 )
@@ -11,7 +12,7 @@ const (
 	// smallTokens is the most that a request of the steady load has.
 	smallTokens = 200
 	// meanPause is between one such request and the next on the same route.
-	meanPause = 120 * time.Millisecond
+	meanPause = 160 * time.Millisecond
 )
 
 // warmUp opens every connection, and notes what each process then holds.
@@ -42,7 +43,9 @@ func (c *campaign) startLoad() (stop func()) {
 				case <-ctx.Done():
 					return
 				case <-time.After(time.Duration(rng.Int64N(int64(2 * meanPause)))):
+					c.quiet.RLock()
 					c.ordinaryRequest(r, rng)
+					c.quiet.RUnlock()
 				}
 			}
 		})
@@ -53,13 +56,18 @@ func (c *campaign) startLoad() (stop func()) {
 	}
 }
 
-// ordinaryRequest makes a request that ends in part of a block, and often starts in one. A few
-// are given up at about the time that they finish.
+// ordinaryRequest makes a request that ends in part of a block, and often starts in one. Half
+// pull only some of the groups, and a third have open offers. A few are given up at about the time that they finish.
 func (c *campaign) ordinaryRequest(r route, rng *rand.Rand) {
 	tokens := 1 + rng.IntN(smallTokens)
-	q := c.newRequest(r, rng.IntN(2)*rng.IntN(tokens), tokens)
+	groups := slices.Clone(r.groups())
+	rng.Shuffle(len(groups), func(i, j int) { groups[i], groups[j] = groups[j], groups[i] })
+	q := c.newRequest(r, rng.IntN(2)*rng.IntN(tokens), tokens, groups[rng.IntN(2)*rng.IntN(len(groups)):]...)
 	if q == nil {
 		return
+	}
+	if rng.IntN(3) == 0 {
+		q.steps = 1 + rng.IntN(4)
 	}
 	roll := rng.IntN(30)
 	if roll == 0 {
@@ -74,15 +82,4 @@ func (c *campaign) ordinaryRequest(r route, rng *rand.Rand) {
 		c.cancel(q, q.offers...)
 	}
 	q.wait()
-}
-
-// onEveryRoute starts one request on each route.
-func (c *campaign) onEveryRoute(tokens int) (started []*request) {
-	for _, r := range c.routes {
-		if q := c.newRequest(r, 0, tokens); q != nil {
-			c.submit(q)
-			started = append(started, q)
-		}
-	}
-	return started
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
 )
 
-// A pool hands out an arena's blocks. A free block holds poison, which is checked when the block
+// A pool hands out a group's blocks. A free block holds poison, which is checked when the block
 // is next taken. The one that has been free longest goes first, to give a late write the most time.
 type pool struct {
 	layout  *pattern.Layout
@@ -22,8 +22,8 @@ type pool struct {
 	closed      bool
 }
 
-func newPool(layout *pattern.Layout, arena []byte, blocks int, written func(error)) *pool {
-	p := &pool{layout: layout, arena: arena, written: written, free: rand.Perm(blocks)}
+func newPool(layout *pattern.Layout, arena []byte, written func(error)) *pool {
+	p := &pool{layout: layout, arena: arena, written: written, free: rand.Perm(layout.Blocks())}
 	p.changed.L = &p.mu
 	layout.Poison(arena, layout.Whole(p.free))
 	return p

@@ -38,6 +38,8 @@ type Report struct {
 	UnprovokedCrashes int `json:"unprovoked_crashes"`
 
 	Kinds []KindReport `json:"kinds"`
+	// Skipped says, by kind, why a fault could not be injected. No count includes such a fault.
+	Skipped map[string]string `json:"skipped"`
 	// Broken describes the first broken promises, and Logs is then the folder of the hosts' logs.
 	Broken []string `json:"broken"`
 	Logs   string   `json:"logs,omitempty"`
@@ -68,11 +70,15 @@ func (r *Report) Print(w io.Writer) {
 	const row = "%-23s %6v %9v %9s %10s %9s   %s\n"
 	fmt.Fprintf(w, row, "fault", "count", "mid-read", "to event", "to next ok", "at worst", "the victim ended as")
 	for _, k := range r.Kinds {
-		toEvent, endings := "-", "(it died with its host)"
+		toEvent, endings := "-", "(it died with its host or engine)"
 		if len(k.Endings) > 0 {
 			toEvent, endings = milliseconds(k.EventP50), describe(k.Endings)
 		}
 		fmt.Fprintf(w, row, k.Name, k.Faults, k.MidRead, toEvent, milliseconds(k.RecoveryP50), milliseconds(k.RecoveryMax), endings)
+	}
+
+	for _, name := range slices.Sorted(maps.Keys(r.Skipped)) {
+		fmt.Fprintf(w, "%-23s skipped: %s\n", name, r.Skipped[name])
 	}
 
 	fmt.Fprintln(w)

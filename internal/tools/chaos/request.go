@@ -20,20 +20,36 @@ type request struct {
 	offers, pulls []*part
 
 	timeoutMS int
+	steps     int // in which its offers grow after the pulls have begun, if they are open
 	// failureExpected is set when we cancel it or give it a tiny timeout, so it may fail with no fault.
 	failureExpected atomic.Bool
 	began           time.Time
 	submitted       atomic.Pointer[time.Time] // when its last call returned
 }
 
-// newRequest takes blocks on every rank of a route and fills the producer's. It returns nil if
-// one of the hosts is down.
-func (c *campaign) newRequest(r route, skip, tokens int) *request {
+// groups returns the groups that both engines have.
+func (r route) groups() []string {
+	if r.from[0].hybrid() && r.to[0].hybrid() {
+		return allGroups
+	}
+	return allGroups[:1]
+}
+
+// newRequest takes blocks on every rank of a route and fills the producer's, which offers all its
+// groups. The consumer pulls those given, or all that it can. It returns nil if one of the hosts is down.
+func (c *campaign) newRequest(r route, skip, tokens int, pulled ...string) *request {
+	if pulled == nil {
+		pulled = r.groups()
+	}
 	seed := c.requests.Add(1)
 	q := &request{id: fmt.Sprint("r", seed), route: r}
 	var parts []*part
 	for _, n := range r.nodes() {
-		l := newPart(n.incarnation.Load(), pattern.Request{Seed: seed, SkipTokens: skip, Tokens: tokens})
+		groups := pulled
+		if n.produces {
+			groups = allGroups
+		}
+		l := newPart(n.incarnation.Load(), pattern.Request{Seed: seed, SkipTokens: skip, Tokens: tokens}, groups)
 		if l == nil {
 			withdraw(parts)
 			return nil
@@ -42,7 +58,7 @@ func (c *campaign) newRequest(r route, skip, tokens int) *request {
 	}
 	q.offers, q.pulls = parts[:len(r.from)], parts[len(r.from):]
 	for _, l := range q.offers {
-		l.layout.Fill(l.incarnation.Arena(), l.tokens)
+		l.fill(1, 1)
 	}
 	return q
 }
@@ -54,7 +70,7 @@ func (c *campaign) submit(q *request) {
 	var tickets []api.Ticket
 	for i, l := range q.offers {
 		accepted := c.call(q, l, func(ctx context.Context) error {
-			ticket, err := l.incarnation.Offer(ctx, api.Offer{ID: q.id, Blocks: l.tokens.Blocks, SkipTokens: l.tokens.SkipTokens, Tokens: l.tokens.Tokens})
+			ticket, err := l.engine.Offer(ctx, l.offerAt(q, 0))
 			tickets = append(tickets, ticket)
 			return err
 		})
@@ -69,26 +85,51 @@ func (c *campaign) submit(q *request) {
 	for _, l := range q.pulls {
 		ranks.Go(func() {
 			c.call(q, l, func(ctx context.Context) error {
-				return l.incarnation.Pull(ctx, api.Pull{
-					ID: q.id, Tickets: tickets, Blocks: l.tokens.Blocks,
-					SkipTokens: l.tokens.SkipTokens, Tokens: &l.tokens.Tokens, TimeoutMS: q.timeoutMS,
+				plain, groups := l.extents(1, 1)
+				return l.engine.Pull(ctx, api.Pull{
+					ID: q.id, Tickets: tickets, Blocks: plain.Blocks, SkipTokens: plain.SkipTokens, Tokens: plain.Tokens,
+					Groups: groups, TimeoutMS: q.timeoutMS,
 				})
 			})
 		})
 	}
+	for _, l := range q.offers {
+		ranks.Go(func() { c.grow(q, l) })
+	}
 	ranks.Wait()
+}
+
+// grow takes an open offer through its steps. If it has ended meanwhile, its event is judged.
+func (c *campaign) grow(q *request, l *part) {
+	for step := 1; step <= q.steps; step++ {
+		time.Sleep(c.Stall / 100)
+		ctx, cancel := c.waitContext()
+		err := l.engine.Extend(ctx, l.offerAt(q, step))
+		if cancel(); api.Code(err) == api.Invalid {
+			c.tally.broken(needlessFailure, "%s refused to extend %s: %v", l.name(), q.id, err)
+		}
+	}
+}
+
+// submitAll submits requests side by side.
+func (c *campaign) submitAll(requests []*request) {
+	var calls sync.WaitGroup
+	for _, q := range requests {
+		calls.Go(func() { c.submit(q) })
+	}
+	calls.Wait()
 }
 
 // call starts a part, and reports whether the host took it.
 func (c *campaign) call(q *request, l *part, do func(context.Context) error) bool {
 	ctx, cancel := c.waitContext()
-	event := l.incarnation.expect(q.id)
+	event := l.engine.expect(q.id)
 	err := do(ctx)
 	l.acceptedAt = time.Now()
 	c.running.Go(func() {
 		defer cancel()
 		defer close(l.ended)
-		if api.Code(err) != "" {
+		if api.Code(err) != "" && l.engine.life.Err() == nil {
 			c.tally.broken(needlessFailure, "%s refused %s: %v", l.name(), q.id, err)
 			l.release()
 			return
@@ -96,6 +137,8 @@ func (c *campaign) call(q *request, l *part, do func(context.Context) error) boo
 		select {
 		case l.event = <-event:
 			c.checkEvent(q, l)
+		case <-l.engine.replaced: // and the new engine writes to the blocks at once
+			l.release()
 		case <-l.incarnation.Exited():
 			l.abandon()
 		case <-ctx.Done():
@@ -112,7 +155,7 @@ func (c *campaign) cancel(q *request, parts ...*part) {
 	ctx, cancel := c.waitContext()
 	defer cancel()
 	for _, l := range parts {
-		_ = l.incarnation.Cancel(ctx, q.id) // a host that is down has nothing to cancel
+		_ = l.engine.Cancel(ctx, q.id) // a host that is down has nothing to cancel
 	}
 }
 

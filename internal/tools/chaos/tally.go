@@ -45,7 +45,7 @@ type outcomes struct {
 func newTally(o Options) *tally {
 	return &tally{
 		announce: o.Broken, kinds: map[string]*outcomes{},
-		r: Report{Transport: o.Transport.Name, Seed: o.Seed, Kinds: []KindReport{}, Broken: []string{}},
+		r: Report{Transport: o.Transport.Name, Seed: o.Seed, Kinds: []KindReport{}, Skipped: map[string]string{}, Broken: []string{}},
 	}
 }
 
@@ -68,6 +68,10 @@ func (t *tally) broken(b violation, format string, args ...any) {
 
 func (t *tally) excused()         { t.update(func(r *Report) { r.Excused++ }) }
 func (t *tally) unprovokedCrash() { t.update(func(r *Report) { r.UnprovokedCrashes++ }) }
+
+func (t *tally) skipped(kind Kind, reason error) {
+	t.update(func(r *Report) { r.Skipped[kind.Name] = reason.Error() })
+}
 
 func (t *tally) pulled(ok bool) {
 	t.update(func(r *Report) {
@@ -92,7 +96,7 @@ func (t *tally) recordFault(kind Kind, midRead bool, victim api.Event, toEvent, 
 		if midRead {
 			o.MidRead++
 		}
-		if victim.Seq != 0 { // it has no event if its own host was killed
+		if victim.Seq != 0 { // it has no event if its own host or engine was killed
 			o.Endings[cmp.Or(victim.Code, api.OK)]++
 			o.toEvent = append(o.toEvent, toEvent)
 		}

@@ -25,6 +25,8 @@ the Pull call to its event, and verifies every byte outside the timing. In the s
 the limit: what a bare copy or a bare TCP stream reaches on the same memory.`,
 		Example: `  kvhaul bench
   kvhaul bench --transport tcp --model llama-3.1-70b --tp 8
+  kvhaul bench --model qwen3.5-27b
+  kvhaul bench --path ./kvhaul-plugin-acme --start-timeout 1m
   kvhaul bench --producer-tp 4 --consumer-block-size 64
   kvhaul bench --trace conversation_trace.jsonl --requests 200 --concurrency 8
 
@@ -118,6 +120,9 @@ func (f *benchFlags) childCommand() ([]string, error) {
 		}
 		return args
 	}
-	return slices.Concat([]string{self, "bench", "--child", "--profile=" + f.profile, "--secret-file=" + f.secretFile},
-		each("--option", f.options), each("--env", f.env)), err
+	command := []string{self, "bench", "--child", "--path=" + f.program.path, "--profile=" + f.profile, "--secret-file=" + f.secretFile}
+	if f.program.start != 0 {
+		command = append(command, "--start-timeout="+f.program.start.String())
+	}
+	return slices.Concat(command, each("--option", f.options), each("--env", f.env)), err
 }

@@ -15,11 +15,11 @@ import (
 
 	"github.com/kvhaul/kvhaul/internal/plugin/launch"
 	"github.com/kvhaul/kvhaul/internal/tools/bench"
-	"github.com/kvhaul/kvhaul/internal/tools/models"
 )
 
 type benchFlags struct {
 	bench.Options
+	program                    programFlags
 	transports, options, env   []string
 	model, trace, arena        string
 	tokens, requests           int
@@ -31,7 +31,8 @@ func (f *benchFlags) define(cmd *cobra.Command) {
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.StringSliceVar(&f.transports, "transport", nil, "the `names` of the transports to measure (default shm, tcp and, if it starts, nixl)")
-	flags.StringVar(&f.model, "model", "llama-3.1-8b", "the `preset` whose cache is moved: "+strings.Join(models.Names(), ", "))
+	f.program.define(cmd)
+	flags.StringVar(&f.model, "model", "llama-3.1-8b", "the `preset` whose cache is moved: "+strings.Join(bench.ModelNames(), ", "))
 	flags.IntVar(&f.TP, "tp", 1, "move one rank's share of a model with this tensor-parallel `size`")
 	flags.IntVar(&f.tokens, "tokens", 4096, "tokens in each request")
 	flags.IntVar(&f.requests, "requests", 0, "how many requests to time (default 20, or 200 of a trace)")
@@ -67,7 +68,7 @@ func (*benchFlags) defineSide(flags *pflag.FlagSet, name string, side *bench.Sid
 func (f *benchFlags) local(cmd *cobra.Command) (l bench.Local, err error) {
 	if f.serve != "" {
 		cmd.Flags().Visit(func(flag *pflag.Flag) {
-			if !slices.Contains([]string{"serve", "option", "env", "profile", "secret-file"}, flag.Name) {
+			if !slices.Contains([]string{"serve", "path", "start-timeout", "option", "env", "profile", "secret-file"}, flag.Name) {
 				err = fmt.Errorf("--%s belongs to the half that has --connect, not to the one with --serve", flag.Name)
 			}
 		})
@@ -75,7 +76,10 @@ func (f *benchFlags) local(cmd *cobra.Command) (l bench.Local, err error) {
 			return l, err
 		}
 	}
-	l = bench.Local{Secret: os.Getenv(launch.SecretVariable), Log: cmd.ErrOrStderr()}
+	l = bench.Local{Path: f.program.path, Start: f.program.start, Secret: os.Getenv(launch.SecretVariable), Log: cmd.ErrOrStderr()}
+	if err := f.program.checkStart(cmd); err != nil {
+		return l, err
+	}
 	if f.secretFile != "" {
 		text, err := os.ReadFile(f.secretFile)
 		if err != nil {
@@ -119,7 +123,7 @@ func (f *benchFlags) run(cmd *cobra.Command, local bench.Local) (o bench.Options
 	if err := f.pickTransports(cmd, local); err != nil {
 		return o, w, err
 	}
-	if o.Model, err = models.Lookup(f.model); err != nil {
+	if o.Model, err = bench.LookupModel(f.model); err != nil {
 		return o, w, err
 	}
 	if o.Requests, err = f.readRequests(cmd); err != nil {
@@ -155,8 +159,15 @@ func (f *benchFlags) pickTransports(cmd *cobra.Command, local bench.Local) error
 	if len(f.transports) == 0 || slices.Contains(f.transports, "") {
 		return fmt.Errorf("--transport needs names, such as shm,tcp")
 	}
+	if info, err := os.Stat(f.program.path); err == nil && !info.IsDir() {
+		if len(f.transports) > 1 && cmd.Flags().Changed("transport") {
+			return fmt.Errorf("--path is one program, and --transport names %d", len(f.transports))
+		}
+		name, _, _ := f.program.find(cmd, f.transports[0]) // an error shows below
+		f.transports = []string{name}
+	}
 	for _, name := range f.transports {
-		if _, err := launch.Find(name, ""); err != nil && !optionalTransport(cmd, name) {
+		if _, err := launch.Find(name, f.program.path); err != nil && !optionalTransport(cmd, name) {
 			return err
 		}
 	}
@@ -170,7 +181,7 @@ func (f *benchFlags) pickTransports(cmd *cobra.Command, local bench.Local) error
 
 // optionalTransport reports whether a run goes on without this transport if it does not start.
 func optionalTransport(cmd *cobra.Command, name string) bool {
-	return name == "nixl" && !cmd.Flags().Changed("transport")
+	return name == "nixl" && !cmd.Flags().Changed("transport") && !cmd.Flags().Changed("path")
 }
 
 func (f *benchFlags) readRequests(cmd *cobra.Command) ([]bench.Request, error) {

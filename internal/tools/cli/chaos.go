@@ -3,7 +3,6 @@ package cli
 import (
 	"errors"
 	"fmt"
-	"io"
 	"math/rand/v2"
 	"os"
 	"strings"
@@ -11,18 +10,18 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/kvhaul/kvhaul/internal/plugin/launch"
 	"github.com/kvhaul/kvhaul/internal/tools/chaos"
 )
 
 type chaosFlags struct {
 	pluginFlags
-	transport, path string
-	only            []string
-	faults          int
-	seed            uint64
-	stall           time.Duration
-	json            bool
+	program   programFlags
+	transport string
+	only      []string
+	faults    int
+	seed      uint64
+	stall     time.Duration
+	json      bool
 }
 
 func chaosCommand() *cobra.Command {
@@ -30,20 +29,20 @@ func chaosCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "chaos",
 		Short: "Break hosts and plugins under load, and check every promise",
-		Long: `Chaos starts six hosts on loopback, keeps requests moving between them, and injects
+		Long: `Chaos starts nine hosts on loopback, keeps requests moving between them, and injects
 faults into reads that are half done. It checks every byte and every event, and
 exits 1 if a promise is broken. It needs about 1 GiB of memory.
 
 The faults are:
   ` + strings.Join(chaos.KindNames(), "\n  "),
 		Example: `  kvhaul chaos --transport tcp --faults 2000 --seed 1
-  kvhaul chaos --transport acme --path ./kvhaul-plugin-acme --option device=0`,
+  kvhaul chaos --path ./kvhaul-plugin-acme --start-timeout 1m --option device=0`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if !cmd.Flags().Changed("seed") {
 				f.seed = uint64(rand.Uint32())
 			}
-			options, err := f.campaign(cmd.ErrOrStderr())
+			options, err := f.campaign(cmd)
 			if err != nil {
 				return usage(err)
 			}
@@ -52,9 +51,9 @@ The faults are:
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&f.transport, "transport", "shm", "the transport's `name`")
-	flags.StringVar(&f.path, "path", "", "the plugin's `program`, if it is not found by name")
+	f.program.define(cmd)
 	f.define(cmd)
-	flags.IntVar(&f.faults, "faults", 30, "how many faults to inject")
+	flags.IntVar(&f.faults, "faults", 40, "how many faults to inject")
 	flags.Uint64Var(&f.seed, "seed", 0, "decides the faults' order and targets (default random)")
 	flags.StringSliceVar(&f.only, "only", nil, "inject only these `faults`, separated by commas")
 	flags.DurationVar(&f.stall, "stall", chaos.DefaultStall, "the hosts' stall time: raise it on a slow or busy machine")
@@ -62,8 +61,11 @@ The faults are:
 	return cmd
 }
 
-func (f chaosFlags) campaign(log io.Writer) (o chaos.Options, err error) {
-	o = chaos.Options{Faults: f.faults, Seed: f.seed, Stall: f.stall}
+func (f chaosFlags) campaign(cmd *cobra.Command) (o chaos.Options, err error) {
+	o = chaos.Options{Faults: f.faults, Seed: f.seed, Stall: f.stall, Start: f.program.start}
+	if err := f.program.checkStart(cmd); err != nil {
+		return o, err
+	}
 	if f.faults < 0 || f.faults > 1e6 {
 		return o, fmt.Errorf("--faults is %d, and must be from 0 to 1000000", f.faults)
 	}
@@ -77,9 +79,9 @@ func (f chaosFlags) campaign(log io.Writer) (o chaos.Options, err error) {
 	if t.Options, t.Env, err = f.parse(); err != nil {
 		return o, err
 	}
-	t.Name = strings.ToLower(f.transport)
-	t.Path, err = launch.Find(t.Name, f.path)
+	t.Name, t.Path, err = f.program.find(cmd, f.transport)
 
+	log := cmd.ErrOrStderr()
 	o.Broken = func(what string) { fmt.Fprintln(log, "BROKEN:", what) }
 	o.Progress = func(done int) {
 		if done%min(max(f.faults/10, 10), 100) == 0 {
@@ -106,6 +108,8 @@ func runChaos(cmd *cobra.Command, o chaos.Options, asJSON bool) (err error) {
 	switch {
 	case !report.Kept():
 		return errors.New("a promise was broken: " + report.Broken[0])
+	case report.Faults < o.Faults && cmd.Context().Err() == nil:
+		return fmt.Errorf("only %d of %d faults could be injected: the report says why", report.Faults, o.Faults)
 	case report.Faults < o.Faults:
 		return fmt.Errorf("interrupted after %d of %d faults", report.Faults, o.Faults)
 	}

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -8,6 +9,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -19,10 +21,10 @@ import (
 
 type conformFlags struct {
 	pluginFlags
-	run                 []string
-	timeout             time.Duration
-	junit               string
-	json, list, verbose bool
+	run, waive                              []string
+	timeout                                 time.Duration
+	junit                                   string
+	json, list, verbose, thorough, failFast bool
 }
 
 func conformCommand() *cobra.Command {
@@ -56,6 +58,9 @@ PROGRAM is a path, or a transport's name, which is looked for as a host would.`,
 	flags := cmd.Flags()
 	f.define(cmd)
 	flags.StringSliceVar(&f.run, "run", nil, "run only these `checks`: names or regular expressions, separated by commas")
+	flags.StringSliceVar(&f.waive, "waive", nil, "do not run these `checks`, whose rules the backend cannot keep, and say so in the report")
+	flags.BoolVar(&f.thorough, "thorough", false, "wait and repeat for some minutes")
+	flags.BoolVar(&f.failFast, "fail-fast", false, "stop at the first failure")
 	flags.DurationVar(&f.timeout, "timeout", conformance.DefaultTimeout, "the longest wait for any one answer of the plugin")
 	flags.StringVar(&f.junit, "junit", "", "also write the report as JUnit XML to `file`")
 	flags.BoolVar(&f.list, "list", false, "list the checks and their rules, and run none")
@@ -98,6 +103,9 @@ func listChecks(cmd *cobra.Command, checks []conformance.Check, asJSON bool) err
 		return printJSON(cmd, map[string]any{"checks": checks})
 	}
 	for _, c := range checks {
+		if c.Waivable {
+			c.Rule += " (It can be waived.)"
+		}
 		fmt.Fprintf(cmd.OutOrStdout(), "%-18s  %s\n", c.Name, c.Rule)
 	}
 	return nil
@@ -106,6 +114,13 @@ func listChecks(cmd *cobra.Command, checks []conformance.Check, asJSON bool) err
 func (f conformFlags) config(program string) (c conformance.Config, err error) {
 	if c.Timeout = f.timeout; c.Timeout <= 0 {
 		return c, fmt.Errorf("--timeout is %s, and must be positive", c.Timeout)
+	}
+	c.Thorough = f.thorough
+	for _, name := range f.waive {
+		c.Waive = append(c.Waive, strings.ToLower(strings.TrimSpace(name)))
+	}
+	if err := conformance.ValidateWaivers(c.Waive); err != nil {
+		return c, fmt.Errorf("--waive: %w", err)
 	}
 	if c.Options, c.Env, err = f.parse(); err != nil {
 		return c, err
@@ -129,7 +144,7 @@ func findProgram(program string) (string, error) {
 }
 
 func (f conformFlags) conform(cmd *cobra.Command, config conformance.Config, checks []conformance.Check) (err error) {
-	report := conformance.Report{Program: config.Path}
+	report := conformance.Report{Program: config.Path, Thorough: config.Thorough}
 	if f.junit != "" {
 		file, createErr := os.Create(f.junit) // now, so that a bad path does not cost a whole run
 		if createErr != nil {
@@ -147,14 +162,11 @@ func (f conformFlags) conform(cmd *cobra.Command, config conformance.Config, che
 	log := hclog.New(&hclog.LoggerOptions{Output: pluginOutput, Level: hclog.Debug})
 
 	fmt.Fprintln(table, conformance.TableHead)
-	suite := conformance.NewSuite(config)
-	for _, check := range checks {
-		result := suite.Run(cmd.Context(), check, log)
-		report.Checks = append(report.Checks, result)
-		fmt.Fprintln(table, result.Row())
-		if cmd.Context().Err() != nil {
-			return fmt.Errorf("interrupted during the check %s", check.Name)
-		}
+	began := time.Now()
+	report.Checks = f.runChecks(cmd.Context(), conformance.NewSuite(config), checks, log, table)
+	report.Seconds = time.Since(began).Round(time.Millisecond).Seconds()
+	if cmd.Context().Err() != nil {
+		return fmt.Errorf("interrupted after %d of %d checks", len(report.Checks), len(checks))
 	}
 	fmt.Fprintf(table, "\n%s\n", report.Summary())
 
@@ -164,7 +176,38 @@ func (f conformFlags) conform(cmd *cobra.Command, config conformance.Config, che
 		}
 	}
 	if failed := report.Count(conformance.Fail); failed > 0 {
-		return fmt.Errorf("%s failed %d of %d checks", config.Path, failed, len(checks))
+		return fmt.Errorf("%s failed %d of %d checks", config.Path, failed, len(report.Checks))
 	}
 	return nil
+}
+
+// runChecks prints each result as it comes, and returns them in the checks' order. A check that is
+// cut short has none.
+func (f conformFlags) runChecks(ctx context.Context, suite *conformance.Suite, checks []conformance.Check, log hclog.Logger, table io.Writer) (results []conformance.Result) {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	var mu sync.Mutex
+	ended := map[string]conformance.Result{}
+	conformance.Each(checks, func(check conformance.Check) {
+		if ctx.Err() != nil {
+			return
+		}
+		result := suite.Run(ctx, check, log)
+		mu.Lock()
+		defer mu.Unlock()
+		if ctx.Err() != nil {
+			return
+		}
+		ended[check.Name] = result
+		fmt.Fprintln(table, result.Row())
+		if f.failFast && result.Status == conformance.Fail {
+			stop()
+		}
+	})
+	for _, check := range checks {
+		if result, ok := ended[check.Name]; ok {
+			results = append(results, result)
+		}
+	}
+	return results
 }

@@ -27,7 +27,8 @@ func initCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "init --model MODEL",
 		Short: "Write a commented config for a model",
-		Long: "Init prints a config for a preset, or for a model's Hugging Face config.json.\n\n" +
+		Long: "Init prints a config for a preset, or for a model's Hugging Face config.json.\n" +
+			"If it does not understand all of a model's cache, it fails and names the keys.\n\n" +
 			"The presets are " + strings.Join(models.Names(), ", ") + ".",
 		Example: "  kvhaul init --model llama-3.1-8b -o kvhaul.yaml\n" +
 			"  kvhaul init --model ./Qwen3-32B/config.json --model-id Qwen/Qwen3-32B --tp-size 4 --tp-rank 1",
@@ -50,8 +51,8 @@ func initCommand() *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringVar(&model, "model", "", "a preset, or a config.json or its folder")
 	flags.StringVar(&cache.Model, "model-id", "", "the name that hosts compare (default: the model's own)")
-	flags.StringVar(&cache.DType, "dtype", "", "the cache's dtype (default: the model's)")
-	flags.IntVar(&cache.Blocks, "blocks", 1024, "blocks in the cache")
+	flags.StringVar(&cache.DType, "dtype", "", "the dtype of the cache, but for its states (default: the model's)")
+	flags.IntVar(&cache.Blocks, "blocks", 1024, "blocks in the cache; windows and states get a share")
 	flags.IntVar(&cache.BlockSize, "block-size", 16, "tokens in a block")
 	flags.IntVar(&cache.TPSize, "tp-size", 1, "tensor-parallel size")
 	flags.IntVar(&cache.TPRank, "tp-rank", 0, "this host's rank")
@@ -81,17 +82,16 @@ func describeModel(cmd *cobra.Command, name string, cache *host.Cache) error {
 		}
 	}
 	cache.Model, cache.DType = cmp.Or(cache.Model, m.ID), cmp.Or(cache.DType, m.DType)
-	cache.Layers, cache.KVHeads, cache.HeadSize, cache.MLA = m.Layers, m.KVHeads, m.HeadSize, m.MLA
-
 	switch {
 	case cache.DType == "":
 		return fmt.Errorf("%s names no dtype: give one with --dtype", name)
-	case cache.BlockSize < 1 || cache.TPSize < 1:
-		return errors.New("--block-size and --tp-size must be at least 1")
-	case cache.Bytes() == 0:
+	case min(cache.Blocks, cache.BlockSize, cache.TPSize) < 1:
+		return errors.New("--blocks, --block-size and --tp-size must be at least 1")
+	}
+	if *cache = m.Cache(*cache); cache.Bytes() == 0 {
 		return host.Config{Cache: *cache}.Validate()
 	}
-	return err
+	return nil
 }
 
 func renderConfig(cache host.Cache) ([]byte, error) {

@@ -15,6 +15,8 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
+
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
 const (
@@ -41,6 +43,10 @@ func newRoot() *cobra.Command {
 		doctorCommand(),
 		serveCommand(),
 		statusCommand(),
+		requestsCommand(),
+		reloadCommand(),
+		restartCommand(),
+		drainCommand(),
 		versionCommand(),
 	)
 	return root
@@ -73,9 +79,16 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	if err == nil {
 		return exitOK
 	}
-	fmt.Fprintf(stderr, "kvhaul: %s\n", strings.TrimSpace(err.Error()))
+	message := fmt.Sprintf("kvhaul: %s\n", strings.TrimSpace(err.Error()))
 	if !began {
-		fmt.Fprintf(stderr, "Run '%s --help' for usage.\n", cmd.CommandPath())
+		message += fmt.Sprintf("Run '%s --help' for usage.\n", cmd.CommandPath())
+	}
+	if cmd.Name() == "serve" { // its exit must not wait for a log, while the others may be writing to a pager
+		var last safelog.Queue
+		last.Put(func() { fmt.Fprint(stderr, message) })
+		last.Flush()
+	} else {
+		fmt.Fprint(stderr, message)
 	}
 	if !began || errors.As(err, new(usageError)) {
 		return exitUsage

@@ -2,103 +2,57 @@ package cli
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
 	"io"
-	"io/fs"
-	"net/url"
-	"os"
 	"strconv"
-	"strings"
-	"text/tabwriter"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
-	"github.com/kvhaul/kvhaul/internal/sidecar/client"
-	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
-const statusTimeout = 5 * time.Second
-
 func statusCommand() *cobra.Command {
-	var path, socket string
-	var asJSON bool
-	cmd := &cobra.Command{
+	return onSidecar(&cobra.Command{
 		Use:   "status",
 		Short: "Show a running sidecar's transports, peers and requests",
 		Args:  cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			if _, err := os.Stat(path); socket == "" && (cmd.Flags().Changed("config") || !errors.Is(err, fs.ErrNotExist)) {
-				config, err := loadConfig(path)
-				if err != nil {
-					return err
-				}
-				socket = config.Socket
-			}
-			status, err := fetchStatus(cmd.Context(), cmp.Or(socket, "kvhaul.sock"))
-			if err != nil {
-				return err
-			}
-			if asJSON {
-				return printJSON(cmd, status)
-			}
-			return printStatus(cmd.OutOrStdout(), status)
-		},
-	}
-	configFlag(cmd, &path)
-	cmd.Flags().StringVar(&socket, "socket", "", "the sidecar's socket (default: the config's, or kvhaul.sock)")
-	cmd.MarkFlagsMutuallyExclusive("config", "socket")
-	jsonFlag(cmd, &asJSON)
-	return cmd
-}
-
-func fetchStatus(ctx context.Context, socket string) (host.Status, error) {
-	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
-	defer cancel()
-	status, err := client.Status(ctx, socket)
-	if failed, ok := errors.AsType[*url.Error](err); ok {
-		err = fmt.Errorf("no sidecar answers at %s (%w): start `kvhaul serve`, or name its socket with --socket", socket, failed.Err)
-	}
-	return status, err
+	}, func(s *running, _ []string) error {
+		if s.asJSON {
+			return printJSON(s.cmd, s.status)
+		}
+		return printStatus(s.cmd.OutOrStdout(), s.status)
+	})
 }
 
 func printStatus(out io.Writer, s host.Status) error {
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	// Plugins and peers wrote some of the cells.
-	row := func(cells ...string) {
-		for i, cell := range cells {
-			cells[i] = cmp.Or(safelog.Text(cell), "-")
-		}
-		fmt.Fprintln(table, strings.Join(cells, "\t"))
-	}
+	table := newTable(out)
+	row := table.row
 
-	state, pages := "serving", "huge pages"
-	if s.Draining {
-		state = "draining"
-	}
+	pages := "huge pages"
 	if !s.HugePages {
 		pages = "small pages: " + s.HugePagesDetail
 	}
 	row("Name", s.Name)
-	row("State", state)
+	row("State", stateOf(s))
 	row("Address", s.Address)
 	row("Incarnation", s.Incarnation)
 	row("Arena", fmt.Sprintf("%s on %s", arena.Size(s.ArenaBytes), pages))
-	row("Live", fmt.Sprintf("%d offers, %d holds, %d pulls", s.Live.Offers, s.Live.Holds, s.Live.Pulls))
-
-	row()
-	row("TRANSPORT", "STATE", "PID", "RESTARTS", "VERSION", "DETAIL")
-	for _, t := range s.Transports {
-		pid := ""
-		if t.PID != 0 {
-			pid = strconv.Itoa(t.PID)
-		}
-		row(t.Name, t.State, pid, strconv.Itoa(t.Restarts), t.Version, t.Detail)
+	row("Engine", cmp.Or(s.Engine, "none attached"))
+	row("Live", describeLive(s.Live))
+	for _, warning := range s.Warnings {
+		row("Warning", warning)
 	}
+
+	if len(s.Groups) > 1 {
+		row()
+		row("GROUP", "OFFSET", "SIZE")
+		for _, g := range s.Groups {
+			row(g.Name, strconv.Itoa(g.Offset), arena.Size(g.Bytes).String())
+		}
+	}
+	row()
+	table.transports(s)
 	if len(s.Peers) > 0 {
 		row()
 		row("PEER", "NAME", "TRANSPORT", "DETAIL")
@@ -107,4 +61,26 @@ func printStatus(out io.Writer, s host.Status) error {
 		row(p.Address, p.Name, p.Transport, p.Detail)
 	}
 	return table.Flush()
+}
+
+func (t table) transports(s host.Status) {
+	t.row("TRANSPORT", "STATE", "PID", "RESTARTS", "VERSION", "DETAIL")
+	for _, p := range s.Transports {
+		pid := ""
+		if p.PID != 0 {
+			pid = strconv.Itoa(p.PID)
+		}
+		t.row(p.Name, p.State, pid, strconv.Itoa(p.Restarts), p.Version, p.Detail)
+	}
+}
+
+func stateOf(s host.Status) string {
+	if s.Draining {
+		return "draining"
+	}
+	return "serving"
+}
+
+func describeLive(l host.Live) string {
+	return fmt.Sprintf("%d offers, %d holds, %d pulls", l.Offers, l.Holds, l.Pulls)
 }

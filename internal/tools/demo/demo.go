@@ -1,5 +1,5 @@
-// Package demo is kvhaul in a few seconds: two hosts, a real model's cache, and a plugin that is
-// killed in mid-transfer. Every figure that it prints is measured, and every claim checked.
+// Package demo is kvhaul in a few seconds: two hosts, a real model's cache, a plugin that is killed
+// in mid-transfer and another that is switched. Every figure that it prints is measured, and every claim checked.
 package demo
 
 import (
@@ -45,7 +45,7 @@ func Run(ctx context.Context, program, transport string, w io.Writer) (err error
 	}
 	defer func() { err = errors.Join(err, d.prefill.close(), d.decode.close(), os.RemoveAll(d.dir)) }()
 
-	for _, step := range []func(context.Context) error{d.start, d.move, d.kill, d.carryOn} {
+	for _, step := range []func(context.Context) error{d.start, d.move, d.kill, d.carryOn, d.switchTransport, d.stop} {
 		if err := step(ctx); err != nil {
 			return err
 		}
@@ -101,7 +101,7 @@ func (d *demo) show(ctx context.Context, sizes ...int) error {
 		}
 		d.requests++
 		took := t.endedAt.Sub(t.began)
-		d.line("%s   %s in %s, %.1f GB/s, every byte verified", t, d.green("ok"), milliseconds(took), float64(t.bytes)/took.Seconds()/1e9)
+		d.line("%s   %s over %s in %s, %.1f GB/s, every byte verified", t, d.green("ok"), t.pull.Transport, milliseconds(took), float64(t.bytes)/took.Seconds()/1e9)
 	}
 	return nil
 }
@@ -132,7 +132,7 @@ func (d *demo) kill(ctx context.Context) error {
 	return nil
 }
 
-// catchMidRead returns a transfer whose plugin is frozen with part of it landed, so that the kill cannot
+// catchMidRead returns a transfer whose plugin is frozen with part of it landed, so that what follows cannot
 // come too late however fast or busy the machine is.
 func (d *demo) catchMidRead(ctx context.Context) (t *transfer, landed float64, err error) {
 	for try := range killTries {
@@ -147,18 +147,49 @@ func (d *demo) catchMidRead(ctx context.Context) (t *transfer, landed float64, e
 			return nil, 0, err
 		}
 	}
-	return nil, 0, fmt.Errorf("%d transfers in a row ended before their plugin could be killed, the last with %+v", killTries, t.pull)
+	return nil, 0, fmt.Errorf("%d transfers in a row ended before their plugin could be caught, the last with %+v", killTries, t.pull)
 }
 
 func (d *demo) carryOn(ctx context.Context) error {
 	d.heading("Carry on. Neither host was restarted, and nobody had to step in.")
-	if err := d.show(ctx, cacheTokens, 1000); err != nil {
+	return d.show(ctx, cacheTokens, 1000)
+}
+
+func (d *demo) switchTransport(ctx context.Context) error {
+	other := "tcp"
+	if d.transport == other {
+		other = "shm"
+	}
+	d.heading("Switch from %s to %s in the middle of a transfer, by reloading the configs.", d.transport, other)
+	if err := d.prefill.use(ctx, d.transport, other); err != nil {
 		return err
 	}
+	t, landed, err := d.catchMidRead(ctx)
+	if err != nil {
+		return err
+	}
+	began := time.Now()
+	err = d.decode.use(ctx, other)
+	took := time.Since(began)
+	rig.Thaw(d.decode.plugin)
+	if err := errors.Join(err, t.finish(ctx)); err != nil {
+		return err
+	}
+	if !t.pull.OK() {
+		return fmt.Errorf("%s failed as %s: %s", t.id, t.pull.Code, t.pull.Cause)
+	}
+	d.requests++
+	d.line("%s   %s %d%%   kvhaul reload\n", t, bar(landed), max(int(100*landed), 1))
+	d.line("%8s later  new pulls use %s", milliseconds(took), other)
+	d.line("%8s later  %s ended %s over %s, every byte verified\n", milliseconds(t.endedAt.Sub(began)), t.id, d.green("ok"), t.pull.Transport)
+	return d.show(ctx, 1000)
+}
+
+func (d *demo) stop(ctx context.Context) error {
 	if err := errors.Join(d.decode.Stop(ctx), d.prefill.Stop(ctx)); err != nil {
 		return fmt.Errorf("shutting the hosts down: %w", err)
 	}
-	d.closing("A transport died, and the cost was one request of %d.", d.requests)
+	d.closing("One transport died and another was replaced, and the cost was one request of %d.", d.requests)
 	d.line("kvhaul bench   measures a transport against this machine's limit")
 	d.line("kvhaul chaos   injects faults of every kind, and checks every byte and event")
 	return nil

@@ -19,12 +19,12 @@ import (
 type engine struct {
 	*rig.Host
 	layout *pattern.Layout
-	blocks int
+	config host.Config
 	plugin *os.Process
 }
 
 func newEngine(ctx context.Context, program, dir string, config host.Config) (*engine, error) {
-	layout, err := pattern.New(pattern.Cache(config.Cache))
+	layout, err := rig.Layout(config.Cache)
 	if err != nil {
 		return nil, err
 	}
@@ -32,7 +32,7 @@ func newEngine(ctx context.Context, program, dir string, config host.Config) (*e
 	if err != nil {
 		return nil, err
 	}
-	e := &engine{Host: h, layout: layout, blocks: config.Cache.Blocks}
+	e := &engine{Host: h, layout: layout, config: config}
 	e.plugin, err = h.Plugin(ctx, 0)
 	return e, err
 }
@@ -45,9 +45,18 @@ func (e *engine) close() error {
 	return e.Close()
 }
 
+// use reloads the host with these transports.
+func (e *engine) use(ctx context.Context, transports ...string) error {
+	e.config.Transports = nil
+	for _, name := range transports {
+		e.config.Transports = append(e.config.Transports, host.Transport{Name: name})
+	}
+	return e.Reconfigure(ctx, e.config)
+}
+
 // place scatters a request over the cache.
 func (e *engine) place(seed uint64, tokens int) pattern.Request {
-	return pattern.Request{Seed: seed, Tokens: tokens, Blocks: rand.Perm(e.blocks)[:e.layout.BlocksFor(tokens)]}
+	return pattern.Request{Seed: seed, Tokens: tokens, Blocks: rand.Perm(e.config.Cache.Blocks)[:e.layout.BlocksFor(tokens)]}
 }
 
 // next returns the engine's next event.

@@ -56,8 +56,6 @@ func Examine(ctx context.Context, config host.Config, peers []string) iter.Seq[C
 	return func(yield func(Check) bool) {
 		d := checker{config: config, running: runningSidecar(ctx, config.Socket)}
 		devices := rdmaPorts(os.DirFS("/"))
-		// Our other plugins use no RDMA, and a vendor's may.
-		mayUseRDMA := slices.ContainsFunc(config.Transports, func(t host.Transport) bool { return t.Name != "shm" && t.Name != "tcp" })
 
 		type step struct {
 			name string
@@ -67,13 +65,16 @@ func Examine(ctx context.Context, config host.Config, peers []string) iter.Seq[C
 			{"socket", d.socket},
 			{"listen", d.listen},
 			{"advertise", func() Check { return d.advertise(ctx) }},
+			{"reach", func() Check { return d.reach(ctx) }},
 			{"metrics", d.metrics},
 			{"secret", func() Check { return d.secret(ctx) }},
 			{"memory", d.memory},
 			{"huge pages", d.hugePages},
 			{"descriptors", descriptors},
-			{"rdma", func() Check { return rdma(os.DirFS("/"), devices, mayUseRDMA) }},
-			{"memlock", func() Check { return memlock(lockable(), config.Cache.Bytes(), mayUseRDMA && len(devices) > 0) }},
+			{"rdma", func() Check { return rdma(os.DirFS("/"), devices, slices.ContainsFunc(config.Transports, mayUseRDMA)) }},
+			{"memlock", func() Check {
+				return memlock(lockable(), config.Cache.Bytes(), devicesUsed(config.Transports, devices))
+			}},
 		}
 		for _, t := range config.Transports {
 			steps = append(steps, step{"transport " + t.Name, func() Check { return d.transport(ctx, t) }})

@@ -6,6 +6,8 @@ import (
 	"testing/fstest"
 
 	"github.com/stretchr/testify/assert"
+
+	"github.com/kvhaul/kvhaul/host"
 )
 
 func TestRDMA(t *testing.T) {
@@ -39,9 +41,22 @@ func TestRDMA(t *testing.T) {
 }
 
 func TestMemlock(t *testing.T) {
-	assert.Equal(t, Fail, memlock(3<<29, 1<<30, true).Status)
-	assert.Equal(t, Skip, memlock(8<<20, 1<<30, false).Status)
-	assert.Equal(t, Pass, memlock(math.MaxInt, 1<<30, true).Status)
+	assert.Equal(t, Fail, memlock(3<<29, 1<<30, 1).Status)
+	assert.Equal(t, Skip, memlock(8<<20, 1<<30, 0).Status)
+	assert.Equal(t, Pass, memlock(15<<30, 1<<30, 7).Status)
+	assert.Contains(t, memlock(15<<30, 1<<30, 8).Detail, "locks 16 GiB")
+
+	t.Setenv("UCX_NET_DEVICES", "")
+	ports := []rdmaPort{{name: "mlx5_1:1"}, {name: "mlx5_1:2"}, {name: "mlx5_10:1"}, {name: "mlx5_2:1"}}
+	for want, transport := range []host.Transport{
+		{Name: "tcp"},
+		{Name: "nixl", Options: map[string]string{"devices": `["mlx5_10:1"]`}},
+		{Name: "nixl", Env: map[string]string{"UCX_NET_DEVICES": "^mlx5_2:1"}},
+		{Name: "nixl"},
+	} {
+		assert.Equal(t, want, devicesUsed([]host.Transport{transport}, ports))
+	}
+	assert.Equal(t, Pass, memlock(math.MaxInt, 1<<30, 1).Status)
 }
 
 func TestMemory(t *testing.T) {

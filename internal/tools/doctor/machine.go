@@ -34,6 +34,9 @@ func memory(need, blocks, free int, where string) Check {
 	default:
 		return check
 	}
+	if blocks == 0 {
+		return check.withFix("lower the groups' blocks, or add memory")
+	}
 	if fit := (free - headroom) / (need / blocks); fit > 0 {
 		return check.withFix("lower cache.blocks to %d, or add memory", fit)
 	}
@@ -41,7 +44,10 @@ func memory(need, blocks, free int, where string) Check {
 }
 
 func (d checker) hugePages() Check {
-	sample, err := arena.New(4 << 20)
+	if size := d.config.Cache.Bytes(); size < arena.HugePage {
+		return finding(Skip, "an arena of %s is smaller than one, which has %s", arena.Size(size), arena.Size(arena.HugePage))
+	}
+	sample, err := arena.New(arena.HugePage)
 	if err != nil {
 		return finding(Fail, "%v", err).withFix("free some memory, and allow memfd_create if a seccomp profile forbids it")
 	}
@@ -84,16 +90,17 @@ func lockable() int {
 	return int(min(limit.Cur, math.MaxInt))
 }
 
-func memlock(limit, need int, usesRDMA bool) Check {
+// memlock takes the number of RDMA devices with which the arena is registered.
+func memlock(limit, need, devices int) Check {
 	allowed := "the limit is " + arena.Size(limit).String()
 	if limit == math.MaxInt {
 		allowed = "there is no limit"
 	}
 	switch {
-	case !usesRDMA:
+	case devices == 0:
 		return finding(Skip, "%s; only RDMA locks memory", allowed)
-	case limit < 2*need:
-		return finding(Fail, "%s, and RDMA through nixl locks the whole arena of %s twice", allowed, arena.Size(need)).withFix(
+	case limit < 2*need*devices:
+		return finding(Fail, "%s, and nixl locks %s: the whole arena twice for each RDMA device, of which it uses %d", allowed, arena.Size(2*need*devices), devices).withFix(
 			"use `ulimit -l unlimited`, systemd's LimitMEMLOCK=infinity, or the capability IPC_LOCK in a container")
 	}
 	return finding(Pass, "%s", allowed)

@@ -3,11 +3,14 @@ package doctor
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
+	"net/netip"
 	"strings"
 	"syscall"
 	"time"
 
+	"github.com/kvhaul/kvhaul/internal/reach"
 	"github.com/kvhaul/kvhaul/internal/sidecar"
 )
 
@@ -53,7 +56,7 @@ func (d checker) advertise(ctx context.Context) Check {
 	}
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
-	name := hostOf(d.config.Advertise)
+	name := reach.HostOf(d.config.Advertise)
 	addresses, err := net.DefaultResolver.LookupHost(ctx, name)
 	if err != nil {
 		return finding(Warn, "%v", err).withFix("make sure that peers can resolve %s, or advertise an IP address", name)
@@ -61,10 +64,18 @@ func (d checker) advertise(ctx context.Context) Check {
 	return finding(Pass, "peers will dial %s", strings.Join(addresses, " or "))
 }
 
-// hostOf takes host or host:port.
-func hostOf(address string) string {
-	if name, _, err := net.SplitHostPort(address); err == nil {
-		return name
+// reach looks for addresses that mean something else on another machine.
+func (d checker) reach(ctx context.Context) Check {
+	found := reach.Warnings(ctx, d.config.Listen, d.config.Advertise)
+	for _, t := range d.config.Transports {
+		for item := range strings.SplitSeq(t.Options["interfaces"], ",") {
+			if ip, _ := netip.ParseAddr(strings.TrimSpace(item)); t.Name == "tcp" && reach.NeedsZone(ip) {
+				found = append(found, fmt.Sprintf("tcp's interfaces has %s, which is %s", ip, reach.LinkLocal))
+			}
+		}
 	}
-	return strings.Trim(address, "[]")
+	if len(found) > 0 {
+		return finding(Warn, "%s", strings.Join(found, "; ")).withFix("for peers on other machines, use addresses that they can route to")
+	}
+	return finding(Pass, "no address is link-local, or loopback by surprise")
 }

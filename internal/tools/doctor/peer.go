@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/kvhaul/kvhaul/host"
 )
@@ -19,7 +20,10 @@ const unreachableFix = "check that the peer is running, that this is its listen 
 // peer connects to a host with this config's settings. It reads nothing, since there is no offer.
 func (d checker) peer(ctx context.Context, address string) Check {
 	cache := d.config.Cache
-	cache.Blocks = 1
+	cache.Blocks, cache.Groups = min(cache.Blocks, 1), slices.Clone(cache.Groups)
+	for i := range cache.Groups {
+		cache.Groups[i].Blocks = 1
+	}
 	config := d.trialConfig(cache, d.config.Transports...)
 	for i := range config.Transports {
 		config.Transports[i].Optional = true // each has a finding of its own

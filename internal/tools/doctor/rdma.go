@@ -1,10 +1,16 @@
 package doctor
 
 import (
+	"cmp"
 	"fmt"
 	"io/fs"
+	"os"
 	"path"
+	"regexp"
+	"slices"
 	"strings"
+
+	"github.com/kvhaul/kvhaul/host"
 )
 
 type rdmaPort struct{ name, state, link, rate string }
@@ -48,4 +54,26 @@ func rdma(root fs.FS, ports []rdmaPort, wanted bool) Check {
 			"load the module ib_uverbs, or pass /dev/infiniband into the container")
 	}
 	return finding(Pass, "%s", all)
+}
+
+// mayUseRDMA holds for nixl, and for a vendor's plugin.
+func mayUseRDMA(t host.Transport) bool { return t.Name != "shm" && t.Name != "tcp" }
+
+var deviceName = regexp.MustCompile(`[\w.-]+`)
+
+// devicesUsed returns the most devices that one of the transports may use: all, unless its option
+// devices or UCX_NET_DEVICES picks some.
+func devicesUsed(transports []host.Transport, ports []rdmaPort) (most int) {
+	for _, t := range transports {
+		picked := cmp.Or(t.Options["devices"], t.Env["UCX_NET_DEVICES"], os.Getenv("UCX_NET_DEVICES"), "all")
+		used := map[string]bool{}
+		for _, p := range ports {
+			device, _, _ := strings.Cut(p.name, ":")
+			if listed := slices.Contains(deviceName.FindAllString(picked, -1), device); mayUseRDMA(t) && (picked == "all" || listed != (picked[0] == '^')) {
+				used[device] = true
+			}
+		}
+		most = max(most, len(used))
+	}
+	return most
 }

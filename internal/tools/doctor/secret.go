@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 	"os"
+	"strings"
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/plugin/launch"
@@ -14,7 +15,7 @@ const secretFix = "put the output of `openssl rand -hex 32` in a file, give ever
 func (d checker) secret(ctx context.Context) Check {
 	path := d.config.SecretFile
 	// With no cache, Open starts nothing and returns every error in the config.
-	_, err := host.Open(ctx, host.Config{SecretFile: path})
+	_, err := host.Open(ctx, host.Config{SecretFile: path, OtherSecretFiles: d.config.OtherSecretFiles})
 	if bad := secretError(err); bad != nil {
 		return finding(Fail, "%v", bad).withFix(secretFix)
 	}
@@ -38,7 +39,7 @@ func (d checker) secret(ctx context.Context) Check {
 func secretError(err error) error {
 	switch err := err.(type) { //nolint:errorlint // errors.As would stop at the first ConfigError
 	case *host.ConfigError:
-		if err.Key == "secret_file" || err.Key == launch.SecretVariable {
+		if strings.Contains(err.Key, "secret_file") || err.Key == launch.SecretVariable {
 			return err
 		}
 	case interface{ Unwrap() []error }:

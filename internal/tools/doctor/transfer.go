@@ -14,7 +14,9 @@ import (
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
 	"github.com/kvhaul/kvhaul/internal/plugin/launch"
+	"github.com/kvhaul/kvhaul/internal/reach"
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
+	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
 
 // trialCache is 8 MiB.
@@ -27,11 +29,12 @@ var trialCache = host.Cache{
 func (d checker) trialConfig(cache host.Cache, transports ...host.Transport) host.Config {
 	c := d.config
 	c.Cache, c.Logger, c.Timeouts.Drain = cache, hclog.NewNullLogger(), time.Nanosecond
-	c.Listen, c.Advertise = net.JoinHostPort(hostOf(c.Listen), "0"), hostOf(c.Advertise)
+	c.Listen, c.Advertise = net.JoinHostPort(reach.HostOf(c.Listen), "0"), reach.HostOf(c.Advertise)
 	c.Transports = nil
 	for _, t := range transports {
 		t.Options = maps.Clone(t.Options)
 		delete(t.Options, "port")
+		delete(t.Options, "advertise_port") // what forwards it may be out of this machine's reach
 		c.Transports = append(c.Transports, t)
 	}
 	return c
@@ -54,8 +57,8 @@ func (d checker) trial(ctx context.Context, t host.Transport) Check {
 	t.Optional = false
 	source, sink := d.trialConfig(trialCache, t), d.trialConfig(trialCache, t)
 	sink.AllowedNetworks = nil // it need not list this machine
-	if d.running == nil {
-		source.Transports = []host.Transport{t} // one of the two can try a fixed port
+	if port, fixed := t.Options["port"]; fixed && d.running == nil {
+		source.Transports[0].Options["port"] = port // one of the two can try it
 	}
 
 	producer, err := host.Open(ctx, source)
@@ -91,7 +94,7 @@ func failedStart(err error) Check {
 }
 
 func transfer(ctx context.Context, producer, consumer *host.Host) (int, error) {
-	layout, err := pattern.New(pattern.Cache(trialCache))
+	layout, err := rig.Layout(trialCache)
 	if err != nil {
 		return 0, err
 	}

@@ -1,4 +1,4 @@
-// Package models knows the shape of some well-known models' KV caches.
+// Package models knows the shape of a model's KV cache, from a preset or from its config.json.
 package models
 
 import (
@@ -14,6 +14,17 @@ type Model struct {
 	// With MLA a token has one latent vector of HeadSize values in each layer, and KVHeads is 1.
 	Layers, KVHeads, HeadSize int
 	MLA                       bool
+	// Groups stands in place of those four if the cache is not one plain tensor.
+	Groups []Group
+}
+
+// A Group is the layers that keep one kind of cache in one shape.
+type Group struct {
+	Name                               string
+	DType                              string // if it is not the model's
+	Layers, KVHeads, Vectors, HeadSize int
+	Window                             int  // the most tokens that a layer looks back on, or 0 for all
+	State                              bool // a request has one entry, however many tokens it has
 }
 
 var presets = []Model{

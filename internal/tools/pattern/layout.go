@@ -6,10 +6,9 @@ import (
 	"slices"
 )
 
-// Cache has the fields of host.Cache, so that one converts to the other, and the same defaults.
-// DType and Order must be in their standard spelling.
+// Cache is one group of a host's cache. It has the shape of a host.Cache without groups, and the
+// same defaults. DType and Order must be in their standard spelling.
 type Cache struct {
-	Model     string
 	DType     string
 	Layers    int
 	KVHeads   int
@@ -17,20 +16,28 @@ type Cache struct {
 	Blocks    int
 	BlockSize int
 	MLA       bool
-	Format    string
 	Order     []string
 	TPSize    int
 	TPRank    int
+
+	// Group is its name, by default kv, and Offset is where it starts in the arena.
+	Group  string
+	Offset int
+	// LayerRange is this stage's first layer and one past its last. Nil stands for all.
+	LayerRange []int
 }
 
-// A Layout knows where one rank's cache keeps each vector. Its methods may run side by side.
+// A Layout knows where one rank keeps each vector of a group. Its methods may run side by side.
 type Layout struct {
-	layers, kvs, blockSize, heads, firstHead int
-	poison                                   series
+	group                                string
+	salt                                 uint64 // makes the contents differ from every other group's
+	layers, firstLayer, heads, firstHead int
+	kvs, blocks, blockSize               int
+	poison                               series
 
 	// The rest is in bytes.
 	layerStride, kvStride, blockStride, tokenStride, headStride int
-	vector, size                                                int
+	offset, vector, size                                        int
 }
 
 var valueBytes = map[string]int{
@@ -39,14 +46,25 @@ var valueBytes = map[string]int{
 
 // New returns the layout of c.
 func New(c Cache) (*Layout, error) {
-	l := &Layout{layers: c.Layers, kvs: 2, blockSize: cmp.Or(c.BlockSize, 16), vector: c.HeadSize * valueBytes[c.DType]}
-	l.poison = poison
+	l := &Layout{
+		group: cmp.Or(c.Group, "kv"), layers: c.Layers, kvs: 2, blocks: c.Blocks, blockSize: cmp.Or(c.BlockSize, 16),
+		poison: poison, offset: c.Offset, vector: c.HeadSize * valueBytes[c.DType],
+	}
+	for _, letter := range l.group {
+		l.salt = mix(l.salt + uint64(letter))
+	}
+	if r := c.LayerRange; r != nil {
+		if len(r) != 2 || r[0] < 0 || r[0] > r[1] || r[1] > c.Layers {
+			return nil, fmt.Errorf("%v is no range of %d layers", r, c.Layers)
+		}
+		l.firstLayer, l.layers = r[0], r[1]-r[0]
+	}
 	if c.MLA {
 		l.kvs = 1
 	}
 	tp := cmp.Or(c.TPSize, 1)
 	switch {
-	case min(l.layers, c.KVHeads, c.Blocks, l.blockSize, l.vector, tp) < 1:
+	case min(c.Layers, c.KVHeads, c.Blocks, l.blockSize, l.vector, tp) < 1:
 		return nil, fmt.Errorf("the cache %+v has an unknown dtype or a size below 1", c)
 	case c.TPRank < 0 || c.TPRank >= tp:
 		return nil, fmt.Errorf("there is no rank %d among %d", c.TPRank, tp)
@@ -88,8 +106,23 @@ func New(c Cache) (*Layout, error) {
 	return l, nil
 }
 
-// Size returns the bytes of the whole cache.
+// Group returns the group's name.
+func (l *Layout) Group() string { return l.group }
+
+// Size returns the bytes of the whole group.
 func (l *Layout) Size() int { return l.size }
+
+// Blocks returns how many blocks the group has.
+func (l *Layout) Blocks() int { return l.blocks }
+
+// BlockSize returns the tokens in a block.
+func (l *Layout) BlockSize() int { return l.blockSize }
+
+// Overlaps reports whether two layouts of one group have a layer and a head in common.
+func (l *Layout) Overlaps(o *Layout) bool {
+	return max(l.firstLayer, o.firstLayer) < min(l.firstLayer+l.layers, o.firstLayer+o.layers) &&
+		max(l.firstHead, o.firstHead) < min(l.firstHead+l.heads, o.firstHead+o.heads)
+}
 
 // Bytes returns how many bytes r's tokens take on this rank.
 func (l *Layout) Bytes(r Request) int {
@@ -105,5 +138,5 @@ func (l *Layout) Whole(blocks []int) Request {
 }
 
 func (l *Layout) tokenOffset(r Request, token int) int {
-	return r.Blocks[token/l.blockSize]*l.blockStride + token%l.blockSize*l.tokenStride
+	return l.offset + r.Blocks[token/l.blockSize]*l.blockStride + token%l.blockSize*l.tokenStride
 }

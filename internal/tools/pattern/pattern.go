@@ -1,9 +1,9 @@
 // Package pattern gives every token of a request contents of its own, so that a byte that is
 // wrong, misplaced or written late cannot hide.
 //
-// A vector's contents depend on the request's seed and on its layer, kv, token and global head, and
-// not on where it lies. What one cache was filled with can therefore be verified in another of any
-// layout. The package is the check on the host's planner, so it shares no code with it.
+// A vector's contents depend on the request's seed and on its group, global layer, kv, token and
+// global head, and not on where it lies. What one cache was filled with can therefore be verified in
+// another of any layout. The package is the check on the host's planner, so it shares no code with it.
 package pattern
 
 import (
@@ -11,7 +11,7 @@ import (
 	"iter"
 )
 
-// A Request is some tokens in a cache.
+// A Request is some tokens in one group of a cache.
 type Request struct {
 	// Seed picks the contents.
 	Seed uint64
@@ -23,27 +23,28 @@ type Request struct {
 
 // A Mismatch is the first byte found that is not what it should be.
 type Mismatch struct {
+	Group                  string
 	Layer, KV, Token, Head int
 	Offset                 int // in the arena
 	Got, Want              byte
 }
 
 func (m *Mismatch) Error() string {
-	return fmt.Sprintf("byte %d of the arena (layer %d, kv %d, token %d, head %d) is %#02x, not %#02x",
-		m.Offset, m.Layer, m.KV, m.Token, m.Head, m.Got, m.Want)
+	return fmt.Sprintf("byte %d of the arena (group %s, layer %d, kv %d, token %d, head %d) is %#02x, not %#02x",
+		m.Offset, m.Group, m.Layer, m.KV, m.Token, m.Head, m.Got, m.Want)
 }
 
 // Fill writes r's contents into its tokens.
 func (l *Layout) Fill(arena []byte, r Request) {
 	for v := range l.vectors(r) {
-		write(arena[v.offset:][:l.vector], v.series(r.Seed))
+		write(arena[v.offset:][:l.vector], v.series(r.Seed^l.salt))
 	}
 }
 
 // Verify returns a *Mismatch unless r's tokens hold r's contents.
 func (l *Layout) Verify(arena []byte, r Request) error {
 	for v := range l.vectors(r) {
-		if s := v.series(r.Seed); !holds(arena[v.offset:][:l.vector], s) {
+		if s := v.series(r.Seed ^ l.salt); !holds(arena[v.offset:][:l.vector], s) {
 			return l.mismatch(arena, v, s)
 		}
 	}
@@ -79,7 +80,7 @@ func (l *Layout) VerifyPoison(arena []byte, r Request) error {
 // looks at a few hundred vectors, so it is quick enough to be polled.
 func (l *Layout) Progress(arena []byte, r Request) float64 {
 	const side = 16
-	if r.Tokens <= r.SkipTokens {
+	if l.Bytes(r) == 0 {
 		return 0
 	}
 	landed := 0
@@ -117,7 +118,7 @@ func (l *Layout) vectors(r Request) iter.Seq[vector] {
 				for token := r.SkipTokens; token < r.Tokens; token++ {
 					offset := base + l.tokenOffset(r, token)
 					for head := range l.heads {
-						if !yield(vector{layer, kv, token, l.firstHead + head, offset + head*l.headStride}) {
+						if !yield(vector{l.firstLayer + layer, kv, token, l.firstHead + head, offset + head*l.headStride}) {
 							return
 						}
 					}
@@ -137,7 +138,7 @@ func (l *Layout) mismatch(arena []byte, v vector, s series) *Mismatch {
 	// A writer that is still at work may have put the byte right since it was seen to be wrong.
 	i := max(firstDifference(arena[v.offset:][:l.vector], s), 0)
 	return &Mismatch{
-		Layer: v.layer, KV: v.kv, Token: v.token, Head: v.head,
+		Group: l.group, Layer: v.layer, KV: v.kv, Token: v.token, Head: v.head,
 		Offset: v.offset + i, Got: arena[v.offset+i], Want: s.at(i),
 	}
 }

@@ -39,6 +39,26 @@ func TestContentsFollowTheVectorAndNotItsPlace(t *testing.T) {
 	require.Error(t, part.Verify(to, Request{Seed: 2, Blocks: []int{1}, Tokens: 8}))
 }
 
+func TestContentsFollowTheGroupAndTheGlobalLayer(t *testing.T) {
+	whole, arena := poisoned(t, small)
+	r := Request{Seed: 1, Blocks: []int{4, 2}, Tokens: 8}
+	whole.Fill(arena, r)
+	verify := func(group string, offset int, layers ...int) error {
+		c := small
+		c.Group, c.Offset, c.LayerRange = group, offset, layers
+		stage, err := New(c)
+		require.NoError(t, err)
+		return stage.Verify(arena, r)
+	}
+
+	layer := len(arena) / 3
+	require.NoError(t, verify("kv", layer, 1, 3))
+	require.Error(t, verify("kv", 0, 1, 3))
+	require.Error(t, verify("kv", layer, 0, 2))
+	require.ErrorContains(t, verify("vk", layer, 1, 3), "group vk, layer 1,")
+	require.NoError(t, verify("vk", len(arena), 3, 3))
+}
+
 func TestNoTwoVectorsAreAlike(t *testing.T) {
 	l, arena := poisoned(t, small)
 	seen := map[string]bool{}
@@ -87,6 +107,7 @@ func TestBadCachesAreRefused(t *testing.T) {
 	for name, spoil := range map[string]func(*Cache){
 		"dtype":         func(c *Cache) { c.DType = "bf16" },
 		"no layers":     func(c *Cache) { c.Layers = 0 },
+		"layer range":   func(c *Cache) { c.LayerRange = []int{2, 4} },
 		"uneven ranks":  func(c *Cache) { c.TPSize = 3 },
 		"rank":          func(c *Cache) { c.TPRank = 1 },
 		"missing axis":  func(c *Cache) { c.Order = []string{"layer", "kv"} },

@@ -10,6 +10,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/kvhaul/kvhaul/host"
+	"github.com/kvhaul/kvhaul/internal/plugin/tempdir"
 )
 
 // Files are the paths of one host. Several hosts may share a Dir.
@@ -22,13 +23,7 @@ func NewFiles(dir, name string) (Files, error) {
 }
 
 // NewDir makes a folder for hosts, in which sockets' paths stay within the kernel's 108 bytes.
-func NewDir(prefix string) (string, error) {
-	parent, err := filepath.Abs(os.TempDir())
-	if err != nil || len(parent) > 30 {
-		parent = "/tmp"
-	}
-	return os.MkdirTemp(parent, prefix)
-}
+func NewDir(prefix string) (string, error) { return tempdir.Make(prefix) }
 
 // TempDir is where the hosts that were started in dir keep their temporary files.
 func TempDir(dir string) string { return filepath.Join(dir, "tmp") }

@@ -26,7 +26,7 @@ type Host struct {
 	// Address is its side channel's, and Socket its API's.
 	Address, Socket string
 
-	log     string
+	files   Files
 	exited  chan struct{}
 	exitErr error // valid once exited is closed
 
@@ -35,21 +35,11 @@ type Host struct {
 	pumping  sync.WaitGroup
 }
 
-// Start runs program as a host, waits until it is ready, and starts to collect its events for
-// Endings. Its files go into dir under the host's name.
+// Start is Serve, and then starts to collect the host's events for Endings.
 func Start(ctx context.Context, program, dir string, config host.Config) (*Host, error) {
-	files, err := NewFiles(dir, config.Name)
-	config.Socket = files.Socket
-	if err := errors.Join(files.WriteConfig(config), err); err != nil {
-		return nil, err
-	}
-	h, err := Launch(files.Command(context.Background(), program, "serve"), files)
+	h, err := Serve(ctx, program, dir, config, nil)
 	if err != nil {
 		return nil, err
-	}
-	if err := h.Connect(ctx); err != nil {
-		h.Kill()
-		return nil, fmt.Errorf("starting the host %s: %w", config.Name, err)
 	}
 	life, stop := context.WithCancel(context.Background())
 	h.stopPump = stop
@@ -57,16 +47,42 @@ func Start(ctx context.Context, program, dir string, config host.Config) (*Host,
 	return h, nil
 }
 
-// Launch is the first step of Start, for a caller that needs its own command line or asks for
+// Serve runs program as a host, and waits until it is ready. Its files go into dir under the host's
+// name. With a valve, its log passes through that.
+func Serve(ctx context.Context, program, dir string, config host.Config, valve *Valve) (*Host, error) {
+	files, err := NewFiles(dir, config.Name)
+	config.Socket = files.Socket
+	if err := errors.Join(files.WriteConfig(config), err); err != nil {
+		return nil, err
+	}
+	cmd := files.Command(context.Background(), program, "serve")
+	if valve != nil {
+		valve.log, cmd.Stderr = files.Log, valve
+	}
+	h, err := Launch(cmd, files)
+	if err != nil {
+		return nil, err
+	}
+	if err := h.Connect(ctx); err != nil {
+		h.Kill()
+		return nil, fmt.Errorf("starting the host %s: %w", config.Name, err)
+	}
+	return h, nil
+}
+
+// Launch is the first step of Serve, for a caller that needs its own command line or asks for
 // events itself. It returns as soon as the process runs; the Client is nil until Connect.
 func Launch(cmd *exec.Cmd, files Files) (*Host, error) {
-	h := &Host{Socket: files.Socket, log: files.Log, exited: make(chan struct{}), events: make(chan api.Event), stopPump: func() {}}
-	log, err := os.OpenFile(h.log, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	h := &Host{Socket: files.Socket, files: files, exited: make(chan struct{}), events: make(chan api.Event), stopPump: func() {}}
+	log, err := openLog(h.files.Log)
 	if err != nil {
 		return nil, err
 	}
 	defer log.Close()
-	cmd.Stdout, cmd.Stderr = log, log
+	if cmd.Stderr == nil {
+		cmd.Stderr = log
+	}
+	cmd.Stdout = cmd.Stderr
 	// Its own process group keeps our Ctrl-C from the host. Pdeathsig kills it when we die, even if it is frozen.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 
@@ -107,6 +123,16 @@ func (h *Host) Connect(ctx context.Context) error {
 	}
 }
 
+// Reconfigure rewrites the config of a host from Serve, and reloads it.
+func (h *Host) Reconfigure(ctx context.Context, config host.Config) error {
+	config.Socket = h.files.Socket
+	if err := h.files.WriteConfig(config); err != nil {
+		return err
+	}
+	_, err := h.Reload(ctx)
+	return err
+}
+
 // Endings yields each event of a host from Start once. It is closed when the host has exited.
 func (h *Host) Endings() <-chan api.Event { return h.events }
 
@@ -138,7 +164,7 @@ func (h *Host) Exited() <-chan struct{} { return h.exited }
 
 // Log returns what the host and any earlier one of its name have printed.
 func (h *Host) Log() string {
-	text, _ := os.ReadFile(h.log) // a missing log reads as empty
+	text, _ := os.ReadFile(h.files.Log) // a missing log reads as empty
 	return string(text)
 }
 

@@ -10,6 +10,7 @@ import (
 const (
 	large          = "512 MiB in pieces of 32 KiB"
 	small          = "512 MiB in pieces of 4 KiB"
+	hybrid         = "512 MiB of a hybrid model"
 	gather         = "TP 4 to TP 1, pieces of 512 B"
 	spread         = "TP 1 to TP 4, pieces of 512 B"
 	reblock        = "blocks of 16 to blocks of 24"
@@ -36,16 +37,17 @@ const (
 
 // Cases that are compared with each other are neighbours, since a machine's speed drifts.
 var cases = []struct{ name, args string }{
+	{spread, ourTransports + " --consumer-tp 4"},
+	{checksums, ourTransports + " --checksum"},
 	{gather, ourTransports + " --producer-tp 4"},
 	{reblock, ourTransports + " --consumer-block-size 24"},
+	{hybrid, ourTransports + " --model qwen3.5-27b --tokens 5843 --requests 40"}, // its state is as large as 2,349 tokens
 	{large, ourTransports + " --requests 40 --restarts 5"},
 	{small, ourTransports + in4KiB + " --requests 40"},
 	{large + nixlMemory, onMemory},
 	{large + nixlTCP, onTCP},
 	{small + nixlMemory, onMemory + in4KiB},
 	{small + nixlTCP, onTCP + in4KiB + " --env UCX_TCP_NODELAY=n --option window=1024 --option parallel=16"},
-	{spread, ourTransports + " --consumer-tp 4"},
-	{checksums, ourTransports + " --checksum"},
 	{traced, ourTransports + " --trace " + traceFile + " --requests 100 --concurrency 8"},
 	{oneBlock, ourTransports + " --tokens 16 --requests 5000"},
 	{tinyBlock, ourTransports + " --tp 8 --tokens 16 --requests 10000"},
@@ -63,17 +65,20 @@ type bar struct {
 }
 
 var bars = []bar{
-	{"90% of the limit on shm, 85% on tcp", large, large, ofLimit(90, 85)},
-	{"90% of the limit on shm, 85% on tcp", small, small, ofLimit(90, 85)},
-	{"half the speed of equal geometries", gather, large, ofBase(50)},
-	{"half the speed of equal geometries", reblock, large, ofBase(50)},
-	{"80% of the limit", traced, traced, ofLimit(80, 80)},
+	{"90% of the limit", large, large, ofLimit(90)},
+	{"90% of the limit", small, small, ofLimit(90)},
+	{"half the speed of equal geometries", gather, large, ofBase(50, 50)},
+	{"half the speed of equal geometries", reblock, large, ofBase(50, 50)},
+	{"85% of the speed of a plain cache", hybrid, large, ofBase(85, 85)},
+	{"60% of the speed of equal geometries", spread, large, ofBase(60, 60)},
+	{"35% of the speed without on shm, 60% on tcp", checksums, large, ofBase(35, 60)},
+	{"80% of the limit", traced, traced, ofLimit(80)},
 	{"5 empty gRPC calls and its copy", oneBlock, oneBlock, withinFiveCalls},
 	{"5 empty gRPC calls and its copy", tinyBlock, tinyBlock, withinFiveCalls},
 	{"their p99 under a tenth of a large pull", withSmallPulls, withSmallPulls, func(r, _ bench.Result) (string, bool) {
 		return within(r.SmallP99, r.P50/10, "ms")
 	}},
-	{"80% of the speed with one peer", manyPeers, onePeer, ofBase(80)},
+	{"80% of the speed with one peer", manyPeers, onePeer, ofBase(80, 80)},
 	{"after a restart, within twice a warm pull", large, large, func(r, _ bench.Result) (string, bool) {
 		return within(r.RestartP50, 2*r.WarmP50, "ms")
 	}},
@@ -82,14 +87,14 @@ var bars = []bar{
 	}},
 }
 
-func ofLimit(shm, tcp float64) func(r, _ bench.Result) (string, bool) {
-	return func(r, _ bench.Result) (string, bool) {
-		return atLeast(100*r.GBps/r.LimitGBps, map[string]float64{"shm": shm, "tcp": tcp}[r.Transport])
-	}
+func ofLimit(percent float64) func(r, _ bench.Result) (string, bool) {
+	return func(r, _ bench.Result) (string, bool) { return atLeast(100*r.GBps/r.LimitGBps, percent) }
 }
 
-func ofBase(percent float64) func(r, base bench.Result) (string, bool) {
-	return func(r, base bench.Result) (string, bool) { return atLeast(100*r.GBps/base.GBps, percent) }
+func ofBase(shm, tcp float64) func(r, base bench.Result) (string, bool) {
+	return func(r, base bench.Result) (string, bool) {
+		return atLeast(100*r.GBps/base.GBps, map[string]float64{"shm": shm, "tcp": tcp}[r.Transport])
+	}
 }
 
 // withinFiveCalls takes the copy to run at the limit, which is strict for so few bytes.

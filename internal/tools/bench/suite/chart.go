@@ -12,7 +12,7 @@ const (
 	barWidth   = 245
 	rowHeight  = 22
 
-	limitColour, ourColour, nixlColour = "#c3c9d1", "#1f6feb", "#d9822b"
+	limitColour, ourColour, nixlColour, mooncakeColour = "#c3c9d1", "#1f6feb", "#d9822b", "#8250df"
 )
 
 type chartRow struct {
@@ -20,10 +20,10 @@ type chartRow struct {
 	gbps          float64
 }
 
-// chart draws the two large cases in SVG: each transport between its limit and NIXL on the same medium.
+// chart draws the two large cases in SVG: each transport between its limit and the other libraries on the same medium.
 func chart(rs runs) string {
 	var b strings.Builder
-	const height = 290
+	const height = 290 + 2*rowHeight
 	fmt.Fprintf(&b, `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %d %d" font-family="sans-serif" font-size="13" role="img">`+"\n", 2*panelWidth, height)
 	b.WriteString("<title>Speed of a 512 MiB pull</title>\n" + `<rect width="100%" height="100%" fill="white"/>` + "\n")
 	panel(&b, rs, 0, "Shared memory", "shm", nixlMemory)
@@ -43,6 +43,7 @@ func panel(b *strings.Builder, rs runs, x int, title, transport, nixl string) {
 			{"limit", limitColour, r.LimitGBps},
 			{"kvhaul " + transport, ourColour, r.GBps},
 			{"NIXL at best", nixlColour, rs.bestNIXL(name + nixl)},
+			{"Mooncake", mooncakeColour, rs.result(name+nixl, mooncakeAlone).GBps},
 		}
 		for _, row := range rows[name] {
 			most = max(most, row.gbps)

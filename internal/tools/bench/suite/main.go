@@ -39,17 +39,18 @@ func (rs runs) result(name, transport string) bench.Result {
 func main() {
 	program := flag.String("kvhaul", "", "the `program` to run; without it, the figures are read from the JSON file")
 	trace := flag.String("trace", "", "a trace `file` in Mooncake's format")
+	mooncake := flag.String("mooncake", "", "a `folder` to install Mooncake in; without it, Mooncake is not measured")
 	out := flag.String("out", "bin/performance", "the `path` of the JSON and SVG files, and of any page to update, without the extension")
 	flag.Parse()
-	if err := suite(*program, *trace, *out); err != nil {
+	if err := suite(*program, *trace, *mooncake, *out); err != nil {
 		fmt.Fprintln(os.Stderr, "suite:", err)
 		os.Exit(1)
 	}
 }
 
-func suite(program, trace, out string) error {
+func suite(program, trace, mooncake, out string) error {
 	if program != "" {
-		rs, err := measure(program, trace)
+		rs, err := measure(program, trace, mooncake)
 		if err != nil {
 			return err
 		}
@@ -62,7 +63,7 @@ func suite(program, trace, out string) error {
 	if err != nil {
 		return err
 	}
-	fmt.Print(nixlTable(rs), "\n", barTable(rs), "\n", figureTable(rs))
+	fmt.Print(rivalTable(rs), "\n", barTable(rs), "\n", figureTable(rs))
 	if page, err := os.ReadFile(out + ".md"); err == nil {
 		if err := os.WriteFile(out+".md", []byte(withTables(string(page), rs)), 0o644); err != nil {
 			return err
@@ -82,7 +83,7 @@ func load(path string) (rs runs, err error) {
 	return rs, nil
 }
 
-func measure(program, trace string) (rs runs, err error) {
+func measure(program, trace, mooncake string) (rs runs, err error) {
 	hasNIXL := exec.Command(program, "bench", "--transport=nixl", "--tokens=16", "--requests=1", "--arena=2MiB").Run() == nil
 	for _, c := range cases {
 		command := "kvhaul bench " + c.args
@@ -111,7 +112,14 @@ func measure(program, trace string) (rs runs, err error) {
 		}
 		rs = append(rs, r)
 		if c.name == small && hasNIXL { // right after the two cases that it is compared with
-			direct, err := measureDirect()
+			direct, err := measureDirect(nixlAlone, nixlBenchmark)
+			if err != nil {
+				return nil, err
+			}
+			rs = append(rs, direct...)
+		}
+		if c.name == small && mooncake != "" {
+			direct, err := measureDirect(mooncakeAlone, []string{mooncakeBenchmark}, mooncake)
 			if err != nil {
 				return nil, err
 			}

@@ -8,26 +8,35 @@ import (
 
 // withTables returns page with new tables between each <!-- NAME --> and the next <!-- end -->.
 func withTables(page string, rs runs) string {
-	for name, table := range map[string]string{"nixl": nixlTable(rs), "bars": barTable(rs), "figures": figureTable(rs)} {
+	for name, table := range map[string]string{"rivals": rivalTable(rs), "bars": barTable(rs), "figures": figureTable(rs)} {
 		section := regexp.MustCompile(`(?s)<!-- ` + name + ` -->.*?<!-- end -->`)
 		page = section.ReplaceAllLiteralString(page, "<!-- "+name+" -->\n"+table+"<!-- end -->")
 	}
 	return page
 }
 
-// nixlTable compares the large cases with NIXL on the same medium, in Markdown.
-func nixlTable(rs runs) string {
+// rivalTable compares the large cases with NIXL and Mooncake on the same medium, in Markdown.
+func rivalTable(rs runs) string {
 	var b strings.Builder
-	b.WriteString("| GB/s | shm or tcp | Limit | NIXL alone | The nixl plugin | Ratio to the faster NIXL |\n|---|--:|--:|--:|--:|--:|\n")
+	b.WriteString("| GB/s | shm or tcp | Limit | NIXL alone | The nixl plugin | Mooncake alone | Ratio to the fastest of those |\n")
+	b.WriteString("|---|--:|--:|--:|--:|--:|--:|\n")
 	for _, medium := range [][2]string{{"shm", nixlMemory}, {"tcp", nixlTCP}} {
 		for _, name := range []string{large, small} {
 			r, row := rs.result(name, medium[0]), name+medium[1]
 			fmt.Fprintf(&b, "| %s | %.1f | %.1f |", row, r.GBps, r.LimitGBps)
-			if direct := rs.result(row, nixlAlone).GBps; direct > 0 {
-				fmt.Fprintf(&b, " %.1f | %.1f | %.1f |\n", direct, rs.result(row, "nixl").GBps, r.GBps/rs.bestNIXL(row))
-			} else {
-				b.WriteString(" not run | | |\n")
+			fastest := 0.0
+			for _, rival := range []string{nixlAlone, "nixl", mooncakeAlone} {
+				if gbps := rs.result(row, rival).GBps; gbps > 0 {
+					fmt.Fprintf(&b, " %.1f |", gbps)
+					fastest = max(fastest, gbps)
+				} else {
+					b.WriteString(" not run |")
+				}
 			}
+			if fastest > 0 {
+				fmt.Fprintf(&b, " %.1f", r.GBps/fastest)
+			}
+			b.WriteString(" |\n")
 		}
 	}
 	return b.String()
@@ -67,7 +76,7 @@ func figureTable(rs runs) string {
 	for _, run := range rs {
 		name := run.Case
 		for _, r := range run.Results {
-			if r.Transport == nixlAlone {
+			if r.Transport == nixlAlone || r.Transport == mooncakeAlone {
 				continue
 			}
 			fmt.Fprintf(&b, "| %s | %s | %.1f | %.1f | %.2f | %.2f | %.2f |\n", name, r.Transport, r.GBps, r.LimitGBps, r.P50, r.P99, r.CPUPerGB)

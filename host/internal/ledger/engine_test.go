@@ -1,0 +1,125 @@
+package ledger
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kvhaul/kvhaul/host/internal/peerpb"
+)
+
+func TestTheBlocksThatUnreadEventsListAreBounded(t *testing.T) {
+	const each = 1 << 18
+	w := newLoopback(t, each)
+	blocks := make([]int, each)
+	for i := range blocks {
+		blocks[i] = i
+	}
+	failPull := func(id int) error {
+		defer w.Cancel(fmt.Sprint(id))
+		return w.Pull(fmt.Sprint(id), ticket("k"), blocks, tokens(4*each), time.Minute)
+	}
+	for id := range maxKeptBlocks/each + 1 {
+		require.NoError(t, failPull(id))
+	}
+	assert.ErrorIs(t, failPull(-1), ErrBusy)
+	require.NoError(t, w.Acknowledge(1))
+	assert.NoError(t, failPull(-1))
+}
+
+func TestNoEngineIsLetInWhileAPluginMayWriteForEver(t *testing.T) {
+	w := newLoopback(t, 2)
+	w.start(t)
+	engine, err := w.Attach("next")
+	require.NoError(t, err)
+	w.wait(2 * CancelGrace)
+	fenced, err := w.Fenced()
+	require.NoError(t, err)
+	require.False(t, fenced)
+
+	w.PluginDown(0, "died", true)
+	_, err = w.Fenced()
+	assert.ErrorIs(t, err, ErrConflict)
+
+	w.Detach(engine)
+	require.NoError(t, w.Offer("later", "k2", []int{0}, tokens(4)))
+	_, err = w.Attach("another")
+	assert.ErrorIs(t, err, ErrConflict)
+	assert.Equal(t, []Request{{ID: "later", Op: "offer", Phase: "offered"}}, w.Requests(), "a refusal changes nothing")
+}
+
+func TestADeadEnginesPullIsListedForAsLongAsItCanWrite(t *testing.T) {
+	w := newLoopback(t, 2)
+	engine, err := w.Attach("first")
+	require.NoError(t, err)
+	require.NoError(t, w.Offer("o", "k", []int{0}, tokens(4)))
+	require.NoError(t, w.Ledger.Pull(engine, "p", ticket("k"), []Extent{{Blocks: []int{1}}}, Patience{Timeout: time.Minute}))
+	w.flush()
+	w.Detach(engine)
+	w.flush()
+	assert.Equal(t, []Request{{ID: "p", Op: "pull", Phase: "stopping", Peers: []string{address}, Transport: "t", TotalBytes: 64}}, w.Requests())
+	w.finish(w.reads[0])
+	assert.Empty(t, w.Requests())
+}
+
+func TestAnAbandonNeverEndsALaterOfferWithTheSameKey(t *testing.T) {
+	// Each letter is a step: offer, cancel the offer, hold, cancel the hold.
+	for _, steps := range []string{"OHohO", "OHoOh", "OoHhO"} {
+		w := newLoopback(t, 2)
+		early := []Ticket{{Address: address, Key: "k"}}
+		for _, step := range steps {
+			switch step {
+			case 'O':
+				require.NoError(t, w.Offer("o", "k", []int{0}, tokens(4)))
+			case 'H':
+				require.NoError(t, w.Hold("h", early, time.Minute))
+			case 'o', 'h':
+				w.Cancel(string(step))
+			}
+			w.flush()
+			w.codes(t)
+		}
+		require.NoError(t, w.Pull("p", early, []int{1}, tokens(4), time.Minute))
+		w.flush()
+		require.Len(t, w.reads, 1, steps)
+		w.finish(w.reads[0])
+		assert.Equal(t, []string{"o=", "p="}, w.codes(t), steps)
+		w.wait(2 * testLease)
+		assert.Zero(t, w.Retained(), steps)
+	}
+}
+
+func TestAFeatureThatOneSideNeedsAndTheOtherLacksIsNamed(t *testing.T) {
+	for says, change := range map[string]func(ours, theirs *peerpb.Hello){
+		`needs the feature "later"`: func(_, theirs *peerpb.Hello) { theirs.Needs = []string{"later"} },
+		`lacks the feature "checksum"`: func(ours, theirs *peerpb.Hello) {
+			ours.Needs, theirs.Features = []string{checksumFeature}, slices.Delete(Features(), 0, 1)
+		},
+	} {
+		w := newLoopback(t, 2)
+		theirs := newHello(w.cfg)
+		change(w.hello, theirs)
+		w.tamper = func(m *peerpb.Reply) {
+			if welcome := m.GetWelcome(); welcome != nil {
+				welcome.Hello = theirs
+			}
+		}
+		w.start(t)
+		assert.Contains(t, w.anyone.events[0].Cause, says)
+		assert.Equal(t, []string{"p=incompatible", "o=abandoned"}, w.codes(t))
+
+		// As a producer, it grants such a consumer nothing, whatever that makes of the welcome.
+		const link = 1 << 32
+		require.NoError(t, w.Offer("o", "k", []int{0}, tokens(4)))
+		w.tamper = func(m *peerpb.Reply) { w.replies = append(w.replies, m) }
+		w.ConsumerConnected(link)
+		w.ConsumerRequest(link, &peerpb.Request{Kind: &peerpb.Request_Hello{Hello: theirs}})
+		w.ConsumerRequest(link, &peerpb.Request{Kind: &peerpb.Request_Claim{Claim: &peerpb.Claim{Ref: &peerpb.Ref{Key: "k", Claim: 1}}}})
+		require.Len(t, w.replies, 2)
+		assert.Equal(t, peerpb.Claimed_VERDICT_MISSING, w.replies[1].GetClaimed().Verdict)
+	}
+}

@@ -1,0 +1,88 @@
+package sim
+
+import (
+	"time"
+
+	"github.com/kvhaul/kvhaul/host/internal/ledger"
+)
+
+// A slot is one supervisor.
+type slot struct {
+	id, transport int
+	plugin        *plugin // the newest
+	released      bool
+}
+
+func (h *host) newSlot(transport int) *slot {
+	s := &slot{id: len(h.slots), transport: transport}
+	s.plugin = &plugin{process: process{dead: true}, host: h, slot: s, ending: true}
+	h.slots = append(h.slots, s)
+	return s
+}
+
+func (h *host) applyOrder(l *ledger.Ledger) {
+	var order []ledger.Slot
+	for _, s := range h.order {
+		order = append(order, ledger.Slot{ID: s.id, Name: h.backends[s.transport].name})
+	}
+	l.SetTransports(order)
+}
+
+// Release lets the plugin live for a while yet, so that a read which it still had would write late.
+func (h *host) Release(id int) {
+	s := h.slots[id]
+	h.logf("%s is released", s.plugin)
+	s.released = true
+	h.after(h.upTo(200*ms), func() { s.plugin.dead = !s.plugin.survivesKill || s.plugin.dead })
+}
+
+// operate does what a reload or a restart may. That is no fault, so it explains no failure.
+func (r *run) operate() {
+	h := pick(r, r.nodes).host
+	h.step(func(l *ledger.Ledger) {
+		if h.closing {
+			return
+		}
+		switch r.IntN(5) {
+		case 0:
+			r.logf("RELOAD of %s: another order", h.node)
+			shuffle(r, h.order)
+			h.applyOrder(l)
+		case 1:
+			r.logf("RELOAD of %s: other terms", h.node)
+			h.settings.Name += "'"
+			h.settings.Lease = pick(r, []time.Duration{lease, lease * 9 / 10})
+			l.Configure(h.settings)
+			h.noteRelink()
+		case 2:
+			r.logf("RELOAD of %s: another secret", h.node)
+			l.Relink()
+			h.noteRelink()
+		default:
+			h.replacePlugin(l)
+		}
+	})
+}
+
+// noteRelink explains only an offer that lasts until its lease ends: an abandon may go down with a link.
+func (h *host) noteRelink() {
+	h.outcomes["relink"]++
+	h.faults = append(h.faults, &fault{kind: relinked, a: h.node, effectsUntil: h.now + 700*ms})
+}
+
+func (h *host) replacePlugin(l *ledger.Ledger) {
+	i := h.IntN(len(h.order))
+	old, successor := h.order[i], h.newSlot(h.order[i].transport)
+	h.logf("RESTART of %s", old.plugin)
+	if len(old.plugin.reads) > 0 && !old.plugin.dead {
+		h.outcomes["restart in mid-read"]++
+	}
+	h.order[i] = successor
+	h.applyOrder(l)
+	if h.chance(3) { // it has a fixed port
+		l.Dismiss(old.id)
+		h.mustRunAfter(h.upTo(300*ms), func() { h.launch(successor) })
+	} else {
+		h.mustRunAfter(0, func() { h.launch(successor) })
+	}
+}

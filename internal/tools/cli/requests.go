@@ -1,0 +1,42 @@
+package cli
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kvhaul/kvhaul/internal/memory/arena"
+	"github.com/kvhaul/kvhaul/internal/sidecar/api"
+)
+
+func requestsCommand() *cobra.Command {
+	return onSidecar(&cobra.Command{
+		Use:   "requests",
+		Short: "List a running sidecar's live requests, oldest first",
+		Args:  cobra.NoArgs,
+	}, func(s *running, _ []string) error {
+		ctx, cancel := s.quickly()
+		defer cancel()
+		live, err := s.Requests(ctx)
+		if err != nil {
+			return err
+		}
+		slices.SortStableFunc(live, func(a, b api.Request) int { return cmp.Compare(b.AgeMS, a.AgeMS) })
+		if s.asJSON {
+			return printJSON(s.cmd, api.Requests{Requests: live})
+		}
+		table := newTable(s.cmd.OutOrStdout())
+		table.row("ID", "OP", "AGE", "PHASE", "PEER", "TRANSPORT", "BYTES")
+		for _, r := range live {
+			bytes := arena.Size(r.Bytes).String()
+			if r.TotalBytes > 0 {
+				bytes += " of " + arena.Size(r.TotalBytes).String()
+			}
+			table.row(r.ID, r.Op, (time.Duration(r.AgeMS) * time.Millisecond).String(), r.Phase, strings.Join(r.Peers, ","), r.Transport, bytes)
+		}
+		return table.Flush()
+	})
+}
