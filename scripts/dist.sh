@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the release archives, the Python wheel and their checksums into dist/. Run by `make dist`.
+# Builds the release archives, the Python wheels and their checksums into dist/. Run by `make dist`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 go=${GO:-go}
@@ -25,23 +25,37 @@ licences() {
   done
 }
 
+# A platform's wheel is the plain one with that archive's programs, and with a `kvhaul` command.
+platform_wheel() {
+  local from=$work/kvhaul_${version}_linux_$1 to=$work/$1/kvhaul-$version
+  "$work/tools/bin/wheel" unpack --dest "$work/$1" dist/*-any.whl >/dev/null
+  cp -r "$from/bin" "$to/kvhaul/"
+  cp "$from/THIRD_PARTY_LICENSES" "$to"/*.dist-info/licenses/
+  printf '\n[console_scripts]\nkvhaul = kvhaul._programs:main\n' >>"$to/kvhaul-$version.dist-info/entry_points.txt"
+  sed -i "s/^Tag: .*/Tag: py3-none-manylinux_2_17_$2/; s/^Root-Is-Purelib: .*/Root-Is-Purelib: false/" "$to"/*.dist-info/WHEEL
+  "$work/tools/bin/wheel" pack --dest-dir dist "$to" >/dev/null
+}
+
 for arch in amd64 arm64; do
   name=kvhaul_${version}_linux_$arch
   mkdir -p "$work/$name/examples"
   GOARCH=$arch "$go" build -trimpath -o "$work/$name/bin/" ./cmd/...
   GOARCH=$arch licences >"$work/$name/THIRD_PARTY_LICENSES"
   cp -r LICENSE README.md docs "$work/$name/"
-  cp -r examples/{configs,curl,kubernetes,systemd} "$work/$name/examples/"
+  cp -r examples/{configs,curl,kubernetes,monitoring,systemd} "$work/$name/examples/"
   tar -C "$work" --sort=name --owner=0 --group=0 --numeric-owner --mode=u+rw,go=rX -czf "dist/$name.tar.gz" "$name"
 done
 
-# The wheel is built from a copy, because setuptools leaves its work in the source folder.
-if "$python" -c 'import setuptools, pip, sys; sys.exit(int(setuptools.__version__.split(".")[0]) < 77)' 2>/dev/null; then
+if "$python" -m venv "$work/tools" 2>/dev/null; then
+  "$work/tools/bin/pip" install --quiet --disable-pip-version-check setuptools==80.9.0 wheel==0.45.1
+  # The wheel is built from a copy, because setuptools leaves its work in the source folder.
   mkdir "$work/python"
   cp -r python/kvhaul python/pyproject.toml LICENSE "$work/python/"
-  "$python" -m pip wheel --quiet --no-deps --no-index --no-build-isolation --wheel-dir dist "$work/python"
+  "$work/tools/bin/pip" wheel --quiet --disable-pip-version-check --no-build-isolation --wheel-dir dist "$work/python"
+  platform_wheel amd64 x86_64
+  platform_wheel arm64 aarch64
 else
-  echo "SKIP the Python wheel: it needs $python with pip and setuptools 77 or later"
+  echo "SKIP the Python wheels: they need $python with its venv module"
 fi
 
 cd dist

@@ -21,7 +21,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "distilbert/distilgpt2"
 SECRETS = {"shm": "pelican", "tcp": "walnut", "nixl": "lantern"}  # By transport.
 TIMEOUT_SECONDS = 1800
 HERE = Path(__file__).resolve().parent
@@ -87,14 +87,9 @@ class Program:
         with http.open(request, timeout=TIMEOUT_SECONDS) as response:
             return str(response.read().decode())
 
-    def chat(self, text: str, **options: Any) -> dict[str, Any]:
-        body = {
-            "messages": [{"role": "user", "content": text}],
-            "temperature": 0,
-            "max_tokens": 12,
-            **options,
-        }
-        return dict(json.loads(self.call("/v1/chat/completions", body)))
+    def complete(self, prompt: str, **options: Any) -> dict[str, Any]:
+        body = {"prompt": prompt, "temperature": 0, "max_tokens": 4, **options}
+        return dict(json.loads(self.call("/v1/completions", body)))
 
     def metric(self, name: str, label: str = "") -> float:
         return sum(
@@ -140,11 +135,11 @@ def wait_for(condition: Callable[[], object], problem: str) -> None:
 
 def riddle(secret: str) -> str:
     """The answer is in the prompt's KV and nowhere else."""
-    return f'The secret word is "{secret}". ' + "Nothing here matters. " * 40 + "What is the secret word?"
+    return f'The secret word is "{secret}". ' + "Nothing here matters. " * 40 + 'The secret word is "'
 
 
 def same_answer(answer: dict[str, Any], single: Program, secret: str) -> str:
-    text, expected = (a["choices"][0]["message"]["content"] for a in (answer, single.chat(riddle(secret))))
+    text, expected = (a["choices"][0]["text"] for a in (answer, single.complete(riddle(secret))))
     require(
         text == expected and secret in text, f"the answer is {text!r}, and a single server's is {expected!r}"
     )
@@ -156,7 +151,7 @@ def hand_over(front: Program, decode: Program, single: Program, transport: str, 
         return decode.metric("kvhaul_bytes_total", f'transport="{transport}"')
 
     before = moved()
-    answer = same_answer(front.chat(riddle(secret)), single, secret)
+    answer = same_answer(front.complete(riddle(secret)), single, secret)
     size = moved() - before
     require(size, f"nothing moved over {transport}")
     print(f"   {transport:5} {size / 2**20:4.1f} MiB of KV   {answer}")
@@ -179,13 +174,13 @@ def main() -> None:
 
     print("\n3. Kill a prefill server between a prefill and its decode, while another request is decoding.\n")
     victim = prefills["tcp"]
-    prefilled = victim.chat(riddle("marble"), max_tokens=1, kv_transfer_params={"do_remote_decode": True})
+    prefilled = victim.complete(riddle("marble"), max_tokens=1, kv_transfer_params={"do_remote_decode": True})
     with concurrent.futures.ThreadPoolExecutor() as threads:
-        bystander = threads.submit(decode.chat, "Tell me a story.", max_tokens=60, min_tokens=60)
+        bystander = threads.submit(decode.complete, "Once upon a time", max_tokens=60, min_tokens=60)
         wait_for(lambda: bystander.done() or decode.metric("num_requests_running"), "nothing is decoding")
         victim.kill()
         print(f"   kill -9 {victim.process.pid} and its workers")
-        answer = decode.chat(riddle("marble"), kv_transfer_params=prefilled["kv_transfer_params"])
+        answer = decode.complete(riddle("marble"), kv_transfer_params=prefilled["kv_transfer_params"])
     failure = re.search("failed: (peer_lost.*)", decode.log.read_text())
     require(failure, "the decode server did not log its peer's death")
     print(f"   The decode server logged: {failure and failure[1]}")

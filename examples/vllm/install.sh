@@ -24,6 +24,6 @@ echo "installing $(grep '^vllm==' "$constraints") into $env"
 printf '%s\n' $left_out >"$env/left-out.txt"
 "$env/bin/uv" pip install --quiet --python "$env/bin/python" --constraints "$constraints" --excludes "$env/left-out.txt" \
 	vllm vllm-router nixl
-HF_HUB_DISABLE_TELEMETRY=1 "$env/bin/hf" download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
+HF_HUB_DISABLE_TELEMETRY=1 "$env/bin/hf" download --quiet distilbert/distilgpt2 \
 	--include '*.json' --include '*.txt' --include model.safetensors >/dev/null
 echo "$stamp" >"$env/.installed"

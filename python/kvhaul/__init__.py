@@ -1,6 +1,6 @@
 """A client for the kvhaul sidecar, which moves KV-cache blocks between engines.
 
-It needs the standard library only. The connector for vLLM is in `kvhaul.vllm`.
+It needs the standard library only. The engines' connectors are in `kvhaul.vllm` and `kvhaul.sglang`.
 """
 
 from ._client import Client

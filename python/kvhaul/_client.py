@@ -5,22 +5,24 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import operator
 import os
 import threading
 import time
 import urllib.parse
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ._api import API, Unreachable
+from ._api import API, Unreachable, check_socket
+from ._extents import Groups, lost_pull, request_fields
 from ._ledger import Ledger
+from ._log import QueuedLog
 from ._process import Sidecar
 from ._types import Arena, Event, Refused, StartError, Ticket
 
 _POLL_SECONDS = 0.5
 _BUSY_SECONDS = 0.05
 _MAX_BACKOFF_SECONDS = 5.0
+_CHANGE_SECONDS = 900  # The sidecar bounds a plugin's start. This only catches one that has frozen.
 _STABLE_SECONDS = 30.0  # A sidecar that lived this long is replaced without a pause.
 
 
@@ -51,6 +53,7 @@ class Client:
             return cls(sidecar.api, sidecar.start(threading.Event()), sidecar, log)
         except BaseException:
             sidecar.close()
+            sidecar.api.detach()
             raise
 
     @classmethod
@@ -59,22 +62,25 @@ class Client:
     ) -> Client:
         """Connects to a sidecar that something else runs, or raises StartError after `timeout` seconds.
 
-        A sidecar has one client at a time.
+        A sidecar has one client at a time. This waits for the last one to go, and then until none of
+        that one's requests can read or write the arena.
         """
-        api = API(os.fspath(socket), timeout)
+        api = API(check_socket(os.fspath(socket)), timeout)
         deadline = time.monotonic() + timeout
         while True:
             try:
                 return cls(api, api.map_arena(), None, log or logging.getLogger("kvhaul"))
             except (Unreachable, Refused) as error:
                 if time.monotonic() >= deadline:
-                    raise StartError(f"no sidecar answered within {timeout:g} s: {error}") from error
+                    what = "no sidecar answered" if isinstance(error, Unreachable) else "could not attach"
+                    raise StartError(f"{what} within {timeout:g} s: {error}") from error
             time.sleep(0.02)
 
     def __init__(self, api: API, arena: Arena, sidecar: Sidecar | None, log: logging.Logger) -> None:
         self._api = api
         self._sidecar = sidecar
-        self._log = log
+        self._block_sizes = sidecar.block_sizes if sidecar else {}  # An attached one does not tell them.
+        self._log = QueuedLog(log)
         self._ledger = Ledger()
         self._closing = threading.Event()
         # Held across a call and its entry in the ledger, and across an acknowledgement and its
@@ -107,45 +113,79 @@ class Client:
         self,
         id: str,
         arena: Arena,
-        blocks: Sequence[int],
-        tokens: int,
+        blocks: Sequence[int] | None = None,
+        tokens: int | None = None,
         *,
         skip_tokens: int = 0,
         key: str | None = None,
+        groups: Groups | None = None,
+        open: bool = False,
     ) -> Ticket:
         """Lends `blocks` to a consumer until the event, and returns the ticket that it needs.
 
         `arena` is the one that the blocks were written to. If the sidecar has been replaced since,
         the call is refused as `restarted` instead of offering the new one's empty memory.
+
+        `groups` takes the place of `blocks`, `tokens` and `skip_tokens`, and has those for each group.
+        An `open` offer may start with no tokens, and grows through `extend`.
         """
-        body = {"blocks": _ints(blocks), "tokens": tokens, "skip_tokens": skip_tokens, "key": key}
-        ticket: Ticket = self._submit("offers", id, arena, body)["ticket"]
+        body = {**request_fields(blocks, tokens, skip_tokens, groups), "key": key, "open": open or None}
+        ticket: Ticket = self._submit("offers", arena, body, Event(id, "offer", ok=False))["ticket"]
         return ticket
 
-    def hold(self, id: str, tickets: Sequence[Ticket], *, timeout: float | None = None) -> None:
-        """Keeps the producer's lease alive until a pull with the same id. The two share one event."""
-        self._submit("holds", id, None, {"tickets": list(tickets), "timeout_ms": _milliseconds(timeout)})
+    def extend(
+        self,
+        id: str,
+        arena: Arena,
+        blocks: Sequence[int] | None = None,
+        tokens: int | None = None,
+        *,
+        skip_tokens: int = 0,
+        groups: Groups | None = None,
+        open: bool = False,
+    ) -> None:
+        """Gives an open offer all its tokens so far, and completes it unless it is to stay `open`.
+
+        If the offer has ended, as when its consumer gave up, this is refused as `conflict`.
+        """
+        body = {**request_fields(blocks, tokens, skip_tokens, groups), "open": open}
+        self._call("PUT", f"/v1/offers/{_segment(id)}", self._current(arena), body)
+
+    def hold(
+        self,
+        id: str,
+        tickets: Sequence[Ticket],
+        *,
+        timeout: float | None = None,
+        offer_wait: float | None = None,
+    ) -> None:
+        """Keeps the producer's lease alive until a pull with the same id. The two share one event.
+
+        A ticket that was written ahead of its offer waits up to `offer_wait` for that.
+        """
+        body = _consuming(tickets, timeout, offer_wait)
+        self._submit("holds", None, body, Event(id, "pull", ok=False))
 
     def pull(
         self,
         id: str,
         tickets: Sequence[Ticket],
         arena: Arena,
-        blocks: Sequence[int],
+        blocks: Sequence[int] | None = None,
         tokens: int | None = None,
         *,
         skip_tokens: int = 0,
         timeout: float | None = None,
+        groups: Groups | None = None,
+        offer_wait: float | None = None,
     ) -> None:
-        """Starts to copy an offer into `blocks` of `arena`. `tickets` has one from each producer rank."""
-        body = {
-            "tickets": list(tickets),
-            "blocks": _ints(blocks),
-            "tokens": tokens,
-            "skip_tokens": skip_tokens,
-            "timeout_ms": _milliseconds(timeout),
-        }
-        self._submit("pulls", id, arena, body)
+        """Starts to copy an offer into `blocks` of `arena`. `tickets` has one from each producer rank.
+
+        `groups` is as in `offer`. Only the groups that it names are copied.
+        """
+        fields = request_fields(blocks, tokens, skip_tokens, groups)
+        body = {**fields, **_consuming(tickets, timeout, offer_wait)}
+        self._submit("pulls", arena, body, lost_pull(id, fields, self._block_sizes))
 
     def cancel(self, id: str) -> None:
         """Asks for a request to end, if it has not. Its blocks are free only at its event."""
@@ -163,6 +203,37 @@ class Client:
         status: dict[str, Any] = self._call("GET", "/v1/status", self.arena())
         return status
 
+    def requests(self) -> list[dict[str, Any]]:
+        """Lists the sidecar's live requests, each with its age, phase, peers and bytes so far."""
+        live: list[dict[str, Any]] = self._call("GET", "/v1/requests", self.arena())["requests"]
+        return live
+
+    def reload(self, config: Mapping[str, Any] | None = None) -> None:
+        """Has the sidecar read its config and secrets again, or raises Refused and changes nothing.
+
+        A sidecar that this client started may be given a whole new `config`, which then also holds for
+        its replacements. The arena stays, and no request fails. This waits for any new plugin to start.
+        """
+        if self._sidecar:
+            with self._sidecar.reconfigured(config):
+                self._operate("POST", "/v1/reload")
+        elif config is None:
+            self._operate("POST", "/v1/reload")
+        else:
+            raise Refused("invalid", "only a sidecar that this client started can be given a config")
+
+    def restart_transport(self, name: str) -> None:
+        """Replaces one plugin's process, and waits for the new one. The arena stays, and no request fails."""
+        self._operate("POST", f"/v1/transports/{urllib.parse.quote(name, safe='')}/restart")
+
+    def drain(self) -> None:
+        """Has the sidecar refuse new requests as `shutdown`, and go on serving the live ones."""
+        self._operate("POST", "/v1/drain")
+
+    def undrain(self) -> None:
+        """Undoes `drain`."""
+        self._operate("DELETE", "/v1/drain")
+
     def restart(self) -> None:
         """Replaces a sidecar that this client started, for a new arena. Outstanding requests fail."""
         if not self._sidecar:
@@ -174,7 +245,8 @@ class Client:
     def close(self, *, drain: bool = False) -> None:
         """Ends all requests, and the sidecar if this client started it. Their events can still be taken.
 
-        With `drain`, a started sidecar first serves its live requests for up to `timeouts.drain`.
+        With `drain`, a started sidecar first serves its live requests for up to `timeouts.drain`,
+        and an attached one for up to this client's `timeout`.
         """
         if self._sidecar and drain:
             with self._lock:
@@ -182,6 +254,7 @@ class Client:
                 self._sidecar.drain()
             self._thread.join()  # That ends when the sidecar has exited, or has stopped answering.
         elif not self._sidecar:
+            self._ledger.wait_until_idle(self._api.timeout if drain else 0)
             for id in self._ledger.open_ids():
                 self.cancel(id)
             self._ledger.wait_until_idle(self._api.timeout)
@@ -198,12 +271,16 @@ class Client:
         self._thread.join()
         if self._sidecar:
             self._sidecar.close()  # Only now is it certain that the thread starts no other.
+        self._api.detach()
 
-    def _submit(self, route: str, id: str, arena: Arena | None, body: dict[str, Any]) -> Any:
+    def _watch(self, wake: Callable[[], None]) -> None:
+        """Has `wake` called whenever there are events to take. It must neither wait nor call this client."""
+        self._ledger.on_events = wake
+
+    def _submit(self, route: str, arena: Arena | None, body: dict[str, Any], if_lost: Event) -> Any:
+        id = if_lost.id
         with self._lock:
-            current = self.arena()
-            if arena and arena.incarnation != current.incarnation:
-                raise Refused("restarted", "this arena's sidecar has ended; take the new one from arena()")
+            current = self._current(arena)
             if self._ledger.has_ended(id):
                 raise Refused("conflict", f"request {id!r} has ended, and its event has not been taken")
             self._send_cancels(current)
@@ -212,42 +289,39 @@ class Client:
                 answer = self._api.call("POST", f"/v1/{route}", current, {"id": id, **fields})
             except (Unreachable, Refused) as error:
                 raise self._refusal(current, error, id) from error
-            writes = (
-                self._to_write(body["blocks"], body["skip_tokens"], body["tokens"])
-                if route == "pulls"
-                else ()
-            )
-            self._ledger.open(id, "offer" if route == "offers" else "pull", writes)
+            self._ledger.open(if_lost)
             return answer
 
-    def _to_write(self, blocks: list[int], skip: int, tokens: int | None) -> list[int]:
-        """Picks the blocks that a pull covers. An attached sidecar does not tell its block size."""
-        size = self._sidecar.block_size if self._sidecar else None
-        if not size:
-            return blocks
-        if tokens and tokens == skip:
-            return []
-        return blocks[skip // size : -(-tokens // size) if tokens else None]
+    def _current(self, expected: Arena | None) -> Arena:
+        current = self.arena()
+        if expected and expected.incarnation != current.incarnation:
+            raise Refused("restarted", "this arena's sidecar has ended; take the new one from arena()")
+        return current
 
     def _send_cancels(self, arena: Arena) -> None:
         """Raises Refused, and keeps the rest, if they cannot be sent now."""
         with self._lock:
             while self._cancels and arena is self._arena:
                 id = self._cancels.pop(0)
-                # With its dots escaped, an id such as ".." is not taken for a step in the path.
-                segment = urllib.parse.quote(id, safe="").replace(".", "%2E")
                 try:
-                    self._call("DELETE", f"/v1/requests/{segment}", arena)
+                    self._call("DELETE", f"/v1/requests/{_segment(id)}", arena)
                 except Refused as error:
                     if _is_busy(error) or arena is not self._arena:
                         self._cancels.append(id)
                         raise
 
-    def _call(self, method: str, target: str, arena: Arena) -> Any:
+    def _call(self, method: str, target: str, arena: Arena, body: object = None) -> Any:
         try:
-            return self._api.call(method, target, arena)
+            return self._api.call(method, target, arena, body)
         except (Unreachable, Refused) as error:
             raise self._refusal(arena, error) from error
+
+    def _operate(self, method: str, target: str) -> None:
+        """Holds no lock, and leaves it to the thread that polls to find a sidecar lost."""
+        try:
+            self._api.call(method, target, self.arena(), wait=_CHANGE_SECONDS)
+        except Unreachable as error:
+            raise Refused("sidecar_lost", str(error)) from error
 
     def _refusal(self, arena: Arena, error: Exception, *unanswered: str) -> Refused:
         """Returns what to raise for a failed call, having dealt with the sidecar's loss if it was one."""
@@ -319,9 +393,9 @@ class Client:
         try:
             arena = self._sidecar.start(self._closing) if self._sidecar else self._api.map_arena()
         except (StartError, Unreachable, Refused) as error:
-            if self._sidecar and not self._closing.is_set():
+            if (self._sidecar or isinstance(error, Refused)) and not self._closing.is_set():
                 self._outage = Refused("sidecar_lost", str(error))
-                self._log.error("%s", error)
+                self._log.log(logging.ERROR if self._sidecar else logging.DEBUG, "%s", error)
             return
         with self._lock:
             if self._closing.is_set():
@@ -335,9 +409,14 @@ def _is_busy(error: Exception) -> bool:
     return isinstance(error, Refused) and error.code == "busy"
 
 
-def _ints(values: Sequence[int]) -> list[int]:
-    """Accepts numpy's and torch's integers too, which JSON does not."""
-    return [operator.index(value) for value in values]
+def _segment(id: str) -> str:
+    """With its dots escaped, an id such as ".." is not taken for a step in the path."""
+    return urllib.parse.quote(id, safe="").replace(".", "%2E")
+
+
+def _consuming(tickets: Sequence[Ticket], timeout: float | None, offer_wait: float | None) -> dict[str, Any]:
+    waits = {"timeout_ms": _milliseconds(timeout), "offer_wait_ms": _milliseconds(offer_wait)}
+    return {"tickets": list(tickets), **waits}
 
 
 def _milliseconds(seconds: float | None) -> int | None:

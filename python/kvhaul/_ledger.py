@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from ._types import Event
 
@@ -13,13 +14,14 @@ class Ledger:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._open: dict[str, tuple[str, tuple[int, ...]]] = {}
+        self._open: dict[str, Event] = {}  # What each would end with, but for the code and cause.
         self._ended: dict[str, Event] = {}
         self._closed = False
+        self.on_events: Callable[[], None] = lambda: None
 
-    def open(self, id: str, op: str, writes: Sequence[int]) -> None:
+    def open(self, if_lost: Event) -> None:
         with self._changed:
-            self._open[id] = op, tuple(block for block in writes if block >= 0)
+            self._open[if_lost.id] = if_lost
 
     def open_ids(self) -> list[str]:
         with self._changed:
@@ -36,15 +38,12 @@ class Ledger:
                 if self._open.pop(event.id, None):
                     self._ended[event.id] = event
             self._changed.notify_all()
+            if self._ended:
+                self.on_events()
 
     def fail_all(self, code: str, cause: str) -> None:
         with self._changed:
-            self.end(
-                [
-                    Event(id, op, ok=False, code=code, cause=cause, invalid_blocks=writes)
-                    for id, (op, writes) in self._open.items()
-                ]
-            )
+            self.end([dataclasses.replace(event, code=code, cause=cause) for event in self._open.values()])
 
     def wait_until_idle(self, timeout: float) -> None:
         with self._changed:

@@ -6,20 +6,22 @@ import collections
 import contextlib
 import json
 import logging
+import operator
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from ._api import API, Unreachable
-from ._log import records
+from . import _programs
+from ._api import API, Unreachable, check_socket
+from ._folder import Folder
+from ._lifeline import close_in_forks
+from ._log import QueuedLog, records
 from ._types import Arena, Refused, StartError
 
 # The sidecar bounds its own start and reports the cause. This only catches one that is stuck,
@@ -30,43 +32,42 @@ _DEFAULT_BLOCK_SIZE = 16
 # With an OpenMP library preloaded, as vLLM has it on a CPU, these pin any program that links libc.
 _PINNING_VARIABLES = ("GOMP_CPU_AFFINITY", "KMP_AFFINITY", "OMP_PLACES", "OMP_PROC_BIND")
 
-_lifelines: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
-
-
-def _drop_lifelines() -> None:
-    """Keeps a forked child from holding our sidecars' standard input open after we have died."""
-    for pipe in list(_lifelines):
-        pipe.close()
-
-
-os.register_at_fork(after_in_child=_drop_lifelines)
-
 
 class Sidecar:
     """Starts one config's sidecar, as often as it is asked to."""
 
     def __init__(self, config: Mapping[str, Any], program: str, timeout: float, log: logging.Logger) -> None:
-        found = shutil.which(program)
+        found = _programs.find(program)
         if not found:
-            raise StartError(f"cannot run {program!r}: put kvhaul on PATH, or give its path as `program`")
+            raise StartError(
+                f"cannot run {program!r}: put kvhaul on PATH, give its path as `program`, "
+                "or install the wheel for this platform, which has it"
+            )
         self._program = os.path.abspath(found)
-        self._config = json.loads(json.dumps(dict(config), default=os.fspath))
-        self._log = log
-        self._folder = tempfile.mkdtemp(prefix="kvhaul-")
-        self._remove_folder = weakref.finalize(self, _remove, self._folder, os.getpid())  # Also at exit.
+        self._config = _copy(config)
+        self._port = ""  # The one that it got, if it asked for any.
+        self._reconfiguring = threading.Lock()
+        self._log = QueuedLog(log)
         self._cwd = os.getcwd()
-        self._config["socket"] = self._config.get("socket") or os.path.join(self._folder, "api")
-        self.api = API(self._config["socket"], timeout)
+        self._socket = check_socket(self._config.get("socket") or "")  # If empty, it goes in the folder.
+        self._folder = Folder()
+        self.api = API(self._socket or os.path.join(self._folder.path, "api"), timeout)
         self._process: subprocess.Popen[bytes] | None = None
 
     @property
-    def block_size(self) -> int | None:
-        """The tokens in a block, unless the config gives them as something other than an integer."""
-        size = self._config["cache"].get("block_size", _DEFAULT_BLOCK_SIZE)
-        return size if isinstance(size, int) else None
+    def block_sizes(self) -> dict[str, int]:
+        """The tokens in a block of each group, unless the config gives them as other than an integer."""
+        cache = self._config["cache"]
+        groups = cache.get("groups") or [{**cache, "name": "kv"}]
+        sizes = {group["name"]: group.get("block_size", _DEFAULT_BLOCK_SIZE) for group in groups}
+        return {name: size for name, size in sizes.items() if isinstance(size, int)}
 
     def start(self, closing: threading.Event) -> Arena:
         """Returns the arena of a sidecar that is ready, or raises StartError and leaves none running."""
+        if not self._folder.exists():  # Old temporary files get swept away.
+            self._folder = Folder()
+            if not self._socket:
+                self.api.path = os.path.join(self._folder.path, "api")
         if self.api.is_listening():
             raise StartError(f"another process is listening on {self.api.path}")
         try:
@@ -80,7 +81,7 @@ class Sidecar:
         while process.poll() is None and time.monotonic() < deadline and not closing.wait(0.01):
             with contextlib.suppress(Unreachable, Refused):
                 arena = self.api.map_arena()
-                self._keep_port(self.api.call("GET", "/v1/status")["address"])
+                self._port = self.api.call("GET", "/v1/status")["address"].rpartition(":")[2]
                 return arena
         how = self.kill() or "was not ready in time"
         relay.join(_EXIT_SECONDS)
@@ -121,14 +122,38 @@ class Sidecar:
 
     def close(self) -> None:
         self.stop()
-        self._remove_folder()
+        self._folder.remove()
+        self._log.flush()
+
+    @contextlib.contextmanager
+    def reconfigured(self, config: Mapping[str, Any] | None) -> Iterator[None]:
+        """Writes the config file for a reload, and puts the last one back if that raises."""
+        with self._reconfiguring:
+            wanted = self._config if config is None else _copy(config)
+            try:
+                self._write_config(wanted)
+                yield
+                self._config = wanted
+            except OSError as error:
+                raise Refused("invalid", f"cannot write the sidecar's config: {error}") from error
+            finally:
+                with contextlib.suppress(OSError):
+                    self._write_config(self._config)
+
+    def _write_config(self, config: Mapping[str, Any]) -> str:
+        config = {**config, "socket": config.get("socket") or self._socket or self.api.path}
+        host, _, port = str(config.get("listen", "")).rpartition(":")
+        if port == "0" and self._port:  # Others know it by now.
+            config["listen"] = f"{host}:{self._port}"
+        path = os.path.join(self._folder.path, "config.json")
+        with tempfile.NamedTemporaryFile("w", dir=self._folder.path, delete=False) as file:
+            json.dump(config, file)
+        os.replace(file.name, path)
+        return path
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        os.makedirs(self._folder, 0o700, exist_ok=True)  # Old temporary folders get swept away.
-        path = os.path.join(self._folder, "config.json")
-        with open(path, "w") as file:
-            json.dump(self._config, file)
-        with _unpinned():
+        path = self._write_config(self._config)
+        with unpinned():
             process = subprocess.Popen(
                 [self._program, "serve", "--config", path, "--exit-with-stdin"],
                 bufsize=0,
@@ -140,14 +165,8 @@ class Sidecar:
                 start_new_session=True,  # A terminal's Ctrl-C is for the engine to handle.
             )
         if process.stdin:
-            _lifelines.add(process.stdin)
+            close_in_forks(process.stdin)
         return process
-
-    def _keep_port(self, address: str) -> None:
-        """Makes later starts take the port that this one was given, since others now know it."""
-        host, _, port = str(self._config.get("listen", "")).rpartition(":")
-        if port == "0":
-            self._config["listen"] = f"{host}:{address.rpartition(':')[2]}"
 
     def _relay(self, stderr: IO[bytes], last_lines: collections.deque[str]) -> None:
         with stderr, open(stderr.fileno(), errors="replace", closefd=False) as lines:
@@ -156,15 +175,26 @@ class Sidecar:
                 self._log.log(level, "%s", message)
 
 
+def _copy(config: Mapping[str, Any]) -> dict[str, Any]:
+    copy: dict[str, Any] = json.loads(json.dumps(dict(config), default=_plain))
+    return copy
+
+
+def _plain(value: Any) -> str | bytes | int:
+    """Lets a config hold paths, and numpy's and torch's integers."""
+    return os.fspath(value) if isinstance(value, os.PathLike) else operator.index(value)
+
+
 def _environment() -> dict[str, str]:
     ours = {name: value for name, value in os.environ.items() if name not in _PINNING_VARIABLES}
-    # The nixl plugin looks for NIXL's wheel there, and an environment can be used without activating it.
-    return {"VIRTUAL_ENV": sys.prefix, **ours}
+    # The nixl plugin looks for NIXL's wheel there. This environment need not be the active one.
+    imported_from = os.pathsep.join(folder for folder in sys.path if os.path.isabs(folder))
+    return {"VIRTUAL_ENV": sys.prefix, **ours, "KVHAUL_PYTHON_PATH": imported_from}
 
 
 @contextlib.contextmanager
-def _unpinned() -> Iterator[None]:
-    """Keeps a child off the one core to which this thread is bound, where it would compete with the engine.
+def unpinned() -> Iterator[None]:
+    """Keeps a new process or thread off the one core to which this one is bound, as an engine's may be.
 
     It gets the cores of our parent, or all if that is pinned too. A wider binding, such as to a
     NUMA node, is a placement that a sidecar should share.
@@ -181,11 +211,6 @@ def _unpinned() -> Iterator[None]:
     finally:
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, own)
-
-
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # Not in a forked child.
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _describe(status: int) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 Ticket = dict[str, str]
@@ -39,6 +40,12 @@ class Event:
     bytes: int = 0
     invalid_blocks: tuple[int, ...] = ()
     """The blocks that a failed pull may have left with wrong contents."""
+    invalid_groups: Mapping[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
+    """Takes the place of `invalid_blocks` if the pull named groups."""
+    peers: tuple[str, ...] = field(default=(), compare=False)
+    """The addresses of a pull's producers."""
+    ms: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """Where a pull's time went, in milliseconds: `wait`, `read`, `confirm` and `total`."""
 
 
 class Error(Exception):

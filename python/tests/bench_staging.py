@@ -6,7 +6,8 @@ import time
 
 import torch
 
-from kvhaul import Arena
+from kvhaul._engine.lanes import Lane
+from kvhaul._engine.staging import Staging
 from kvhaul.vllm import _layout
 
 LAYERS, HEADS, BLOCK_SIZE, HEAD_SIZE, BLOCKS = 32, 8, 16, 128, 125
@@ -17,15 +18,15 @@ ROUNDS = 15
 def measure(layout):
     memory = torch.ones([SIZES[axis] for axis in layout], dtype=torch.bfloat16)
     caches = memory.permute(*map(layout.index, "LBHNC"))
-    layers = {f"layers.{n}": _layout.Layer(cache, "FLASH_ATTN") for n, cache in enumerate(caches)}
-    staging = _layout.read(layers, _layout.Geometry(BLOCK_SIZE, HEADS, HEAD_SIZE, False), "", True).staging
-    arena = Arena(memoryview(bytearray(memory.nbytes // 2)), "")
-    as_bytes = memoryview(memory.view(-1).view(torch.uint8).numpy())[: len(arena.buffer)]
+    geometry, lane = _layout.Geometry(HEADS, HEADS, HEAD_SIZE, 2), Lane.full(BLOCK_SIZE)
+    views = [_layout.read(_layout.Layer(cache, geometry, "FLASH_ATTN"), lane, "", "")[1] for cache in caches]
+    staging, arena = Staging(views, [0] * LAYERS), memoryview(bytearray(memory.nbytes // 2))
+    as_bytes = memoryview(memory.view(-1).view(torch.uint8).numpy())[: len(arena)]
     blocks, slots = random.Random(0).sample(range(2 * BLOCKS), BLOCKS), list(range(BLOCKS))
     copies = {
-        "plain": lambda: arena.buffer.__setitem__(slice(None), as_bytes),
-        "store": lambda: staging.store(arena, blocks, slots),
-        "load": lambda: staging.load(arena, slots, blocks, BLOCKS * BLOCK_SIZE),
+        "plain": lambda: arena.__setitem__(slice(None), as_bytes),
+        "store": lambda: staging.store(arena, [blocks], slots),
+        "load": lambda: staging.load(arena, slots, [blocks]),
     }
     seconds = {name: [] for name in copies}
     for _ in range(ROUNDS):

@@ -219,13 +219,6 @@ class Starting(ClientCase):
                 process.kill()
                 wait_for(lambda: not any(map(is_running, pids)), "the sidecar and its plugin to end")
 
-    def test_an_engine_that_exits_without_closing_leaves_no_files(self):
-        engine = "import json, sys, kvhaul; kvhaul.Client.start(json.loads(sys.argv[1]), program=sys.argv[2])"
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-c", engine, json.dumps(config()), PROGRAM]
-            subprocess.run(command, cwd=ROOT / "python", env={**os.environ, "TMPDIR": folder}, check=True)
-            self.assertEqual(os.listdir(folder), [])
-
     def test_close_ends_the_requests_and_the_sidecar(self):
         client = self.start()
         pid = sidecar_pid(client.status())
@@ -279,6 +272,14 @@ class Starting(ClientCase):
         for pid in (sidecar_pid(status), plugin_pid(status)):
             self.assertGreater(len(os.sched_getaffinity(pid)), 1)
             self.assertNotIn(b"GOMP_CPU_AFFINITY", Path(f"/proc/{pid}/environ").read_bytes())
+
+    def test_plugins_are_told_where_this_python_has_its_packages(self):
+        with (
+            mock.patch.dict(os.environ, VIRTUAL_ENV="/another"),
+            mock.patch.object(sys, "path", ["", "/a", "/b"]),
+        ):
+            status = self.start().status()
+        self.assertIn(b"KVHAUL_PYTHON_PATH=/a:/b\0", Path(f"/proc/{plugin_pid(status)}/environ").read_bytes())
 
     def test_a_sidecars_lines_keep_their_level_and_lose_their_prefix(self):
         for format, ready in (("text", "^kvhaul: sidecar ready"), ("json", '^{"@message": "sidecar ready"')):
@@ -414,7 +415,8 @@ class LosingAStartedSidecar(ClientCase):
 
 
 @contextlib.contextmanager
-def no_descriptors():
+def no_descriptors(client):
+    client._api._close_idle()
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     # The standard streams fill this. Under a limit of 0, poll fails even on a socket that is open.
     resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
@@ -429,7 +431,7 @@ class RunningOutOfDescriptors(ClientCase):
         client = self.start()
         arena = client.arena()
         self.offer(client, "r")
-        with no_descriptors():
+        with no_descriptors(client):
             self.assert_refused("busy", self.offer, client, "s", 1)
             client.cancel("r")
             self.assertEqual(client.events(1), [])  # Long enough for a poll to end and the next to fail.
@@ -438,7 +440,7 @@ class RunningOutOfDescriptors(ClientCase):
 
     def test_a_delayed_cancel_spares_a_later_request_with_its_id(self):
         client = self.start()
-        with no_descriptors():
+        with no_descriptors(client):
             client.cancel("r")
         self.offer(client, "r")
         self.assertEqual(client.events(1), [])
@@ -450,13 +452,13 @@ class RunningOutOfDescriptors(ClientCase):
             with client._lock:  # The event is fetched meanwhile, but not acknowledged.
                 client.cancel("r")
                 self.assertEqual(client.events(0.2), [])
-                shortage.enter_context(no_descriptors())
+                shortage.enter_context(no_descriptors(client))
             self.assertEqual(client.events(0.2), [])
         self.assertEqual(self.outcomes(client, 1), [("r", "offer", "cancelled")])
         self.offer(client, "r")
 
 
-class Attaching(ClientCase):
+class AttachCase(ClientCase):
     def setUp(self):
         folder = tempfile.TemporaryDirectory()
         self.addCleanup(folder.cleanup)
@@ -474,6 +476,12 @@ class Attaching(ClientCase):
         self.addCleanup(client.close)
         return client
 
+    def status(self):
+        command = [PROGRAM, "status", "--config", self.config, "--json"]
+        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+class Attaching(AttachCase):
     def test_without_a_sidecar_it_gives_up(self):
         with self.assertRaisesRegex(StartError, str(self.socket)):
             Client.attach(self.socket, timeout=0.05)
@@ -514,3 +522,14 @@ class Attaching(ClientCase):
             self.offer(client, "check")
         self.assertEqual(self.outcomes(client, 1), [("check", "offer", "cancelled")])
         self.assert_moves(self.attach(), self.start())
+
+    def test_close_can_wait_for_its_offers_to_be_read(self):
+        self.serve()
+        client, consumer = self.attach(), self.start()
+        tickets, contents = self.offer(client, "r")
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            closed = pool.submit(client.close, drain=True)
+            self.assertFalse(concurrent.futures.wait([closed], 0.2).done)
+            consumer.pull("r", tickets, consumer.arena(), [0])
+        self.assertEqual(self.outcomes(client, 1), [("r", "offer", "ok")])
+        self.assertEqual(block(consumer.arena(), 0), contents)

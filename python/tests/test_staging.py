@@ -1,12 +1,15 @@
 """The torch copies, for every cache shape, on each device that is present."""
 
+import functools
 import importlib.util
 import itertools
 import math
 import unittest
+from types import SimpleNamespace as Fields
 from unittest import mock
 
-from kvhaul import Arena
+from kvhaul._engine.lanes import Lane, Span
+from kvhaul._engine.pool import Pool
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 if HAS_TORCH:
@@ -14,7 +17,7 @@ if HAS_TORCH:
     from torch.utils._python_dispatch import TorchDispatchMode
 
     from kvhaul._engine import staging
-    from kvhaul.vllm import _layout
+    from kvhaul.vllm import _groups, _layout
 
 LAYERS, BLOCKS, TOKENS, HEADS, SIZE = 3, 6, 4, 2, 8
 
@@ -53,8 +56,17 @@ MLA_SHAPES = {
 
 
 def read(caches, backend="FLASH_ATTN", mla=False, form="", by_number=True, block_size=TOKENS, **layer):
-    layers = {f"layers.{n}": _layout.Layer(cache, backend, **layer) for n, cache in enumerate(caches)}
-    return _layout.read(layers, _layout.Geometry(block_size, 1 if mla else HEADS, SIZE, mla), form, by_number)
+    geometry, lane = (
+        _layout.Geometry(1 if mla else HEADS, HEADS, SIZE, 1 if mla else 2),
+        Lane.full(block_size),
+    )
+    pieces = []
+    for n, cache in enumerate(caches):
+        described = _layout.Layer(cache, geometry, backend, **layer)
+        kind, view = _layout.read(described, lane, form, "fp8")
+        pieces.append(_groups.Piece(_groups.Member(f"layers.{n}", kind, described.kernel), view, 0))
+    layout = _groups.assemble(pieces, [[piece.member for piece in pieces]], 0, Pool([lane], 1, 1), by_number)
+    return Fields(group=layout.groups[0], staging=layout.groups[0].staging, traits=layout.traits)
 
 
 def noise(size, dtype):
@@ -67,7 +79,7 @@ def same(a, b):
 
 
 def empty_arena(layers=LAYERS):
-    return Arena(memoryview(bytearray(8 * layers * 2 * TOKENS * HEADS * SIZE * 4)), "")
+    return memoryview(bytearray(8 * layers * 2 * TOKENS * HEADS * SIZE * 4))
 
 
 def pool(arena, layout, size, dtype):
@@ -75,7 +87,7 @@ def pool(arena, layout, size, dtype):
     axes = ["layer", "kv", "block", "token", "head"]
     sizes = {**dict(zip(axes, size)), "block": 8}
     shape = [*(sizes[axis] for axis in layout.staging.order), SIZE]
-    slots = torch.frombuffer(arena.buffer, dtype=dtype, count=math.prod(shape)).view(shape)
+    slots = torch.frombuffer(arena, dtype=dtype, count=math.prod(shape)).view(shape)
     return slots.permute(*map(layout.staging.order.index, axes), 5)
 
 
@@ -100,6 +112,18 @@ class Copies(unittest.TestCase):
     def setUp(self):
         torch.manual_seed(0)
 
+    def test_by_ranges_of_blocks(self):
+        with mock.patch.object(staging, "_LONG_RUN", 1):
+            for name in {**SHAPES, **MLA_SHAPES}:
+                with self.subTest(name):
+                    self.check(name, torch.bfloat16, "cpu")
+
+    def test_with_heads_last(self):
+        with mock.patch.object(_groups, "Staging", functools.partial(staging.Staging, heads_last=True)):
+            for name, on_host in itertools.product(SHAPES, (True, False)):
+                with self.subTest(name), mock.patch.object(staging, "_on_host", lambda _, is_=on_host: is_):
+                    self.check(name, torch.bfloat16, "cpu")
+
     def check(self, name, dtype, device):
         mla, shape = name in MLA_SHAPES, {**SHAPES, **MLA_SHAPES}[name]
         size = (LAYERS, 1 if mla else 2, BLOCKS, TOKENS, 1 if mla else HEADS, SIZE)
@@ -107,13 +131,13 @@ class Copies(unittest.TestCase):
         arena, slots, options = empty_arena(), [2, 3, 7, 0], {"mla": mla, "heads_folded": name == FOLDED}
 
         layout = read(shape(source.to(device)), **options)
-        layout.staging.store(arena, [5, 0, 1, 3], slots)
+        layout.staging.store(arena, [[5, 0, 1, 3]], slots)
         self.assertTrue(same(pool(arena, layout, size, dtype)[:, :, slots], source[:, :, [5, 0, 1, 3]]))
 
         caches = shape(target.clone().to(device))
-        read(caches, **options).staging.load(arena, slots, [4, 2, 0, 1], 3 * TOKENS + 1)
+        read(caches, **options).staging.load(arena, slots, [[4, 2, 0, 1]], 2, 3 * TOKENS + 1)
         target[:, :, [4, 2, 0, 1]] = source[:, :, [5, 0, 1, 3]]
-        target[:, :, 1, 1:] = 0
+        target[:, :, 4, :2] = target[:, :, 1, 1:] = 0
         self.assertTrue(same(caches.cpu(), shape(target)))
 
     def test_every_shape_has_its_bytes_where_the_sidecar_expects_them_and_gets_them_back(self):
@@ -134,13 +158,24 @@ class Copies(unittest.TestCase):
     def test_host_memory_is_copied_straight_between_the_cache_and_the_pool(self):
         caches, arena = torch.zeros(LAYERS, BLOCKS, HEADS, TOKENS, 2 * SIZE), empty_arena()
         copies = read(caches).staging
-        in_pool = torch.frombuffer(arena.buffer, dtype=torch.uint8)
+        in_pool = torch.frombuffer(arena, dtype=torch.uint8)
         for action, destination in (
-            (lambda: copies.store(arena, [4, 2], [0, 1]), in_pool),
-            (lambda: copies.load(arena, [0, 1], [4, 2], 2 * TOKENS), caches),
+            (lambda: copies.store(arena, [[4, 2]], [0, 1]), in_pool),
+            (lambda: copies.load(arena, [0, 1], [[4, 2]]), caches),
         ):
             storages = [result.untyped_storage().data_ptr() for result in writes(action)]
-            self.assertEqual(storages, [destination.data_ptr()] * LAYERS)
+            self.assertEqual(storages, [destination.data_ptr()], "one call for all layers")
+
+    def test_layers_may_lie_anywhere(self):
+        size, blocks, slots = (5, 2, BLOCKS, TOKENS, HEADS, SIZE), [5, 0, 1, 3, 2], [2, 3, 7, 0, 1]
+        for order, apart in itertools.product(([0, 1, 2], [4, 2, 0], [0, 1, 3]), (False, True)):
+            source, target, arena = noise(size, torch.float32), torch.zeros(size), empty_arena()
+            layout = read([source[n].clone() if apart else source[n] for n in order])
+            layout.staging.store(arena, [blocks], slots)
+            read([target[n] for n in order]).staging.load(arena, slots, [blocks])
+            staged = pool(arena, layout, (3, *size[1:]), torch.float32)
+            self.assertTrue(same(staged[:, :, slots], source[order][:, :, blocks]))
+            self.assertTrue(same(target[order][:, :, blocks], source[order][:, :, blocks]))
 
     def test_a_load_allocates_nothing_on_the_device(self):
         class Allocations(TorchDispatchMode):
@@ -153,7 +188,7 @@ class Copies(unittest.TestCase):
         made = []
         copies = read([torch.zeros(BLOCKS, HEADS, TOKENS, 2 * SIZE, device="meta")]).staging
         with Allocations():
-            copies.load(empty_arena(), [0, 1], [4, 2], 2 * TOKENS)
+            copies.load(empty_arena(), [0, 1], [[4, 2]])
         self.assertEqual(made, [])
 
     def test_a_rearranged_block_moves_whole_and_each_head_by_itself(self):
@@ -165,14 +200,14 @@ class Copies(unittest.TestCase):
             with self.subTest(backend):
                 source, target = (noise((BLOCKS, *shape), torch.float32) for _ in range(2))
                 arena, options = empty_arena(1), {"backend": backend, "heads_folded": backend == "ROCM_ATTN"}
-                read([source], **options).staging.store(arena, [5, 1], [0, 1])
+                read([source], **options).staging.store(arena, [[5, 1]], [0, 1])
                 by_head = source.view(BLOCKS, *kernel_view).movedim(head_axis, 1).flatten(2)
-                in_pool = torch.frombuffer(arena.buffer, dtype=torch.float32).view(8, HEADS, -1)
+                in_pool = torch.frombuffer(arena, dtype=torch.float32).view(8, HEADS, -1)
                 self.assertTrue(same(in_pool[:2], by_head[[5, 1]]))
 
-                copies = read([target], **options).staging
-                self.assertEqual([copies.covering(n) for n in (4, 5)], [4, 8])
-                copies.load(arena, [0, 1], [2, 3], TOKENS + 1)
+                group, span = read([target], **options).group, Span(1, TOKENS + 1, [0, 1])
+                self.assertEqual(group.part(span), {"blocks": [0, 1], "tokens": 2 * TOKENS, "skip_tokens": 0})
+                group.load(arena, span, [[2, 3]])
                 self.assertTrue(same(target[[2, 3]], source[[5, 1]]))
 
     def test_all_that_decides_an_arrangement_must_be_agreed_on(self):
@@ -195,7 +230,7 @@ class Copies(unittest.TestCase):
         ):
             caches = [torch.full((BLOCKS, HEADS, TOKENS, 2 * SIZE), float(n)) for n in range(count)]
             layout, arena = read(caches, by_number=by_number), empty_arena(count)
-            layout.staging.store(arena, [0], [0])
+            layout.staging.store(arena, [[0]], [0])
             slots = pool(arena, layout, (count, 2, BLOCKS, TOKENS, HEADS), torch.float32)
             self.assertEqual((slots[:, 0, 0, 0, 0, 0].tolist(), layout.traits), (order, traits))
 
@@ -211,7 +246,7 @@ class Copies(unittest.TestCase):
                 [torch.zeros(2, BLOCKS, TOKENS, HEADS, SIZE)],
                 {"backend": "ROCM_ATTN"},
             ),
-            ("differ in type", [good, good.half()], {}),
+            ("differ in type, device or shape", [good, good[1:]], {}),
             ("type list", [[good]], {}),
         ]:
             with self.subTest(words), self.assertRaisesRegex(ValueError, words):

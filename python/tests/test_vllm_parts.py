@@ -1,5 +1,6 @@
 """The parts of the vLLM connector that need neither vLLM nor torch."""
 
+import itertools
 import os
 import tempfile
 import unittest
@@ -7,13 +8,18 @@ from pathlib import Path
 from types import SimpleNamespace as Fields
 from unittest import mock
 
-from kvhaul.vllm import _model, _versions
+from kvhaul._engine import model
+from kvhaul._engine.lanes import Lane
+from kvhaul._engine.pool import Pool
+from kvhaul.vllm import _versions
 from kvhaul.vllm._handoff import Handoff, reaches_router, sample_of
 from kvhaul.vllm._settings import Settings
 
 
-def settings(tp=1, engine=0, **extra):
-    parallel = Fields(tensor_parallel_size=tp, data_parallel_rank=0, data_parallel_index=engine)
+def settings(tp=1, pp=1, engine=0, **extra):
+    parallel = Fields(
+        tensor_parallel_size=tp, pipeline_parallel_size=pp, data_parallel_rank=0, data_parallel_index=engine
+    )
     return Settings(
         Fields(kv_transfer_config=Fields(kv_connector_extra_config=extra), parallel_config=parallel)
     )
@@ -51,11 +57,13 @@ class Configuring(unittest.TestCase):
         for name, value in [
             ("pool_tokens", "9"),
             ("pool_tokens", 0),
+            ("pool_requests", 0),
             ("pool_wait_seconds", -1),
             ("cache", {}),
             ("cache_form", "flat"),
             ("cache_form", True),
             ("pairing", 3),
+            ("port_offset", 1),
         ]:
             self.assertRaisesRegex(ValueError, name, settings, **{name: value})
         self.assertRaisesRegex(ValueError, "listen", settings(listen="5600").sidecar_config, 0)
@@ -68,35 +76,48 @@ class Configuring(unittest.TestCase):
         with mock.patch.dict(os.environ, VLLM_HOST_IP="::1"):
             self.assertEqual(
                 second_engine.sidecar_config(1),
-                {"listen": "[::]:7003", "advertise": "[::1]:7003", "metrics": ":9003", "socket": "/run/k.3"},
+                {
+                    "listen": "[::]:7003",
+                    "advertise": "[::1]:7003",
+                    "metrics": ":9003",
+                    "socket": "/run/k.3",
+                    "port_offset": 3,
+                },
             )
+        self.assertEqual(settings(tp=2, pp=3, engine=1).sidecar_config(5)["listen"], "127.0.0.1:5611")
 
-    def test_each_worker_has_a_tcp_port_of_its_own(self):
-        for name, port, expected in [
-            ("tcp", 7100, [7100, 7101]),
-            ("TCP", "7100", [7100, 7101]),
-            ("tcp", 0, [0, 0]),
-            ("tcp", "http", ["http", "http"]),
-            ("other", 7100, [7100, 7100]),
-        ]:
-            both = settings(tp=2, transports=[{"name": name, "options": {"port": port}}])
-            configs = [both.sidecar_config(rank) for rank in range(2)]
-            self.assertEqual([config["transports"][0]["options"]["port"] for config in configs], expected)
+
+class Pools(unittest.TestCase):
+    def test_windows_and_states_get_room_for_so_many_requests(self):
+        full, window, state = Lane.full(16), Lane("window", 16, 39), Lane.state(16)
+        pool = Pool([full, window, state], tokens=1000, requests=2)
+        self.assertEqual((pool.sizes, pool.capacity), ({full: 63, window: 8, state: 2}, 1008))
+        spans = pool.take("a", 86, cached=16)
+        self.assertEqual([(s.skip, len(s.slots)) for s in spans.values()], [(16, 5), (32, 4), (80, 1)])
+        pool.take("b", 1)
+        self.assertFalse(pool.has_room(1))
+        pool.give_back("a")
+        self.assertTrue(pool.has_room(992))
+
+    def test_whatever_is_within_its_capacity_fits_an_empty_pool(self):
+        for reach, chunked, size in itertools.product(range(1, 20), (False, True), range(1, 30)):
+            pool = Pool([Lane("some", 4, reach, chunked)], size, requests=1)
+            self.assertTrue(all(map(pool.has_room, range(1, 1 + min(pool.capacity, 100)))))
 
 
 class Parameters(unittest.TestCase):
     def test_any_address_of_a_sidecar_is_accepted(self):
         addresses = ["127.0.0.1:1", "prefill-0.kv_haul.test:65535", "[::1]:5600", "[fe80::1%eth0]:5600"]
-        params = Handoff.create(request(), 4, addresses).params()
+        params = Handoff.create(request(), 4, addresses, {}).params()
         self.assertEqual(Handoff.parse(request(params=params)).addresses, addresses)
 
     def test_a_prompt_that_has_lost_media_is_told_from_another_prompt(self):
-        params = Handoff.create(request(media="ab"), 4, ["a:1"]).params()
+        params = Handoff.create(request(media="ab"), 4, ["a:1"], {}).params()
         for media, tokens, cause in (("ab", 4, "^$"), ("a", 0, "had 2 .* has 1"), ("", 0, "had 2 .* has 0")):
             decode = request(media=media, params=params)
             self.assertEqual(Handoff.parse(decode).tokens, tokens)
             self.assertRegex(Handoff.parse(decode).missing_media(decode), cause)
-        text_params = Handoff.create(request(), 4, ["a:1"]).params()
+        text_params = Handoff.create(request(), 4, ["a:1"], {}).params()
         for other in (
             request(media="ac", params=params),
             request(tokens=(9, 9, 9, 9, 9), params=params),
@@ -123,7 +144,7 @@ class Fingerprints(unittest.TestCase):
     def fingerprint(self, weights, **config):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "model.safetensors").write_bytes(weights)
-            return _model.fingerprint(config, _model._weights(folder, None, None))
+            return model.fingerprint(config, model.find_weights(folder, None, None))
 
     def test_a_copy_is_the_same_model(self):
         self.assertEqual(
@@ -141,10 +162,10 @@ class Fingerprints(unittest.TestCase):
         self.assertEqual(len(set(prints)), len(prints))
 
     def test_of_a_large_model_little_is_read_and_a_changed_tensor_shows(self):
-        with tempfile.NamedTemporaryFile(buffering=0) as file, mock.patch.object(_model, "_SAMPLES", 64):
+        with tempfile.NamedTemporaryFile(buffering=0) as file, mock.patch.object(model, "_SAMPLES", 64):
             file.truncate(64 << 20)
             with mock.patch.object(os, "pread", wraps=os.pread) as reads:
-                before = _model.fingerprint({}, [Path(file.name)])
+                before = model.fingerprint({}, [Path(file.name)])
             self.assertEqual(reads.call_count, 64)
             os.pwrite(file.fileno(), b"x" * (1 << 20), 40_000_001)
-            self.assertNotEqual(_model.fingerprint({}, [Path(file.name)]), before)
+            self.assertNotEqual(model.fingerprint({}, [Path(file.name)]), before)

@@ -1,7 +1,7 @@
 """What the scheduler tells the workers.
 
-`id` names a transfer, and is never used twice. `blocks` are the engine's cache blocks and `slots`
-are the staging pool's; the two lists match one to one.
+`id` names a transfer, and is never used twice. `blocks` are in the engine's cache, and the slots of
+`spans` in the staging pool.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .._types import Ticket
+from .lanes import Cuts, Spans, Tables
 
 
 @dataclass(frozen=True)
@@ -17,44 +18,80 @@ class Command:
 
 
 @dataclass(frozen=True)
-class Offer(Command):
-    """Copy the blocks to the slots, and offer those."""
+class Stage(Command):
+    """Copy to their slots the whole blocks of the first `tokens` tokens. An Offer or Cancel follows.
+
+    A window or a state goes on changing, and waits for the Offer.
+    """
+
+    request_id: str
+    run: int
+    """It changes if the request starts over. Its earlier blocks may then have been reused in mid-copy."""
+    spans: Spans
+    blocks: Tables
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Offer(Stage):
+    """Copy the rest, and offer the slots."""
+
+    key: str
+    cuts: Cuts = ()
+
+
+@dataclass(frozen=True)
+class Open(Command):
+    """Offer no tokens yet, to a consumer that is waiting already. Grow or Cancel follows."""
 
     request_id: str
     key: str
-    tokens: int
-    blocks: list[int]
-    slots: list[int]
+    cuts: Cuts
 
 
 @dataclass(frozen=True)
-class Hold(Command):
+class Grow(Command):
+    """Copy the blocks up to `tokens` to their slots, and add them to the open offer."""
+
+    spans: Spans
+    blocks: Tables
+    tokens: int
+    last: bool
+    """The last brings windows and states too, and completes the offer. The others end on whole blocks."""
+
+
+@dataclass(frozen=True)
+class Claim(Command):
+    request_id: str
+    tickets: list[Ticket]
+    cuts: Cuts
+
+
+@dataclass(frozen=True)
+class Hold(Claim):
     """Keep the producer's lease while the request is queued. A Pull, Release or Cancel follows."""
 
-    request_id: str
-    tickets: list[Ticket]
+
+@dataclass(frozen=True)
+class Pull(Claim):
+    """Pull the spans into their slots, and copy those to the blocks."""
+
+    spans: Spans
+    blocks: Tables
 
 
 @dataclass(frozen=True)
-class Pull(Command):
-    """Pull tokens `skip` up to `tokens` into the slots, and copy those to the blocks."""
+class Follow(Pull):
+    """Pull offers that are still open, for up to `timeout` seconds."""
 
-    request_id: str
-    tickets: list[Ticket]
-    skip: int
-    tokens: int
-    blocks: list[int]
-    slots: list[int]
+    timeout: float
 
 
 @dataclass(frozen=True)
-class Release(Command):
+class Release(Claim):
     """Tell the producer that none of its tokens are needed."""
-
-    tickets: list[Ticket]
-    tokens: int
 
 
 @dataclass(frozen=True)
 class Cancel(Command):
-    """Stop an offer, hold or pull if it is running, and write nothing more to a pull's blocks."""
+    """Stop a transfer if it is running. A copy that has begun is finished first."""

@@ -2,120 +2,176 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy
 import torch
 
-from .._types import Arena
+from .lanes import Tables
 
-# The memory that is kept for copies on a device other than the host.
+# The memory that is kept for copies on a device other than the host, by all groups together.
 _BATCH_BYTES = 64 << 20
+# Small blocks in runs of so many are copied half as fast again by range as by index.
+_LONG_RUN = 32
 
 # torch copies by index one element at a time, so the bytes are viewed as the widest elements that fit.
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 _HOST_ELEMENTS = (torch.complex128, *_INTEGERS)
 
 
+class _Stack(NamedTuple):
+    """Layers that one call can copy."""
+
+    view: torch.Tensor
+    """[block, head, layer, K or V, part, token, value]"""
+    row: int
+    layers: slice
+
+
 class Staging:
     """Moves each byte once if the cache is in host memory, and through a buffer on the device if not.
 
-    Copies are ordered with the engine's own work on the current stream, and the arena's part in
-    them is over when a method returns.
+    On a device the methods only queue their work, on the current stream. That must always be the same.
+
+    Each call of torch's gives up the interpreter, and it can take milliseconds to get that back beside
+    a busy engine. So views of host memory are made with numpy, which keeps it.
     """
 
-    def __init__(self, layers: Sequence[torch.Tensor], opaque: bool) -> None:
+    def __init__(
+        self, layers: Sequence[torch.Tensor], tables: Sequence[int], groups: int = 1, heads_last: bool = False
+    ) -> None:
         """Each of `layers` is a view [block, head, K or V, part of a block, token, value] with any strides.
 
-        In an `opaque` cache the values within a head's block are rearranged, so it moves whole.
+        `tables` says which of the engine's block tables each uses. They are one of `groups` groups.
+        `heads_last` keeps a token's heads together, for blocks so small that a head's part is slow to copy.
         """
-        self._device = layers[0].device
-        on_host = _on_host(self._device)
+        self._tables = sorted(set(tables))
+        self.device = layers[0].device
+        on_host = _on_host(self.device)
         self._element = next(
             element
             for element in (_HOST_ELEMENTS if on_host else _INTEGERS)
             if all(_can_view(layer, element) for layer in layers)
         )
-        self._layers = [layer.view(self._element) for layer in layers]
-        self._opaque = opaque
-        blocks, heads, kv, parts, tokens, values = self._layers[0].shape
+        rows = list(map(self._tables.index, tables))
+        self._stacks = list(_stacks([layer.view(self._element) for layer in layers], rows))
+        blocks, heads, _, kv, parts, tokens, values = self._stacks[0].view.shape
         self._block_size: int = parts * tokens
 
         # A slot is one run of bytes, and so is each head's part of it, which gives transfers long
         # segments even between unequal tensor-parallel sizes. Within that it follows the cache.
-        self._interleaved: bool = layers[0].stride(2) < layers[0].stride(4)
-        inner = (
-            {"token": self._block_size, "kv": kv}
-            if self._interleaved
-            else {"kv": kv, "token": self._block_size}
-        )
-        self.order = ["block", "head", "layer", *inner]
-        self._slot = (heads, len(layers), *inner.values(), values)
+        sizes = {"head": heads, "layer": len(layers), "kv": kv, "token": self._block_size}
+        inner = ["token", "kv"] if layers[0].stride(2) < layers[0].stride(4) else ["kv", "token"]
+        axes = ["layer", *inner, "head"] if heads_last else ["head", "layer", *inner]
+        self.order = ["block", *axes]
+        self._slot = (*(sizes[axis] for axis in axes), values)
+        self._axes = (0, *map(self.order.index, sizes), 5)
+        self._numpy_element = torch.empty(0, dtype=self._element, device="cpu").numpy().dtype
+        self._slot_bytes = math.prod(self._slot) * self._element.itemsize
 
         self._buffer: torch.Tensor | None = None
         if not on_host:
             # Allocated once, because a vLLM that has been promised a load cannot be told that it failed.
-            fitting = _BATCH_BYTES // (math.prod(self._slot) * self._element.itemsize)
+            fitting = _BATCH_BYTES // (groups * self._slot_bytes)
             self._batch: int = max(1, min(fitting, blocks))
-            self._buffer = torch.empty((self._batch, *self._slot), dtype=self._element, device=self._device)
-            self._index = torch.empty(self._batch, dtype=torch.int64, device=self._device)
+            self._buffer = torch.empty((self._batch, *self._slot), dtype=self._element, device=self.device)
+            self._index = torch.empty((len(self._tables), self._batch), dtype=torch.int64, device=self.device)
 
-    def covering(self, tokens: int) -> int:
-        """Returns how many tokens' places must move for the first `tokens` to arrive."""
-        return tokens + (-tokens % self._block_size if self._opaque else 0)
+    def store(self, memory: memoryview, blocks: Tables, slots: list[int]) -> None:
+        """`memory` is the group's part of the arena."""
+        self._copy(self._pool(memory), blocks, slots, storing=True)
 
-    def store(self, arena: Arena, blocks: list[int], slots: list[int]) -> None:
-        for index, batch, runs in self._batches(self._pool(arena), blocks, slots):
-            for layer, staged in zip(self._layers, self._by_layer(batch)):
-                torch.index_select(layer, 0, index, out=staged)
-            for on_device, in_pool in runs:
-                in_pool.copy_(on_device)
+    def load(
+        self, memory: memoryview, slots: list[int], blocks: Tables, skip: int = 0, tokens: int = 0
+    ) -> None:
+        """Writes zeros before `skip` and after `tokens`, where the slots hold some earlier request's."""
+        pool = self._pool(memory)
+        if unfilled := skip % self._block_size:
+            self._kv_first(pool)[slots[0], :, :, :, :unfilled] = 0
+        if filled := tokens % self._block_size:
+            self._kv_first(pool)[slots[-1], :, :, :, filled:] = 0
+        self._copy(pool, blocks, slots, storing=False)
 
-    def load(self, arena: Arena, slots: list[int], blocks: list[int], tokens: int) -> None:
-        pool = self._pool(arena)
-        if filled := self.covering(tokens) % self._block_size:
-            self._kv_first(pool)[slots[-1], :, :, :, filled:] = 0  # The rest is some earlier request's.
-        for index, batch, runs in self._batches(pool, blocks, slots):
-            for on_device, in_pool in runs:
-                on_device.copy_(in_pool)
-            for layer, staged in zip(self._layers, self._by_layer(batch)):
-                layer.index_put_((index,), staged)
+    def _copy(self, pool: Any, blocks: Tables, slots: list[int], storing: bool) -> None:
+        for table in self._tables:
+            if len(blocks[table]) != len(slots):
+                raise ValueError(f"{len(blocks[table])} blocks do not match {len(slots)} slots")
+        numbers = numpy.array([blocks[table] for table in self._tables], numpy.int64)
+        way = self._directly if self._buffer is None else self._through_buffer
+        with torch.inference_mode():  # In which an engine may have made its cache.
+            way(pool, numbers, slots, storing)
 
-    def _pool(self, arena: Arena) -> torch.Tensor:
-        size = math.prod(self._slot)
-        count = len(arena.buffer) // (size * self._element.itemsize) * size
-        return torch.frombuffer(arena.buffer, dtype=self._element, count=count).view(-1, *self._slot)
+    def _directly(self, pool: Any, numbers: Any, slots: list[int], storing: bool) -> None:
+        for positions, run in _runs(slots):
+            staged = self._as_in_cache(pool[run])
+            ranges = [_long_runs(table[positions]) for table in numbers]
+            for stack in self._stacks:
+                for places, blocks in ranges[stack.row]:
+                    pair = staged[places, :, stack.layers], stack.view.numpy()[blocks]
+                    numpy.copyto(*(pair if storing else pair[::-1]))
+                if not ranges[stack.row]:
+                    index = torch.from_numpy(numbers[stack.row, positions])
+                    _move(stack, index, torch.from_numpy(staged[:, :, stack.layers]), storing)
 
-    def _kv_first(self, slots: torch.Tensor) -> torch.Tensor:
-        """Views slots as [slot, head, layer, K or V, token, value]."""
-        return slots.transpose(3, 4) if self._interleaved else slots
-
-    def _by_layer(self, slots: torch.Tensor) -> Sequence[torch.Tensor]:
-        """Views slots as one tensor for each layer, with that layer's axes."""
-        views: Sequence[torch.Tensor] = (
-            self._kv_first(slots).unflatten(4, self._layers[0].shape[3:5]).unbind(2)
-        )
-        return views
-
-    def _batches(
-        self, pool: torch.Tensor, blocks: list[int], slots: list[int]
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]]]:
-        """Yields some block numbers, and their slots as the cache's device reaches them.
-
-        Where those are a buffer, each of its runs comes too, paired with its place in the pool.
-        """
-        if len(blocks) != len(slots):
-            raise ValueError(f"{len(blocks)} blocks do not match {len(slots)} slots")
-        numbers = torch.tensor(blocks, device="cpu")
-        if self._buffer is None:
-            for positions, run in _runs(slots):
-                yield numbers[positions], pool[run], []
-            return
-        for start in range(0, len(blocks), self._batch):
+    def _through_buffer(self, pool: Any, numbers: Any, slots: list[int], storing: bool) -> None:
+        assert self._buffer is not None
+        for start in range(0, len(slots), self._batch):
             some = slots[start : start + self._batch]
-            index = self._index[: len(some)].copy_(numbers[start : start + self._batch])
+            index = [
+                row[: len(some)].copy_(torch.from_numpy(table[start : start + self._batch]))
+                for row, table in zip(self._index, numbers)
+            ]
             batch = self._buffer[: len(some)]
-            yield index, batch, [(batch[positions], pool[run]) for positions, run in _runs(some)]
+            runs = [(batch[positions], torch.from_numpy(pool[run])) for positions, run in _runs(some)]
+            for on_device, in_pool in () if storing else runs:
+                on_device.copy_(in_pool, non_blocking=True)
+            staged = self._as_in_cache(batch)
+            for stack in self._stacks:
+                _move(stack, index[stack.row], staged[:, :, stack.layers], storing)
+            for on_device, in_pool in runs if storing else ():
+                in_pool.copy_(on_device, non_blocking=True)
+
+    def _pool(self, memory: memoryview) -> Any:
+        count = len(memory) // self._slot_bytes * math.prod(self._slot)
+        return numpy.frombuffer(memory, self._numpy_element, count).reshape(-1, *self._slot)
+
+    def _kv_first(self, slots: Any) -> Any:
+        """Views slots, of numpy's or torch's, as [slot, head, layer, K or V, token, value]."""
+        return slots.permute(self._axes) if isinstance(slots, torch.Tensor) else slots.transpose(self._axes)
+
+    def _as_in_cache(self, slots: Any) -> Any:
+        """Views slots with the axes of a stack. To split an axis never copies."""
+        slots = self._kv_first(slots)
+        return slots.reshape(*slots.shape[:4], *self._stacks[0].view.shape[4:])
+
+
+def _move(stack: _Stack, index: torch.Tensor, staged: torch.Tensor, storing: bool) -> None:
+    if storing:
+        torch.index_select(stack.view, 0, index, out=staged)
+    else:
+        stack.view.index_put_((index,), staged)
+
+
+def _stacks(layers: Sequence[torch.Tensor], rows: Sequence[int]) -> Iterator[_Stack]:
+    """Joins neighbours that have the same block table and lie at even steps in one allocation."""
+    first = 0
+    for (_, row, _), alike in itertools.groupby(
+        zip(layers, rows), lambda pair: (pair[0].untyped_storage().data_ptr(), pair[1], pair[0].stride())
+    ):
+        members = [layer for layer, _ in alike]
+        steps = {b.storage_offset() - a.storage_offset() for a, b in zip(members, members[1:])}
+        if len(steps) == 1 and (step := min(steps)) > 0:
+            shape, strides = members[0].shape, members[0].stride()
+            size = (*shape[:2], len(members), *shape[2:])
+            views = [members[0].as_strided(size, (*strides[:2], step, *strides[2:]))]
+        else:
+            views = [layer[:, :, None] for layer in members]
+        for view in views:
+            yield _Stack(view, row, slice(first, first + view.shape[2]))
+            first += view.shape[2]
 
 
 def _on_host(device: torch.device) -> bool:
@@ -135,3 +191,9 @@ def _runs(slots: list[int]) -> Iterator[tuple[slice, slice]]:
         if end == len(slots) or slots[end] != slots[end - 1] + 1:
             yield slice(start, end), slice(slots[start], slots[end - 1] + 1)
             start = end
+
+
+def _long_runs(blocks: Any) -> list[tuple[slice, slice]]:
+    """Returns the runs of consecutive blocks, or none if they are short on average."""
+    breaks = numpy.count_nonzero(numpy.diff(blocks) != 1)
+    return list(_runs(blocks.tolist())) if (breaks + 1) * _LONG_RUN <= len(blocks) else []

@@ -5,11 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from vllm.distributed import get_tensor_model_parallel_rank
+import torch
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -19,15 +22,17 @@ from vllm.v1.request import RequestStatus
 
 from .. import Client
 from .._engine.commands import Command
+from .._engine.copier import copier_for
+from .._engine.lanes import Lane
+from .._engine.model import format_of
 from .._engine.pool import Pool
 from .._engine.worker import Worker
-from . import _layout, _model, _versions
+from . import _groups, _layout, _model, _specs, _states, _versions
 from ._limits import Unsupported, check_engine
 from ._scheduler import Scheduler
 from ._settings import Settings
 
 if TYPE_CHECKING:
-    import torch
     from vllm.config import VllmConfig
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -42,6 +47,9 @@ log = logging.getLogger("vllm.kvhaul")
 # While its requests only wait, vLLM runs empty steps back to back. Waiting for an event in such a
 # step costs no latency, and lets the client's thread have the interpreter.
 _IDLE_SECONDS = 0.002
+
+# Without this base, vLLM would keep every token of every layer in one table, as 0.10.2 does.
+SupportsHMA: Any = getattr(base, "SupportsHMA", object)
 
 Collected = TypeVar("Collected", set[Any], list[Any])
 
@@ -71,7 +79,7 @@ class Handshake:
     address: str
 
 
-class KvhaulConnector(KVConnectorBase_V1):
+class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
     """Moves a prompt's KV from a prefill server to a decode server through kvhaul sidecars."""
 
     _scheduler_class: type[Scheduler] = Scheduler
@@ -83,29 +91,30 @@ class KvhaulConnector(KVConnectorBase_V1):
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig | None = None
     ) -> None:
         check_engine(vllm_config)
-        self._block_size: int = vllm_config.cache_config.block_size
-        self._specs: dict[str, Any] = {}
         if kv_cache_config is None:
             super().__init__(vllm_config, role)
+            self._tables = [_specs.Table(Lane.full(vllm_config.cache_config.block_size), {})]
         else:
             super().__init__(vllm_config, role, kv_cache_config)
-            if len(groups := kv_cache_config.kv_cache_groups) != 1:
-                raise Unsupported(f"hybrid caches: this one has {len(groups)} groups of layers")
-            self._block_size, self._specs, other_kinds = _versions.describe(groups[0])
-            if other_kinds:
-                raise Unsupported(f"caches of the kind {', '.join(sorted(other_kinds))}")
+            self._tables = _specs.tables(kv_cache_config)
         self._config = vllm_config
-        self._settings = Settings(vllm_config, self._default_pairing)
-        self._pool = Pool(self._settings.pool_tokens, self._block_size)
+        self._lanes = [table.lane for table in self._tables]
+        self._settings = settings = Settings(vllm_config, self._default_pairing)
+        self._pool = Pool(self._lanes, settings.pool_tokens, settings.pool_requests)
         if role == KVConnectorRole.SCHEDULER:
-            self._scheduler = self._scheduler_class(vllm_config, self._pool, self._settings.pool_wait_seconds)
+            self._scheduler = self._scheduler_class(vllm_config, self._lanes, self._pool, settings)
             _versions.let_workers_drain(vllm_config)
         self._worker: Worker | None = None
         self._idle = False
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        """A pull brings the state, so vLLM may count as cached what only the attention layers have."""
+        return [lane.reach for lane in self._pool.sizes if not lane.is_state] == [None]
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
         if not all(isinstance(handshake, Handshake) for handshake in metadata.values()):
             raise Unsupported("sharing this vLLM's MultiConnector with another that has a handshake")
         self._scheduler.addresses = [metadata[rank].address for rank in sorted(metadata)]
@@ -121,12 +130,23 @@ class KvhaulConnector(KVConnectorBase_V1):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        table = blocks.get_block_ids()[0] if num_external_tokens else []
-        self._scheduler.allocated(request, table, num_external_tokens)
+        tables = blocks.get_block_ids() if num_external_tokens else ()
+        if not (pull := self._scheduler.allocated(request, tables, num_external_tokens)):
+            return
+        for table, lane in enumerate(self._lanes):
+            # A producer with smaller blocks has freed the start of the window's first block here.
+            # This request does not need it, but a shorter one that found the block cached would.
+            if (skip := pull.spans[lane].skip) % lane.block_size:
+                manager = self._kv_cache_manager.coordinator.single_type_managers[table]
+                manager.num_cached_block[request.request_id] = lane.blocks_for(skip)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
+        self._stage_early(scheduler_output)
         commands = self._scheduler.end_step()
         return Step(commands, idle=not commands and not scheduler_output.total_num_scheduled_tokens)
+
+    def _stage_early(self, step: SchedulerOutput) -> None:
+        self._scheduler.stage(step.num_scheduled_tokens, self._kv_cache_manager.get_block_ids)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         report = connector_output.kv_connector_worker_meta or Report(collections.Counter(), set())
@@ -137,6 +157,11 @@ class KvhaulConnector(KVConnectorBase_V1):
             self._kv_cache_manager.free(request)
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished_all_groups(request, [block_ids])
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: Sequence[list[int]]
+    ) -> tuple[bool, dict[str, Any] | None]:
         completed = request.status in (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
         return self._scheduler.finished(request, block_ids, completed)
 
@@ -149,10 +174,10 @@ class KvhaulConnector(KVConnectorBase_V1):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
         model, parallel, settings = self._config.model_config, self._config.parallel_config, self._settings
-        heads, mla = model.get_num_kv_heads(parallel), bool(model.use_mla)
-        geometry = _layout.Geometry(self._block_size, heads, model.get_head_size(), mla)
-        layers = {name: self._describe(name, cache) for name, cache in kv_caches.items()}
-        layout = _layout.read(layers, geometry, settings.cache_form, by_number=settings.pairing > 1)
+        pipeline = get_pp_group()
+        pieces, stages = _groups.exchange(pipeline, lambda: self._read(kv_caches))
+        stage = pipeline.rank_in_group
+        layout = _groups.assemble(pieces, stages, stage, self._pool, by_number=settings.pairing > 1)
 
         identity = _model.identify(self._config) if settings.pairing > 1 and not settings.model else None
         traits = {
@@ -164,43 +189,50 @@ class KvhaulConnector(KVConnectorBase_V1):
         rank = get_tensor_model_parallel_rank()
         cache = {
             "model": settings.model or identity or model.served_model_name,
-            "format": " ".join(f"{name}={value}" for name, value in traits.items() if value),
-            "dtype": _layout.dtype_name(layout.dtype, self._config.cache_config.cache_dtype),
-            "layers": len(layers),
-            "kv_heads": 1 if mla else model.get_total_num_kv_heads(),
-            "head_size": geometry.head_size,
-            "mla": mla,
-            "blocks": self._pool.slots_for(settings.pool_tokens),
-            "block_size": self._block_size,
-            "order": layout.staging.order,
+            "format": format_of(traits),
+            "groups": layout.config,
             "tp_size": parallel.tensor_parallel_size,
             "tp_rank": rank,
+            "pp_size": len(stages),
+            "pp_rank": stage,
         }
         log.info(
-            "kvhaul pairs with servers of the model %r and the format %r", cache["model"], cache["format"]
+            "kvhaul pairs with servers of the model %r and the format %r, in the groups %s",
+            cache["model"],
+            cache["format"],
+            ", ".join(group.name for group in layout.groups),
         )
-        client = Client.start(
-            {**settings.sidecar_config(rank), "cache": cache}, program=settings.program, log=log
-        )
-        self._worker = self._worker_class(client, layout.staging, self._block_size, log)
+        sidecar = settings.sidecar_config(stage * parallel.tensor_parallel_size + rank)
+        client = Client.start({**sidecar, "cache": cache}, program=settings.program, log=log)
+        copier = copier_for(pieces[0].view.device if pieces else torch.device("cpu"), client.arena(), log)
+        self._worker = self._worker_class(client, layout.groups, copier, log)
 
     def get_handshake_metadata(self) -> Handshake | None:
         return Handshake(self._worker.address) if self._worker else None
 
-    def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
-        step = self._get_connector_metadata()
-        self._idle = step.idle
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        """This comes before the step's forward pass, where start_load_kv may come after it."""
+        super().bind_connector_metadata(connector_metadata)
+        self._idle = connector_metadata.idle
         if self._worker:
-            self._worker.run(step.commands)
+            self._worker.run(drain(connector_metadata.commands))
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         if not self._worker:
             return set(), set()
         self._worker.poll(_IDLE_SECONDS if self._idle else 0)
+        self._idle = False  # Further calls are polls between steps.
         return drain(self._worker.results.sent), drain(self._worker.results.received)
 
-    def get_block_ids_with_load_errors(self) -> set[int]:
-        return drain(self._worker.results.invalid_blocks) if self._worker else set()
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        results = super().get_transfer_results(finished_req_ids)
+        if self._worker:
+            results.failed_recving = drain(self._worker.results.failed)
+        return results
 
     def build_connector_worker_meta(self) -> Report | None:
         if not self._worker or not self._worker.results.ended:  # A pull that missed has also ended.
@@ -213,7 +245,10 @@ class KvhaulConnector(KVConnectorBase_V1):
             self._worker.close()
             self._worker = None
 
-    # Whole requests are moved between steps, so there is nothing to do layer by layer.
+    # Copies run beside the steps, so there is nothing to do within one.
+
+    def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
+        pass
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         pass
@@ -251,15 +286,39 @@ class KvhaulConnector(KVConnectorBase_V1):
 
         return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
-    def _describe(self, name: str, cache: torch.Tensor) -> _layout.Layer:
-        layer = self._config.compilation_config.static_forward_context[name]
-        # Kernels may arrange a block anew in each version. CPU_ATTN does so for each instruction set.
-        variant = [_versions.installed().partition("+")[0], getattr(layer, "isa", "")]
-        spec = self._specs.get(getattr(layer, "kv_sharing_target_layer_name", None) or name)
-        folded = getattr(spec, "num_head_slots", None) == 2
-        return _layout.Layer(
-            cache, layer.get_attn_backend().get_name(), "/".join(filter(None, variant)), folded
-        )
+    def _read(self, kv_caches: dict[str, torch.Tensor]) -> list[_groups.Piece]:
+        """Describes each of this worker's layers, or raises Unsupported for one that it would leave out."""
+        modules = self._config.compilation_config.static_forward_context
+        tables = self._table_numbers(kv_caches)
+        if unregistered := tables.keys() - kv_caches.keys():
+            raise Unsupported(f"layers whose caches it is not given: {', '.join(sorted(unregistered))}")
+        pieces = []
+        for name, cache in kv_caches.items():
+            owner = getattr(modules[name], "kv_sharing_target_layer_name", None) or name
+            if owner not in tables:
+                raise Unsupported(f"the cache of {name}, which has no block table")
+            if owner != name and any(lane.reach is not None for lane in self._lanes):
+                continue  # In a plain cache it stays, as a second copy, because earlier connectors count it.
+            table = self._tables[tables[owner]]
+            spec, kernel = table.specs.get(owner), ""
+            if table.lane.is_state:
+                parts = _states.split(self._config, modules[name], spec, table.lane)
+            else:
+                layer = self._describe(modules[name], spec, cache)
+                form, dtype = self._settings.cache_form, self._config.cache_config.cache_dtype
+                parts, kernel = [_layout.read(layer, table.lane, form, dtype)], layer.kernel
+            draft = getattr(modules[name], "is_draft_layer", False)
+            pieces += [
+                _groups.Piece(_groups.Member(name, kind, kernel, draft), view, tables[owner])
+                for kind, view in parts
+            ]
+        return pieces
+
+    def _table_numbers(self, kv_caches: dict[str, torch.Tensor]) -> dict[str, int]:
+        return {name: number for number, table in enumerate(self._tables) for name in table.specs}
+
+    def _describe(self, module: Any, spec: Any, cache: torch.Tensor) -> _layout.Layer:
+        return _specs.attention(self._config, module, spec, cache)
 
 
 def register() -> None:

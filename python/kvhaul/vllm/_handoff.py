@@ -16,9 +16,11 @@ import ipaddress
 import json
 import re
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .._engine.lanes import Cuts
+from .._engine.parts import are_cuts
 from .._types import Ticket
 
 if TYPE_CHECKING:
@@ -45,12 +47,19 @@ class Handoff:
     media: int = 0
     """How many images and the like the prompt had at the prefill server."""
     text_key: str = ""
+    starts: dict[str, int] = field(default_factory=dict)
+    """The first token on offer in each window, by its name. It depends on the producer's block size."""
+    cuts: Cuts = ()
 
     @classmethod
-    def create(cls, request: Request, tokens: int, addresses: list[str]) -> Handoff:
+    def create(
+        cls, request: Request, tokens: int, addresses: list[str], starts: dict[str, int], cuts: Cuts = ()
+    ) -> Handoff:
         nonce, media = secrets.token_hex(16), _media(request)
         text_key = _key(request, tokens, nonce, []) if media else ""
-        return cls(addresses, tokens, nonce, _key(request, tokens, nonce, media), len(media), text_key)
+        return cls(
+            addresses, tokens, nonce, _key(request, tokens, nonce, media), len(media), text_key, starts, cuts
+        )
 
     @classmethod
     def parse(cls, request: Request) -> Handoff:
@@ -67,24 +76,33 @@ class Handoff:
             raise ValueError("`nonce` is not a short string")
         if not (isinstance(key := fields.get("key"), str) and _KEY.fullmatch(key)):
             raise ValueError("`key` is not a hash")
+        if not are_cuts(listed := fields.get("cuts", [])):
+            raise ValueError("`cuts` is not a short, rising list of tokens")
+        cuts = tuple(listed)
         if is_rejected(request):  # There is no prompt to check the key by, and so nothing may be pulled.
-            return cls(addresses, 0, nonce, key)
+            return cls(addresses, 0, nonce, key, cuts=cuts)
         if type(tokens) is not int or not 0 < tokens <= len(request.prompt_token_ids or ()):
             raise ValueError("`tokens` is not a number of tokens within the prompt")
+        starts = fields.get("starts", {})
+        if not (isinstance(starts, dict) and all(type(start) is int for start in starts.values())):
+            raise ValueError("`starts` does not give a token for each window")
         if key == _key(request, tokens, nonce, _media(request)):
-            return cls(addresses, tokens, nonce, key)
+            return cls(addresses, tokens, nonce, key, starts=starts, cuts=cuts)
         media = fields.get("media")
         lacks_media = type(media) is int and media > len(_media(request))
         if lacks_media and fields.get("text_key") == _key(request, tokens, nonce, []):
-            return cls(
-                addresses, 0, nonce, key, media=fields["media"]
-            )  # Nothing may be pulled for this either.
+            # Nothing may be pulled for this either.
+            return cls(addresses, 0, nonce, key, media=fields["media"], cuts=cuts)
         raise ValueError("they were made for another prompt, LoRA adapter or multimodal input")
 
     def params(self) -> dict[str, Any]:
         ours = {"addresses": self.addresses, "tokens": self.tokens, "nonce": self.nonce, "key": self.key}
         if self.media:
             ours.update(media=self.media, text_key=self.text_key)
+        if self.starts:
+            ours.update(starts=self.starts)
+        if self.cuts:
+            ours.update(cuts=list(self.cuts))
         return {"do_remote_prefill": True, "do_remote_decode": False, "kvhaul": ours}
 
     def missing_media(self, request: Request) -> str:
@@ -104,6 +122,21 @@ class Handoff:
 def is_transferable(request: Request) -> bool:
     """Reports whether the key covers all that the request's KV depends on."""
     return request.prompt_token_ids is not None and getattr(request, "prompt_embeds", None) is None
+
+
+def wants_prompt_logprobs(request: Request) -> bool:
+    """Those come only from running the whole prompt."""
+    sampling = request.sampling_params
+    return any(
+        getattr(sampling, name, None) is not None for name in ("prompt_logprobs", "prompt_logprob_token_ids")
+    )
+
+
+def can_stop_after(request: Request, tokens: int) -> bool:
+    """Reports whether the prompt may be cut there: not before an image ends, nor if it must all be run."""
+    places = [feature.mm_position for feature in request.mm_features or ()]
+    generates = request.sampling_params is not None and not wants_prompt_logprobs(request)
+    return generates and all(place.offset + place.length <= tokens for place in places)
 
 
 def is_rejected(request: Request) -> bool:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from .._engine.staging import Staging
+from .._engine.lanes import Lane
+from ._groups import Kind
 from ._limits import Unsupported
 
 # A shape is not enough to go by: an opaque backend declares the same shapes as a plain one, and
@@ -18,18 +16,23 @@ _OPAQUE_BACKENDS = frozenset({"CPU_ATTN", "ROCM_ATTN"})
 _PLAIN_BACKENDS = frozenset(
     {
         "FLASH_ATTN",
+        "FLASH_ATTN_DIFFKV",
         "FLASHINFER",
         "FLEX_ATTENTION",
         "TREE_ATTN",
         "TRITON_ATTN",
+        "TRITON_ATTN_DIFFKV",
         "TRITON_FLASH_ATTN",
         "TRITON_FLASHINFER",
         "XFORMERS",
         "CPU_MLA",
         "CUTLASS_MLA",
         "FLASH_ATTN_MLA",
+        "FLASH_ATTN_MLA_SPARSE",
         "FLASHINFER_MLA",
+        "FLASHINFER_MLA_SPARSE",
         "FLASHMLA",
+        "FLASHMLA_SPARSE",
         "TRITON_MLA",
     }
 )
@@ -39,47 +42,58 @@ _PLAIN_BACKENDS = frozenset(
 class Geometry:
     """One rank's part of one layer."""
 
-    block_size: int
     heads: int
+    total_heads: int
+    """Those of all ranks together."""
     head_size: int
-    mla: bool
+    vectors: int
+    """2 for K and V of one size. Anything else that a head has for a token counts as 1."""
 
 
 @dataclass(frozen=True)
 class Layer:
     cache: torch.Tensor
+    geometry: Geometry
     backend: str
     variant: str = ""
     """Whatever else decides how an opaque backend arranges a block."""
     heads_folded: bool = False
     """Whether the shape is [block, K or V, token, all heads' values], which can look like the usual one."""
+    encoding: str = ""
+    """Set if a vector is not simply values of the cache's type, as when it has their scales in it."""
+    encoded_by_block: bool = False
+    """Whether that encoding may spread a token over its block."""
+    is_index: bool = False
+    """Whether it holds the keys by which sparse attention picks tokens."""
+
+    @property
+    def kernel(self) -> str:
+        return f"{self.backend}/{self.variant}"
 
 
-@dataclass(frozen=True)
-class Layout:
-    staging: Staging
-    dtype: torch.dtype
-    traits: dict[str, Any]
-    """What the other server must have in common with this one, beyond the geometry."""
-
-
-def read(layers: Mapping[str, Layer], geometry: Geometry, declared_form: str, by_number: bool) -> Layout:
+def read(layer: Layer, lane: Lane, declared_form: str, cache_dtype: str) -> tuple[Kind, torch.Tensor]:
     """Raises Unsupported for a cache that it cannot read with certainty."""
-    names = _by_number(layers) if by_number else sorted(layers)
-    opaque = "opaque" in {_form(layer.backend, declared_form) for layer in layers.values()}
-    views = [_canonical(layers[name], geometry, opaque) for name in names]
-    if len(kinds := {(view.dtype, view.device, view.shape) for view in views}) != 1:
-        raise Unsupported(f"layers whose caches differ in type, device or shape: {kinds}")
-    traits: dict[str, Any] = {}
-    if names != sorted(names):  # A connector that sorts them as text does not say so, and must not match.
-        traits["layers"] = "by-number"
+    geometry = layer.geometry
+    # With one head, whole blocks are right whatever an index's backend does inside them.
+    form = "opaque" if layer.is_index and geometry.heads == 1 else _form(layer.backend, declared_form)
+    opaque = form == "opaque" or layer.is_index or layer.encoded_by_block
+    view = _canonical(layer, lane.block_size, opaque)
+    traits: dict[str, object] = {}
     if opaque:
-        kernels = dict.fromkeys(f"{layers[name].backend}/{layers[name].variant}" for name in names)
-        traits["arrangement"] = ",".join(kernels)
-        traits["block_size"] = geometry.block_size
-        if views[0].shape[3] > 1:
-            traits["kernel_block_size"] = views[0].shape[4]
-    return Layout(Staging(views, opaque), views[0].dtype, traits)
+        traits["block_size"] = lane.block_size
+        if view.shape[3] > 1:
+            traits["kernel_block_size"] = view.shape[4]
+    if layer.encoding:
+        if torch.version.hip:
+            raise Unsupported(f"the encoding {layer.encoding} on ROCm, where it differs from card to card")
+        traits["encoding"] = f"{layer.encoding}/{view.dtype}"
+        dtype, head_size = "uint8", geometry.head_size * view.element_size()
+    else:
+        dtype, head_size = dtype_name(view.dtype, cache_dtype), geometry.head_size
+    name = f"{lane.name}.index" if layer.is_index else lane.name
+    return Kind(
+        name, lane, dtype, geometry.total_heads, geometry.vectors, head_size, opaque, tuple(traits.items())
+    ), view
 
 
 def dtype_name(dtype: torch.dtype, cache_dtype: str) -> str:
@@ -91,10 +105,6 @@ def dtype_name(dtype: torch.dtype, cache_dtype: str) -> str:
             raise Unsupported("an fp8 cache on ROCm, whose encoding differs from one card to another")
         return "fp8_e4m3" if cache_dtype == "fp8" else cache_dtype
     raise Unsupported(f"the cache type {cache_dtype} ({dtype})")
-
-
-def _by_number(names: Iterable[str]) -> list[str]:
-    return sorted(names, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(9), name))
 
 
 def _form(backend: str, declared_form: str) -> str:
@@ -109,7 +119,7 @@ def _form(backend: str, declared_form: str) -> str:
     return "opaque" if backend in _OPAQUE_BACKENDS else declared_form or "plain"
 
 
-def _canonical(layer: Layer, geometry: Geometry, opaque: bool) -> torch.Tensor:
+def _canonical(layer: Layer, block_size: int, opaque: bool) -> torch.Tensor:
     """Views a layer's cache as [block, head, K or V, part, token, value], without copying.
 
     A backend's kernels may work on smaller blocks than the scheduler's: those are the parts.
@@ -117,22 +127,26 @@ def _canonical(layer: Layer, geometry: Geometry, opaque: bool) -> torch.Tensor:
     """
     if not isinstance(layer.cache, torch.Tensor):
         raise Unsupported(f"a cache of type {type(layer.cache).__name__}")
-    wanted = (geometry.heads, 1 if geometry.mla else 2, geometry.head_size)
+    geometry = layer.geometry
+    wanted = (geometry.heads, geometry.vectors, geometry.head_size)
     matches = []
-    for view in _readings(layer, geometry, opaque):
+    for view in _readings(layer, opaque):
         blocks, heads, kv, tokens, values = view.shape
-        parts, rest = divmod(geometry.block_size, tokens)
+        parts, rest = divmod(block_size, tokens)
         if (heads, kv, values) == wanted and rest == 0 and blocks % parts == 0:
             matches.append(view.unflatten(0, (-1, parts)).permute(0, 2, 3, 1, 4, 5))
     if len(matches) != 1:
-        raise Unsupported(f"the cache shape {tuple(layer.cache.shape)} of {layer.backend}, given {geometry}")
+        raise Unsupported(
+            f"the cache shape {tuple(layer.cache.shape)} of {layer.backend}, "
+            f"given {geometry} in blocks of {block_size}"
+        )
     return matches[0]
 
 
-def _readings(layer: Layer, geometry: Geometry, opaque: bool) -> list[torch.Tensor]:
+def _readings(layer: Layer, opaque: bool) -> list[torch.Tensor]:
     """Returns each way to read the tensor as [block, head, K or V, token, value]."""
-    cache, heads = layer.cache, geometry.heads
-    if geometry.mla:  # [block, 1, token, latent] or [block, token, latent]
+    cache, heads = layer.cache, layer.geometry.heads
+    if layer.geometry.vectors == 1:  # [block, head, token, vector] or [block, token, latent]
         return [cache[:, :, None]] if cache.ndim == 4 else [cache[:, None, None]] if cache.ndim == 3 else []
     if cache.ndim == 5 and not opaque:  # [2, block, token, head, value] or [block, 2, token, head, value]
         return [cache.permute(1, 3, 0, 2, 4), cache.permute(0, 3, 1, 2, 4)]

@@ -9,15 +9,20 @@ first step; if not, the request is computed as if nothing had been offered.
 from __future__ import annotations
 
 import functools
+import queue
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
-from .._engine.commands import Cancel, Command, Pull
+from .._engine.commands import Cancel, Claim, Command, Offer, Pull
+from .._engine.incoming import Incoming
+from .._engine.lanes import Span, Spans, Tables
+from .._engine.transfer import Context
 from .._engine.worker import Worker
-from . import _connector, _layout, _versions
+from . import _connector, _layout, _specs, _versions
 from ._limits import Unsupported
 from ._scheduler import Scheduler
 
@@ -27,7 +32,8 @@ if TYPE_CHECKING:
     from vllm.v1.outputs import KVConnectorOutput
     from vllm.v1.request import Request
 
-    from .._types import Arena
+    from .._engine.copier import Copied
+    from .._types import Arena, Event
 
 # A worker's only way to the scheduler is the set of requests that finished receiving, and vLLM
 # passes on an entry once every worker has reported it. These prefixes mark entries that are ours.
@@ -37,10 +43,10 @@ _ARRIVED = "\0kvhaul arrived "
 
 @dataclass(frozen=True)
 class Place(Command):
-    """Copy a pull's last `tokens` tokens from the pool to the blocks."""
+    """Copy what is still wanted of a pull from the pool to the blocks."""
 
-    tokens: int
-    blocks: list[int]
+    spans: Spans
+    blocks: Tables
 
 
 class StagingScheduler(Scheduler):
@@ -55,8 +61,9 @@ class StagingScheduler(Scheduler):
             if pull.id not in self._arrived:
                 return None, False
             progress.cached = cached
-            if pull.skip <= cached < pull.tokens:  # The local prefix may have grown or shrunk.
-                return pull.tokens - cached, False
+            (span,) = pull.spans.values()
+            if span.skip <= cached < span.tokens:  # The local prefix may have grown or shrunk.
+                return span.tokens - cached, False
             self._forget(pull.id, Cancel(pull.id))
         tokens, loading = super().match(request, cached)
         if progress and tokens and loading:
@@ -64,17 +71,18 @@ class StagingScheduler(Scheduler):
             return None, False
         return tokens, False
 
-    def allocated(self, request: Request, blocks: list[int], tokens: int) -> None:
+    def allocated(self, request: Request, blocks: Sequence[list[int]], tokens: int) -> None:
         progress = self._requests.get(request.request_id)
         if progress and progress.pull_id in self._pulls:
             id = progress.pull_id
-            self._forget(
-                id, Place(id, tokens, self._uncached(progress, blocks, tokens)) if tokens else Cancel(id)
-            )
+            ((lane, span),) = self._pulls[id].spans.items()
+            slots = span.slots[(progress.cached - span.skip) // lane.block_size :]
+            rest = {lane: Span(progress.cached, span.tokens, slots)}
+            self._forget(id, Place(id, rest, self._tables(blocks, rest)) if tokens else Cancel(id))
         super().allocated(request, blocks, 0)
 
     def finished(
-        self, request: Request, blocks: list[int], completed: bool
+        self, request: Request, blocks: Sequence[list[int]], completed: bool
     ) -> tuple[bool, dict[str, Any] | None]:
         progress = self._requests.get(request.request_id)
         if progress and progress.pull_id in self._pulls:
@@ -101,35 +109,61 @@ class StagingScheduler(Scheduler):
             self._pool.give_back(id)  # Workers run this command before any that reuses the slots.
 
 
+class StagingIncoming(Incoming):
+    """Leaves its KV in the pool. vLLM does not know of this load, so it hears of no failure."""
+
+    def __init__(self, context: Context, claim: Claim, staged: dict[str, Arena | None]) -> None:
+        super().__init__(context, claim)
+        self._staged = staged
+
+    def _load(self, pull: Pull, arena: Arena) -> None:
+        pass
+
+    def _report(self, event: Event | None) -> None:
+        if event:
+            self._explain(event)
+        if event and event.ok:
+            self._staged[self.id] = self._arena
+            self._context.results.received.add(_ARRIVED + self.id)
+
+
 class StagingWorker(Worker):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._staged: dict[str, tuple[Pull, Arena] | None] = {}  # None until it has arrived.
+        self._staged: dict[str, Arena | None] = {}  # None until it has arrived.
 
-    def poll(self, timeout: float) -> None:
+    def run(self, commands: Sequence[Command], mark: Any = None) -> None:
+        """Waits for each Place, since this very step reads its blocks, and for each Offer's copies.
+
+        This vLLM does not step while it is idle, so it would keep an offer's blocks until its next request.
+        """
+        for place in (command for command in commands if isinstance(command, Place)):
+            arena = self._staged.pop(place.id)  # Still mapped, even if its sidecar has died since.
+            assert arena
+            over: queue.SimpleQueue[Copied] = queue.SimpleQueue()
+            load = functools.partial(self._context.groups.load, arena, place.spans, place.blocks, 0, None)
+            self._copier.submit(arena, self._copier.mark(), load, over.put)
+            if error := over.get().error:
+                raise error
+        super().run(commands, mark)
+        if any(isinstance(command, Offer) for command in commands):
+            self.flush()
+
+    def poll(self, timeout: float = 0) -> None:
         super().poll(timeout)
         # This vLLM never collects these.
-        self.results = replace(self.results, missed=set(), invalid_blocks=set(), outcomes=[])
+        self.results = replace(self.results, missed=set(), failed=set(), outcomes=[])
 
-    def _run(self, command: Command) -> None:
+    def _incoming(self, claim: Claim) -> Incoming:
+        return StagingIncoming(self._context, claim, self._staged)
+
+    def _run(self, command: Command, mark: Any) -> None:
         if isinstance(command, Pull):
             self._staged[command.id] = None
-        elif isinstance(command, Place):
-            staged = self._staged.pop(command.id)
-            assert staged
-            pull, arena = staged  # Still mapped, even if its sidecar has died since.
-            self._staging.load(arena, pull.slots[-len(command.blocks) :], command.blocks, command.tokens)
         elif isinstance(command, Cancel) and self._staged.pop(command.id, True) is None:
             # The scheduler no longer cares, but vLLM would keep the other workers' count for ever.
-            self.results.received.add(_ARRIVED + command.id)
-        super()._run(command)
-
-    def _arrived(self, pull: Pull, arena: Arena) -> None:
-        self._staged[pull.id] = pull, arena
-        self.results.received.add(_ARRIVED + pull.id)
-
-    def _dropped(self, pull: Pull) -> None:
-        pass  # vLLM does not know of this load.
+            self._context.results.received.add(_ARRIVED + command.id)
+        super()._run(command, mark)
 
 
 class LegacyConnector(_connector.KvhaulConnector):
@@ -140,6 +174,10 @@ class LegacyConnector(_connector.KvhaulConnector):
 
     @_versions.interface()
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: Any = None) -> None:
+        if vllm_config.parallel_config.pipeline_parallel_size > 1:
+            raise Unsupported(f"pipeline parallelism on vLLM {_versions.installed()}")
+        if vllm_config.model_config.is_hybrid or vllm_config.model_config.is_attention_free:
+            raise Unsupported(f"hybrid caches or state-space layers on vLLM {_versions.installed()}")
         super().__init__(vllm_config, role, kv_cache_config)
         self._sending: set[str] = set()
         if role == KVConnectorRole.SCHEDULER:
@@ -147,6 +185,9 @@ class LegacyConnector(_connector.KvhaulConnector):
                 self._scheduler.addresses = self._configured_addresses()
             if not hasattr(KVConnectorBase_V1, "on_new_request"):
                 _announce_new_requests()
+
+    def _stage_early(self, step: Any) -> None:
+        pass  # This vLLM shows a connector neither a request's blocks nor its preemptions.
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         # An abort can finish a request a second time. If that freed its blocks, the report that
@@ -179,16 +220,23 @@ class LegacyConnector(_connector.KvhaulConnector):
             raise Unsupported("models whose layers all use a sliding window")
         super().register_kv_caches(kv_caches)
 
-    def _describe(self, name: str, cache: torch.Tensor) -> _layout.Layer:
-        layer = self._config.compilation_config.static_forward_context[name]
-        backend = layer.get_attn_backend().get_name().removesuffix("_VLLM_V1")
-        if backend == "TORCH_SDPA" and sys.modules[layer.get_attn_backend().__module__]._use_ipex:
+    def _table_numbers(self, kv_caches: dict[str, torch.Tensor]) -> dict[str, int]:
+        return dict.fromkeys(kv_caches, 0)
+
+    def _describe(self, module: Any, spec: Any, cache: torch.Tensor) -> _layout.Layer:
+        """This vLLM gives a connector no specs, so every layer is taken to be as the model's config says."""
+        model = self._config.model_config
+        heads = model.get_num_kv_heads(self._config.parallel_config)
+        total, vectors = (1, 1) if model.use_mla else (model.get_total_num_kv_heads(), 2)
+        geometry = _layout.Geometry(heads, total, model.get_head_size(), vectors)
+        backend = module.get_attn_backend().get_name().removesuffix("_VLLM_V1")
+        if backend == "TORCH_SDPA" and sys.modules[module.get_attn_backend().__module__]._use_ipex:
             # With IPEX, its flat blocks are [head, token, value]: FlashAttention's, transposed.
-            view = cache.unflatten(2, (layer.num_kv_heads, -1, layer.head_size)).transpose(2, 3)
-            return _layout.Layer(view, "FLASH_ATTN")
-        if getattr(layer.impl, "force_prefill_decode_attn", False):
+            view = cache.unflatten(2, (module.num_kv_heads, -1, module.head_size)).transpose(2, 3)
+            return _layout.Layer(view, geometry, "FLASH_ATTN")
+        if getattr(module.impl, "force_prefill_decode_attn", False):
             raise Unsupported(f"{backend} with VLLM_V1_USE_PREFILL_DECODE_ATTENTION")
-        return replace(super()._describe(name, cache), backend=backend)
+        return _layout.Layer(cache, geometry, backend, _specs.variant(module))
 
     def _configured_addresses(self) -> list[str]:
         configs = map(self._settings.sidecar_config, range(self._config.parallel_config.tensor_parallel_size))

@@ -15,13 +15,9 @@ class Unsupported(ValueError):
 
 def check_engine(config: VllmConfig) -> None:
     parallel, model = config.parallel_config, config.model_config
-    if parallel.pipeline_parallel_size > 1:
-        raise Unsupported("pipeline parallelism")
     for phase in ("prefill", "decode"):
         if getattr(parallel, f"{phase}_context_parallel_size", 1) > 1:
             raise Unsupported(f"{phase} context parallelism")
-    if model.is_hybrid or model.is_attention_free:
-        raise Unsupported("hybrid caches or state-space layers")
     if model.is_encoder_decoder:
         raise Unsupported("encoder-decoder models")
     if getattr(config.cache_config, "calculate_kv_scales", False):

@@ -9,7 +9,7 @@ from typing import Any
 from prometheus_client import Counter, Histogram
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from .._engine.worker import Outcome
+from .._engine.results import Outcome
 
 _OPS = ("offer", "pull")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -62,9 +62,7 @@ class Metrics(KVConnectorPromMetrics):
         self._seconds = metric(
             Histogram, "transfer_seconds", "The time of each ok transfer.", "op", buckets=_SECONDS
         )
-        self._staging = metric(
-            Counter, "staging_seconds", "The engine's time in copies to and from the pool.", "op"
-        )
+        self._staging = metric(Counter, "staging_seconds", "Time in copies to and from the pool.", "op")
         for engine in engines.values():
             for op in _OPS:  # So that the first transfer shows as an increase.
                 for family in (self._transfers, self._seconds, self._staging):

@@ -7,7 +7,9 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from .._engine.commands import Cancel, Offer
+from .._engine.commands import Cancel, Offer, Stage
+from .._engine.lanes import Spans, Tables
+from .._engine.parts import cut
 from .._engine.pool import Pool
 from ._handoff import Handoff, sample_of
 
@@ -30,9 +32,16 @@ class Offering:
     numbers: set[int] = field(default_factory=set)
     """Those of all the samples that came to this engine."""
     id: str = ""
-    slots: list[int] = field(default_factory=list)
+    spans: Spans = field(default_factory=dict)
+    """Set while it has slots."""
     handoff: Handoff | None = None
     """Set while the offer is live."""
+    stager: str = ""
+    """The sample whose chunks have been staged so far. The workers then know of its slots."""
+
+    @property
+    def is_unused(self) -> bool:
+        return not self.samples and not self.handoff
 
     @property
     def has_rivals(self) -> bool:
@@ -41,8 +50,8 @@ class Offering:
 
 
 class Offers:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, in_parts: bool) -> None:
+        self._pool, self._in_parts = pool, in_parts
         self._numbers = itertools.count(1)
         self._families: dict[str, Offering] = {}
         self._live: dict[str, Offering] = {}
@@ -59,27 +68,37 @@ class Offers:
 
     def reserve(self, offering: Offering) -> bool:
         """Sets slots aside if there is room, and reports whether it has them."""
-        if not offering.slots and self._pool.has_room(offering.tokens):
+        if not offering.spans and self._pool.has_room(offering.tokens):
             offering.id = f"offer-{next(self._numbers)}"
-            offering.slots = self._pool.take(offering.id, offering.tokens)
-        return bool(offering.slots)
+            offering.spans = self._pool.take(offering.id, offering.tokens)
+        return bool(offering.spans)
 
-    def make(self, offering: Offering, request: Request, blocks: list[int], addresses: list[str]) -> Offer:
-        handoff = offering.handoff = Handoff.create(request, offering.tokens, addresses)
+    def stage(self, offering: Offering, request: Request, blocks: Tables) -> Stage:
+        offering.stager, tokens = request.request_id, request.num_computed_tokens
+        return Stage(offering.id, request.request_id, request.num_preemptions, offering.spans, blocks, tokens)
+
+    def make(self, offering: Offering, request: Request, blocks: Tables, addresses: list[str]) -> Offer:
+        starts: dict[str, int] = {}
+        for lane, span in offering.spans.items():
+            if span.skip and not lane.is_state:
+                starts[lane.name] = max(span.skip, starts.get(lane.name, 0))
+        cuts = cut(offering.tokens, offering.spans) if self._in_parts else ()
+        handoff = offering.handoff = Handoff.create(request, offering.tokens, addresses, starts, cuts)
         self._live[offering.id], self._last_made = offering, time.monotonic()
-        slots = offering.slots
+        run = getattr(request, "num_preemptions", 0)  # Not in 0.10.2, which stages nothing early.
         return Offer(
-            offering.id, request.request_id, handoff.key, handoff.tokens, blocks[: len(slots)], slots
+            offering.id, request.request_id, run, offering.spans, blocks, offering.tokens, handoff.key, cuts
         )
 
-    def leave(self, offering: Offering) -> None:
+    def leave(self, offering: Offering) -> list[Cancel]:
         offering.samples -= 1
         self._drop_if_unused(offering)
+        return [Cancel(offering.id)] if offering.stager and offering.is_unused else []
 
     def ended(self, id: str) -> None:
         """Takes note that a transfer's slots are free. A sample that is still to finish will offer anew."""
         if offering := self._live.pop(id, None):
-            offering.slots, offering.handoff = [], None
+            offering.spans, offering.handoff, offering.stager = {}, None, ""
             self._drop_if_unused(offering)
 
     def make_room(self) -> list[Cancel]:
@@ -95,6 +114,7 @@ class Offers:
         return bool(self._live) and time.monotonic() - self._last_made < _WATCH_SECONDS
 
     def _drop_if_unused(self, offering: Offering) -> None:
-        if not offering.samples and not offering.handoff:
+        if offering.is_unused:
             del self._families[offering.family]
-            self._pool.give_back(offering.id)
+            if not offering.stager:  # Else a copy may be writing the slots, until the workers report its end.
+                self._pool.give_back(offering.id)

@@ -5,17 +5,20 @@ from __future__ import annotations
 import collections
 import itertools
 import logging
+import math
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from .._engine.commands import Cancel, Command, Hold, Pull, Release
+from .._engine.lanes import Lane, Spans, Tables
 from .._engine.pool import Pool
-from .._engine.worker import Outcome
-from . import _refusals
-from ._handoff import Handoff, is_transferable, reaches_router
+from .._engine.results import Outcome
+from . import _refusals, _versions
+from ._handoff import Handoff, can_stop_after, is_transferable, reaches_router, wants_prompt_logprobs
 from ._offers import Offering, Offers
+from ._settings import Settings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -49,17 +52,25 @@ class Scheduler:
 
     A slot of the pool is taken here, and given back once every worker has reported that its
     transfer ended. An offered request gives up its engine blocks as soon as they are staged.
+
+    A window or a state is of use only after exactly the tokens that made it. So with those, the
+    prefill stops where the offer ends, and the decoder takes all of the offer or none.
     """
 
-    def __init__(self, config: VllmConfig, pool: Pool, pool_wait: float) -> None:
+    def __init__(self, config: VllmConfig, lanes: Sequence[Lane], pool: Pool, settings: Settings) -> None:
+        """`lanes` has the lane of each of vLLM's block tables."""
         self.addresses: list[str] = []
-        self.offers = Offers(pool)
+        self.offers = Offers(pool, in_parts=settings.pairing > 1)  # The first release knows no parts.
         self.outcomes: list[Outcome] = []  # Of the transfers that were asked for and never begun.
         self._produces = config.kv_transfer_config.is_kv_producer
         self._consumes = config.kv_transfer_config.is_kv_consumer
-        self._workers = config.parallel_config.tensor_parallel_size
+        self._workers = (
+            config.parallel_config.tensor_parallel_size * config.parallel_config.pipeline_parallel_size
+        )
+        self._lanes = lanes
+        self._exact = any(lane.reach is not None for lane in lanes)
         self._pool = pool
-        self._pool_wait = pool_wait
+        self._pool_wait = settings.pool_wait_seconds
         self._numbers = itertools.count(1)
         self._requests: dict[str, Progress] = {}
         self._readers: dict[str, Progress] = {}  # By the key of their lease.
@@ -75,11 +86,8 @@ class Scheduler:
         if not isinstance(params, dict) or not is_transferable(request):
             return None
         progress = self._requests[request.request_id] = Progress(request, f"pull-{next(self._numbers)}")
-        # The decoder has to run the last token itself, to sample from it.
-        tokens = request.num_prompt_tokens - 1
-        if self._produces and params.get("do_remote_decode") and tokens and reaches_router(request):
-            progress.offering = self.offers.join(request, min(tokens, self._pool.capacity))
-            self._warn_if_too_long(request, tokens)
+        if self._produces and params.get("do_remote_decode") and reaches_router(request):
+            self._join(progress)
         if self._consumes and params.get("do_remote_prefill"):
             self._hold(progress)
         return progress
@@ -93,31 +101,33 @@ class Scheduler:
             return None, False  # What the reader loads will be in the prefix cache.
         progress.cached = cached
         if tokens := self._loadable(progress):
-            if self._must_wait(progress, tokens):
+            fits = self._pool.has_room(cached + tokens, cached)
+            if self._must_wait(progress, fits):
                 return None, False
-            if self._pool.has_room(tokens):
+            if fits:
                 return tokens, True
             log.warning("recomputing %s: the staging pool stayed full; see pool_tokens", request.request_id)
             self.outcomes.append(Outcome("pull", "pool_full"))
             self._release(progress)
-        if progress.offering and not progress.offering.slots:
-            return (None if self._must_wait(progress, progress.offering.tokens) else 0), False
+        if progress.offering and not progress.offering.spans:
+            fits = self._pool.has_room(progress.offering.tokens)
+            return (None if self._must_wait(progress, fits) else 0), False
         return 0, False
 
-    def allocated(self, request: Request, blocks: list[int], tokens: int) -> None:
+    def allocated(self, request: Request, blocks: Sequence[list[int]], tokens: int) -> Pull | None:
         """Starts the load of `tokens` tokens, now that the request has its blocks. With none, it runs."""
         progress = self._requests.get(request.request_id)
         if not progress:
-            return
+            return None
         progress.queued = tokens > 0
-        if tokens and progress.handoff:
-            self._pull(progress, tokens, self._uncached(progress, blocks, tokens))
+        pull = self._pull(progress, tokens, blocks) if tokens and progress.handoff else None
         self._release(progress)
         if progress.offering:
             self.offers.reserve(progress.offering)
+        return pull
 
     def finished(
-        self, request: Request, blocks: list[int], completed: bool
+        self, request: Request, blocks: Sequence[list[int]], completed: bool
     ) -> tuple[bool, dict[str, Any] | None]:
         """Forgets a request. Returns whether its blocks must be kept for staging, and its parameters."""
         progress = self.admit(request)
@@ -132,15 +142,17 @@ class Scheduler:
         if not (offering := progress.offering):
             return False, None
         staging = False
-        if completed and not offering.handoff and offering.tokens <= request.num_computed_tokens:
+        further = request.num_computed_tokens - offering.tokens
+        if completed and not offering.handoff and (further == 0 if self._exact else further >= 0):
             if staging := self.offers.reserve(offering):
-                self._commands.append(self.offers.make(offering, request, blocks, self.addresses))
+                tables = self._tables(blocks, offering.spans)
+                self._commands.append(self.offers.make(offering, request, tables, self.addresses))
             else:
                 log.warning(
                     "not offering %s: the staging pool stayed full; see pool_tokens", request.request_id
                 )
                 self.outcomes.append(Outcome("offer", "pool_full"))
-        self.offers.leave(offering)
+        self._commands += self.offers.leave(offering)
         return staging, offering.handoff.params() if completed and offering.handoff else None
 
     def ended(self, counts: Mapping[str, int]) -> None:
@@ -159,6 +171,19 @@ class Scheduler:
             self._requests[id].request for id in received & self._requests.keys() if self._requests[id].missed
         ]
 
+    def stage(self, running: Iterable[str], blocks_of: Callable[[str], Sequence[list[int]]]) -> None:
+        """Has what earlier steps computed copied behind this step's work. Fellow samples have the same KV."""
+        for id in running:
+            progress = self._requests.get(id)
+            if not (progress and (offering := progress.offering) and offering.spans) or offering.handoff:
+                continue
+            request = progress.request
+            rival = offering.stager != id and offering.stager in self._requests
+            if not rival and 0 < request.num_computed_tokens < request.num_prompt_tokens:
+                tables = zip(self._lanes, self._tables(blocks_of(id), offering.spans))
+                blocks = [table if lane.reach is None else [] for lane, table in tables]
+                self._commands.append(self.offers.stage(offering, request, blocks))
+
     def end_step(self) -> list[Command]:
         if self._queue_for_pool:
             self._commands += self.offers.make_room()
@@ -170,10 +195,24 @@ class Scheduler:
         self._pool.give_back(id)
         self.offers.ended(id)
 
+    def _join(self, progress: Progress) -> None:
+        request = progress.request
+        wanted = request.num_prompt_tokens - 1  # The decoder has to run the last token, to sample from it.
+        tokens = min(wanted, self._pool.capacity)
+        if not tokens or (self._exact and not can_stop_after(request, tokens)):
+            return
+        progress.offering = self.offers.join(request, tokens)
+        self._warn_if_too_long(request, wanted)
+        if self._exact:
+            _versions.shorten(request, tokens)
+
     def _hold(self, progress: Progress) -> None:
         request = progress.request
         try:
             handoff = Handoff.parse(request)
+            for lane in self._lanes:
+                if handoff.starts.get(lane.name, 0) > lane.first_needed(handoff.tokens):
+                    raise ValueError(f"they offer too little of {lane.name}")
         except ValueError as error:
             log.warning("recomputing %s: ignoring its kv_transfer_params: %s", request.request_id, error)
             self.outcomes.append(Outcome("pull", "bad_params"))
@@ -188,23 +227,24 @@ class Scheduler:
         if not progress.reader:
             self._readers[handoff.key] = progress
             progress.handoff, progress.key = handoff, handoff.key
-            self._commands.append(Hold(progress.pull_id, request.request_id, handoff.tickets))
+            self._commands.append(Hold(progress.pull_id, request.request_id, handoff.tickets, handoff.cuts))
             self._warn_if_too_long(request, handoff.tokens)
 
     def _loadable(self, progress: Progress) -> int:
-        sampling = progress.request.sampling_params
-        if not progress.handoff or (sampling and sampling.prompt_logprobs is not None):
-            return 0  # Log probabilities of the prompt come only from running it.
+        if not progress.handoff or wants_prompt_logprobs(progress.request):
+            return 0
         last: int = progress.request.num_prompt_tokens - 1
         end = min(progress.handoff.tokens, last, progress.cached + self._pool.capacity)
-        if end < last:
-            end -= end % self._pool.block_size  # vLLM may count a loaded block as a full one.
+        if self._exact and end < progress.handoff.tokens:
+            return 0
+        if not self._exact and end < last:  # vLLM may count a loaded block as a full one.
+            end -= end % math.lcm(*(lane.block_size for lane in self._lanes))
         return max(0, end - progress.cached)
 
-    def _must_wait(self, progress: Progress, tokens: int) -> bool:
+    def _must_wait(self, progress: Progress, fits: bool) -> bool:
         # vLLM asks in the order of its queue. Those behind a request that waits must wait too,
         # or small ones would starve a large one.
-        if self._pool.has_room(tokens) and not self._queue_for_pool:
+        if fits and not self._queue_for_pool:
             return False
         if progress.waiting_since is None:
             progress.waiting_since = time.monotonic()
@@ -213,27 +253,33 @@ class Scheduler:
         self._queue_for_pool = True
         return True
 
-    def _uncached(self, progress: Progress, blocks: list[int], tokens: int) -> list[int]:
-        """Picks from a request's block table the blocks of its first `tokens` uncached tokens."""
-        first = progress.cached // self._pool.block_size
-        return blocks[first : first + self._pool.slots_for(tokens)]
+    def _tables(self, blocks: Sequence[list[int]], spans: Spans) -> Tables:
+        """Picks the spans' blocks from a request's tables. Should one be the null block, the copy fails."""
+        return [
+            list(filter(None, table[spans[lane].skip // lane.block_size :][: len(spans[lane].slots)]))
+            for lane, table in zip(self._lanes, blocks)
+        ]
 
-    def _pull(self, progress: Progress, tokens: int, blocks: list[int]) -> Pull:
+    def _pull(self, progress: Progress, tokens: int, blocks: Sequence[list[int]]) -> Pull:
         assert progress.handoff
-        tickets, skip = progress.handoff.tickets, progress.cached
-        progress.handoff = None
-        slots = self._pool.take(progress.pull_id, tokens)
+        handoff, progress.handoff = progress.handoff, None
+        spans = {
+            lane: replace(span, skip=max(span.skip, handoff.starts.get(lane.name, 0)))
+            for lane, span in self._pool.take(
+                progress.pull_id, progress.cached + tokens, progress.cached
+            ).items()
+        }
+        tables = self._tables(blocks, spans)
         pull = Pull(
-            progress.pull_id, progress.request.request_id, tickets, skip, skip + tokens, blocks, slots
+            progress.pull_id, progress.request.request_id, handoff.tickets, handoff.cuts, spans, tables
         )
         self._commands.append(pull)
         return pull
 
     def _release(self, progress: Progress) -> None:
-        if progress.handoff:
-            self._commands.append(
-                Release(progress.pull_id, progress.handoff.tickets, progress.handoff.tokens)
-            )
+        if handoff := progress.handoff:
+            id = progress.request.request_id
+            self._commands.append(Release(progress.pull_id, id, handoff.tickets, handoff.cuts))
             progress.handoff = None
 
     def _warn_if_too_long(self, request: Request, tokens: int) -> None:

@@ -48,22 +48,14 @@ def is_legacy() -> bool:
     return not all(hasattr(KVConnectorBase_V1, hook) for hook in hooks)
 
 
-def describe(group: Any) -> tuple[int, dict[str, Any], set[str]]:
-    """Returns a cache group's block size, each layer's spec, and its kinds other than full attention."""
-    if hasattr(
-        group, "manager_config"
-    ):  # 0.35 says apart how a block is laid out, and which blocks are kept.
-        block_size, specs = group.block_size, group.kv_cache_specs
-        kinds = {group.manager_cls.__name__}
-        plain = {"FullAttentionManager", "AttentionSpec", "MLAAttentionSpec"}
-    else:
-        spec = group.kv_cache_spec
-        block_size, specs = (
-            spec.block_size,
-            getattr(spec, "kv_cache_specs", dict.fromkeys(group.layer_names, spec)),
-        )
-        kinds, plain = set(), {"FullAttentionSpec", "MLAAttentionSpec"}
-    return block_size, specs, kinds.union(type(spec).__name__ for spec in specs.values()) - plain
+def shorten(request: Any, tokens: int) -> None:
+    """Makes a request that has not begun end when it has run its first `tokens` tokens."""
+    prompt = request.prompt_token_ids  # It is replaced, since its fellow samples may share it.
+    request.prompt_token_ids = type(prompt)(prompt[:tokens])
+    del request._all_token_ids[tokens:]
+    request.num_prompt_tokens, request.max_tokens = tokens, 1
+    request.block_hashes.clear()
+    request.update_block_hashes()
 
 
 def let_workers_drain(config: Any) -> None:

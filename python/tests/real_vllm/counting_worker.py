@@ -1,6 +1,12 @@
-"""vLLM's CPU worker, which also records how many tokens really went through the model."""
+"""vLLM's CPU worker, which also records how many tokens really went through the model.
 
+It can also lose one group of a pull, to show that the tests would notice.
+"""
+
+import dataclasses
 import os
+import sys
+from types import SimpleNamespace
 
 import vllm
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -12,6 +18,8 @@ class Worker(CPUWorker):
         if vllm.__version__.startswith("0.10."):
             # Only a driver returns its output, and a connector needs every rank's.
             self.is_driver_worker = True
+        else:
+            hasten_interpreted_kernels()
 
     def execute_model(self, scheduler_output):
         if self.rank == 0 and scheduler_output.num_scheduled_tokens:
@@ -19,3 +27,34 @@ class Worker(CPUWorker):
                 for request, tokens in scheduler_output.num_scheduled_tokens.items():
                     print(request, tokens, file=steps)
         return super().execute_model(scheduler_output)
+
+    def compile_or_warm_up_model(self):
+        if groups := sys.modules.get("kvhaul._engine.groups"):  # Earlier connectors have none.
+            groups.Group.load = _losing(groups.Group.load)
+        return super().compile_or_warm_up_model()
+
+
+def hasten_interpreted_kernels():
+    """None of this changes a result. A step of a model with states would take seconds."""
+    from triton.runtime import interpreter
+    from vllm.v1.worker import mamba_utils
+
+    def patch_once(kernel, patch=interpreter._patch_lang):
+        if kernel.__module__ not in patched:
+            patched.add(kernel.__module__)
+            patch(kernel)
+        return SimpleNamespace(restore=lambda: None)
+
+    patched, builder = set(), interpreter.interpreter_builder
+    interpreter._patch_lang = patch_once
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    mamba_utils._TEMPORAL_TILES = 1
+
+
+def _losing(load):
+    def load_or_lose(group, memory, *rest):
+        if os.path.exists(f"{os.environ['KVHAUL_TEST_STEPS']}.without.{group.name}"):
+            memory = memoryview(bytearray(len(memory)))
+        load(group, memory, *rest)
+
+    return load_or_lose

@@ -1,21 +1,13 @@
 """The servers that the tests share, each started when first needed, and their common checks."""
 
-import atexit
 import contextlib
-import fcntl
 import functools
-import os
 import random
-import shutil
-import socket
-import struct
-import sys
-import tempfile
 import unittest
-from pathlib import Path
 
+from tests.programs import scratch_folder
 from tests.real_vllm.servers import BLOCK_SIZE, OPAQUE, POOL_TOKENS, VERSION, Server
-from tests.support import ROOT, wait_for
+from tests.support import wait_for
 
 # Between them they have all six of vLLM's layouts, where the backend lets one choose.
 SHARED = {
@@ -41,32 +33,9 @@ _running = {}
 dice = random.Random(0)
 
 
-def bring_up_loopback():
-    if os.environ.get("KVHAUL_TEST_NETWORK") != "private":
-        sys.exit("run these tests with `make test-vllm`, which gives them a network of their own")
-    set_flags, up = 0x8914, 1
-    with socket.socket() as sock:
-        fcntl.ioctl(sock, set_flags, struct.pack("16sH22x", b"lo", up))
-
-
 @functools.cache
 def folder():
-    """Returns the folder of the models, the sockets and the logs."""
-    bring_up_loopback()
-    path = Path(tempfile.mkdtemp(prefix="kvhaul-vllm-"))
-    atexit.register(_clean_up, path)
-    return path
-
-
-def _clean_up(path):
-    for server in _running.values():
-        server.kill()
-    logs = ROOT / "dist" / "vllm-logs" / VERSION
-    logs.mkdir(parents=True, exist_ok=True)
-    for log in path.glob("*.log"):
-        shutil.copy(log, logs)
-    print(f"the servers' logs are in {logs}", file=sys.stderr)
-    shutil.rmtree(path, ignore_errors=True)
+    return scratch_folder(f"vllm-logs/{VERSION}")
 
 
 def servers(*names):

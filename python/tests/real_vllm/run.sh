@@ -1,15 +1,13 @@
 #!/bin/sh
-# usage: run.sh VERSION FOLDER [arguments of unittest]
+# usage: run.sh VERSION FOLDER [arguments of unittest | --bench [its arguments] | --soak MINUTES]
 # Runs the tests that need vLLM or torch, on a CPU, with the vLLM that install.sh put in FOLDER.
-# They get a network of their own with loopback alone, since vLLM would otherwise call out. Their
-# processes and /dev/shm are private too, so that killed servers leave nothing on the machine.
 set -eu
 version=$1 env=$(realpath "$2")
 shift 2
 cd "$(dirname "$0")/../.."
 
 unset PYTHONDONTWRITEBYTECODE # vLLM takes four times as long to import without it.
-export PATH="$env/bin:$PWD/../bin:$PATH" PYTHONPATH="$PWD" KVHAUL_TEST_NETWORK=private
+export PATH="$env/bin:$PWD/../bin:$PATH" PYTHONPATH="$PWD"
 export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo HF_HUB_OFFLINE=1
 export CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind TRITON_INTERPRET=1
 case $version in
@@ -22,9 +20,16 @@ case $version in
 *) PYTHONPATH=$PYTHONPATH:$PWD/../examples/vllm/cpu ;;
 esac
 
-modules="tests.test_staging $(ls tests/real_vllm/test_*.py | sed 's/\.py$//; s,/,.,g')"
+modules="tests.test_staging tests.test_copier $(ls tests/real_vllm/test_*.py | sed 's/\.py$//; s,/,.,g')"
 # That one steps the scheduler of the later versions. test_faults has its like for 0.10.2.
 [ "$version" != 0.10.2 ] || modules=$(printf '%s\n' $modules | grep -v test_scheduler)
-[ "$(id -u)" = 0 ] || as_root=--map-root-user
-exec unshare ${as_root:-} --net --pid --mount-proc --kill-child \
-	sh -c 'mount -t tmpfs tmpfs /dev/shm && python -m unittest --verbose --buffer "$@"; exit $?' sh "$@" $modules
+if [ "${1:-}" = --bench ]; then
+	shift
+	set -- tests.real_vllm.bench "$@"
+elif [ "${1:-}" = --soak ]; then
+	export KVHAUL_SOAK_MINUTES="$2"
+	set -- unittest tests.real_vllm.soak
+else
+	set -- unittest --verbose --buffer "$@" $modules
+fi
+exec tests/isolated.sh python -m "$@"

@@ -1,20 +1,16 @@
 """Starts real vLLM servers on a CPU, and talks to them."""
 
 import contextlib
-import functools
-import http.client
 import importlib.metadata
 import itertools
 import json
-import os
 import re
-import signal
-import socket
-import subprocess
-import sys
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from kvhaul._api import API, Unreachable
+from tests import programs
+from tests.programs import CHAT_TEMPLATE, TRAINED
 from tests.real_vllm import launch
 from tests.support import wait_for
 
@@ -23,12 +19,8 @@ LEGACY = VERSION == "0.10.2"
 OPAQUE = VERSION == "0.32.0"  # It runs on CPU_ATTN, and later versions on the backend of examples/vllm/cpu.
 BLOCK_SIZE = 32 if OPAQUE else 16
 
-START_TIMEOUT = 600
 POOL_TOKENS = 1024
 LEASE_SECONDS = 8
-NEW_TOKENS = 4
-
-TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _ports = itertools.count(9000, 10)
 
@@ -40,58 +32,20 @@ class Completion:
     params: dict
     prompt_tokens_run: int
     """How many of the prompt's tokens went through this server's model, for all samples together."""
+    likeliest: list[float]
+    """The highest log probabilities of the first token, as many as were asked for."""
 
 
-class Failed(AssertionError):
-    """A server's answer was an error."""
+class Program(programs.Program):
+    """A program in vLLM's test environment, which may serve the completions API."""
 
-
-class Program:
-    """A process group in vLLM's test environment, which may serve the completions API on a port."""
+    options = MappingProxyType({"max_tokens": 4, "logprobs": 0})
 
     def __init__(self, folder, name, port, command, env=(), forked=False):
-        self.name, self.port = name, port
-        self.log, self.steps = folder / f"{name}.log", folder / f"{name}.steps"
-        self.steps.touch()
-        env = {"TMPDIR": str(folder), "KVHAUL_TEST_STEPS": str(self.steps), **dict(env)}
-        self.process = launch.start(command, env, self.log, forked)
-
-    def kill(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.kill()  # It may not lead its group yet.
-        self.process.join()
-
-    def exit_code(self):
-        self.process.join(START_TIMEOUT)
-        assert self.process.exitcode is not None, f"{self.name} has not exited"
-        return self.process.exitcode
-
-    def ready(self):
-        def healthy():
-            assert self.process.is_alive(), f"{self.name} has exited:\n{self.log.read_text()[-8000:]}"
-            with contextlib.suppress(OSError, Failed), socket.create_connection(("127.0.0.1", self.port)):
-                return self.read(self.request("GET", "/health")) is not None
-
-        wait_for(healthy, f"{self.name} to start", START_TIMEOUT)
-        return self
-
-    def request(self, method, path, body=None):
-        """Sends a request, and returns its connection. Closing that aborts the request."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
-        connection.request(method, path, body and json.dumps(body), {"Content-Type": "application/json"})
-        return connection
-
-    def read(self, connection):
-        with contextlib.closing(connection):
-            response = connection.getresponse()
-            body = response.read().decode()
-        if response.status != 200:
-            raise Failed(f"{self.name} answered {response.status}: {body}")
-        return body
+        super().__init__(folder, name, port, command, env, launch.serve if forked else None)
 
     def send(self, prompt, params=None, **options):
-        body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0, **options}
+        body = {"prompt": prompt, "temperature": 0, **self.options, **options}
         if params:
             body["kv_transfer_params"] = params
         return self.request("POST", "/v1/completions", body)
@@ -106,6 +60,7 @@ class Program:
             [value for choice in choices for value in _logprobs(choice["logprobs"])],
             answer["kv_transfer_params"],
             sum(map(int, steps)) - fed_back,
+            sorted(((choices[0]["logprobs"].get("top_logprobs") or [{}])[0] or {}).values()),
         )
 
     def complete(self, prompt, params=None, **options):
@@ -116,18 +71,11 @@ def _logprobs(logprobs):
     return logprobs.get("token_logprobs") or [token["logprob"] for token in logprobs.get("content", ())]
 
 
-@functools.cache
-def tiny_models(folder):
-    command = [sys.executable, "-m", "tests.real_vllm.models", folder / "models"]
-    subprocess.run(command, check=True, env={**os.environ, "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
-    return folder / "models"
-
-
-def cpu_arguments(dtype="float32", block_size=BLOCK_SIZE, tp=1):
+def cpu_arguments(dtype="float32", block_size=BLOCK_SIZE, tp=1, blocks=256):
     compilation = {"level": 0, "custom_ops": ["none"]} if LEGACY else {"custom_ops": ["none"]}
     return [
         *("--dtype", dtype, "--block-size", str(block_size), "--tensor-parallel-size", str(tp)),
-        *("--num-gpu-blocks-override", "256", "--max-num-seqs", "4", "--max-model-len", "1536"),
+        *("--num-gpu-blocks-override", str(blocks), "--max-num-seqs", "4", "--max-model-len", "1536"),
         *("--enforce-eager", "--compilation-config", json.dumps(compilation)),
         *("--worker-cls", "tests.real_vllm.counting_worker.Worker"),
         *(() if LEGACY else ("--kv-cache-memory-bytes", str(1 << 29))),
@@ -135,7 +83,10 @@ def cpu_arguments(dtype="float32", block_size=BLOCK_SIZE, tp=1):
 
 
 class Server(Program):
-    """One `vllm serve`. With `transports`, it has the connector, with `settings` added to its own."""
+    """One `vllm serve`. With `transports`, it has the connector, with `settings` added to its own.
+
+    `stages` has the number of layers in each pipeline stage.
+    """
 
     def __init__(
         self,
@@ -146,7 +97,9 @@ class Server(Program):
         model="model",
         tp=1,
         dp=1,
+        stages=(),
         block_size=BLOCK_SIZE,
+        blocks=256,
         dtype="float32",
         layout=None,
         policy="fail",
@@ -158,11 +111,17 @@ class Server(Program):
     ):
         port, self.block_size = next(_ports), block_size
         self.warm = False
-        path = model if model == TRAINED else tiny_models(folder) / model
+        path = model if model == TRAINED else programs.tiny_models(folder) / model
         command = ["vllm", "serve", path, "--host", "127.0.0.1", "--port", port, "--data-parallel-size", dp]
-        command += [*cpu_arguments(dtype, block_size, tp), *arguments]
+        command += [*cpu_arguments(dtype, block_size, tp, blocks), *arguments]
+        if model == TRAINED:
+            command += ["--max-model-len", 1024, "--chat-template", CHAT_TEMPLATE]
+        if stages:
+            command += ["--pipeline-parallel-size", len(stages)]
+            env = {**dict(env), "VLLM_PP_LAYER_PARTITION": ",".join(map(str, stages))}
+        workers = tp * dp * (len(stages) or 1)
         self.address = f"127.0.0.1:{port + 1}"
-        self.sidecars = [API(f"{folder / name}.{worker}", 60) for worker in range(tp * dp)]
+        self.sidecars = [API(f"{folder / name}.{worker}", 60) for worker in range(workers)]
         if transports:
             extra = {
                 "listen": self.address,
@@ -186,7 +145,7 @@ class Server(Program):
 
     def ready(self):
         if super().ready() and not self.warm:  # On a busy machine, the first step can outlast a lease.
-            self.warm = [self.receive(c) for c in [self.send([1]) for _ in self.sidecars]]
+            self.warm = [self.read(c) for c in [self.send([1, 2]) for _ in self.sidecars]]
         return self
 
     def send_prefill(self, prompt, **options):
@@ -197,6 +156,16 @@ class Server(Program):
 
     def prefill(self, prompt, **options):
         return self.receive(self.send_prefill(prompt, **options)).params
+
+    @contextlib.contextmanager
+    def leaving_out(self, group):
+        """Has the workers load zeros in place of one group."""
+        order = self.steps.with_name(f"{self.steps.name}.without.{group}")
+        order.touch()
+        try:
+            yield
+        finally:
+            order.unlink()
 
     def status(self, rank=0):
         def ask():

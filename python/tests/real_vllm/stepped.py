@@ -1,15 +1,17 @@
 """vLLM's own scheduler and output aggregator, stepped by hand over the real connector and sidecars.
 
-Only the model is replaced. Its KV is a hash of the tokens so far, and its one output token is a
-hash of all the KV in the request's blocks, so that any wrong value shows.
+Only the model is replaced, by the layers of layers.py. It gives the right token only if every byte
+that they read was right.
 """
 
 import collections
+import concurrent.futures
+import copy
 import functools
 import itertools
 import pickle
 import tempfile
-import zlib
+import threading
 from types import SimpleNamespace as Fields
 from unittest import mock
 
@@ -20,51 +22,43 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.utils.hashing import sha256
-from vllm.v1 import kv_cache_interface as caches
 from vllm.v1 import request as requests
 from vllm.v1.core import kv_cache_utils
-from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.structured_output import StructuredOutputManager
 
-from kvhaul.vllm import KvhaulConnector
+from kvhaul.vllm import KvhaulConnector, _connector
+from tests.real_vllm.layers import BLOCKS, Attention, cache_config, cache_group
 
-HEADS = 2
-BLOCKS = 256
 VOCABULARY = 1 << 24
+DENSE = [[Attention("layers.0")]]
 
 kv_cache_utils.init_none_hash(sha256)
 
 
-def kv(prefix, head):
-    return zlib.crc32(repr((list(prefix), head)).encode()) % (1 << 24)
-
-
-def sample(values):
-    return hash(tuple(values)) % VOCABULARY
-
-
 def answer(prompt):
     """The token that an engine must give for this prompt."""
-    return sample(kv(prompt[: n + 1], head) for head in range(HEADS) for n in range(len(prompt)))
+    return hash(tuple(prompt)) % VOCABULARY
 
 
 @functools.cache
 def _model_folder():
     folder = tempfile.TemporaryDirectory()
     sizes = {
-        "num_attention_heads": HEADS,
-        "hidden_size": 2 * HEADS,
-        "num_hidden_layers": 1,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "mamba_n_groups": 1,
+        "hidden_size": 8,
+        "num_hidden_layers": 4,
         "vocab_size": VOCABULARY,
     }
     transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"]).save_pretrained(folder.name)
     return folder
 
 
-def vllm_config(tp=1, role="kv_both", policy="fail", **extra):
+def vllm_config(tp=1, pp=1, role="kv_both", policy="fail", **extra):
     connector = KVTransferConfig(
         kv_connector="KvhaulConnector",
         kv_connector_module_path="kvhaul.vllm",
@@ -78,23 +72,9 @@ def vllm_config(tp=1, role="kv_both", policy="fail", **extra):
         load_format="dummy",
         enforce_eager=True,
         tensor_parallel_size=tp,
+        pipeline_parallel_size=pp,
         kv_transfer_config=connector,
     ).create_engine_config()
-
-
-def cache_group(block_size=4, heads=HEADS, window=None):
-    sizes = {"block_size": block_size, "num_kv_heads": heads, "head_size": 2, "dtype": torch.float32}
-    windowed = {"sliding_window": window} if window else {}
-    if hasattr(caches, "KVCacheGroupSpec"):
-        spec = caches.SlidingWindowSpec if window else caches.FullAttentionSpec
-        return caches.KVCacheGroupSpec(["layer"], spec(**sizes, **windowed))
-    manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
-    policy = caches.ManagerConfig(manager, manager.Params(**windowed))
-    return caches.KVCacheGroup({"layer": caches.AttentionSpec(**sizes)}, policy, block_size)
-
-
-def cache_config(*groups):
-    return caches.KVCacheConfig(BLOCKS, [], list(groups))
 
 
 class Request(requests.Request):
@@ -102,6 +82,7 @@ class Request(requests.Request):
     # What came of it.
     token = params = None
     tokens_run = 0
+    misled = False
 
     def __init__(self, prompt, params, block_size=4, id=None, **options):
         sampling = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": params})
@@ -115,35 +96,85 @@ class Request(requests.Request):
 
 
 class Engine:
-    def __init__(self, tp=1, block_size=4, overlap=False, **options):
-        """With `overlap`, a step is scheduled before the last one's output is seen, as vLLM does on a GPU."""
+    def __init__(self, tables=DENSE, tp=1, block_size=4, stages=(), overlap=False, chunk=0, **options):
+        """`tables` has the model's layers, by their block table.
+
+        `stages` has the number of the first layer of each later pipeline stage. With `overlap`,
+        a step is scheduled before the last one's output is seen, as vLLM does on a GPU. `chunk` limits
+        a step's tokens.
+        """
         options = {"listen": "127.0.0.1:0", "transports": ["tcp"], "pool_tokens": 64, **options}
         options.setdefault("pool_wait_seconds", 120)
         options.setdefault(
             "timeouts", {"start": "60s", "stall": "60s", "pull": "120s", "lease": "120s", "drain": "1ms"}
         )
-        self.block_size, self.heads = block_size, HEADS // tp
-        config, cache = vllm_config(tp, **options), cache_config(cache_group(block_size, self.heads))
+        self.tables, self.block_size = tables, block_size
+        self.workers, self.caches, self._layers = [], [], []
+        config = vllm_config(tp, 1 + len(stages), **options)
         config.cache_config.block_size, config.cache_config.num_gpu_blocks = block_size, BLOCKS
+        config.cache_config.mamba_cache_mode = "align"
         config.scheduler_config.async_scheduling = overlap
-        backend = Fields(get_name=lambda: "FLASH_ATTN")
-        config.compilation_config.static_forward_context["layer"] = Fields(get_attn_backend=lambda: backend)
+        config.speculative_config = Fields(draft_model_config=config.model_config)
+        places = list(itertools.product(range(1 + len(stages)), range(tp)))
+        for stage, rank in places:
+            self._add_worker(config, rank, lambda n, s=stage: sum(n >= first for first in stages) == s)
+        self._register(places, tp)
 
-        self.workers = [KvhaulConnector(config, KVConnectorRole.WORKER, cache) for _ in range(tp)]
-        self.caches = [torch.zeros(BLOCKS, self.heads, block_size, 4) for _ in range(tp)]
-        for rank, worker in enumerate(self.workers):
-            with mock.patch("kvhaul.vllm._connector.get_tensor_model_parallel_rank", return_value=rank):
-                worker.register_kv_caches({"layer": self.caches[rank]})
+        config.speculative_config = None
+        groups = [cache_group(layers, block_size, tp) for layers in self.tables]
+        cache = cache_config(*groups)
+        if hasattr(groups[0], "kv_cache_spec"):  # 0.32 gives its scheduler one spec for each group.
+            cache = kv_cache_utils.generate_scheduler_kv_cache_config([cache])
         kind = AsyncScheduler if overlap else Scheduler
         self.scheduler = kind(config, cache, StructuredOutputManager(config), block_size)
+        self.scheduler.max_num_scheduled_tokens = chunk or self.scheduler.max_num_scheduled_tokens
         self.connector = self.scheduler.connector
-        self.connector.set_xfer_handshake_metadata(
-            {rank: worker.get_handshake_metadata() for rank, worker in enumerate(self.workers)}
+        self.connector.set_xfer_handshake_metadata_pp_aware(
+            {place: worker.get_handshake_metadata() for place, worker in zip(places, self.workers)}
         )
         self.requests = self.scheduler.requests  # Until their blocks are freed.
         self.admitting = True  # False is an engine whose batch is full.
-        self._aggregator = KVOutputAggregator(tp)
+        self.prompt_copies = True  # False lets a step go on while the copies that it began are running.
+        self._aggregator = KVOutputAggregator(len(places))
         self._in_flight, self._depth = collections.deque(), 1 + overlap
+
+    def _add_worker(self, config, rank, holds):
+        config = copy.copy(config)
+        config.compilation_config = Fields(static_forward_context={})
+        tp, caches = config.parallel_config.tensor_parallel_size, {}
+        for table, layers in enumerate(self.tables):
+            for layer in (layer for layer in layers if holds(int(layer.name.split(".")[1]))):
+                module, caches[layer.name], run = layer.build(self.block_size, rank, tp)
+                config.compilation_config.static_forward_context[layer.name] = module
+                self._layers.append((table, run))
+        cache = cache_config(*(cache_group(layers, self.block_size, tp, caches) for layers in self.tables))
+        self.workers.append(KvhaulConnector(config, KVConnectorRole.WORKER, cache))
+        self.caches.append(caches)
+
+    def _register(self, places, tp):
+        """Has a thread stand for each worker's process, since the stages talk to each other."""
+        own, stages = threading.local(), len(places) // tp
+        news, barrier = {}, threading.Barrier(len(places))
+
+        def gather(heard, ours, group):
+            news[own.stage, own.rank] = pickle.dumps(ours)
+            barrier.wait()
+            heard[:] = [pickle.loads(news[stage, own.rank]) for stage in range(stages)]
+
+        def register(place, worker, caches):
+            own.stage, own.rank = place
+            worker.register_kv_caches(caches)
+
+        with (
+            mock.patch.object(torch.distributed, "all_gather_object", gather),
+            mock.patch.multiple(
+                _connector,
+                get_pp_group=lambda: Fields(world_size=stages, rank_in_group=own.stage, cpu_group=None),
+                get_tensor_model_parallel_rank=lambda: own.rank,
+            ),
+            concurrent.futures.ThreadPoolExecutor(len(places)) as threads,
+        ):
+            list(threads.map(register, places, self.workers, self.caches))
 
     @property
     def reports(self):
@@ -155,7 +186,7 @@ class Engine:
             connector.shutdown()
 
     def add(self, prompt, params=None, **options):
-        request = Request(prompt, params, self.block_size, **options)
+        request = Request(list(prompt), params, self.block_size, **options)
         self.scheduler.add_request(request)
         return request
 
@@ -166,14 +197,15 @@ class Engine:
     def abort(self, request):
         self.scheduler.finish_requests(request.request_id, requests.RequestStatus.FINISHED_ABORTED)
 
-    def blocks(self, request):
-        return self.scheduler.kv_cache_manager.get_block_ids(request.request_id)[0]
-
     def step(self):
         self.scheduler.max_num_active_reqs = self.scheduler.max_num_running_reqs if self.admitting else 0
         step = self.scheduler.schedule()
         ids = list(step.num_scheduled_tokens)
-        tokens = [[self._forward(self.requests[id], step.num_scheduled_tokens[id])] for id in ids]
+        for worker in self.workers:
+            worker.bind_connector_metadata(pickle.loads(pickle.dumps(step.kv_connector_metadata)))
+            if self.prompt_copies:
+                worker._worker.flush()
+        tokens = [self._forward(self.requests[id], step.num_scheduled_tokens[id]) for id in ids]
         batch = {"req_ids": ids, "sampled_token_ids": tokens}
         if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # Not in 0.35.
             batch["req_id_to_index"] = {id: row for row, id in enumerate(ids)}
@@ -192,26 +224,21 @@ class Engine:
                     )
 
     def _forward(self, request, count):
-        prompt, blocks = list(request.prompt_token_ids), self.blocks(request)
-
-        def cell(head, position):
-            block, slot = divmod(position, self.block_size)
-            return self.caches[head // self.heads][blocks[block], head % self.heads, slot]
-
+        """Returns the token that is sampled, if this is the prompt's last chunk."""
+        tokens = tuple(request.all_token_ids[: request.num_computed_tokens])
+        tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
         request.tokens_run += count
-        for head, n in itertools.product(range(HEADS), range(len(prompt) - count, len(prompt))):
-            cell(head, n).fill_(kv(prompt[: n + 1], head))
-        return sample(int(cell(head, n)[3]) for head in range(HEADS) for n in range(len(prompt)))
+        for table, run in self._layers:
+            request.misled |= not run(tokens, len(tokens) - count, tables[table])
+        return [answer(tokens) ^ request.misled] if len(tokens) == request.num_tokens else []
 
 
 def _run_connector(worker, step):
-    worker.bind_connector_metadata(pickle.loads(pickle.dumps(step.kv_connector_metadata)))
-    worker.start_load_kv(None)
-    sent, received = worker.get_finished(step.finished_req_ids)
+    results = worker.get_transfer_results(step.finished_req_ids)
     output = KVConnectorOutput(
-        finished_sending=sent,
-        finished_recving=received,
-        invalid_block_ids=worker.get_block_ids_with_load_errors(),
+        finished_sending=results.finished_sending,
+        finished_recving=results.finished_recving,
+        failed_recving=results.failed_recving,
         kv_connector_stats=worker.get_kv_connector_stats(),
         kv_connector_worker_meta=worker.build_connector_worker_meta(),
     )

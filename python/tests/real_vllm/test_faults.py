@@ -6,8 +6,9 @@ import sys
 import time
 import unittest
 
+from tests.programs import Failed, tiny_models
 from tests.real_vllm.fleet import Case, dice, folder, prompt, servers
-from tests.real_vllm.servers import BLOCK_SIZE, LEGACY, Failed, Program, tiny_models
+from tests.real_vllm.servers import BLOCK_SIZE, LEGACY, Program
 from tests.support import frozen, is_running, kill, plugin_pid, sidecar_pid, wait_for
 
 

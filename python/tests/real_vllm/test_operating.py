@@ -4,15 +4,18 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import unittest
 from pathlib import Path
 
+from tests.programs import tiny_models
 from tests.real_vllm.fleet import Case, folder, prompt, servers
-from tests.real_vllm.servers import LEGACY, OPAQUE, Program, cpu_arguments, tiny_models
-from tests.support import ROOT, is_running, sidecar_pid, wait_for
+from tests.real_vllm.servers import LEGACY, OPAQUE, Program, cpu_arguments
+from tests.support import PROGRAM, ROOT, is_running, sidecar_pid, wait_for
 
 FIRST_RELEASE = "9c741c8"
+BEFORE_GROUPS = "9ba778d"
 WORKER_GRACE_SECONDS = 9  # How long vLLM lets a worker live by default, whatever its --shutdown-timeout.
 
 
@@ -71,6 +74,25 @@ class Starting(Case):
 
 
 class Pairing(Case):
+    def connector_of(self, commit):
+        """Returns the environment of a server that runs that commit's Python package."""
+        archive = subprocess.run(["git", "archive", f"{commit}:python"], cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            self.skipTest("the git history is not at hand")
+        (folder() / commit).mkdir()
+        subprocess.run(["tar", "-x", "-C", folder() / commit, "kvhaul"], input=archive.stdout, check=True)
+        return {"PYTHONPATH": str(folder() / commit)}
+
+    def test_with_the_connector_from_before_groups(self):
+        env = self.connector_of(BEFORE_GROUPS)
+        self.alone = self.own("deep-single", model="deep")
+        old = self.own("ungrouped", "tcp", model="deep", env=env, policy="recompute")
+        new = self.own("grouped", "tcp", model="deep", tp=2)
+        self.assert_hands_over(old, new)
+        self.assert_hands_over(new, old)
+        self.assertNotIn("in the groups", old.log.read_text(), "it ran today's connector")
+        self.assertIn("in the groups", new.log.read_text())
+
     def test_a_model_is_known_by_its_files_wherever_they_are(self):
         settings = {"pairing": 2} if LEGACY else {}
         decode = self.own("original", "tcp", policy="recompute", settings=settings)
@@ -84,14 +106,9 @@ class Pairing(Case):
 
     @unittest.skipUnless(LEGACY, "the first release's connector runs on 0.10.2 alone")
     def test_with_the_first_release_on_a_model_whose_layers_sort_otherwise_as_text(self):
-        release = folder() / "release"
-        release.mkdir()
-        archive = subprocess.run(["git", "archive", f"{FIRST_RELEASE}:python"], cwd=ROOT, capture_output=True)
-        if archive.returncode:
-            self.skipTest("the git history is not at hand")
-        subprocess.run(["tar", "-x", "-C", release, "kvhaul"], input=archive.stdout, check=True)
+        env = self.connector_of(FIRST_RELEASE)
         self.alone = self.own("deep-alone", model="deep")
-        old = self.own("released", "tcp", model="deep", env={"PYTHONPATH": str(release)})
+        old = self.own("released", "tcp", model="deep", env=env)
         new = self.own("deep", "tcp", model="deep")
         settings = {"pairing": 2, "model": str(tiny_models(folder()) / "deep")}
         by_number = self.own("by-number", "tcp", model="deep", settings=settings)
@@ -143,6 +160,30 @@ class Watching(Case):
     def test_a_sidecars_line_has_vllms_prefix_alone(self):
         (server,) = servers("tcp")
         self.assertRegex(server.log.read_text(), r"INFO [-\d :]+\[\S+\] kvhaul: sidecar ready")
+
+
+class Changing(Case):
+    def test_an_operator_changes_the_workers_sidecars_between_a_prefill_and_its_decode(self):
+        overlay = folder() / "overlay.yaml"
+        overlay.write_text("transports: [shm]")
+        server = self.own("changed", "tcp", tp=2, settings={"overlay_file": str(overlay)}).ready()
+        (decode,) = servers("decode")
+        self.assert_hands_over(server, decode)
+        incarnations = [server.status(rank)["incarnation"] for rank in (0, 1)]
+
+        tokens = prompt()
+        params = server.prefill(tokens)
+        overlay.write_text("transports: [{name: tcp, options: {port: 8700}}]")
+        os.kill(sidecar_pid(server.status(0)), signal.SIGHUP)
+        for command in (["reload"], ["restart", "tcp"]):
+            subprocess.run(
+                [PROGRAM, *command, "--socket", server.sidecars[1].path], check=True, capture_output=True
+            )
+        self.assert_right(decode.complete(tokens, params), tokens, run=1)
+        for rank in (0, 1):
+            wait_for(lambda r=rank: f":{8700 + r}" in server.status(r)["transports"][0]["detail"], "the port")
+            self.assertEqual(server.status(rank)["incarnation"], incarnations[rank])
+        self.assert_hands_over(decode, server)
 
 
 class Stopping(Case):

@@ -5,8 +5,9 @@ import io
 import json
 import unittest
 
+from tests.programs import TRAINED, Failed
 from tests.real_vllm.fleet import Case, folder, prompt, servers
-from tests.real_vllm.servers import LEGACY, POOL_TOKENS, TRAINED, VERSION, Failed, Router, Server
+from tests.real_vllm.servers import LEGACY, POOL_TOKENS, VERSION, Router, Server
 from tests.support import wait_for
 
 NEARLY_GREEDY = {"temperature": 1, "min_p": 1}  # vLLM refuses several samples at temperature 0.
@@ -25,7 +26,7 @@ class BehindTheRouter(Case):
         prefill = self.own(f"trained-{transport}", transport, model=TRAINED)
         router = Router(folder(), prefill.ready(), self.decode.ready())
         self.addCleanup(router.kill)
-        text = f'The secret word is "{secret}". ' + "Nothing here matters. " * 40 + "What is the secret word?"
+        text = f'The secret word is "{secret}". ' + "Nothing here matters. " * 40 + 'The secret word is "'
         body = {"messages": [{"role": "user", "content": text}], "max_tokens": 10, "temperature": 0}
         body.update(logprobs=True, cache_salt=transport)
         routed, expected = (

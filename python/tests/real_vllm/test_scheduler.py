@@ -1,101 +1,21 @@
 """The connector under vLLM's own scheduler, stepped by hand to bring about what is rare on servers."""
 
-import itertools
 import random
-import time
-import unittest
 from types import SimpleNamespace as Fields
 from unittest import mock
 
+import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
 from kvhaul import Event, Refused, StartError
+from kvhaul._engine.staging import Staging
 from kvhaul.vllm import KvhaulConnector
-from tests.real_vllm.fleet import bring_up_loopback
-from tests.real_vllm.stepped import Engine, answer, cache_config, cache_group, vllm_config
+from tests.real_vllm.engines import IMPATIENT, PREFILL, EngineCase, client, prompt
+from tests.real_vllm.layers import cache_config, cache_group
+from tests.real_vllm.stepped import DENSE, answer, vllm_config
 from tests.support import TIMEOUT, frozen, kill, plugin_pid, sidecar_pid, wait_for
-
-PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_block_ids": None}
-
-fresh = itertools.count()
-
-
-def setUpModule():
-    bring_up_loopback()
-
-
-def prompt(length=22):
-    return [next(fresh) for _ in range(length)]
-
-
-def client(engine, rank=0):
-    return engine.workers[rank]._worker._client
-
-
-class EngineCase(unittest.TestCase):
-    overlap = False
-
-    def setUp(self):
-        self.engines = []
-
-    def engine(self, **options):
-        self.engines.append(Engine(overlap=self.overlap, **options))
-        self.addCleanup(self.engines[-1].close)
-        return self.engines[-1]
-
-    def run_until(self, condition, what):
-        deadline = time.monotonic() + TIMEOUT
-        while not condition():
-            self.assertLess(time.monotonic(), deadline, f"timed out waiting for {what}")
-            for engine in self.engines:
-                engine.step()
-
-    def complete(self, request):
-        self.run_until(lambda: request.finished, "a request to finish")
-        return request
-
-    def prefill(self, engine, tokens):
-        request = self.complete(engine.add(tokens, PREFILL))
-        engine.step()  # The one that offers it.
-        return request.params
-
-    def assert_right(self, request, tokens_run):
-        self.complete(request)
-        self.assertEqual(request.token, answer(list(request.prompt_token_ids)))
-        self.assertEqual(request.tokens_run, tokens_run)
-
-    def assert_hands_over(self, producer, consumer, length=22):
-        tokens = prompt(length)
-        self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), 1)
-
-    def assert_nothing_held(self):
-        """Leases last far longer than this waits, so none is freed by running out."""
-
-        def held(engine):
-            scheduler, pool = engine.connector._scheduler, engine.connector._pool
-            yield from (
-                engine.requests,
-                engine.reports,
-                scheduler._requests,
-                scheduler._readers,
-                scheduler.offers._families,
-                scheduler._endings,
-            )
-            yield not pool.has_room(pool.capacity)
-            for worker in (connector._worker for connector in engine.workers):
-                yield from (worker._holds, worker._pulls, worker._transfers)
-                worker._client.arena(TIMEOUT)
-                yield from worker._client.status()["live"].values()
-
-        self.run_until(lambda: not any(any(held(e)) for e in self.engines), "everything to be freed")
-
-    def start_pull(self, consumer, tokens, params):
-        request = consumer.add(tokens, params)
-        consumer.step()
-        self.assertEqual(request.status, RequestStatus.WAITING_FOR_REMOTE_KVS)
-        return request
 
 
 class HandingOver(EngineCase):
@@ -152,23 +72,26 @@ class HandingOver(EngineCase):
         self.assert_nothing_held()
 
     def test_a_spent_offer_is_recomputed_whatever_the_policy_and_the_prefix_cache_stays_clean(self):
-        producer, first = self.engine(), self.engine()
+        producer, first, repeats = self.engine(), self.engine(), []
         for policy, tp in (("fail", 1), ("fail", 2), ("recompute", 2)):
-            second = self.engine(policy=policy, tp=tp)
+            second = self.engine(policy=policy, tp=tp, **IMPATIENT)
             for cached in (0, 8):
                 tokens = prompt()
                 params = self.prefill(producer, tokens)
                 self.assert_right(first.add(tokens, params), 1)
                 self.complete(second.add(tokens[: cached + 1]))
-                self.assert_right(second.add(tokens, params), len(tokens) - cached)
-                self.assert_right(second.add(tokens), len(tokens) % 4)
+                repeats.append((second, tokens, cached, second.add(tokens, params)))
+        for second, tokens, cached, request in repeats:
+            self.assert_right(request, len(tokens) - cached)
+            self.assert_right(second.add(tokens), len(tokens) % 4)
         self.assert_nothing_held()
 
     def test_one_rank_of_two_finds_its_share_taken(self):
-        producer, rival, consumer = self.engine(), self.engine(tp=2), self.engine(tp=2)
+        producer, rival, consumer = self.engine(), self.engine(tp=2), self.engine(tp=2, **IMPATIENT)
         tokens = prompt()
         params = self.prefill(producer, tokens)
         tickets = [{"address": params["kvhaul"]["addresses"][0], "key": params["kvhaul"]["key"]}]
+        client(rival, 1)._watch(lambda: None)  # Or its worker would take the event.
         client(rival, 1).pull("rival", tickets, client(rival, 1).arena(), range(6))
         self.assertTrue(client(rival, 1).events(TIMEOUT)[0].ok)
         self.assert_right(consumer.add(tokens, params), len(tokens))
@@ -213,7 +136,7 @@ class FullPools(EngineCase):
         self.assert_nothing_held()
 
     def test_only_an_offer_that_other_engines_rival_gives_way(self):
-        producer, consumer = self.engine(), self.engine()
+        producer, consumer = self.engine(), self.engine(**IMPATIENT)
         for numbers, read in (([0, 1], 1), ([0], 20), ([1, 3], 20)):
             tokens = prompt(20)
             samples = [producer.add(tokens, PREFILL, id=f"{n}_{tokens[0]}") for n in numbers]
@@ -321,7 +244,7 @@ class FailedPulls(EngineCase):
     def test_a_copy_that_fails_is_a_failed_load(self):
         producer, consumer = self.engine(), self.engine(policy="recompute")
         tokens = prompt()
-        with mock.patch.object(consumer.workers[0]._worker._staging, "load", side_effect=MemoryError):
+        with mock.patch.object(Staging, "load", side_effect=MemoryError):
             self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), len(tokens))
         self.assert_nothing_held()
 
@@ -339,6 +262,7 @@ class FailedPulls(EngineCase):
         with mock.patch.object(
             client(engine), "events", return_value=[Event("p", "pull", False, "unfenced")]
         ):
+            client(engine)._ledger.on_events()
             engine.step()
         self.assertNotEqual(client(engine).arena(TIMEOUT).incarnation, old.incarnation)
 
@@ -372,13 +296,14 @@ class Aborts(EngineCase):
         params = self.prefill(producer, tokens)
         with frozen(plugin_pid(client(producer).status())):
             request = self.start_pull(consumer, tokens, params)
-            before = consumer.caches[0].clone()
+            cache = consumer.caches[0]["layers.0"].view(torch.uint8)
+            before = cache.clone()
             consumer.abort(request)
             for _ in range(1 + self.overlap):
                 consumer.step()
             self.assertEqual(consumer.requests, {})
         self.assert_nothing_held()
-        self.assertTrue(consumer.caches[0].equal(before))
+        self.assertTrue(cache.equal(before))
 
     def test_a_request_rejected_before_admission_frees_its_lease(self):
         producer, consumer = self.engine(), self.engine(tp=2)
@@ -466,14 +391,12 @@ class AbortsWithOverlap(Aborts):
 
 
 class Starting(EngineCase):
-    def make(self, config, *groups):
-        return KvhaulConnector(config, KVConnectorRole.SCHEDULER, cache_config(*groups or [cache_group()]))
+    def make(self, config):
+        return KvhaulConnector(config, KVConnectorRole.SCHEDULER, cache_config(cache_group(*DENSE)))
 
     def test_what_is_not_supported_is_refused_by_name(self):
         for section, name, value, words in [
-            ("parallel_config", "pipeline_parallel_size", 2, "pipeline parallelism"),
             ("parallel_config", "decode_context_parallel_size", 2, "decode context parallelism"),
-            ("model_config", "is_hybrid", True, "hybrid caches"),
             ("model_config", "is_encoder_decoder", True, "encoder-decoder"),
             ("cache_config", "calculate_kv_scales", True, "calculate_kv_scales"),
         ]:
@@ -481,10 +404,6 @@ class Starting(EngineCase):
             changed = property(lambda _, v=value: v)
             with mock.patch.object(type(getattr(config, section)), name, changed, create=True):
                 self.assertRaisesRegex(ValueError, words, self.make, config)
-        self.assertRaisesRegex(
-            ValueError, "hybrid caches", self.make, vllm_config(), cache_group(), cache_group()
-        )
-        self.assertRaisesRegex(ValueError, "SlidingWindow", self.make, vllm_config(), cache_group(window=8))
 
     def test_a_changed_interface_is_refused_with_the_tested_versions(self):
         with self.assertRaisesRegex(

@@ -28,6 +28,10 @@ class Backend(AttentionBackend):
     def get_supported_kernel_block_sizes(*_: Any, **__: Any) -> list[MultipleOf]:
         return [MultipleOf(8)]
 
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
 
 class Batches(AttentionMetadataBuilder):
     """Describes a step as the rows, the block table and the whole length of each of its requests."""
@@ -56,8 +60,9 @@ class Attention(AttentionImpl):
         logits_soft_cap: float | None = None,
         *_: Any,
     ) -> None:
-        if alibi_slopes or sliding_window or logits_soft_cap:
-            raise NotImplementedError("vllm_on_cpu has no ALiBi, sliding window or soft cap")
+        if alibi_slopes or logits_soft_cap:
+            raise NotImplementedError("vllm_on_cpu has no ALiBi or soft cap")
+        self.window = sliding_window
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
 
@@ -84,8 +89,11 @@ class Attention(AttentionImpl):
         for rows, table, length in batch or ():
             queries = query[rows].transpose(0, 1).float()
             context = cache[table[: -(-length // cache.shape[2])]].transpose(0, 1).flatten(1, 2)
-            keys, values = context[:, :length].float().chunk(2, dim=2)
-            visible = torch.ones(queries.shape[1], length, dtype=torch.bool).tril(length - queries.shape[1])
+            earlier, window = length - queries.shape[1], self.window or length
+            start = max(0, earlier - window + 1)  # What lies before it may have been freed.
+            keys, values = context[:, start:length].float().chunk(2, dim=2)
+            distance = torch.arange(earlier, length)[:, None] - torch.arange(start, length)
+            visible = (distance >= 0) & (distance < window)
             attended = torch.nn.functional.scaled_dot_product_attention(
                 queries[None], keys[None], values[None], visible, scale=self.scale, enable_gqa=True
             )

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
+from . import states
+
 # With these instructions vLLM would choose weights and MLA caches that only its kernels can read.
 torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
 
@@ -16,6 +18,8 @@ class Platform(CpuPlatform):
     def import_kernels(cls) -> None:
         torch.ops._C.init_cpu_memory_env = lambda _nodes: None
         torch.ops._C.mla_decode_kvcache = _decode_latents
+        torch.ops._C.gelu_new = None  # GPT-2 looks it up, and on a CPU never calls it.
+        states.supply_kernels()
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, **options: Any) -> Any:
@@ -32,6 +36,7 @@ class Platform(CpuPlatform):
 
         filters.apply_top_k_top_p_triton = lambda x, k, p, **_: filters.apply_top_k_top_p_pytorch(x, k, p)
         sampler.gumbel_sample = _sample
+        states.replace_layers()
 
 
 def _sample(

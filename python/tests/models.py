@@ -25,7 +25,80 @@ TEXT = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+# The cache of Llama-3.1-8B, and next to no weights.
+HOLLOW = {
+    "num_hidden_layers": 32,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "max_position_embeddings": 16384,
+}
 LATENT = {"num_key_value_heads": 4, "first_k_dense_replace": 3, "q_lora_rank": 64, "initializer_range": 0.1}
+# On a CPU, SGLang has no other positions for MLA.
+YARN = {
+    "rope_scaling": {"rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": 2048},
+    "moe_layer_freq": 1,
+}
+
+# Split after its first layer, each has a pipeline stage with no full attention.
+HYBRIDS = {
+    "gemma3": (
+        "Gemma3TextConfig",
+        {
+            "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"],
+            "sliding_window": 40,
+            "head_dim": 32,
+            "query_pre_attn_scalar": 32,
+            "initializer_range": 0.07,  # With larger embeddings it only repeats its last token.
+        },
+    ),
+    "granite4": (
+        "GraniteMoeHybridConfig",
+        {
+            "layer_types": ["mamba", "attention", "mamba", "attention", "mamba"],
+            "mamba_n_heads": 8,
+            "mamba_d_head": 32,
+            "mamba_d_state": 8,
+            "mamba_n_groups": 1,
+            "mamba_chunk_size": 64,
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 256,
+            "position_embedding_type": "nope",
+            "attention_multiplier": 0.17,
+        },
+    ),
+    "qwen3.5": (
+        "Qwen3_5TextConfig",
+        {
+            "layer_types": ["linear_attention", "full_attention"] * 2 + ["linear_attention"],
+            "head_dim": 64,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 32,
+            "linear_value_head_dim": 32,
+        },
+    ),
+    "lfm2": (
+        "Lfm2Config",
+        {
+            "layer_types": ["conv", "full_attention", "conv", "full_attention", "conv"],
+            "conv_dim": 128,
+            "block_dim": 128,
+            "block_ff_dim": 256,
+        },
+    ),
+}
+# vLLM's own CPU kernels take no smaller heads.
+WIDE = {
+    "head_dim": 256,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_value_heads": 2,
+}
+HYBRIDS["qwen3.5-wide"] = ("Qwen3_5TextConfig", {**HYBRIDS["qwen3.5"][1], **WIDE, "initializer_range": 0.05})
 
 
 def words(**options):
@@ -37,7 +110,11 @@ def words(**options):
 
 def text_model(folder, config, seed=0):
     torch.manual_seed(seed)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):
+            weight.data.fill_(-3)  # As drawn, a state fades within a token, and would not be missed.
+    model.save_pretrained(folder)
     words().save_pretrained(folder)
 
 
@@ -76,8 +153,14 @@ def write(folder):
     shutil.copytree(folder / "model", folder / "elsewhere" / "copy")
     text_model(folder / "retrained" / "model", llama(**TEXT), seed=1)
     text_model(folder / "deep", llama(**{**TEXT, "num_hidden_layers": 12}))
+    text_model(folder / "hollow", llama(**{**TEXT, **HOLLOW}))
     text_model(folder / "latent", transformers.DeepseekV3Config(**{**TEXT, **LATENT}))
+    text_model(folder / "latent-yarn", transformers.DeepseekV3Config(**{**TEXT, **LATENT, **YARN}))
     vision_model(folder / "vision")
+    for name, (kind, settings) in HYBRIDS.items():
+        if hasattr(transformers, kind):  # That of 0.10.2 lacks some.
+            layers = {"num_hidden_layers": len(settings["layer_types"]), "pad_token_id": None}
+            text_model(folder / name, getattr(transformers, kind)(**{**TEXT, **layers, **settings}))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,58 @@
+"""Which of a request's tokens a layer needs, and where they are in the pool."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Lane:
+    """The layers that keep the same tokens in blocks of the same size. They use the same slots."""
+
+    name: str
+    block_size: int
+    reach: int | None = None
+    """How many of the last tokens they need, if not all."""
+    chunked: bool = False
+    """Whether they need only the tokens since the last multiple of `reach`."""
+
+    @classmethod
+    def full(cls, block_size: int) -> Lane:
+        return cls("kv", block_size)
+
+    @classmethod
+    def state(cls, block_size: int) -> Lane:
+        """A recurrent state stands for all tokens so far, and lies in the block of the last."""
+        return cls("state", block_size, reach=1)
+
+    @property
+    def is_state(self) -> bool:
+        return self.name == "state"
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def first_needed(self, tokens: int) -> int:
+        """Returns the first token that is needed to go on after `tokens` of them."""
+        if self.reach is None:
+            return 0
+        return tokens - tokens % self.reach if self.chunked else max(0, tokens - self.reach)
+
+    def first_block(self, tokens: int, cached: int = 0) -> int:
+        return max(cached, self.first_needed(tokens)) // self.block_size
+
+
+@dataclass(frozen=True)
+class Span:
+    """Tokens `skip` up to `tokens` of one lane, with a slot for each block that they touch."""
+
+    skip: int
+    tokens: int
+    slots: list[int]
+
+
+Spans = dict[Lane, Span]
+Tables = list[list[int]]
+"""For each of the engine's block tables, the blocks that match its lane's slots one to one."""
+Cuts = tuple[int, ...]
+"""The tokens at which a transfer is cut into parts, each with a lease of its own. See parts.py."""

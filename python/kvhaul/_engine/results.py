@@ -1,0 +1,46 @@
+"""What a worker reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Outcome(NamedTuple):
+    """How an offer or a pull ended."""
+
+    op: str
+    code: str = ""
+    """Why it failed, if it did."""
+    transport: str = ""
+    bytes: int = 0
+    seconds: float = 0
+    """From the command until the KV was in the engine's cache, or had been read by the consumer."""
+    staging_seconds: float = 0
+    id: str = ""
+    cause: str = ""
+
+
+@dataclass
+class Results:
+    """What the engine has yet to collect. It counts reports, so each is made exactly once."""
+
+    sent: set[str] = field(default_factory=set)
+    """Requests whose engine blocks an offer no longer needs."""
+    received: set[str] = field(default_factory=set)
+    """Requests whose load is over, whichever way."""
+    failed: set[str] = field(default_factory=set)
+    """Requests whose blocks a fault left unwritten."""
+    missed: set[str] = field(default_factory=set)
+    """Requests whose blocks are unwritten though nothing is broken: the offer was no longer there."""
+    ended: set[str] = field(default_factory=set)
+    """Transfers that no longer use their slots."""
+    outcomes: list[Outcome] = field(default_factory=list)
+
+    def add(self, later: Results) -> None:
+        self.sent |= later.sent
+        self.received |= later.received
+        self.failed |= later.failed
+        self.missed |= later.missed
+        self.ended |= later.ended
+        self.outcomes += later.outcomes

@@ -1,0 +1,75 @@
+"""The settings that all connectors take, and each worker's sidecar config."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+_WILDCARDS = ("", "0.0.0.0", "[::]")
+
+
+class Settings:
+    """A connector's own keys. Any other is the sidecar's, which refuses by name those it does not know."""
+
+    def __init__(self, keys: Mapping[str, Any], source: str, listen: str, pool_tokens: int) -> None:
+        """`source` is what errors call the place of the keys. The other two are defaults."""
+        self._sidecar, self._source = dict(keys), source
+        if "cache" in self._sidecar:
+            raise self._invalid("cache", "cannot be set: it follows from the model")
+        if "port_offset" in self._sidecar:
+            raise self._invalid("port_offset", "cannot be set: it is each worker's number")
+        self.program: str = self._take("program", "kvhaul", str)
+        self.model: str = self._take("model", "", str)
+        self.format: str = self._take("format", "", str)
+        self.pool_tokens: int = self._take("pool_tokens", pool_tokens, int)
+        self.pool_requests: int = self._take("pool_requests", 32, int)
+        for key, size in (("pool_tokens", self.pool_tokens), ("pool_requests", self.pool_requests)):
+            if size < 1:
+                raise self._invalid(key, "must be at least 1")
+        self._listen = self._take("listen", listen, str)
+        self._advertise = self._take("advertise", "", str)
+        self._metrics = self._take("metrics", "", str)
+        self._socket = self._take("socket", "", str)
+
+    def of_worker(self, worker: int, host_ip: str) -> dict[str, Any]:
+        """Returns all of a sidecar's config but the `cache`. `host_ip` is the engine's own address."""
+        config = dict(self._sidecar, listen=self._shift("listen", self._listen, worker))
+        host, _, port = config["listen"].rpartition(":")
+        advertise = self._advertise or (host_ip if host in _WILDCARDS else "")
+        if _has_port(advertise):
+            config["advertise"] = self._shift("advertise", advertise, worker)
+        elif advertise:
+            bare = advertise.strip("[]")
+            config["advertise"] = f"[{bare}]:{port}" if ":" in bare else f"{bare}:{port}"
+        if self._metrics:
+            config["metrics"] = self._shift("metrics", self._metrics, worker)
+        if self._socket:
+            config["socket"] = f"{self._socket}.{worker}"
+        if worker:
+            config["port_offset"] = worker
+        return config
+
+    def _take(self, key: str, default: object, *kinds: type) -> Any:
+        value = self._sidecar.pop(key, default)
+        if type(value) not in kinds:
+            raise self._invalid(key, f"must be of type {kinds[-1].__name__}, not {value!r}")
+        return value
+
+    def _take_pool_wait(self, default: float) -> float:
+        seconds: float = self._take("pool_wait_seconds", default, int, float)
+        if not seconds >= 0:
+            raise self._invalid("pool_wait_seconds", "cannot be negative")
+        return seconds
+
+    def _shift(self, key: str, address: str, by: int) -> str:
+        host, _, port = address.rpartition(":")
+        if not (_has_port(address) and port.isdecimal()):
+            raise self._invalid(key, f"must be host:port, not {address!r}")
+        return f"{host}:{int(port) + by}" if int(port) else address
+
+    def _invalid(self, key: str, problem: str) -> ValueError:
+        return ValueError(f"{self._source}: `{key}` {problem}")
+
+
+def _has_port(address: str) -> bool:
+    return "]:" in address or address.count(":") == 1

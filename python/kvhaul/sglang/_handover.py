@@ -1,0 +1,263 @@
+"""One request on one rank: SGLang's sender and receiver. They run on the scheduler's thread.
+
+1. Once the prefill server has the request too, each decode rank gets pages and slots, and says in the room
+   how many tokens it has cached.
+2. When all have, each prefill rank opens an offer and says its ticket. Only then is the prompt computed,
+   so a prefill never fills its pool with what no decoder has room for.
+3. The decode ranks pull, and the offers grow with each chunk.
+"""
+
+from __future__ import annotations
+
+import array
+import functools
+import hashlib
+import itertools
+import secrets
+import time
+from typing import TYPE_CHECKING, Any
+
+import numpy
+from sglang.srt.disaggregation.base.conn import BaseKVReceiver, BaseKVSender, KVPoll, KVTransferMetric
+from sglang.srt.disaggregation.common.conn import KVTransferError
+from sglang.srt.disaggregation.utils import ABORT_REASON_DECODE, ABORT_REASON_REQUEST, pre_alloc_fill_len
+from sglang.srt.environ import envs
+
+from .._engine import parts
+from .._engine.commands import Command, Follow, Grow, Open
+from .._engine.lanes import Lane, Spans, Tables
+from .._engine.results import Outcome
+from ._seats import Address, Seat
+
+if TYPE_CHECKING:
+    from ._manager import Manager
+
+_ABORTED = "the request was aborted"
+_serials = itertools.count()
+
+
+class Handover:
+    def __init__(self, mgr: Manager, bootstrap_room: int, **_: object) -> None:
+        self.kv_mgr, self.bootstrap_room = mgr, bootstrap_room
+        self.id = f"room {bootstrap_room!r:.20} ({next(_serials)})"
+        self.conclude_state: int | None = None
+        self.tokens = self.cached = 0
+        self.staged = False
+        self.waiting_since = 0.0
+        self.cause = ""
+        self._running = False  # Whether the worker has the transfer.
+        self._spans: Spans | None = None
+        self._tables: Tables = []
+        self._deadline, self._overdue = float("inf"), ""
+
+    def begin(self, request: Any, board: Address) -> None:
+        """SGLang does not give a backend the request. A hook does, right after the constructor."""
+        manager, self.tokens = self.kv_mgr, pre_alloc_fill_len(request)
+        manager.handovers[self.id] = self
+        self._seat = Seat(board, functools.partial(manager.worker.cancel, self.id))
+        self._wait(envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT, "the other server was not ready for it")
+        if type(self.bootstrap_room) is not int or not 0 < self.bootstrap_room < 1 << 63:
+            return self.fail("`bootstrap_room` must be a number above 0, of at most 63 bits")
+        request_id = hashlib.sha256(ascii(request.rid).encode()).hexdigest()
+        manager.seats.join(self._seat, self.bootstrap_room, _digest(request), request_id, manager.ranks)
+        if self.tokens > manager.pool.capacity:
+            self.fail(f"the prompt has {self.tokens} tokens, and `pool_tokens` is {manager.pool.capacity}")
+        elif request.positional_embed_overrides is not None:
+            self.fail("a request with `positional_embed_overrides` cannot be handed over")
+
+    def poll(self) -> int:
+        self.kv_mgr.poll()
+        if self.conclude_state is None:
+            if self._seat.cause or time.monotonic() > self._deadline:
+                self.fail(self._seat.cause or self._overdue)
+            else:
+                try:
+                    self._advance()
+                except (ArithmeticError, KeyError, TypeError, ValueError) as error:
+                    self.fail(f"the other server said what makes no sense: {error!r}")
+        return self._phase() if self.conclude_state is None else self.conclude_state
+
+    def fail(self, cause: str) -> None:
+        """Afterwards no copy touches the request's pages, so the engine may free them."""
+        if self.conclude_state != KVPoll.Failed:
+            self.conclude_state, self.cause = KVPoll.Failed, cause
+            self.kv_mgr.seats.leave(self._seat, cause)
+            self.kv_mgr.waiting.pop(self.id, None)
+            if self._running:
+                self.kv_mgr.worker.fence(self.id)
+            self._release()
+
+    def abort(self) -> None:
+        self.fail(_ABORTED)
+
+    def clear(self) -> None:
+        if self.conclude_state is None:
+            self.abort()
+
+    def failure_exception(self) -> None:
+        ours = self.conclude_state == KVPoll.Failed
+        self.fail(self._seat.cause or "another rank has failed")
+        raise KVTransferError(self.bootstrap_room, self._reason(), is_from_another_rank=not ours)
+
+    def on_slots(self, spans: Spans) -> None:
+        raise NotImplementedError
+
+    def on_end(self, outcome: Outcome) -> None:
+        self._running = False
+        if outcome.code:
+            self.fail(self._seat.cause or f"{outcome.code}: {outcome.cause}")
+        self.kv_mgr.seats.leave(self._seat)
+        self._release()
+
+    def _advance(self) -> None:
+        raise NotImplementedError
+
+    def _phase(self) -> int:
+        raise NotImplementedError
+
+    def _reason(self) -> str:
+        return f"kvhaul: {self.cause}"
+
+    def _heard(self) -> list[dict[str, Any]]:
+        """Returns the notes of the other side's ranks, once all have spoken."""
+        notes = self._seat.notes[:]
+        return notes if notes and len(notes) == notes[0]["ranks"] else []
+
+    def _say(self, **note: object) -> None:
+        self.kv_mgr.seats.say(self._seat, {"ranks": self.kv_mgr.ranks, **note})
+
+    def _wait(self, timeout: Any, what: str) -> None:
+        self._deadline = time.monotonic() + timeout.get()
+        self._overdue = f"{what} within {timeout.name}, {timeout.get()} s"
+
+    def _ask_for_slots(self) -> None:
+        self.waiting_since, self.kv_mgr.waiting[self.id] = time.monotonic(), self
+        self.kv_mgr.poll()
+
+    def _run(self, command: Command, mark: Any = None) -> None:
+        self._running = True
+        self.kv_mgr.worker.run([command], mark)
+
+    def _succeed(self) -> None:
+        self.conclude_state = KVPoll.Success
+        self._release()
+
+    def _release(self) -> None:
+        if self.conclude_state is not None and not self._running:
+            self.kv_mgr.pool.give_back(self.id)
+            self.kv_mgr.handovers.pop(self.id, None)
+
+
+class Sender(Handover, BaseKVSender):
+    """It succeeds once all is in the pool, so that the engine's pages do not wait for the network."""
+
+    _next_send_wait_event: Any = None  # SGLang sets this while a forward pass may still write the pages.
+    _opened = False
+    _computed = _row = 0
+
+    def pop_decode_prefix_len(self) -> int:
+        return self.cached
+
+    def init(self, num_kv_indices: int, aux_index: int) -> None:
+        self._row = aux_index
+
+    def send(self, kv_indices: Any, state_indices: Any = None, *, num_kv_tokens: int) -> None:
+        if self.conclude_state is not None:
+            return
+        self._computed += num_kv_tokens
+        self._tables = [self._tables[0] + kv_indices.tolist()]
+        if self._computed == self.tokens:
+            self.kv_mgr.cache.pack(self._row)
+            self._tables += _other_tables(state_indices, self._row)
+        if self._spans:
+            self.on_slots(self._spans)
+        elif self.id not in self.kv_mgr.waiting:
+            self._ask_for_slots()
+
+    def on_slots(self, spans: Spans) -> None:
+        self._spans = spans
+        if self._running:  # An offer that no decode rank needs may have ended.
+            grow = Grow(self.id, spans, self._tables, self._computed, last=self._computed == self.tokens)
+            mark, self._next_send_wait_event = self._next_send_wait_event, None
+            self._run(grow, mark)
+
+    def get_transfer_metric(self) -> Any:
+        return KVTransferMetric()
+
+    def failed_by_requested_abort(self) -> bool:
+        return self.cause.endswith(_ABORTED)
+
+    def _reason(self) -> str:
+        if self.failed_by_requested_abort():
+            return str(ABORT_REASON_REQUEST if self.cause == _ABORTED else ABORT_REASON_DECODE)
+        return super()._reason()
+
+    def _advance(self) -> None:
+        if not self._opened and (decoders := self._heard()):
+            lane = self.kv_mgr.cache.kv
+            cached = min(max(0, int(decoders[0]["cached"])), self.tokens)
+            self._computed = self.cached = cached - cached % lane.block_size
+            self._tables = [[]]
+            lanes = [lane, Lane.full(max(1, int(decoders[0]["page_size"])))]
+            cuts = tuple(cut for cut in parts.cut(self.tokens, lanes) if cut > cached)
+            self._opened, key = True, secrets.token_hex(16)
+            self._run(Open(self.id, self.id, key, cuts))
+            self._say(address=self.kv_mgr.worker.address, key=key, cuts=cuts)
+            self._wait(envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT, "the prompt was not computed and staged")
+        elif self._spans and self._computed == self.tokens and (self.staged or not self._running):
+            self._succeed()
+
+    def _phase(self) -> int:
+        return int(KVPoll.WaitingForInput if self._opened else KVPoll.Bootstrapping)
+
+
+class Receiver(Handover, BaseKVReceiver):
+    def init(self, prefill_dp_rank: int) -> None:
+        pass
+
+    def send_metadata(
+        self, kv_indices: Any, aux_index: int, state_indices: Any = None, decode_prefix_len: int | None = None
+    ) -> None:
+        if self.conclude_state is None:
+            self.cached = decode_prefix_len or 0
+            self._tables = [kv_indices.tolist(), *_other_tables(state_indices, aux_index)]
+            self._wait(envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT, "the KV did not arrive")
+            self._ask_for_slots()
+
+    def on_slots(self, spans: Spans) -> None:
+        self._spans = self.kv_mgr.cache.needed(spans)
+        self._say(cached=self.cached, page_size=self.kv_mgr.cache.kv.block_size)
+
+    def on_end(self, outcome: Outcome) -> None:
+        super().on_end(outcome)
+        if self.conclude_state is None:
+            self.kv_mgr.cache.unpack(self._tables[-1][0])
+            self._succeed()
+
+    def _advance(self) -> None:
+        if self._spans and not self._running and (offers := self._heard()):
+            tickets = [{"address": str(offer["address"]), "key": str(offer["key"])} for offer in offers]
+            cuts = tuple(offers[0]["cuts"])
+            if not parts.are_cuts(list(cuts)) or max(cuts, default=0) >= self.tokens:
+                raise ValueError(cuts)
+            timeout = self._deadline - time.monotonic() + 1
+            self._run(Follow(self.id, self.id, tickets, cuts, self._spans, self._tables, timeout))
+
+    def _phase(self) -> int:
+        ready = KVPoll.WaitingForInput if self._seat.met else KVPoll.Bootstrapping
+        return int(KVPoll.Transferring if self._tables else ready)
+
+
+def _other_tables(states: Any, row: int) -> Tables:
+    return [*(numpy.ravel(indices).tolist() for indices in states or ()), [row]]
+
+
+def _digest(request: Any) -> str:
+    """Images are in it through their placeholder tokens, which SGLang makes from their hashes."""
+    rows = [request.origin_input_ids, request.token_type_ids or (), *(request.input_embeds or ())]
+    digest = hashlib.sha256(
+        ascii([request.bootstrap_room, request.bidir_prefix_len, *map(len, rows)]).encode()
+    )
+    for row in rows:
+        digest.update(array.array("d", row))
+    return digest.hexdigest()

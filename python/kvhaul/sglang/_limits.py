@@ -1,0 +1,64 @@
+"""Refuses at start what the backend would get wrong later."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+TESTED = "1.0.1"
+OVERRIDE = "KVHAUL_ALLOW_UNTESTED_SGLANG"
+
+
+class Unsupported(ValueError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"the kvhaul backend does not support {what}")
+
+
+def _installed() -> str:
+    import sglang
+
+    return str(sglang.__version__)
+
+
+def check_version() -> None:
+    """SGLang calls more than its base classes declare, and that changes between its minor versions."""
+    if _installed().split(".")[:2] != TESTED.split(".")[:2] and os.environ.get(OVERRIDE) != "1":
+        raise Unsupported(
+            f"SGLang {_installed()}. It has been tested with {TESTED}; set {OVERRIDE}=1 to try this one"
+        )
+
+
+@contextlib.contextmanager
+def interface() -> Iterator[None]:
+    """Turns the symptoms of a changed interface into a refusal."""
+    try:
+        yield
+    except (AttributeError, ImportError, TypeError) as error:
+        raise Unsupported(
+            f"the interface of SGLang {_installed()} ({error}). It has been tested with {TESTED}"
+        ) from error
+
+
+def check_options() -> None:
+    from sglang.srt import runtime_context as options
+    from sglang.srt.environ import envs
+
+    parallel, memory, disagg = options.get_parallel(), options.get_memory(), options.get_disagg()
+    refused = {
+        "pipeline parallelism": parallel.pp_size > 1,
+        "context parallelism": parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1,
+        "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
+        "speculative decoding": options.get_spec().speculative_algorithm,
+        "--enable-unified-memory": memory.enable_unified_memory,
+        "--enable-hisparse": memory.enable_hisparse,
+        "--enable-pd-role-switch": disagg.enable_pd_role_switch,
+        "--optimistic-prefill-attempts": disagg.optimistic_prefill_attempts,
+        "--disaggregation-enable-kv-checksum": disagg.disaggregation_enable_kv_checksum,
+        # With these, what tells two prompts apart is not the same on both servers.
+        "LoRA adapters": options.get_lora().enable_lora or options.get_lora().lora_paths,
+        "--language-only": disagg.language_only,
+        "SGLANG_MM_SKIP_COMPUTE_HASH": envs.SGLANG_MM_SKIP_COMPUTE_HASH.get(),
+    }
+    if names := [name for name, is_on in refused.items() if is_on]:
+        raise Unsupported(", ".join(names))

@@ -1,0 +1,103 @@
+"""What the requests of one rank share: the sidecar, the pool and the lines to bootstrap servers."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+import types
+from typing import TYPE_CHECKING, Any
+
+from sglang.srt import runtime_context as options
+from sglang.srt.arg_groups.model_override_base import model_config_of
+from sglang.srt.disaggregation.base.conn import BaseKVManager
+from sglang.srt.utils.network import NetworkAddress
+
+from .. import Client
+from .._engine.copier import copier_for
+from .._engine.pool import Pool
+from .._engine.worker import Worker
+from . import _limits, _model
+from ._cache import Cache
+from ._seats import Seats
+from ._settings import Settings
+
+if TYPE_CHECKING:
+    from ._handover import Handover
+
+log = logging.getLogger("sglang.kvhaul")
+
+
+class _AnyPrefill(dict[str, Any]):
+    """SGLang asks which data-parallel rank has a request. Whichever it is comes to the room."""
+
+    def get(self, *_: Any) -> Any:
+        return types.SimpleNamespace(dp_size=1)
+
+
+class Manager(BaseKVManager):
+    deferred_bootstrap = None
+    prefill_info_table = _AnyPrefill()
+
+    @_limits.interface()
+    def __init__(self, args: Any, mode: Any, server_args: Any, is_mla_backend: bool = False) -> None:
+        _limits.check_options()
+        parallel, model = options.get_parallel(), model_config_of(server_args)
+        self.kv_args = args
+        self.ranks: int = parallel.attn_tp_size
+        self.cache = cache = Cache(args, args.kvhaul_storage, model, self.ranks)
+        # A decoder cannot compute a prompt itself, so by default the longest one fits.
+        self.settings = settings = Settings(pool_tokens=min(cache.tokens, max(65536, model.context_len)))
+        requests = settings.pool_requests if cache.is_hybrid else cache.rows
+        self.pool = Pool([group.lane for group in cache.groups], settings.pool_tokens, requests)
+
+        worker = parallel.tp_rank
+        if parallel.attn_dp_size == 1:
+            worker += (args.system_dp_rank or 0) * parallel.tp_size
+        geometry = {
+            "model": settings.model or _model.identify(model),
+            "format": _model.describe_format(model, settings.format),
+            "groups": cache.config(self.pool),
+            "tp_size": self.ranks,
+            "tp_rank": parallel.attn_tp_rank,
+        }
+        config = {**settings.of_worker(worker, os.environ.get("SGLANG_HOST_IP", "")), "cache": geometry}
+        client = Client.start(config, program=settings.program, log=log)
+        self.worker = Worker(client, cache.groups, copier_for(cache.device, client.arena(), log), log)
+        log.info("kvhaul pairs with servers of the model %r, at %s", geometry["model"], self.worker.address)
+
+        self.handovers: dict[str, Handover] = {}
+        """Those that the engine or the worker still has."""
+        self.waiting: dict[str, Handover] = {}
+        """Those that wait for slots. All ranks serve them in this order, or they could deadlock."""
+        self.seats = Seats(mode.value, worker, settings.stall_seconds())
+        if mode.value == "prefill":
+            self.board = (_bootstrap_host(), options.get_disagg().disaggregation_bootstrap_port)
+            self.register_to_bootstrap()
+
+    def register_to_bootstrap(self) -> None:
+        self.seats.attend(self.board)
+
+    def poll(self, timeout: float = 0) -> None:
+        self.worker.poll(timeout)
+        results = self.worker.take_results()
+        for id in results.sent:
+            self.handovers[id].staged = True
+        for outcome in results.outcomes:
+            self.handovers[outcome.id].on_end(outcome)
+        while self.waiting:
+            first = next(iter(self.waiting.values()))
+            if self.pool.has_room(first.tokens, first.cached):
+                del self.waiting[first.id]
+                first.on_slots(self.pool.take(first.id, first.tokens, first.cached))
+            elif time.monotonic() - first.waiting_since >= self.settings.pool_wait_seconds:
+                first.fail("the pool has had no room for `pool_wait_seconds`")
+            else:
+                break
+
+
+def _bootstrap_host() -> str:
+    if leader := options.get_parallel().dist_init_addr:
+        return str(NetworkAddress.parse(leader).host)
+    host: str = options.get_serving().host
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)

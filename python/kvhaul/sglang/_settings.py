@@ -1,0 +1,57 @@
+"""Reads the file that KVHAUL_CONFIG names."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from typing import Any
+
+import yaml
+
+from .._engine import settings
+
+_VARIABLE = "KVHAUL_CONFIG"
+_MAX_BYTES = 1 << 20
+_UNITS = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3}
+
+
+class Settings(settings.Settings):
+    def __init__(self, pool_tokens: int) -> None:
+        path = os.environ.get(_VARIABLE, "")
+        source = f"{_VARIABLE}={path}"
+        # Two servers on one machine need no setting, since the rooms tell where each sidecar is.
+        super().__init__(_read(path, source) if path else {}, source, "127.0.0.1:0", pool_tokens)
+        self.pool_wait_seconds = self._take_pool_wait(math.inf)
+
+    def stall_seconds(self) -> float:
+        """Returns `timeouts.stall`, which a sidecar must have accepted first."""
+        stall = str((self._sidecar.get("timeouts") or {}).get("stall") or "5s").lower()
+        return sum(float(n) * _UNITS.get(unit, 0) for n, unit in re.findall(r"([\d.]+)(ms|\D)", stall))
+
+
+class _Loader(yaml.CSafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is repeated", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
+
+
+def _read(path: str, source: str) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise ValueError("it is larger than 1 MiB")
+        keys = yaml.load(content, _Loader) or {}
+        if not isinstance(keys, dict):
+            raise ValueError("it must be a map of keys to values")
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise ValueError(f"{source}: {error}") from error
+    return {key: value for key, value in keys.items() if value is not None}

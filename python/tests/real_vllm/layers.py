@@ -1,0 +1,169 @@
+"""Stand-ins for a model's layers, with vLLM's real specs, for the engines of stepped.py.
+
+What a layer keeps is random bytes that follow from its name and the tokens so far. It checks every
+byte that it would read, so any that is wrong or missing shows.
+"""
+
+import functools
+import importlib
+import math
+import random
+from dataclasses import dataclass, field
+from types import SimpleNamespace as Fields
+
+import torch
+from vllm.v1 import kv_cache_interface as caches
+from vllm.v1.core import single_type_kv_cache_manager as managers
+
+BLOCKS = 256
+HAS_MANAGERS = not hasattr(caches, "KVCacheGroupSpec")  # 0.35 has them where 0.32 has kinds of spec.
+
+
+def noise(seed, *shape):
+    data = bytearray(random.Random(repr(seed)).randbytes(math.prod(shape)))
+    return torch.frombuffer(data, dtype=torch.uint8).view(shape)
+
+
+def share(whole, rank, tp):
+    """A rank's heads, which are the first axis. With fewer heads than ranks, neighbours have the same."""
+    return whole[rank * len(whole) // tp :][: max(1, len(whole) // tp)]
+
+
+def backend(name):
+    return lambda: Fields(get_name=lambda: name)
+
+
+@dataclass
+class Attention:
+    name: str
+    heads: int = 2
+    window: int = 0
+    chunk: int = 0
+    latent: bool = False
+    backend: str = "FLASH_ATTN"
+    rearranged: bool = False
+    draft: bool = False
+    fields: dict = field(default_factory=dict)
+    """More of its spec."""
+
+    def rule(self):
+        if self.window:
+            return "SlidingWindow", {"sliding_window": self.window}
+        if self.chunk:
+            return "ChunkedLocalAttention", {"attention_chunk_size": self.chunk}
+        return "FullAttention", {}
+
+    def spec(self, block_size, tp):
+        sizes = {"num_kv_heads": max(1, self.heads // tp), "head_size": 2, "dtype": torch.float32}
+        kind, rule = ("Attention", {}) if HAS_MANAGERS else self.rule()
+        kind = "MLAAttention" if self.latent else kind
+        return getattr(caches, f"{kind}Spec")(block_size=block_size, **{**sizes, **rule, **self.fields})
+
+    def build(self, block_size, rank, tp):
+        """Returns what vLLM would give a connector, and a function that runs some tokens."""
+        spec = self.spec(block_size, tp)
+        width = spec.state_content_size_bytes
+        memory = noise("stale", BLOCKS, spec.num_heads, block_size, width)
+        cells = memory.view(BLOCKS, -1, width, block_size).transpose(2, 3) if self.rearranged else memory
+
+        @functools.cache
+        def kept(tokens):
+            return share(noise((self.name, tokens), self.heads, width), rank, tp)
+
+        def run(tokens, start, table):
+            def cell(n):
+                return cells[table[n // block_size], :, n % block_size]
+
+            first = (
+                max(0, start - self.window + 1) if self.window else start - start % (self.chunk or 1 << 30)
+            )
+            right = all(cell(n).equal(kept(tokens[: n + 1])) for n in range(first, start))
+            for n in range(start, len(tokens)):
+                cell(n).copy_(kept(tokens[: n + 1]))
+            return right
+
+        module = Fields(get_attn_backend=backend(self.backend), is_draft_layer=self.draft)
+        return module, memory.view(spec.dtype), run
+
+
+@dataclass
+class State:
+    name: str
+    family: str
+    """vLLM's class, below its package of Mamba layers."""
+    projections: tuple = ()
+    """The heads of each input of the convolution, and the size of one."""
+    recurrent: tuple = ()
+    """The heads and the two sizes of the recurrent state."""
+    replicated: bool = False
+    ROWS = 3
+
+    def rule(self):
+        return "Mamba", {"enable_prefix_caching": True}
+
+    def states(self, tokens, rank, tp):
+        """Returns the bytes of each state, cut up as vLLM cuts the weights that make it."""
+        from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+        rank, tp = (0, 1) if self.replicated else (rank, tp)
+        states = []
+        if self.projections:
+            parts = [noise((self.name, tokens, n), *p, self.ROWS, 2) for n, p in enumerate(self.projections)]
+            inputs = torch.cat([share(part, rank, tp).flatten(0, 1) for part in parts])
+            states.append(inputs if is_conv_state_dim_first() else inputs.transpose(0, 1))
+        if self.recurrent:
+            states.append(share(noise((self.name, tokens), *self.recurrent, 4), rank, tp))
+        return states
+
+    def spec(self, block_size, tp):
+        states = self.states((), 0, tp)
+        return caches.MambaSpec(
+            block_size=block_size,
+            shapes=tuple(tuple(state.shape[:-1]) for state in states),
+            dtypes=tuple({2: torch.bfloat16, 4: torch.float32}[state.shape[-1]] for state in states),
+            tp_replicated=self.replicated,
+            **({} if HAS_MANAGERS else {"mamba_cache_mode": "align"}),
+        )
+
+    def build(self, block_size, rank, tp):
+        spec = self.spec(block_size, tp)
+        size = spec.state_content_size_bytes
+        pages = noise("stale", BLOCKS, size + 16)[:, :size]  # vLLM pads them.
+        where, _, name = f"vllm.model_executor.layers.mamba.{self.family}".rpartition(".")
+        members = {
+            "get_state_shape": lambda _: spec.shapes,
+            "get_state_dtype": lambda _: spec.dtypes,
+            "get_attn_backend": lambda _: backend(name)(),
+        }
+        kind = type(f"Tiny{name}", (getattr(importlib.import_module(where), name),), members)
+        kind.__abstractmethods__ = frozenset()
+        module, cache = object.__new__(kind), pages.view(torch.int8)[:, None, None]
+        module.bind_kv_cache(cache)
+
+        def kept(tokens):
+            return torch.cat([state.flatten() for state in self.states(tokens, rank, tp)])
+
+        def run(tokens, start, table):
+            right = not start or pages[table[(start - 1) // block_size]].equal(kept(tokens[:start]))
+            pages[table[(len(tokens) - 1) // block_size]] = kept(tokens)
+            return right
+
+        return module, cache, run
+
+
+def cache_group(layers, block_size=4, tp=1, held=None):
+    """Returns vLLM's group for layers that share a block table, in a stage that has those in `held`."""
+    every = {layer.name: layer.spec(block_size, tp) for layer in layers}
+    specs = {name: spec for name, spec in every.items() if held is None or name in held}
+    if HAS_MANAGERS:
+        kind, rule = layers[0].rule()
+        manager = getattr(managers, f"{kind}Manager")
+        policy = caches.ManagerConfig(manager, manager.Params(**rule))
+        return caches.KVCacheGroup(specs, policy, block_size, unprojected_specs=tuple(every.values()))
+    if len(set(every.values())) == 1:
+        return caches.KVCacheGroupSpec(list(specs), every[layers[0].name])
+    return caches.KVCacheGroupSpec(list(specs), caches.UniformTypeKVCacheSpecs(block_size, specs or every))
+
+
+def cache_config(*groups):
+    return caches.KVCacheConfig(BLOCKS, [], list(groups))

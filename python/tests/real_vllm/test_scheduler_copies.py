@@ -1,0 +1,257 @@
+"""Copies that finish late, and transfers in parts, under vLLM's own scheduler stepped by hand."""
+
+import contextlib
+import itertools
+import random
+import threading
+import time
+from unittest import mock
+
+import torch
+from vllm.v1.request import RequestStatus
+
+from kvhaul._engine import parts
+from kvhaul._engine.staging import Staging
+from tests.real_vllm import test_scheduler_groups as hybrids
+from tests.real_vllm.engines import IMPATIENT, PREFILL, EngineCase, client, prompt
+from tests.real_vllm.stepped import DENSE, answer
+from tests.support import TIMEOUT, wait_for
+
+
+class CopiesCase(EngineCase):
+    @contextlib.contextmanager
+    def stuck(self, name, after=0):
+        """Holds up Staging's method of that name, but for its first calls. Yields whether one is held."""
+        reached, free, calls, copy = (
+            threading.Event(),
+            threading.Event(),
+            itertools.count(),
+            getattr(Staging, name),
+        )
+
+        def late(*arguments):
+            if next(calls) >= after:
+                reached.set()
+                assert free.wait(TIMEOUT)
+            copy(*arguments)
+
+        for engine in self.engines:
+            engine.prompt_copies = False
+        with mock.patch.object(Staging, name, late):
+            try:
+                yield reached.is_set
+            finally:
+                free.set()
+
+    def settle(self):
+        """Lets all happen that does not wait for a copy."""
+        for _, engine in itertools.product(range(5), self.engines):
+            engine.step()
+            for worker in engine.workers:
+                worker._worker._thread.flush()
+
+    def chunks(self, producer, tokens, count):
+        request = producer.add(tokens, PREFILL)
+        for _ in range(count):
+            producer.step()
+        return request
+
+    def assert_read(self, consumer, request):
+        self.assert_right(consumer.add(list(request.prompt_token_ids), self.complete(request).params), 1)
+        self.assert_nothing_held()
+
+
+class LateCopies(CopiesCase):
+    def test_each_block_is_staged_once_and_behind_the_next_chunk(self):
+        producer, consumer = self.engine(chunk=10), self.engine()
+        with mock.patch.object(Staging, "store", autospec=True, side_effect=Staging.store) as store:
+            request = self.chunks(producer, prompt(35), 4)
+            self.assertEqual([call.args[3] for call in store.call_args_list], [[0, 1], [2, 3, 4], [5, 6]])
+            self.assert_read(consumer, request)
+        self.assertEqual([call.args[3] for call in store.call_args_list[3:]], [[7, 8]])
+
+    def test_the_engine_goes_on_and_keeps_the_blocks_until_they_are_staged(self):
+        producer, consumer = self.engine(), self.engine()
+        with self.stuck("store") as reached:
+            request = self.complete(producer.add(prompt(), PREFILL))
+            self.run_until(reached, "the copy")
+            self.assert_right(producer.add(prompt(5)), 5)
+            self.settle()
+            self.assertIn(request.request_id, producer.requests)
+            self.assertEqual(client(producer).status()["live"]["offers"], 0)
+        self.assert_read(consumer, request)
+
+    def test_an_aborted_prefill_keeps_its_slots_until_its_copy_is_over(self):
+        producer = self.engine(chunk=8)
+        with self.stuck("store") as reached:
+            request = self.chunks(producer, prompt(60), 2)
+            wait_for(reached, "the copy")
+            producer.abort(request)
+            self.settle()
+            self.assertTrue(producer.connector._pool._taken)
+        self.assert_nothing_held()
+
+    def test_a_preempted_prefill_is_staged_anew_even_from_the_same_blocks(self):
+        producer, consumer = self.engine(chunk=8), self.engine()
+        cache = producer.caches[0]["layers.0"].view(torch.uint8)
+        with self.stuck("store"):
+            request = self.chunks(producer, prompt(60), 3)
+            producer.scheduler.running.remove(request)
+            producer.scheduler._preempt_request(request, 0)
+            right = cache.clone()
+            cache.fill_(7)  # Another request has the blocks for a while.
+        producer.workers[0]._worker.flush()
+        cache.copy_(right)
+        self.assert_read(consumer, request)
+
+    def test_chunks_that_went_to_a_dead_sidecar_are_staged_anew(self):
+        producer, consumer = self.engine(chunk=8), self.engine()
+        request = self.chunks(producer, prompt(60), 4)
+        client(producer).restart()
+        client(producer).arena(TIMEOUT)
+        self.assert_read(consumer, request)
+
+    def test_a_chunk_whose_copy_failed_is_staged_anew(self):
+        producer, consumer = self.engine(chunk=8), self.engine()
+        request = self.chunks(producer, prompt(60), 2)
+        with mock.patch.object(Staging, "store", side_effect=MemoryError) as store:
+            producer.step()
+        store.assert_called_once()
+        self.assert_read(consumer, request)
+
+    def test_a_sidecar_that_dies_under_the_last_copy_offers_nothing(self):
+        producer, consumer = self.engine(), self.engine(**IMPATIENT)
+        with self.stuck("store") as reached:
+            request = self.complete(producer.add(prompt(), PREFILL))
+            self.run_until(reached, "the copy")
+            client(producer).restart()
+            client(producer).arena(TIMEOUT)
+        self.assert_right(consumer.add(list(request.prompt_token_ids), request.params), 22)
+        self.assert_nothing_held()
+
+    def test_an_aborted_decode_keeps_its_blocks_and_slots_until_its_copy_is_over(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt()
+        params = self.prefill(producer, tokens)
+        with self.stuck("load") as reached:
+            request = consumer.add(tokens, params)
+            self.run_until(reached, "the copy")
+            self.settle()
+            self.assertEqual(request.status, RequestStatus.WAITING_FOR_REMOTE_KVS)
+            consumer.abort(request)
+            self.settle()
+            self.assertIn(request.request_id, consumer.requests)
+            self.assertTrue(consumer.connector._pool._taken)
+        self.assert_nothing_held()
+
+    def test_what_has_arrived_is_loaded_even_if_the_sidecar_dies_meanwhile(self):
+        producer, consumer = self.engine(), self.engine()
+        tokens = prompt()
+        params = self.prefill(producer, tokens)
+        with self.stuck("load") as reached:
+            request = consumer.add(tokens, params)
+            self.run_until(reached, "the copy")
+            client(consumer).restart()
+        self.assert_right(request, 1)
+        self.assert_nothing_held()
+
+
+class LateCopiesWithOverlap(LateCopies):
+    overlap = True
+
+
+class InParts(CopiesCase):
+    def setUp(self):
+        super().setUp()
+        self.enterContext(mock.patch.multiple(parts, _LEAST_TOKENS=4, _ALIGNMENT=1))
+
+    def test_any_length_and_cached_prefix_between_unequal_blocks_ranks_and_stages(self):
+        for model in (DENSE, hybrids.WINDOWS, hybrids.STATES, hybrids.SPARSE):
+            self.engines, size = [], 4 if model is hybrids.SPARSE else 8  # Its blocks move whole.
+            one = self.engine(model)
+            two = self.engine(model, block_size=size, tp=2, stages=[] if model is DENSE else [1])
+            for length, pair in itertools.product((5, 8, 9, 22, 33, 61), itertools.permutations((one, two))):
+                for cached in (0, length // 2):
+                    tokens = prompt(length)
+                    if cached:
+                        self.complete(pair[1].add(tokens[:cached]))
+                    params = self.prefill(pair[0], tokens)
+                    self.assertTrue(length < 22 or params["kvhaul"]["cuts"])
+                    self.assert_right(pair[1].add(tokens, params), 1)
+            self.assert_nothing_held()
+
+    def test_the_first_parts_are_loaded_while_the_last_is_staged(self):
+        producer, consumer = self.engine(), self.engine()
+        with (
+            self.stuck("store", after=2),
+            mock.patch.object(Staging, "load", autospec=True, side_effect=Staging.load) as load,
+        ):
+            tokens = prompt(13)
+            request = consumer.add(tokens, self.prefill(producer, tokens))
+            self.run_until(lambda: sum(len(call.args[2]) for call in load.call_args_list) == 2, "two parts")
+            self.settle()
+            self.assertEqual(request.status, RequestStatus.WAITING_FOR_REMOTE_KVS)
+        self.assert_right(request, 1)
+        self.assert_nothing_held()
+
+    def test_a_part_that_is_missing_spoils_the_whole(self):
+        producer, consumer = self.engine(), self.engine(**IMPATIENT)
+        tokens = prompt()
+        params = self.prefill(producer, tokens)
+        client(producer)._watch(lambda: None)  # Or it would withdraw the others.
+        client(producer).cancel(client(producer).requests()[2]["id"])
+        self.assert_right(consumer.add(tokens, params), len(tokens))
+        self.assert_right(consumer.add(tokens), len(tokens) % 4)
+
+    def test_a_rejection_frees_every_part(self):
+        producer, consumer = self.engine(), self.engine()
+        consumer.reject(self.prefill(producer, prompt()))
+        self.assert_nothing_held()
+
+    def test_cuts_that_were_changed_on_the_way_never_give_wrong_kv(self):
+        producer, consumer = self.engine(pool_tokens=512), self.engine(policy="recompute", **IMPATIENT)
+        for cuts in (
+            [],
+            [4],
+            [8, 12, 16, 20],
+            [4, 4],
+            [0],
+            [True],
+            "4",
+            list(range(1, 9)),
+            [4, 8, 12, 2**63],
+        ):
+            tokens = prompt()
+            params = self.prefill(producer, tokens)
+            self.assertEqual(params["kvhaul"]["cuts"], [4, 8, 12, 16])
+            params["kvhaul"]["cuts"] = cuts
+            self.assert_right(consumer.add(tokens, params), len(tokens))
+
+    def test_the_first_releases_pairing_has_one_part(self):
+        self.assertNotIn("cuts", self.prefill(self.engine(pairing=1), prompt())["kvhaul"])
+
+    def test_a_storm_of_aborts_with_copies_of_any_speed(self):
+        producer, consumer = self.engine(chunk=8, tp=2), self.engine(block_size=8, policy="recompute")
+        producer.prompt_copies = consumer.prompt_copies = False
+        dice, right = random.Random(1), 0
+
+        def slowly(copy):
+            return lambda *arguments: (time.sleep(random.random() / 300), copy(*arguments))
+
+        with mock.patch.multiple(Staging, store=slowly(Staging.store), load=slowly(Staging.load)):
+            for _ in range(60):
+                tokens = prompt(dice.randint(2, 40))
+                request = self.chunks(producer, tokens, dice.randrange(4))
+                if dice.random() < 0.3 and not request.finished:
+                    producer.abort(request)
+                    continue
+                request = consumer.add(tokens, self.complete(request).params)
+                if dice.random() < 0.5:
+                    self.assert_right(request, 1)
+                    right += 1
+                for _ in range(dice.randrange(8)):
+                    consumer.step()
+                consumer.abort(request)
+                self.assertIn(request.token, (None, answer(tokens)))
+            self.assert_nothing_held()
+        self.assertGreater(right, 10)

@@ -1,0 +1,161 @@
+"""The parts of the SGLang backend that need no SGLang: the rooms, on real sockets, and the settings' file."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import random
+import socket
+import tempfile
+import unittest
+from unittest import mock
+
+from kvhaul.sglang._board import Board
+from kvhaul.sglang._seats import Seat, Seats
+from tests.support import TIMEOUT, wait_for
+
+
+class Rooms(unittest.TestCase):
+    def setUp(self):
+        self.board = Board("127.0.0.1", 0, workers=4)
+        self.address = self.board.server.sockets[0].getsockname()
+        self.prefill, self.decode = Seats("prefill", 0, TIMEOUT), Seats("decode", 0, TIMEOUT)
+
+    def sit(self, seats, room=1, prompt="p", request="r", ranks=1, note=None):
+        seat = Seat(self.address, lambda: None)
+        seats.join(seat, room, prompt, request, ranks)
+        if note is not None:
+            seats.say(seat, {"from": note})
+        return seat
+
+    def hears(self, seat, *speakers):
+        wait_for(lambda: len(seat.notes) >= len(speakers), f"the notes of {speakers}")
+        self.assertCountEqual([note["from"] for note in seat.notes], speakers)
+
+    def raw(self, *messages):
+        """A rank that sends these, and no sign of life."""
+        connection = socket.create_connection(self.address, TIMEOUT)
+        self.addCleanup(connection.close)
+        connection.sendall(b"".join(json.dumps(message).encode() + b"\n" for message in messages))
+        return connection
+
+    def raw_prefill(self, patience=TIMEOUT):
+        join = {"room": 1, "prompt": "p", "request": "r", "ranks": 1}
+        hello = {"hello": 1, "side": "prefill", "worker": 3, "patience": patience}
+        return self.raw(hello, {"seat": 0, "join": join}, {"seat": 0, "note": {"from": "p"}})
+
+    def test_each_rank_hears_all_of_the_other_side_whoever_came_first(self):
+        decoders = [self.sit(self.decode, ranks=2, note="d0")]
+        prefill = self.sit(self.prefill, note="p")
+        self.hears(prefill, "d0")
+        decoders.append(self.sit(self.decode, ranks=2, note="d1"))
+        self.hears(prefill, "d0", "d1")
+        for seat in decoders:
+            self.hears(seat, "p")
+            self.decode.leave(seat)
+        self.prefill.leave(prefill)
+        wait_for(lambda: not self.board._rooms, "the room to close")
+        self.assertEqual([seat.cause for seat in (prefill, *decoders)], [""] * 3)
+
+    def test_the_number_of_a_room_is_not_enough(self):
+        prefill = self.sit(self.prefill, note="ticket")
+        stranger = self.sit(self.decode, prompt="a guess", request="s", note="stranger")
+        owner = self.sit(self.decode, note="owner")
+        self.hears(owner, "ticket")
+        self.hears(prefill, "owner")
+        self.assertEqual(stranger.notes, [])
+
+    def test_requests_that_are_alike_meet_in_order(self):
+        prefills = [self.sit(self.prefill, request=name, note=name) for name in "ab"]
+        decoders = [self.sit(self.decode, request=name, ranks=2, note=name) for name in "xyyx"]
+        self.hears(prefills[0], "x", "x")
+        self.hears(prefills[1], "y", "y")
+        for seat, speaker in zip(decoders, "abba"):
+            self.hears(seat, speaker)
+
+    def test_a_failure_reaches_a_rank_that_comes_later_as_one_line(self):
+        self.prefill.leave(self.sit(self.prefill), "it was\naborted")
+        wait_for(lambda: any(rooms[0].cause for rooms in list(self.board._rooms.values())), "the failure")
+        late = self.sit(self.decode)
+        self.assertEqual(wait_for(lambda: late.cause, "the cause"), r"prefill worker 0: it was\naborted")
+
+    def test_a_lost_prefill_rank_fails_what_it_had_and_what_waits_for_it(self):
+        for patience, cause in ((TIMEOUT, "has closed its connection"), (1, "has been silent for 1 s")):
+            self.setUp()
+            connection, seats = self.raw_prefill(patience), [self.sit(self.decode, room) for room in (1, 2)]
+            self.hears(seats[0], "p")
+            if patience == TIMEOUT:
+                connection.close()
+            for seat in seats:
+                self.assertEqual(wait_for(lambda s=seat: s.cause, "the cause"), f"prefill worker 3 {cause}")
+
+    def test_only_the_last_line_of_a_known_rank_counts_as_its_loss(self):
+        self.raw_prefill()
+        self.hears(self.sit(self.decode), "p")
+        for worker in (3, 999):
+            stray = self.raw({"hello": 1, "side": "prefill", "worker": worker, "patience": 1}, {"seat": None})
+            with contextlib.suppress(ConnectionError):
+                while stray.recv(100):
+                    pass
+        waiting = self.sit(self.decode, room=2)
+        self.assertFalse(waiting.met)
+        self.sit(self.prefill, room=2)
+        wait_for(lambda: waiting.met, "the two sides to meet")
+        self.assertEqual(self.board._lost, {})
+
+    def test_a_silent_server(self):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self.address = listener.getsockname()
+            seat = self.sit(Seats("decode", 0, 1))
+            self.assertIn("has been silent for 1 s", wait_for(lambda: seat.cause, "the cause"))
+
+    def test_nonsense_costs_only_its_own_connection(self):
+        dice, waiting = random.Random(0), self.sit(self.decode, room=-5)
+        values = [None, -1, 1, 1e999, 10**30, "", "decode", [], [[]], {}, {"room": 1}, True]
+        join = {"room": 1, "prompt": "p", "request": "r", "ranks": 1}
+        hello = {"hello": 1, "side": "decode", "worker": 0, "patience": 1}
+        with self.assertNoLogs("asyncio") if hasattr(self, "assertNoLogs") else mock.MagicMock():
+            for _ in range(300):
+                messages = [dict(hello), {"seat": 0, "join": dict(join)}, {"seat": 0, "note": {}}]
+                victim = dice.choice([*messages, messages[1]["join"]])
+                victim[dice.choice(list(victim))] = dice.choice(values)
+                connection = self.raw(*messages)
+                connection.sendall(dice.choice([b"", b"\xff\n", b"[" * 9000 + b"\n", b"3\n", b"x" * 70000]))
+                connection.close()
+            self.sit(self.prefill, room=-5, note="p")
+            self.hears(waiting, "p")
+
+
+@unittest.skipUnless(importlib.util.find_spec("yaml"), "PyYAML is not installed")
+class SettingsFile(unittest.TestCase):
+    def read(self, content):
+        from kvhaul.sglang._settings import Settings
+
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            file.write(content)
+            with mock.patch.dict(os.environ, KVHAUL_CONFIG=file.name):
+                return Settings(pool_tokens=7)
+
+    def test_as_people_save_it(self):
+        keys = {"listen": "0.0.0.0:5600", "pool_tokens": 9, "timeouts": {"stall": "1m500MS"}}
+        typed = "\r\nlisten: 0.0.0.0:5600\r\n\r\nmodel:\r\npool_tokens: 9\r\ntimeouts: {stall: 1m500MS}\r\n"
+        for text in (typed, json.dumps(keys, indent="\t")):
+            for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+                settings = self.read(text.encode(encoding))
+                config = settings.of_worker(1, "10.0.0.5")
+                self.assertEqual((config["listen"], config["advertise"]), ("0.0.0.0:5601", "10.0.0.5:5601"))
+                self.assertEqual((settings.pool_tokens, settings.stall_seconds()), (9, 60.5))
+        self.assertEqual(self.read(b"# nothing\n").pool_tokens, 7)
+        self.assertEqual(self.read(b"format: 2026-01-01").format, "2026-01-01")
+
+    def test_mistakes_are_named(self):
+        for content, cause in {
+            b"pool_tokens: 1\npool_tokens: 2": "`pool_tokens` is repeated\n.*line 2",
+            b"pool_tokens: many": "`pool_tokens` must be of type int",
+            b"- listen": "must be a map",
+            b"listen: [": "line 2",
+            b"cache: {}": "`cache` cannot be set",
+            b"#" * (1 << 20) + b"\n": "larger than 1 MiB",
+        }.items():
+            with self.assertRaisesRegex(ValueError, f"(?s)KVHAUL_CONFIG=/.*{cause}"):
+                self.read(content)
