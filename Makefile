@@ -1,7 +1,9 @@
 .DEFAULT_GOAL := build
-.PHONY: help build demo test test-go soak generate api dist clean
+.PHONY: help build demo test test-go test-sim soak generate api dist test-dist clean
 
 GO ?= go
+# As the programs are built. What else can be built so shares their build cache.
+PURE_GO = CGO_ENABLED=0 $(GO)
 TOOLS := $(CURDIR)/.tools
 # The race detector needs a C compiler.
 RACE ?= $(shell command -v "$$($(GO) env CC)" >/dev/null 2>&1 && [ "$$($(GO) env CGO_ENABLED)" = 1 ] && echo -race)
@@ -12,15 +14,22 @@ help: ## list the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | sort | expand -t 18
 
 build: ## put the programs in bin/
-	CGO_ENABLED=0 $(GO) build -o bin/ ./cmd/...
+	$(PURE_GO) build -o bin/ ./cmd/...
 
-demo: build ## move a model's KV cache between two processes and kill a plugin on the way
+demo: build ## move a model's KV cache between two processes with a plugin killed and another switched on the way
 	@bin/kvhaul demo
 
-test: test-go test-python ## run the tests
+test: ## run the tests
+	@$(MAKE) --no-print-directory -j2 test-go test-example test-sim test-python
 
+# The packages that take longest go first, and one more runs than there are cores, since they mostly wait.
+LONGEST := ./test/sidecar ./internal/tools/chaos ./sdk/conformance ./internal/conformance ./test/e2e
 test-go:
-	$(GO) test $(RACE) -count=1 ./...
+	$(GO) test $(RACE) -count=1 -p $$(($$(nproc) + 1)) $(LONGEST) $$($(GO) list ./... | grep -v /internal/sim$$)
+
+# Each run of the simulation is on one goroutine, so the race detector would only make it ten times as slow.
+test-sim:
+	$(PURE_GO) test -count=1 ./host/internal/sim
 
 soak: ## run the simulation on a million seeds
 	$(GO) test ./host/internal/sim -run TestSimulation -timeout 0 -v -seeds 1000000
@@ -31,8 +40,12 @@ generate: $(TOOLS)/buf ## regenerate the Go code of proto/
 api: ## add what is newly exported to the lists in api/
 	$(GO) test ./test/guard -run TestReleasedAPIIsKept -count=1 -record
 
-dist: build ## put release archives, the Python wheel and checksums in dist/
+dist: build ## put release archives, the Python wheels and checksums in dist/
+	GOARCH=arm64 $(PURE_GO) vet ./plugins/shm ./plugins/tcp # the portable twins of the assembly
 	GO=$(GO) PYTHON=$(PYTHON) scripts/dist.sh
+
+test-dist: dist ## install the archive, the wheel and the package from git, each with no Go at hand, and use them
+	PYTHON=$(PYTHON) scripts/test-dist.sh
 
 clean: ## remove what the other targets built
 	rm -rf bin dist $(TOOLS)

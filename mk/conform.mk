@@ -1,8 +1,6 @@
 # examples/transport is a module of its own, as a vendor's is, so ./... does not reach it.
 .PHONY: test-example
 
-test: test-example
-
 # The plugin under test is a program of its own, which the race detector would not see into.
 test-example: ## run the conformance suite on examples/transport
-	$(GO) -C examples/transport test -count=1 ./...
+	$(PURE_GO) -C examples/transport test -count=1 ./...

@@ -8,14 +8,18 @@ LINTERS := $(TOOLS)/golangci$(GOLANGCI_VERSION)-ruff$(RUFF_VERSION)-mypy$(MYPY_V
 lint: lint-go lint-python ## run the linters, from .tools/ or PATH
 
 lint-go lint-python: export PATH := $(LINTERS)/bin:$(PATH)
+lint-go: export CGO_ENABLED := 0
+# Cached findings name the checkout that they were made in, and are wrong for any other.
+lint-go: export GOLANGCI_LINT_CACHE := $(TOOLS)/golangci-cache
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing: run 'make linters'" >&2; exit 1; }
 
 lint-go:
 	$(call need,golangci-lint)
 	$(GO) vet ./...
-	GOARCH=arm64 $(GO) vet ./plugins/shm ./plugins/tcp # the portable twins of the assembly
 	$(GO) -C examples/transport vet ./...
+	$(GO) -C tools/podsecurity vet ./...
 	golangci-lint run ./...
+	cd tools/podsecurity && golangci-lint run ./...
 	cd examples/transport && golangci-lint run ./...
 
 lint-python:

@@ -1,9 +1,11 @@
-.PHONY: test-python test-vllm test-vllm-short install-vllm bench-staging demo-vllm
+.PHONY: test-python test-vllm test-vllm-short soak-vllm test-gpu install-vllm bench-vllm bench-client bench-staging demo-vllm
+.PHONY: test-sglang bench-sglang install-sglang
 
 PYTHON ?= python3
 VLLM_ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvhaul
 VLLM_NEWEST := 0.35.0
 VLLM ?= $(VLLM_NEWEST) 0.32.0 0.10.2
+SGLANG_ENV = $(VLLM_ENVS)/sglang-1.0.1
 
 test-python: build ## test the Python package against real sidecars
 	@if $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null; then \
@@ -19,13 +21,34 @@ test-vllm: build ## install three versions of vLLM once (18 GB) and test the con
 	done
 
 test-vllm-short: ## the part of test-vllm that CI runs: staging, the scheduler and one real handover, on the newest vLLM
-	$(MAKE) test-vllm VLLM=$(VLLM_NEWEST) TESTS='-k test_staging -k test_scheduler -k BehindTheRouter.test_over_shm'
+	$(MAKE) test-vllm VLLM=$(VLLM_NEWEST) TESTS='-k test_staging -k test_copier -k test_scheduler -k BehindTheRouter.test_over_shm'
+
+soak-vllm: build install-vllm ## send real servers mixed traffic with aborts and kills, for half an hour (or MINUTES=N)
+	python/tests/real_vllm/run.sh $(VLLM_NEWEST) $(VLLM_ENVS)/vllm-$(VLLM_NEWEST) --soak $(or $(MINUTES),30)
+
+test-gpu: build ## check the copies to and from a GPU and time them; PYTHON needs torch and numpy
+	cd python && $(PYTHON) -m tests.device
 
 install-vllm: ## install the newest vLLM, vllm-router and NIXL, once (7 GB)
 	@PYTHON=$(PYTHON) examples/vllm/install.sh $(VLLM_ENVS)/vllm-$(VLLM_NEWEST)
+
+bench-vllm: build install-vllm ## time a handover between real servers, beside NixlConnector (BENCH='--rounds 3' is quicker)
+	python/tests/real_vllm/run.sh $(VLLM_NEWEST) $(VLLM_ENVS)/vllm-$(VLLM_NEWEST) --bench $(BENCH)
+
+bench-client: build ## time the Python client's calls, and what is left of a pull when an open offer is completed
+	cd python && $(PYTHON) -m tests.bench_client
 
 bench-staging: install-vllm ## time the connector's copies to and from its pool against memcpy
 	cd python && $(VLLM_ENVS)/vllm-$(VLLM_NEWEST)/bin/python -m tests.bench_staging
 
 demo-vllm: build install-vllm ## serve a model from vLLM prefill and decode servers, and kill one on the way
 	@examples/vllm/demo.sh $(VLLM_ENVS)/vllm-$(VLLM_NEWEST)
+
+install-sglang: ## install SGLang, its router and Mooncake, once (7 GB)
+	@PYTHON=$(PYTHON) python/tests/real_sglang/install.sh $(SGLANG_ENV)
+
+test-sglang: build install-sglang ## test the SGLang backend between real servers (TESTS='-k NAME' picks some)
+	python/tests/real_sglang/run.sh $(SGLANG_ENV) $(TESTS)
+
+bench-sglang: build install-sglang ## time handovers and failures between real servers, beside mooncake_tcp
+	python/tests/real_sglang/run.sh $(SGLANG_ENV) --bench $(BENCH)

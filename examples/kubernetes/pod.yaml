@@ -1,16 +1,16 @@
 # An engine with kvhaul beside it. This manifest has not been run on a cluster.
 #
-# It needs Kubernetes 1.29 or later, an image with a shell and the programs of `make build` on its
-# PATH, and a secret:
+# It needs Kubernetes 1.29 or later, the image of the Dockerfile, and a secret:
 #   kubectl create secret generic kvhaul --from-literal=secret="$(openssl rand -hex 32)"
+#
+# Once a change to the ConfigMap or the secret has reached the pod, apply it with
+#   kubectl exec decode-0 -c kvhaul -- kvhaul reload --socket /run/kvhaul/kvhaul.sock
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: kvhaul
 data:
   kvhaul.yaml: |
-    listen: ":5600"
-    advertise: "POD_IP"
     metrics: ":9600"
     socket: /run/kvhaul/kvhaul.sock
     secret_file: /etc/kvhaul/secret/secret
@@ -33,18 +33,20 @@ metadata:
 spec:
   securityContext:
     runAsUser: 1000 # the sockets admit only their owner, so both containers have one user
+    runAsGroup: 1000
+    runAsNonRoot: true
     fsGroup: 1000
+    seccompProfile: {type: RuntimeDefault}
   terminationGracePeriodSeconds: 60 # for the engine's exit and then the drain
   initContainers:
     - name: kvhaul
       image: registry.example.com/kvhaul:0.1.0
       restartPolicy: Always # it starts before the engine and stops after it
-      command:
-        - sh
-        - -ec
-        - |
-          sed "s/POD_IP/$POD_IP/" /etc/kvhaul/config/kvhaul.yaml >/run/kvhaul/kvhaul.yaml
-          exec kvhaul serve --config /run/kvhaul/kvhaul.yaml
+      args: [serve, --config, /etc/kvhaul/config/kvhaul.yaml, --listen, ":5600", --advertise, $(POD_IP)]
+      securityContext:
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+        capabilities: {drop: [ALL]}
       env:
         - name: POD_IP
           valueFrom: {fieldRef: {fieldPath: status.podIP}}
@@ -67,6 +69,9 @@ spec:
   containers:
     - name: engine
       image: registry.example.com/engine:latest
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
       volumeMounts:
         - {name: run, mountPath: /run/kvhaul}
   volumes:

@@ -1,0 +1,58 @@
+package examples_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func read(t *testing.T, path string) string {
+	text, err := os.ReadFile(path)
+	require.NoError(t, err)
+	return string(text)
+}
+
+func TestMonitoringNamesOnlyMetricsThatExist(t *testing.T) {
+	known := strings.Fields(read(t, "../api/metrics.txt"))
+	for _, file := range []string{"alerts.yaml", "alerts_test.yaml", "dashboard.json"} {
+		names := regexp.MustCompile(`kvhaul_\w+`).FindAllString(read(t, "monitoring/"+file), -1)
+		require.NotEmpty(t, names)
+		for _, name := range names {
+			assert.Contains(t, known, strings.TrimSuffix(name, "_bucket"), file)
+		}
+	}
+}
+
+func TestPromtoolAcceptsTheAlertsAndTheDashboard(t *testing.T) {
+	if _, err := exec.LookPath("promtool"); err != nil {
+		t.Skip("this needs promtool, which `make test-deployment` installs")
+	}
+	var dashboard struct {
+		Panels []struct{ Targets []struct{ Expr string } }
+	}
+	require.NoError(t, json.Unmarshal([]byte(read(t, "monitoring/dashboard.json")), &dashboard))
+	require.NotEmpty(t, dashboard.Panels)
+	rules := "groups:\n- name: dashboard\n  rules:\n"
+	for i, panel := range dashboard.Panels {
+		for j, target := range panel.Targets {
+			rules += fmt.Sprintf("  - {record: panel_%d_%d, expr: %q}\n", i, j, strings.ReplaceAll(target.Expr, "$__rate_interval", "1m"))
+		}
+	}
+	queries := filepath.Join(t.TempDir(), "queries.yaml")
+	require.NoError(t, os.WriteFile(queries, []byte(rules), 0o600))
+
+	for _, args := range [][]string{
+		{"check", "rules", "--lint-fatal", "monitoring/alerts.yaml", queries}, {"test", "rules", "monitoring/alerts_test.yaml"},
+	} {
+		out, err := exec.CommandContext(t.Context(), "promtool", args...).CombinedOutput()
+		assert.NoError(t, err, "%s", out)
+	}
+}
