@@ -66,7 +66,7 @@ func pluginOptions(t *testing.T) []string {
 }
 
 func metrics(t *testing.T) []string {
-	return captures(t, `"(kvhaul_\w+)"`, func(string) string { return "" }, "host/internal/metrics/*.go")
+	return captures(t, `"(kvhaul_\w+)"`, func(string) string { return "" }, "host/internal/metrics/*.go", "internal/sidecar/*.go")
 }
 
 func pythonAPI(t *testing.T) []string {

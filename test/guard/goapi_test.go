@@ -66,7 +66,7 @@ func describe(object types.Object) (lines []string) {
 		lines = append(lines, "type "+name+" struct")
 		for i := range u.NumFields() {
 			if f := u.Field(i); f.Exported() {
-				lines = append(lines, strings.TrimSpace(fmt.Sprintf("field %s.%s %s %s", name, f.Name(), typeOf(f.Type()), u.Tag(i))))
+				lines = append(lines, strings.TrimSpace(fmt.Sprintf("field %s.%s %s %s", name, f.Name(), typeOf(f.Type()), strings.Join(publicTags.FindAllString(u.Tag(i), -1), " "))))
 			}
 		}
 	default:
@@ -102,3 +102,6 @@ func typeOf(t types.Type) string {
 	}
 	return text
 }
+
+// publicTags name the keys of files and answers. Other tags are for our own decoder.
+var publicTags = regexp.MustCompile(`(yaml|json):"[^"]*"`)

@@ -22,7 +22,7 @@ var layers = []string{
 	`sdk(/.*)?`,
 	`internal/conformance(/.*)?`,
 	`internal/plugin/.*`,
-	`internal/memory/.*`,
+	`internal/memory/.*|internal/reach`,
 	`internal/text/.*`,
 }
 

@@ -10,7 +10,9 @@ def parameters(name: str, function: object) -> Iterator[str]:
     assert callable(function)
     for i, p in enumerate(inspect.signature(function).parameters.values()):
         place = "keyword" if p.kind is p.KEYWORD_ONLY else f"position {i}"
-        yield f"{name}({p.name}): {place}, {'required' if p.default is p.empty else 'optional'}"
+        yield f"{name}({p.name}): {place}"
+        if p.default is not p.empty:  # A parameter may gain a default, but not lose one.
+            yield f"{name}({p.name}): {place}, optional"
 
 
 def members(name: str, cls: type) -> Iterator[str]:
