@@ -137,6 +137,9 @@ func (q *request) explained(code string) bool {
 	crashes := []faultKind{pluginKilled, pluginFrozen, unkillable, cannotStart}
 	cutOff := at(others, hostKilled, hostClosed, hostFrozen, nameMoved, partitioned, lossy)
 	slow := here(slowLink) || at(others, slowLink)
+	starved := slices.ContainsFunc(h.faults, func(f *fault) bool {
+		return f.starves && f.effectsUntil >= q.began && (f.a == h.node || slices.Contains(others, f.a))
+	})
 	failed := func(o *request) bool { return o.ended && o.code != "" || o.orphaned }
 
 	switch code {
@@ -171,7 +174,8 @@ func (q *request) explained(code string) bool {
 	case ledger.PeerLost:
 		return cutOff || at(others, linksReset) || at(q.sources(), crashes...)
 	case ledger.Stalled:
-		return cutOff || at(q.sources(), readsHang, pluginFrozen) ||
+		// A plugin that survives its kill is no longer heard, and its payload may still starve the side channel.
+		return cutOff || at(q.sources(), readsHang, pluginFrozen) || starved && here(unkillable) ||
 			slow && slices.ContainsFunc(h.backends, func(b backend) bool { return !b.counts })
 	case ledger.NoTransport:
 		return here(cannotStart) || at(q.sources(), cannotStart, partitioned, pluginFrozen)
@@ -180,9 +184,6 @@ func (q *request) explained(code string) bool {
 	case ledger.LeaseExpired:
 		// A consumer that was frozen, or that got no reply for a lease time, may repeat a confirm after
 		// the producer has forgotten the lease.
-		starved := slices.ContainsFunc(h.faults, func(f *fault) bool {
-			return f.starves && f.effectsUntil >= q.began && (f.a == h.node || slices.Contains(others, f.a))
-		})
 		return starved || at(others, lossy) || q.contested || q.unoffered || here(hostFrozen) || at(others, hostKilled, hostClosed, hostFrozen) || slices.ContainsFunc(q.offers, failed)
 	}
 	return false
