@@ -55,7 +55,7 @@ var (
 	// The host goes on to its next transport.
 	ErrUnreachable = errors.New("the peer cannot be reached this way")
 
-	// ErrPeerGone means that the peer's plugin has gone away.
+	// ErrPeerGone means that the peer's plugin has gone away, or that the connection to it is lost.
 	ErrPeerGone = errors.New("the peer is gone")
 
 	// ErrNotStopped means that bytes of a failed read may still land. The host kills the plugin

@@ -36,6 +36,7 @@ func (r *read) land(bytes uint64) {
 	if more := int(min(bytes, uint64(r.source.bytes))) - r.landed; more > 0 {
 		r.landed += more
 		r.conn.pace.landed += more
+		r.conn.wasIdle = false
 	}
 }
 

@@ -21,6 +21,8 @@ type read struct {
 	landed  int           // bytes, as far as the plugin has said
 	firstAt time.Duration // since when it has been the first of its lane
 
+	afterIdle bool // its connection may have been lost before it began
+
 	cancelled bool
 	grace     timer           // fences the plugin if it does not answer the cancel
 	err       *pluginpb.Error // why it failed, known before it stopped
@@ -43,7 +45,7 @@ func (l *Ledger) startRead(s *source, c *conn) {
 	c.load += l.windowCost(p)
 	// A plan is several times the size of its block tables, so a retry rebuilds it.
 	plan := layout.Plan(s.from, s.to)
-	r := &read{id: l.newID(), source: s, conn: c}
+	r := &read{id: l.newID(), source: s, conn: c, afterIdle: c.wasIdle}
 	s.phase, s.read, c.reads[r.id], c.plugin.reads[r.id] = reading, r, r, r
 	l.command(c.plugin, &pluginpb.Command{Kind: &pluginpb.Command_Read{
 		Read: &pluginpb.Read{Id: r.id, Conn: c.id, Plan: plan.Proto()},
@@ -104,6 +106,7 @@ func (l *Ledger) finishRead(r *read) bool {
 	delete(r.conn.reads, r.id)
 	delete(r.conn.plugin.reads, r.id)
 	l.hangUpIfRetired(r.conn)
+	r.conn.wasIdle = r.conn.wasIdle || len(r.conn.reads) == 0
 	r.source.read = nil
 	p := r.source.pull
 	r.conn.load -= l.windowCost(p)
@@ -116,7 +119,8 @@ func (l *Ledger) finishRead(r *read) bool {
 
 // diagnose asks the producer why a read failed. If it fenced its plugin deliberately, because of
 // some other read, this one is run again without using up an attempt. So it is if either plugin has
-// been replaced.
+// been replaced, or if the connection was lost while it was idle, which middleboxes cause and few
+// backends notice before their next read.
 func (l *Ledger) diagnose(r *read) {
 	s, c := r.source, r.conn
 	if c.plugin.retiring != nil {
@@ -124,7 +128,9 @@ func (l *Ledger) diagnose(r *read) {
 		return
 	}
 	s.phase = diagnosing
-	l.checkPeerPlugin(c, true, func() {
+	lost := r.err.Kind == pluginpb.Error_KIND_PEER_GONE
+	lostWhileIdle := lost && r.afterIdle && r.landed == 0
+	l.checkPeerPlugin(c, !lostWhileIdle, func() {
 		name, words := c.plugin.name, safelog.Text(r.err.Message)
 		switch {
 		case s.phase != diagnosing:
@@ -132,7 +138,9 @@ func (l *Ledger) diagnose(r *read) {
 			l.routeSource(s)
 		case c.peerPluginEnded():
 			l.retry(s, c.plugin, failf(PeerLost, "the %s plugin of %s died during the read: %s", name, c.peer, words))
-		case r.err.Kind == pluginpb.Error_KIND_PEER_GONE:
+		case lostWhileIdle:
+			l.routeSource(s)
+		case lost:
 			l.retry(s, c.plugin, failf(PeerLost, "%s lost its connection to %s: %s", name, c.peer, words))
 		default:
 			l.retry(s, c.plugin, failf(TransportError, "%s failed to read from %s: %s", name, c.peer, words))

@@ -59,6 +59,7 @@ type conn struct {
 	open       bool
 	orphaned   bool // the peer's plugin of theirEpoch has ended
 	complained bool // of that plugin, to its host
+	wasIdle    bool // and no byte has shown since that it still works
 	reads      map[uint64]*read
 	silence    time.Duration // without progress, counted in the plugin's heartbeats
 	pace       pace
@@ -244,6 +245,7 @@ func (l *Ledger) onDialed(c *conn, err *pluginpb.Error) {
 	default:
 		c.open, *c.route = true, route{conn: c}
 		l.rerouteWaiting(c.peer)
+		c.wasIdle = len(c.reads) == 0
 	}
 }
 
