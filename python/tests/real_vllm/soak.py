@@ -11,6 +11,7 @@ import os
 import random
 import threading
 import time
+from pathlib import Path
 
 import psutil
 
@@ -29,7 +30,7 @@ def holdings(server):
     processes = [leader := psutil.Process(server.process.pid), *leader.children(recursive=True)]
     processes = [process for process in processes if process.status() != psutil.STATUS_ZOMBIE]
     memory = sum(info.rss - info.shared for info in (process.memory_info() for process in processes))
-    arenas = sum("memfd:kvhaul" in line for p in processes for line in open(f"/proc/{p.pid}/maps"))  # noqa: SIM115
+    arenas = sum(Path(f"/proc/{process.pid}/maps").read_text().count("memfd:kvhaul") for process in processes)
     return memory, sum(process.num_fds() for process in processes), len(processes), arenas
 
 
