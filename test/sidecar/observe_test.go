@@ -132,12 +132,7 @@ func TestAPeerOutOfShmsReachIsNoFallback(t *testing.T) {
 
 // wrappedPlugin returns a tcp plugin that first runs a line of shell.
 func wrappedPlugin(t *testing.T, line string) object {
-	path := filepath.Join(t.TempDir(), "plugin")
-	script := fmt.Sprintf("#!/bin/sh\n%s\nexec '%s'\n", line, testbin.Build(t, "cmd/kvhaul-plugin-tcp"))
-	syscall.ForkLock.RLock() // a child forked while the file is open for writing would keep it from being run
-	defer syscall.ForkLock.RUnlock()
-	require.NoError(t, os.WriteFile(path, []byte(script), 0o700))
-	return object{"name": "tcp", "path": path}
+	return object{"name": "tcp", "path": testbin.Wrap(t, "cmd/kvhaul-plugin-tcp", line)}
 }
 
 func TestProbes(t *testing.T) {

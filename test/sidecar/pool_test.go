@@ -3,8 +3,6 @@ package sidecar
 import (
 	"fmt"
 	"net"
-	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -31,10 +29,7 @@ func underAlias(ticket api.Ticket, i int) api.Ticket {
 // tcpWithDescriptors returns a program that runs the tcp plugin under a limit that its host does
 // not have, so that the host's own bounds on peers cannot help it.
 func tcpWithDescriptors(t *testing.T, limit int) string {
-	path := filepath.Join(t.TempDir(), "limited")
-	script := fmt.Sprintf("#!/bin/sh\nulimit -n %d\nexec '%s'\n", limit, testbin.Build(t, "cmd/kvhaul-plugin-tcp"))
-	require.NoError(t, os.WriteFile(path, []byte(script), 0o755))
-	return path
+	return testbin.Wrap(t, "cmd/kvhaul-plugin-tcp", fmt.Sprint("ulimit -n ", limit))
 }
 
 func TestStreamsGiveWay(t *testing.T) {

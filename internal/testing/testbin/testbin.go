@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -28,6 +29,19 @@ func Build(t testing.TB, pkg string) string {
 		t.Fatalf("building %s: %v", pkg, err)
 	}
 	return program
+}
+
+// Wrap returns a script, named like the program of pkg, that runs a line of shell and then that program.
+func Wrap(t testing.TB, pkg, line string) string {
+	t.Helper()
+	file := filepath.Join(t.TempDir(), path.Base(pkg))
+	script := fmt.Sprintf("#!/bin/sh\n%s\nexec '%s'\n", line, Build(t, pkg))
+	syscall.ForkLock.RLock() // a child forked while the file is open for writing would keep it from being run
+	defer syscall.ForkLock.RUnlock()
+	if err := os.WriteFile(file, []byte(script), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	return file
 }
 
 // lock returns the module's root, and the path of something to build, which is the caller's until

@@ -192,8 +192,7 @@ func TestBadUsage(t *testing.T) {
 
 func TestAVendorsProgramThatStartsSlowly(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "kvhaul-plugin-acme")
-	script := "#!/bin/sh\nsleep 0.5\nexec " + testbin.Build(t, "cmd/kvhaul-plugin-tcp") + "\n"
-	require.NoError(t, os.WriteFile(path, []byte(script), 0o700))
+	require.NoError(t, os.Rename(testbin.Wrap(t, "cmd/kvhaul-plugin-tcp", "sleep 0.5"), path))
 	for command, small := range map[string]string{"bench": "--tokens 16 --requests 1 --arena 8MiB", "chaos": "--faults 0"} {
 		run := func(start string) (string, error) {
 			out, err := exec.Command(testbin.Build(t, "cmd/kvhaul"), append([]string{command, "--json", "--path", path, "--start-timeout", start}, strings.Fields(small)...)...).CombinedOutput()

@@ -2,6 +2,7 @@ package chaos
 
 import (
 	"flag"
+	"fmt"
 	"math/rand/v2"
 	"os"
 	"slices"
@@ -72,6 +73,14 @@ func TestOneFaultOfEachKindBreaksNoPromise(t *testing.T) {
 			require.Equal(t, 6, strings.Count(text, "\nkept "), text)
 		})
 	}
+}
+
+func TestAPluginThatStartsSlowlyBreaksNoPromise(t *testing.T) {
+	t.Parallel()
+	slow := testbin.Wrap(t, "cmd/kvhaul-plugin-shm", fmt.Sprint("sleep ", 2*DefaultStall.Seconds()))
+	report, text := run(t, options(t, host.Transport{Name: "shm", Path: slow}, 1, "restart-producer-plugin"))
+	require.Empty(t, report.Broken, text)
+	require.Equal(t, 1, report.Faults, text)
 }
 
 func TestWrongBytesAreFoundOut(t *testing.T) {

@@ -91,7 +91,6 @@ func switchTransport(s *injection) error {
 
 // rotateSecret takes every host through the three steps of a rotation.
 func rotateSecret(s *injection) error {
-	rig.Thaw(s.consumer.plugin) // all that takes longer than a plugin may be silent
 	old := s.target.config.SecretFile
 	fresh, err := s.newSecret()
 	if err != nil {

@@ -73,6 +73,9 @@ func (s *injection) breakAndRepair() error {
 	broken := s.target
 	if s.kind.on&harmless != 0 {
 		broken = nil
+		// A change may take as long as a plugin's start, and a host would fence one that stayed frozen that long.
+		plugin := s.consumer.plugin
+		defer time.AfterFunc(s.Stall/3, func() { rig.Thaw(plugin) }).Stop()
 	}
 	s.injectedAt = time.Now()
 	defer s.classifier.fault(broken, s.injectedAt)()
