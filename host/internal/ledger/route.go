@@ -304,6 +304,8 @@ func (l *Ledger) checkProgress(c *conn, interval time.Duration) {
 	case !c.open && c.silence < l.cfg.Stall+2*c.peer.helloTime: // a dial takes round trips, as the hello did
 	case !c.open: // the dial has timed out
 		l.dialFailed(c, fmt.Sprintf("no connection within %s", c.silence), false)
+	case l.linkCrowdedOut(c.peer): // by another connection, and with it any news that this one's plugin was replaced
+		c.silence = l.cfg.Stall / 2
 	default:
 		f := failf(Stalled, "no byte came from %s over %s for %s", c.peer, c.plugin.name, l.cfg.Stall)
 		l.retire(c)

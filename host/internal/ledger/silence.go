@@ -60,6 +60,12 @@ func (l *Ledger) helloCrowdedOut(p *peer) bool {
 	return false
 }
 
+// linkCrowdedOut reports whether a peer's payload arrives while its link leaves a heartbeat unanswered.
+func (l *Ledger) linkCrowdedOut(p *peer) bool {
+	unanswered := 2 * l.cfg.Stall / heartbeatsPerStall
+	return p.linkSilence >= unanswered && p.silence < unanswered
+}
+
 // failSilent fails the pulls of a peer that has been silent for the stall time, and removes it.
 // Claims that have only just come may be for the name's next machine, so they get their own time.
 func (l *Ledger) failSilent(p *peer) {

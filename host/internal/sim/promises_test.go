@@ -140,6 +140,8 @@ func (q *request) explained(code string) bool {
 	starved := slices.ContainsFunc(h.faults, func(f *fault) bool {
 		return f.starves && f.effectsUntil >= q.began && (f.a == h.node || slices.Contains(others, f.a))
 	})
+	// A plugin that survives its kill is no longer heard, and its payload may still starve the side channel.
+	unheard := starved && here(unkillable)
 	failed := func(o *request) bool { return o.ended && o.code != "" || o.orphaned }
 
 	switch code {
@@ -172,10 +174,9 @@ func (q *request) explained(code string) bool {
 	case ledger.PluginCrashed:
 		return here(crashes...)
 	case ledger.PeerLost:
-		return cutOff || at(others, linksReset) || at(q.sources(), crashes...)
+		return cutOff || unheard || at(others, linksReset) || at(q.sources(), crashes...)
 	case ledger.Stalled:
-		// A plugin that survives its kill is no longer heard, and its payload may still starve the side channel.
-		return cutOff || at(q.sources(), readsHang, pluginFrozen) || starved && here(unkillable) ||
+		return cutOff || unheard || at(q.sources(), readsHang, pluginFrozen) ||
 			slow && slices.ContainsFunc(h.backends, func(b backend) bool { return !b.counts })
 	case ledger.NoTransport:
 		return here(cannotStart) || at(q.sources(), cannotStart, partitioned, pluginFrozen)

@@ -31,16 +31,18 @@ func TestSimulation(t *testing.T) {
 	}
 	defer debug.SetGCPercent(debug.SetGCPercent(1000)) // a run's heap is tiny and short-lived
 
-	var next atomic.Uint64
+	const enough = 10 // failures: a long run should show more than its first
+	var next, failures atomic.Uint64
 	var mu sync.Mutex
 	var workers sync.WaitGroup
 	outcomes := map[string]int{}
 	for range runtime.GOMAXPROCS(0) {
 		workers.Go(func() {
-			for n := next.Add(1) - 1; n < *seeds && !t.Failed(); n = next.Add(1) - 1 {
+			for n := next.Add(1) - 1; n < *seeds && failures.Load() < enough; n = next.Add(1) - 1 {
 				seed := *firstSeed + n
 				seen, err := simulate(seed, nil)
 				if err != nil {
+					failures.Add(1)
 					t.Errorf("seed %d: %v\nreplay: go test ./host/internal/sim -run TestSimulation -seed %d -v", seed, err, seed)
 				}
 				mu.Lock()
@@ -65,6 +67,18 @@ func TestSimulation(t *testing.T) {
 		} {
 			assert.Positive(t, outcomes[outcome], "no seed led to %q", outcome)
 		}
+	}
+}
+
+// These lead to cases that about one seed in 100,000 reaches.
+func TestRareSeeds(t *testing.T) {
+	for seed, what := range map[uint64]string{
+		46651:  "an unkillable plugin starves a side channel",
+		308036: "an unkillable plugin starves a hello",
+		219038: "one transport's payload holds back the news that another's plugin was replaced",
+	} {
+		_, err := simulate(seed, nil)
+		assert.NoError(t, err, what)
 	}
 }
 
