@@ -32,6 +32,13 @@ func TestTheLastConnectionDropsThePeer(t *testing.T) {
 	nixltest.Eventually(t, "the peer to be unloaded", func() bool { return count(t, "objects") == objects && count(t, "peers") == peers })
 }
 
+// readWithoutProbing reads as the second of two reads at once does. After a pause, a read would connect again first.
+func readWithoutProbing(t *testing.T, c sdk.Conn) error {
+	c.(*conn).count(1)
+	defer c.(*conn).count(-1)
+	return c.Read(t.Context(), onePage)
+}
+
 // The double aborts if the old connection's lists are used, where NIXL would
 // follow freed pointers.
 func TestDialAgainWhileTheLostConnectionIsOpen(t *testing.T) {
@@ -44,7 +51,7 @@ func TestDialAgainWhileTheLostConnectionIsOpen(t *testing.T) {
 	reader.faults.Set(nixltest.None)
 
 	fresh := reader.dial(t, source)
-	require.ErrorIs(t, lost.Read(t.Context(), onePage), sdk.ErrPeerGone)
+	require.ErrorIs(t, readWithoutProbing(t, lost), sdk.ErrPeerGone)
 	require.NoError(t, lost.Close())
 	reader.read(t, fresh, source, shuffled(1000, 1024))
 }

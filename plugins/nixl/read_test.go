@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -120,9 +121,12 @@ func TestDisconnect(t *testing.T) {
 			assert.Equal(t, c.stopped, !errors.Is(err, sdk.ErrNotStopped))
 
 			reader.faults.Set(nixltest.None)
-			err = conn.Read(t.Context(), onePage)
+			err = readWithoutProbing(t, conn)
 			require.ErrorIs(t, err, sdk.ErrPeerGone)
 			require.NotErrorIs(t, err, sdk.ErrNotStopped, "nothing was posted")
+
+			time.Sleep(2 * quietTime)
+			require.NoError(t, conn.Read(t.Context(), onePage))
 			reader.read(t, bystander, other, shuffled(8, 1024))
 		})
 	}
