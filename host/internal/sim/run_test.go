@@ -102,7 +102,8 @@ func simulate(seed uint64, print func(string)) (outcomes map[string]int, err err
 	}
 
 	// Ended leases are swept in batches, and an early abandon waits as long as its claim would.
-	r.mustRunAfter(max(lease+lease/4, stall, r.longestWait)+100*ms, func() {})
+	// The network may repeat it for 400 ms.
+	r.mustRunAfter(max(lease+lease/4, stall, r.longestWait)+500*ms, func() {})
 	r.runUntilIdle()
 	for _, n := range r.nodes {
 		if kept := n.host.ledger.Retained(); kept != n.host.quarantined {
