@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -108,14 +109,15 @@ func TestShutdownWaitsForTheAcknowledgement(t *testing.T) {
 // FuzzCalls checks that a body is either accepted and ends in one event, or refused and changes nothing.
 func FuzzCalls(f *testing.F) {
 	for _, body := range validBodies {
-		for route := range uint8(3) {
-			f.Add(route, body)
+		for call := range uint8(3) {
+			f.Add(call, body)
 		}
 	}
 	s := openHandler(f)
 	var seq uint64
-	f.Fuzz(func(t *testing.T, route uint8, body string) {
-		r := routes[route%3]
+	f.Fuzz(func(t *testing.T, call uint8, body string) {
+		path := []string{"/v1/offers", "/v1/holds", "/v1/pulls"}[call%3]
+		r := routes[slices.IndexFunc(routes, func(r route) bool { return r.path == path })]
 		// Only a loopback address that the host does not allow gets through, so nothing is resolved or dialled.
 		var named struct{ Tickets []api.Ticket }
 		_ = json.Unmarshal([]byte(body), &named) // the handler refuses what this cannot read
