@@ -11,6 +11,9 @@ import (
 
 const heartbeatsPerStall = 5
 
+// heartbeat is the longest time between our heartbeats. A producer with shorter timeouts gets them sooner.
+func (l *Ledger) heartbeat() time.Duration { return l.cfg.Stall / heartbeatsPerStall }
+
 // A peer is the consumer's state for the producer at one address. It is created by the first ticket
 // with that address. It is removed when it fails, or when its link breaks and nothing depends on it.
 type peer struct {
@@ -53,7 +56,7 @@ func (l *Ledger) attach(s *source) {
 	if p == nil {
 		p = &peer{
 			address: s.Address, sources: map[uint64]*source{}, healthChecks: map[uint64]healthCheck{},
-			routes: map[int]*route{}, interval: l.cfg.Stall / heartbeatsPerStall,
+			routes: map[int]*route{}, interval: l.heartbeat(),
 		}
 		p.heartbeat.fire = func() { l.peerHeartbeat(p) }
 		l.peers[p.address] = p
@@ -212,7 +215,7 @@ func (l *Ledger) onWelcome(p *peer, m *peerpb.Welcome) {
 		l.failPeer(p, failf(Incompatible, "%s %s", p, safelog.Text(err.Error())))
 		return
 	}
-	p.interval = max(min(l.cfg.Stall/heartbeatsPerStall, p.producer.stall/heartbeatsPerStall, p.producer.lease/4), time.Millisecond)
+	p.interval = max(min(l.heartbeat(), p.producer.stall/heartbeatsPerStall, p.producer.lease/4), time.Millisecond)
 	l.setTimer(&p.heartbeat, p.interval)
 	l.renewAll(p) // the last renewal may have been lost with the last link
 	l.updateTransports(p, m.Transports)

@@ -42,7 +42,7 @@ func (l *Ledger) Configure(s Settings) {
 // forgetSilence keeps a silence that was harmless from counting against a shorter stall time.
 func (l *Ledger) forgetSilence() {
 	for _, p := range sortedByKey(l.peers) {
-		p.silence, p.interval = 0, min(p.interval, l.cfg.Stall/heartbeatsPerStall)
+		p.silence, p.interval = 0, min(p.interval, l.heartbeat())
 		l.setTimer(&p.heartbeat, p.interval)
 	}
 	for _, p := range l.slots {

@@ -14,7 +14,7 @@ type spare struct {
 // trySpare opens a spare if requests wait on a link that has left a heartbeat unanswered. One that
 // gets nowhere is replaced, since the name may have moved only just now.
 func (l *Ledger) trySpare(p *peer) {
-	patience := l.cfg.Stall / heartbeatsPerStall
+	patience := l.heartbeat()
 	switch {
 	case p.link == 0 || p.linkSilence < 2*patience || p.idle():
 	case p.spare.link != 0 && l.now-p.spare.lastSign < patience:
@@ -62,7 +62,7 @@ func (l *Ledger) helloCrowdedOut(p *peer) bool {
 
 // linkCrowdedOut reports whether a peer's payload arrives while its link leaves a heartbeat unanswered.
 func (l *Ledger) linkCrowdedOut(p *peer) bool {
-	unanswered := 2 * l.cfg.Stall / heartbeatsPerStall
+	unanswered := 2 * l.heartbeat()
 	return p.linkSilence >= unanswered && p.silence < unanswered
 }
 
