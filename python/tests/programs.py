@@ -23,9 +23,6 @@ from pathlib import Path
 
 from tests.support import ROOT, wait_for
 
-# The install scripts download it. It has 1,024 positions, and no chat template of its own.
-TRAINED = "distilbert/distilgpt2"
-CHAT_TEMPLATE = Path(__file__).with_name("chat.jinja")
 START_TIMEOUT = 600
 forks = multiprocessing.get_context("forkserver")
 _running = set()

@@ -22,6 +22,6 @@ echo "installing $(grep '^sglang==' "$constraints") into $env"
 printf '%s\n' $left_out >"$env/left-out.txt"
 "$env/bin/uv" pip install --quiet --python "$env/bin/python" --constraints "$constraints" --excludes "$env/left-out.txt" \
 	sglang sglang-router mooncake-transfer-engine-non-cuda
-HF_HUB_DISABLE_TELEMETRY=1 "$env/bin/hf" download --quiet distilbert/distilgpt2 \
+HF_HUB_DISABLE_TELEMETRY=1 "$env/bin/hf" download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
 	--include '*.json' --include '*.txt' --include model.safetensors >/dev/null
 echo "$stamp" >"$env/.installed"

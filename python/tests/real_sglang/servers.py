@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 from kvhaul import Arena, Refused
 from kvhaul._api import API, Unreachable
-from tests.programs import CHAT_TEMPLATE, TRAINED, Program, scratch_folder, tiny_models
+from tests.programs import Program, scratch_folder, tiny_models
 from tests.real_sglang import launch
 from tests.support import wait_for
 
 HAS_MOONCAKE = bool(ctypes.util.find_library("ibverbs"))
+TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"  # The install script downloads it.
 POOL_TOKENS = 2000
 _ports = itertools.count(9000, 20)
 dice = random.Random(0)
@@ -78,8 +79,6 @@ class Server(Endpoint):
         command += ["--attention-backend", "torch_native", "--disable-overlap-schedule", "--dtype", "float32"]
         command += ["--max-total-tokens", 8192, "--context-length", 2048, "--max-running-requests", 8]
         command += ["--sleep-on-idle", *(["--skip-server-warmup"] if forked else [])]
-        if model == TRAINED:
-            command += ["--context-length", 1024, "--chat-template", CHAT_TEMPLATE]
         if role:
             command += ["--disaggregation-mode", role, "--disaggregation-transfer-backend", backend]
             command += ["--disaggregation-bootstrap-port", self.bootstrap_port]

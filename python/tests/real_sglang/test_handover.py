@@ -3,9 +3,9 @@
 import json
 import unittest
 
-from tests.programs import TRAINED, Failed
+from tests.programs import Failed
 from tests.real_sglang.fleet import CHUNK, CHUNKED, Case, servers
-from tests.real_sglang.servers import HAS_MOONCAKE, POOL_TOKENS, Pair, Router, prompt
+from tests.real_sglang.servers import HAS_MOONCAKE, POOL_TOKENS, TRAINED, Pair, Router, prompt
 from tests.support import wait_for
 
 TOKEN_BYTES = 3 * 2 * 2 * 32 * 4

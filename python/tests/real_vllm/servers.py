@@ -6,11 +6,11 @@ import itertools
 import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from types import MappingProxyType
 
 from kvhaul._api import API, Unreachable
 from tests import programs
-from tests.programs import CHAT_TEMPLATE, TRAINED
 from tests.real_vllm import launch
 from tests.support import wait_for
 
@@ -18,6 +18,10 @@ VERSION = importlib.metadata.version("vllm").partition("+")[0]
 LEGACY = VERSION == "0.10.2"
 OPAQUE = VERSION == "0.32.0"  # It runs on CPU_ATTN, and later versions on the backend of examples/vllm/cpu.
 BLOCK_SIZE = 32 if OPAQUE else 16
+
+# The install script downloads it. It has 1,024 positions, and no chat template of its own.
+TRAINED = "distilbert/distilgpt2"
+CHAT_TEMPLATE = Path(__file__).with_name("chat.jinja")
 
 POOL_TOKENS = 1024
 LEASE_SECONDS = 8

@@ -5,9 +5,9 @@ import io
 import json
 import unittest
 
-from tests.programs import TRAINED, Failed
+from tests.programs import Failed
 from tests.real_vllm.fleet import Case, folder, prompt, servers
-from tests.real_vllm.servers import LEGACY, POOL_TOKENS, VERSION, Router, Server
+from tests.real_vllm.servers import LEGACY, POOL_TOKENS, TRAINED, VERSION, Router, Server
 from tests.support import wait_for
 
 NEARLY_GREEDY = {"temperature": 1, "min_p": 1}  # vLLM refuses several samples at temperature 0.
