@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from tests.programs import Failed
 from tests.real_vllm.fleet import Case, folder, prompt
-from tests.real_vllm.servers import BLOCK_SIZE, LEGACY, OPAQUE, Server
+from tests.real_vllm.servers import BLOCK_SIZE, LEGACY, OPAQUE, VERSION, Server
 from tests.support import frozen, kill, plugin_pid, wait_for
 
 
@@ -147,8 +147,9 @@ class Gemma3(Family, Case):
 
 class Granite4(Family, Case):
     model, groups = "granite4", {"kv", "mamba.x", "mamba.b", "mamba.c", "mamba.state"}
-    if OPAQUE:
-        stages, caches_prefixes = (), False
+    caches_prefixes = not OPAQUE
+    if VERSION in ("0.32.0", "0.33.0", "0.34.0"):
+        stages = ()  # Their loader looks for the other stage's weights.
 
     def bytes_for(self, tokens):
         return (2 * tokens * 2 * 2 * 32 + 3 * (3 * (256 + 8 + 8) + 256 * 8)) * 4
