@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := build
-.PHONY: help build demo test test-go test-sim soak generate api dist test-dist clean
+.PHONY: help build demo test test-go test-sim soak generate dist test-dist clean
 
 GO ?= go
 # As the programs are built. What else can be built so shares their build cache.
@@ -36,9 +36,6 @@ soak: ## run the simulation on a million seeds
 
 generate: $(TOOLS)/buf ## regenerate the Go code of proto/
 	cd proto && $(TOOLS)/buf lint && PATH="$(TOOLS):$$PATH" $(TOOLS)/buf generate
-
-api: ## add what is newly exported to the lists in api/
-	$(GO) test ./test/guard -run TestReleasedAPIIsKept -count=1 -record
 
 dist: build ## put release archives, the Python wheels and checksums in dist/
 	GOARCH=arm64 $(PURE_GO) vet ./plugins/shm ./plugins/tcp # the portable twins of the assembly

@@ -8,8 +8,7 @@ package host
 //  3. Pass it on in settings or, if a reload cannot change it, refuse that in checkFixed (reload.go), or in
 //     internal/sidecar if it is the sidecar's, and keep it out of an overlay (LoadConfig).
 //     If it goes to ledger.Settings, set it too where the ledger's tests and the simulation build one.
-//  4. Describe it in docs/config.md and internal/tools/cli/init.yaml.tmpl, add it to load_test.go,
-//     and run `make api`.
+//  4. Describe it in docs/config.md and internal/tools/cli/init.yaml.tmpl, and add it to load_test.go.
 
 import (
 	"cmp"

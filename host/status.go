@@ -22,7 +22,8 @@ type Status struct {
 	// Engine is the name of the attached engine, if there is one.
 	Engine string `json:"engine,omitempty"`
 	// Draining is true while the host refuses new requests.
-	Draining   bool              `json:"draining"`
+	Draining bool `json:"draining"`
+	// Features names what this host can do, for an engine to test.
 	Features   []string          `json:"features"`
 	Transports []TransportStatus `json:"transports"`
 	// Peers are the producers that this host has a link to.
@@ -73,7 +74,7 @@ func (h *Host) Status() Status {
 	s := Status{
 		Incarnation: h.incarnation, Address: h.address,
 		ArenaBytes: len(h.arena.Data), HugePages: h.arena.HugeErr == nil,
-		Features: ledger.Features(), Peers: []PeerStatus{},
+		Features: []string{"checksum", "early_tickets", "multi_rank", "groups", "attach", "open_offers"}, Peers: []PeerStatus{},
 	}
 	if !s.HugePages {
 		s.HugePagesDetail = h.arena.HugeErr.Error()

@@ -21,8 +21,6 @@ type address struct {
 	Version   int      `json:"version"`
 	Endpoints []string `json:"endpoints"` // host:port, one for each interface
 	Key       []byte   `json:"key"`
-	// Hello says that a stream may begin with a kindHello.
-	Hello bool `json:"hello,omitempty"`
 }
 
 func parseAddress(data []byte) (a address, err error) {

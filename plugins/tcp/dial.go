@@ -101,9 +101,6 @@ func (c *conn) dial(ctx context.Context, e *endpoint) (*stream, error) {
 		return nil, explain(e.address, err)
 	}
 	socket, err := newSocket(raw)
-	if err == nil && c.peer.Hello {
-		_, err = socket.Write(appendHeader(nil, kindHello, 0))
-	}
 	if err != nil {
 		return nil, errors.Join(err, raw.Close())
 	}

@@ -2,7 +2,6 @@ package tcp
 
 import (
 	"bufio"
-	"bytes"
 	"cmp"
 	"errors"
 	"net"
@@ -25,16 +24,8 @@ func (t *transport) serve(c net.Conn) {
 		useReno(c.(syscall.Conn))
 	}
 	in := bufio.NewReaderSize(c, 512)
-	hello := appendHeader(nil, kindHello, 0)
-	for redials, unused := false, true; err == nil; {
-		var header []byte
-		switch header, err = t.await(s, in, redials, unused); {
-		case err != nil:
-		case !redials && bytes.Equal(header, hello):
-			redials = true
-			_, err = in.Discard(headerSize)
-		default:
-			unused = false
+	for unused := true; err == nil; unused = false {
+		if err = t.await(s, in, unused); err == nil {
 			err = t.answer(s, in)
 		}
 	}
@@ -44,24 +35,21 @@ func (t *transport) serve(c net.Conn) {
 	}
 }
 
-// await waits for a message's header. Until its first byte the stream may have to give way to others.
-func (t *transport) await(s *socket, in *bufio.Reader, redials, unused bool) (header []byte, err error) {
+// await waits for a request to begin, and starts its timeout. Until then the stream may have to give way to others.
+func (t *transport) await(s *socket, in *bufio.Reader, unused bool) error {
 	if unused && s.SetDeadline(time.Now().Add(firstRequestGrace)) == nil {
 		_, _ = in.Peek(1) // a failure shows again below
 	}
 	if in.Buffered() == 0 {
 		if err := s.SetDeadline(time.Time{}); err != nil {
-			return nil, err
+			return err
 		}
-		resume := t.pool.Idle(s, redials)
+		resume := t.pool.Idle(s, true)
 		if _, err := in.Peek(1); !resume() || err != nil {
-			return nil, cmp.Or(err, net.ErrClosed)
+			return cmp.Or(err, net.ErrClosed)
 		}
 	}
-	if err := s.SetDeadline(time.Now().Add(t.Timeout)); err != nil {
-		return nil, err
-	}
-	return in.Peek(headerSize)
+	return s.SetDeadline(time.Now().Add(t.Timeout))
 }
 
 func (t *transport) answer(s *socket, in *bufio.Reader) error {

@@ -73,10 +73,10 @@ func TestABadRequestEndsTheStream(t *testing.T) {
 	}
 }
 
-func TestAHelloMayBeLate(t *testing.T) {
+func TestTheFirstRequestMayBeLate(t *testing.T) {
 	c := sent(t, start(t, 4096, nil), nil)
 	time.Sleep(firstRequestGrace * 3 / 2) // as on a crowded link
-	_, err := c.Write(append(appendHeader(nil, kindHello, 0), request(t, sdk.Segment{Len: 100})...))
+	_, err := c.Write(request(t, sdk.Segment{Len: 100}))
 	require.NoError(t, err)
 	require.NoError(t, readAnswer(c, 100))
 }

@@ -78,27 +78,19 @@ func TestAReadGoesOnWhereItsStreamEnded(t *testing.T) {
 	}
 }
 
-func TestOnlyStreamsThatWillBeDialedAgainGiveWayEarly(t *testing.T) {
+func TestAnIdleStreamGivesWayAndIsDialedAgain(t *testing.T) {
 	producer, consumer := start(t, 4096, nil), start(t, 4096, nil)
-	old := sent(t, producer, request(t, sdk.Segment{Len: 1})) // it says no hello
-	require.NoError(t, readAnswer(old, 1))
-	_, err := old.Read(make([]byte, 1))
-	require.NoError(t, err)
 	c := connect(t, consumer, producer.Address())
 	requireRead(t, c, consumer, producer, sdk.Segment{Len: 100})
 
-	// A full pool closes a willing stream for each one that is added.
+	// A full pool closes its oldest stream for each one that is added.
 	before := descriptors(t)
-	for range producer.pool.Limit() / 2 {
-		defer producer.pool.Idle(io.NopCloser(nil), false)()
-	}
 	require.Eventually(t, func() bool {
-		producer.pool.Idle(io.NopCloser(nil), false)()
+		for range producer.pool.Limit()/2 + 1 {
+			producer.pool.Idle(io.NopCloser(nil), true)
+		}
 		return descriptors(t) < before
 	}, waitTimeout, tick)
 
 	requireRead(t, c, consumer, producer, sdk.Segment{Src: 200, Len: 100})
-	_, err = old.Write(request(t, sdk.Segment{Len: 1}))
-	require.NoError(t, err)
-	require.NoError(t, readAnswer(old, 1))
 }

@@ -87,7 +87,7 @@ func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
 		return nil, err
 	}
 	key := gate.NewKey()
-	t := &transport{options: o, regions: env.Regions, address: address{Version: version, Key: key[:], Hello: true}}
+	t := &transport{options: o, regions: env.Regions, address: address{Version: version, Key: key[:]}}
 	t.log = cmp.Or(env.Logger, hclog.NewNullLogger())
 	t.pool = gate.NewPool(t.log.Warn)
 	t.probes = make(chan struct{}, min(t.pool.Limit()/8+1, maxProbes))

@@ -21,7 +21,6 @@ const (
 type kind byte
 
 const (
-	kindHello   kind = 'h' // nothing, and no answer: this consumer dials again if an idle stream is closed
 	kindRead    kind = 'r' // a request: an encoded plan
 	kindData    kind = 'd' // the plan's segments, end to end
 	kindRefusal kind = 'x' // a sentence, and then the end of the stream

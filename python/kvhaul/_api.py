@@ -133,9 +133,7 @@ class API:
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        # One socket may open before the other. A sidecar from before `attach` cannot protect us.
-        if "attach" in self.call("GET", "/v1/status")["features"]:
-            self._attach(arena)
+        self._attach(arena)
         return arena
 
     def _attach(self, arena: Arena) -> None:

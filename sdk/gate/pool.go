@@ -27,11 +27,10 @@ type Pool struct {
 	ranOut  atomic.Pointer[time.Time] // the last time
 	servers atomic.Int64
 
-	mu      sync.Mutex
-	willing list.List // of *idler, oldest first
-	needed  list.List // the same, for those whose other end cannot do without them
-	warned  time.Time
-	spare   *os.File // closed to accept a peer that is to be turned away
+	mu     sync.Mutex
+	idle   list.List // of *idler, oldest first
+	warned time.Time
+	spare  *os.File // closed to accept a peer that is to be turned away
 }
 
 type idler struct {
@@ -51,39 +50,38 @@ func NewPool(warn func(message string, args ...any)) *Pool {
 func (p *Pool) Limit() int { return p.limit }
 
 // Idle lets the pool close c, until resume is called. That must be done once, and reports whether
-// c is still open. If its dialer would fail for the loss and not dial again, c is not willing: it
-// is closed only when descriptors have run out and no willing connection is left.
+// c is still open. A connection is willing if its dialer dials again after losing it. The pool
+// closes no other.
 func (p *Pool) Idle(c io.Closer, willing bool) (resume func() bool) {
-	idlers := &p.needed
-	if willing {
-		idlers = &p.willing
+	if !willing {
+		return func() bool { return true }
 	}
 	i := &idler{conn: c}
 	p.mu.Lock()
-	i.element = idlers.PushBack(i)
-	crowded := p.willing.Len()+p.needed.Len() > p.limit/2
+	i.element = p.idle.PushBack(i)
+	crowded := p.idle.Len() > p.limit/2
 	p.mu.Unlock()
 	if crowded || p.Short() {
-		p.closeOldest(&p.willing)
+		p.closeOldest()
 	}
 	return func() bool {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		if i.element != nil {
-			idlers.Remove(i.element)
+			p.idle.Remove(i.element)
 		}
 		return i.element != nil
 	}
 }
 
-func (p *Pool) closeOldest(idlers *list.List) bool {
+func (p *Pool) closeOldest() bool {
 	p.mu.Lock()
-	oldest := idlers.Front()
+	oldest := p.idle.Front()
 	if oldest == nil {
 		p.mu.Unlock()
 		return false
 	}
-	i := idlers.Remove(oldest).(*idler)
+	i := p.idle.Remove(oldest).(*idler)
 	i.element = nil
 	p.mu.Unlock()
 	i.conn.Close()
@@ -93,7 +91,7 @@ func (p *Pool) closeOldest(idlers *list.List) bool {
 // MakeRoom is for a caller that could not get a descriptor. It closes the connection that has been
 // idle longest, and reports whether there was one.
 func (p *Pool) MakeRoom() bool {
-	if p.closeOldest(&p.willing) {
+	if p.closeOldest() {
 		return true
 	}
 	now := time.Now()
@@ -107,7 +105,7 @@ func (p *Pool) MakeRoom() bool {
 	if due && p.warn != nil {
 		p.warn("out of file descriptors, so connections wait or fail: raise `ulimit -n`", "limit", p.limit)
 	}
-	return p.closeOldest(&p.needed)
+	return false
 }
 
 // Short reports whether descriptors ran out within the last second. Connections that would only

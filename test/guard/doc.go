@@ -1,3 +1,3 @@
 // Package guard holds the tests that are about the repository as a whole: who may import whom,
-// that nothing released is taken away, and that the manual's links lead somewhere.
+// and that the manual's links lead somewhere.
 package guard

@@ -113,14 +113,3 @@ func TestAnOfferOnlyGrows(t *testing.T) {
 	producer.grow(tokens)
 	assert.True(t, consumer.event().OK() && consumer.holds(tokens))
 }
-
-func TestAReleasedConsumerReadsAnOpenOfferOnceItIsComplete(t *testing.T) {
-	t.Parallel()
-	producer, consumer := start(t, nil), startReleased(t, nil)
-	follow(producer, consumer)
-	producer.grow(20)
-	testkit.Eventually(t, "the claim", func() bool { return len(producer.requests()[0].Peers) > 0 })
-	producer.grow(tokens)
-	assert.True(t, consumer.event().OK() && consumer.holds(tokens))
-	assert.True(t, producer.event().OK())
-}

@@ -53,11 +53,11 @@ func TestPullsOutliveARestartOnEitherSide(t *testing.T) {
 	}
 }
 
-func TestAReleasedConsumerOutlivesARestart(t *testing.T) {
+func TestAConsumerOutlivesARestartOnAFixedPort(t *testing.T) {
 	t.Parallel()
 	plugin := faulty.New(t, "tcp", faulty.Pause)
 	p := &pausedPair{plugin: plugin, producer: start(t, tcpAt("127.0.0.12:0", object{"port": freePort(t, "127.0.0.12")}))}
-	p.consumer = startReleased(t, object{"transports": []object{{"name": "tcp", "path": plugin.Path, "env": plugin.Env}}})
+	p.consumer = start(t, object{"transports": []object{{"name": "tcp", "path": plugin.Path, "env": plugin.Env}}})
 	p.begin()
 	require.NoError(t, p.producer.RestartTransport(t.Context(), "tcp"))
 	p.producer.reload(object{"name": "renamed"})

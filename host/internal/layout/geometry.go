@@ -117,7 +117,7 @@ func (g *Geometry) Bytes() int {
 // Group returns the group of that name, or nil.
 func (g *Geometry) Group(name string) *Group { return g.byName[name] }
 
-// Plain reports whether the cache can be described without groups, as every version understands.
+// Plain reports whether a config can describe the cache without groups. Messages about it then name none.
 func (g *Geometry) Plain() bool {
 	only := g.Groups[0]
 	return len(g.Groups) == 1 && g.Stage.Size == 1 && only.Name == DefaultGroup && only.Format == "" &&

@@ -27,7 +27,6 @@ type consumer struct {
 	name, incarnation string
 	rank, stage       layout.Rank
 	compatible        bool
-	followsOpen       bool             // it can read an offer that is still open
 	overlaps          []layout.Overlap // what it reads from us
 	settlers          []int            // the ranks of each of its engine's stages that have shares in our leases
 	settles           bool             // it is one of them
@@ -108,7 +107,6 @@ func (l *Ledger) onHello(c *consumer, m *peerpb.Hello) {
 		c.rank, c.stage = layout.Rank{Size: 1}, layout.Rank{Size: 1}
 	}
 	c.name, c.incarnation = cmp.Or(safelog.Text(m.Name), "a consumer"), m.Incarnation
-	c.followsOpen = slices.Contains(m.Features, openFeature)
 	c.settlers = layout.Settlers(ours, c.rank.Size)
 	c.settles = slices.Contains(c.settlers, c.rank.Index)
 	l.io.Reply(c.id, &peerpb.Reply{Kind: &peerpb.Reply_Welcome{Welcome: l.welcome()}})

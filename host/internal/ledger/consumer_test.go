@@ -1,11 +1,9 @@
 package ledger
 
 import (
-	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 )
@@ -17,22 +15,6 @@ func (w *loopback) visit(link uint64, hello *peerpb.Hello, requests ...*peerpb.R
 	for _, r := range requests {
 		w.ConsumerRequest(link, r)
 	}
-}
-
-func TestAnOpenOfferLastsWhileAConsumerOfTheFirstReleaseWaitsForIt(t *testing.T) {
-	const link = 1 << 32
-	w := newLoopback(t, 2)
-	require.NoError(t, w.Ledger.Offer(Anyone, "o", "k", []Extent{{}}, true))
-	hello := newHello(w.cfg)
-	hello.Features = slices.DeleteFunc(Features(), func(f string) bool { return f == openFeature })
-	w.visit(link, hello, &peerpb.Request{Kind: &peerpb.Request_Claim{Claim: &peerpb.Claim{Ref: &peerpb.Ref{Key: "k", Claim: 1}}}})
-	for w.now < 2*testLease {
-		w.wait(testStall / 2)
-		w.ConsumerRequest(link, &peerpb.Request{Kind: &peerpb.Request_Renew{Renew: &peerpb.Renew{}}})
-	}
-	assert.Empty(t, w.codes(t))
-	w.wait(testStall + testLease)
-	assert.Equal(t, []string{"o=lease_expired"}, w.codes(t))
 }
 
 func TestAComplaintThatComesAgainOnANewLinkCountsOnce(t *testing.T) {

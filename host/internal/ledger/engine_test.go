@@ -2,7 +2,6 @@ package ledger
 
 import (
 	"fmt"
-	"slices"
 	"testing"
 	"time"
 
@@ -93,16 +92,14 @@ func TestAnAbandonNeverEndsALaterOfferWithTheSameKey(t *testing.T) {
 	}
 }
 
-func TestAFeatureThatOneSideNeedsAndTheOtherLacksIsNamed(t *testing.T) {
-	for says, change := range map[string]func(ours, theirs *peerpb.Hello){
-		`needs the feature "later"`: func(_, theirs *peerpb.Hello) { theirs.Needs = []string{"later"} },
-		`lacks the feature "checksum"`: func(ours, theirs *peerpb.Hello) {
-			ours.Needs, theirs.Features = []string{checksumFeature}, slices.Delete(Features(), 0, 1)
-		},
+func TestAPeerOfAnotherProtocolIsIncompatibleBothWays(t *testing.T) {
+	for says, number := range map[string]uint32{
+		"speaks protocol 1, and this host protocol 2": 0,
+		"speaks protocol 3, and this host protocol 2": 3,
 	} {
 		w := newLoopback(t, 2)
 		theirs := newHello(w.cfg)
-		change(w.hello, theirs)
+		theirs.Protocol = number
 		w.tamper = func(m *peerpb.Reply) {
 			if welcome := m.GetWelcome(); welcome != nil {
 				welcome.Hello = theirs

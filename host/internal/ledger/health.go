@@ -42,10 +42,10 @@ func (l *Ledger) onComplaint(p *plugin, c *consumer, m *peerpb.Check) {
 	}
 }
 
-// transportWorks notes that a consumer has got bytes. One of the first release does not say over what.
+// transportWorks notes that a consumer has got bytes over that transport.
 func (l *Ledger) transportWorks(name string) {
 	for _, p := range l.plugins {
-		if p.name == name || name == "" {
+		if p.name == name {
 			p.reputation = reputation{}
 		}
 	}

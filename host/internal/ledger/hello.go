@@ -2,7 +2,6 @@ package ledger
 
 import (
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
@@ -10,44 +9,22 @@ import (
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
-const (
-	checksumFeature  = "checksum"
-	multiRankFeature = "multi_rank"
-	groupsFeature    = "groups" // and pipeline stages
-	openFeature      = "open_offers"
-)
-
-// Features lists what this host can do that a peer or an engine may want to test for.
-func Features() []string {
-	return []string{checksumFeature, "early_tickets", multiRankFeature, groupsFeature, "attach", openFeature}
-}
+// protocol numbers the side channel's messages and their meaning. Raise it with any change that a
+// peer could not ignore.
+const protocol = 2
 
 func newHello(cfg Config) *peerpb.Hello {
-	h := &peerpb.Hello{Name: cfg.Name, Incarnation: cfg.Incarnation, Cache: cacheProto(cfg.Cache), Features: Features()}
-	if cfg.Checksum {
-		h.Needs = append(h.Needs, checksumFeature)
+	return &peerpb.Hello{
+		Name: cfg.Name, Incarnation: cfg.Incarnation, Cache: cacheProto(cfg.Cache),
+		Protocol: protocol, ProtocolName: fmt.Sprintf("protocol %d, in place of protocol 1", protocol),
 	}
-	if cfg.Cache.Rank.Size > 1 {
-		h.Needs = append(h.Needs, multiRankFeature)
-	}
-	if !cfg.Cache.Plain() {
-		h.Needs = append(h.Needs, groupsFeature)
-	}
-	return h
 }
 
 // negotiate returns a peer's cache, or why no request can pass between that peer and us. Both ends
 // of a link come to the same answer. The error completes a sentence about the peer.
 func (l *Ledger) negotiate(theirs *peerpb.Hello) (*layout.Geometry, error) {
-	for _, feature := range l.hello.Needs {
-		if !slices.Contains(theirs.GetFeatures(), feature) {
-			return nil, fmt.Errorf("lacks the feature %q, which this host's config needs: upgrade its kvhaul", feature)
-		}
-	}
-	for _, feature := range theirs.GetNeeds() {
-		if !slices.Contains(l.hello.Features, feature) {
-			return nil, fmt.Errorf("needs the feature %q, which this host lacks: upgrade kvhaul here", feature)
-		}
+	if spoken := max(theirs.GetProtocol(), 1); spoken != protocol {
+		return nil, fmt.Errorf("speaks protocol %d, and this host protocol %d: run the same release of kvhaul on both", spoken, protocol)
 	}
 	g, problems := layout.New(cacheSpec(theirs.GetCache()))
 	if problems != nil {

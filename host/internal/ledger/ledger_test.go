@@ -267,7 +267,7 @@ func TestABlockTableOutsideTheProducersCacheIsNotRead(t *testing.T) {
 		w := newLoopback(t, 8)
 		w.tamper = func(m *peerpb.Reply) {
 			if c := m.GetClaimed(); c != nil {
-				c.Blocks = blocks
+				c.Tables[0].Blocks = blocks
 			}
 		}
 		w.start(t)

@@ -83,10 +83,6 @@ func (l *Ledger) Offer(by Caller, id, key string, extents []Extent, open bool) e
 	o := &offer{key: key, lease: l.newID(), open: open}
 	o.request = &request{id: id, account: a, offer: o}
 	o.deadline.fire = func() {
-		if l.isAwaited(o) {
-			l.setTimer(&o.deadline, l.cfg.Lease)
-			return
-		}
 		l.endOffer(o, failf(LeaseExpired, "no consumer claimed or renewed the lease for %s", l.cfg.Lease))
 	}
 	l.begin(o.request, &l.live.Offers, tables)
@@ -218,13 +214,12 @@ func (l *Ledger) onClaim(c *consumer, m *peerpb.Claim) {
 	l.io.Reply(c.id, &peerpb.Reply{Kind: &peerpb.Reply_Claimed{Claimed: answer}})
 }
 
-// grant sends c the offer as it stands. One that cannot follow an open offer waits until it is complete.
+// grant sends c the offer as it stands.
 func (l *Ledger) grant(o *offer, c *consumer, claim uint64) {
-	if o.open && !c.followsOpen {
-		return
+	m := &peerpb.Claimed{
+		Claim: claim, Verdict: peerpb.Claimed_VERDICT_GRANTED, Lease: o.lease,
+		Tables: tablesProto(o.tablesFor(c)), Open: o.open, Version: o.version,
 	}
-	m := &peerpb.Claimed{Claim: claim, Verdict: peerpb.Claimed_VERDICT_GRANTED, Lease: o.lease, Open: o.open, Version: o.version}
-	setGranted(m, l.cfg.Cache, o.tablesFor(c))
 	l.io.Reply(c.id, &peerpb.Reply{Kind: &peerpb.Reply_Claimed{Claimed: m}})
 }
 
@@ -238,16 +233,13 @@ func (o *offer) tablesFor(c *consumer) (all []groupTable) {
 	return all
 }
 
-// bytesRead returns what c says that it has read. One that does not say is taken to have read all that it could.
+// bytesRead returns what c says that it has read, but no more than it could have.
 func (o *offer) bytesRead(c *consumer, m *peerpb.Confirm) (most int) {
 	for _, overlap := range c.overlaps {
 		t := o.tables[overlap.Src.Index].Table
 		most += overlap.Source(t, t.Span).Bytes()
 	}
-	if m.Bytes == nil {
-		return most
-	}
-	return int(min(*m.Bytes, uint64(most)))
+	return int(min(m.Bytes, uint64(most)))
 }
 
 // summed returns what a consumer's checksum is of, or false if not all of that was offered to it.
@@ -300,7 +292,7 @@ func (l *Ledger) onConfirm(c *consumer, m *peerpb.Confirm) {
 	claim, sum := m.GetRef().GetClaim(), m.GetChecksum()
 	o := l.leases.byKey[m.GetRef().GetKey()]
 	s := o.owned(c, claim)
-	if m.Bytes == nil || *m.Bytes > 0 {
+	if m.Bytes > 0 {
 		l.transportWorks(m.Transport)
 	}
 	switch {
@@ -316,7 +308,7 @@ func (l *Ledger) onConfirm(c *consumer, m *peerpb.Confirm) {
 	case s.checksumJob != 0:
 		s.consumer = max(s.consumer, c.id) // a link that is being replaced may deliver last
 	default:
-		of, ok := o.summed(c, summedTables(sum, l.cfg.Cache))
+		of, ok := o.summed(c, parseTables(l.cfg.Cache, sum.Tables))
 		if !ok {
 			l.answerConfirm(c.id, claim, peerpb.Confirmed_VERDICT_MISSING)
 			return

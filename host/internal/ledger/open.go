@@ -84,16 +84,6 @@ func (l *Ledger) readersOf(o *offer) iter.Seq2[*consumer, *share] {
 	}
 }
 
-// isAwaited reports whether a consumer waits for o to be complete. It has no grant yet that it could renew.
-func (l *Ledger) isAwaited(o *offer) bool {
-	for c := range l.readersOf(o) {
-		if o.open && !c.followsOpen {
-			return true
-		}
-	}
-	return false
-}
-
 // announceEnd fails the pulls of an open offer that has ended, which would wait for their next renewal.
 func (l *Ledger) announceEnd(o *offer) {
 	for c, s := range l.readersOf(o) {

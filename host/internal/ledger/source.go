@@ -73,7 +73,7 @@ func (l *Ledger) sendPending(s *source) {
 		l.io.Send(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Claim{Claim: l.claimOf(s)}})
 	case s.phase == confirming:
 		l.io.Send(s.peer.link, &peerpb.Request{Kind: &peerpb.Request_Confirm{
-			Confirm: &peerpb.Confirm{Ref: s.ref(), Lease: s.lease, Checksum: s.checksum, Bytes: new(uint64(s.earlier + s.bytes)), Transport: s.transport},
+			Confirm: &peerpb.Confirm{Ref: s.ref(), Lease: s.lease, Checksum: s.checksum, Bytes: uint64(s.earlier + s.bytes), Transport: s.transport},
 		}})
 	}
 }
@@ -115,7 +115,7 @@ func (l *Ledger) onClaimed(p *peer, m *peerpb.Claimed) {
 		l.fail(s.pull, failf(LeaseExpired, "%s has no lease for this ticket: it expired, was cancelled, was taken by another request or was never offered", p))
 	default:
 		s.phase, s.lease, s.open, s.version = max(s.phase, granted), m.Lease, m.Open, m.Version
-		if !s.setOffered(grantedTables(m, s.producer.cache)) {
+		if !s.setOffered(parseTables(s.producer.cache, m.Tables)) {
 			l.fail(s.pull, failf(Incompatible, "%s sent a block table that does not fit its tokens or its cache", p))
 		}
 	}
@@ -157,7 +157,7 @@ func (l *Ledger) confirmSource(s *source) {
 	}
 	s.phase = checksumming
 	s.checksumJob = l.checksum(of, func(crc uint32) {
-		s.checksum = checksumProto(s.producer.cache, summed, crc)
+		s.checksum = &peerpb.Checksum{Tables: tablesProto(summed), Crc32C: crc}
 		confirm()
 	})
 }

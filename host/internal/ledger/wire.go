@@ -1,7 +1,6 @@
 package ledger
 
-// The side channel has two forms for a cache and for a request's tables. Hosts that know no groups
-// understand only the first, so a plain cache always uses it. Nothing outside this file can tell.
+// How a cache and a request's tables are written on the side channel.
 
 import (
 	"cmp"
@@ -10,19 +9,11 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 )
 
-// groupedDType is what a host that knows no groups shows as our dtype, when it refuses the cache.
-const groupedDType = "(a cache with groups or stages, which needs a newer kvhaul)"
-
 func cacheProto(g *layout.Geometry) *peerpb.Cache {
-	c := &peerpb.Cache{Model: g.Model, Format: g.Format, TpSize: int64(g.Rank.Size), TpRank: int64(g.Rank.Index)}
-	if g.Plain() {
-		only := g.Groups[0]
-		c.Dtype, c.Mla, c.Order = only.DType, only.Vectors == 1, only.Order
-		c.Layers, c.KvHeads, c.HeadSize = int64(only.Layers), int64(only.KVHeads), int64(only.HeadSize)
-		c.Blocks, c.BlockSize = int64(only.Blocks), int64(only.BlockSize)
-		return c
+	c := &peerpb.Cache{
+		Model: g.Model, Format: g.Format,
+		TpSize: int64(g.Rank.Size), TpRank: int64(g.Rank.Index), PpSize: int64(g.Stage.Size), PpRank: int64(g.Stage.Index),
 	}
-	c.Dtype, c.PpSize, c.PpRank = groupedDType, int64(g.Stage.Size), int64(g.Stage.Index)
 	for _, s := range g.Groups {
 		c.Groups = append(c.Groups, &peerpb.Group{
 			Name: s.Name, Dtype: s.DType, Format: s.Format, Order: s.Order,
@@ -46,17 +37,7 @@ func cacheSpec(c *peerpb.Cache) layout.Spec {
 	spec := layout.Spec{
 		Model: c.GetModel(), Format: c.GetFormat(), TPSize: rank.Size, TPRank: rank.Index, PPSize: stage.Size, PPRank: stage.Index,
 	}
-	groups := c.GetGroups()
-	if len(groups) == 0 {
-		groups = []*peerpb.Group{{
-			Name: layout.DefaultGroup, Dtype: c.GetDtype(), Order: c.GetOrder(), Layers: c.GetLayers(), EndLayer: c.GetLayers(),
-			KvHeads: c.GetKvHeads(), Vectors: 2, HeadSize: c.GetHeadSize(), Blocks: c.GetBlocks(), BlockSize: c.GetBlockSize(),
-		}}
-		if c.GetMla() {
-			groups[0].Vectors = 1
-		}
-	}
-	for _, g := range groups {
+	for _, g := range c.GetGroups() {
 		spec.Groups = append(spec.Groups, layout.GroupSpec{
 			Name: g.GetName(), DType: g.GetDtype(), Format: g.GetFormat(), Order: g.GetOrder(),
 			Layers: int(g.GetLayers()), LayerRange: []int{int(g.GetFirstLayer()), int(g.GetEndLayer())},
@@ -80,46 +61,10 @@ func tablesProto(tables []groupTable) (all []*peerpb.Table) {
 	return all
 }
 
-// parseTables returns the tables of a message, which has them in plain if the producer's cache is.
-func parseTables(producer *layout.Geometry, plain layout.Table, listed []*peerpb.Table) (all []groupTable) {
-	if producer.Plain() {
-		return []groupTable{{producer.Groups[0], plain}}
-	}
+func parseTables(producer *layout.Geometry, listed []*peerpb.Table) (all []groupTable) {
 	for _, t := range listed {
-		all = append(all, groupTable{producer.Group(t.GetGroup()), layout.Table{Span: span(t), Blocks: t.GetBlocks()}})
+		span := layout.Span{Skip: int(t.GetSkipTokens()), End: int(t.GetTokens())}
+		all = append(all, groupTable{producer.Group(t.GetGroup()), layout.Table{Span: span, Blocks: t.GetBlocks()}})
 	}
 	return all
-}
-
-type spanProto interface {
-	GetSkipTokens() int64
-	GetTokens() int64
-}
-
-func span(m spanProto) layout.Span {
-	return layout.Span{Skip: int(m.GetSkipTokens()), End: int(m.GetTokens())}
-}
-
-func setGranted(m *peerpb.Claimed, producer *layout.Geometry, tables []groupTable) {
-	if producer.Plain() && len(tables) > 0 {
-		m.SkipTokens, m.Tokens, m.Blocks = int64(tables[0].Skip), int64(tables[0].End), tables[0].Blocks
-	} else {
-		m.Tables = tablesProto(tables)
-	}
-}
-
-func grantedTables(m *peerpb.Claimed, producer *layout.Geometry) []groupTable {
-	return parseTables(producer, layout.Table{Span: span(m), Blocks: m.Blocks}, m.Tables)
-}
-
-// checksumProto takes tables without blocks, and at least one.
-func checksumProto(producer *layout.Geometry, tables []groupTable, crc uint32) *peerpb.Checksum {
-	if producer.Plain() {
-		return &peerpb.Checksum{SkipTokens: int64(tables[0].Skip), Tokens: int64(tables[0].End), Crc32C: crc}
-	}
-	return &peerpb.Checksum{Tables: tablesProto(tables), Crc32C: crc}
-}
-
-func summedTables(m *peerpb.Checksum, producer *layout.Geometry) []groupTable {
-	return parseTables(producer, layout.Table{Span: span(m)}, m.Tables)
 }

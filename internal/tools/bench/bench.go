@@ -65,7 +65,7 @@ func Run(ctx context.Context, transport string, o Options) (result Result, err e
 	if theirs.StartError != "" {
 		return result, fmt.Errorf("the producer: %w: %s", ErrStart, theirs.StartError)
 	}
-	c.limitSupport = theirs.Yardsticks
+	c.limitSupport = theirs.Limits
 	return c.measure(ctx)
 }
 

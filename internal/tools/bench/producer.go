@@ -15,7 +15,7 @@ import (
 )
 
 // service names the RPC protocol between consumer and producer. Change it whenever the calls change.
-const service = "kvhaul-bench-2"
+const service = "kvhaul-bench-3"
 
 // A producer is the side that offers. Its exported methods are the consumer's calls, for net/rpc.
 type producer struct {
@@ -66,7 +66,7 @@ type LimitSupport struct {
 
 // Opened is the answer to Open.
 type Opened struct {
-	Yardsticks LimitSupport // gob sends field names, so renaming one needs a new service name
+	Limits LimitSupport
 	// StartError is why the hosts did not start. As the call's error it would arrive as mere text,
 	// and could not be told from any other.
 	StartError string
@@ -94,9 +94,9 @@ func (p *producer) Open(c EngineConfig, o *Opened) error {
 	}
 	stop := limit.ServeEmptyCalls(l)
 	p.closers = append(p.closers, func() error { stop(); return nil })
-	o.Yardsticks = LimitSupport{EmptyCalls: l.Addr().String(), Sends: []string{"writev"}}
+	o.Limits = LimitSupport{EmptyCalls: l.Addr().String(), Sends: []string{"writev"}}
 	if limit.CanSplice() {
-		o.Yardsticks.Sends = append(o.Yardsticks.Sends, "vmsplice")
+		o.Limits.Sends = append(o.Limits.Sends, "vmsplice")
 	}
 	return nil
 }

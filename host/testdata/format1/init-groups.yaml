@@ -1,0 +1,39 @@
+# The config of one host, which serves one tensor-parallel rank.
+# `kvhaul doctor` checks it on this machine, and `kvhaul reload` applies changes to a running host.
+# A key that is commented out shows its default or an example.
+
+# name: decode-0                  # for logs and peers' errors; the default is the machine's name
+socket: kvhaul.sock               # where the engine finds the API
+listen: 127.0.0.1:5600            # where peers find this host; port 0 picks a free one
+# metrics: 127.0.0.1:9600         # /metrics, /healthz and /readyz
+
+# To reach other machines, listen on an address that they can dial, and give every host the same secret.
+# advertise: 10.0.0.5             # the address in tickets; needed if listen is a wildcard
+# secret_file: /etc/kvhaul/secret # from `openssl rand -hex 32`; or set KVHAUL_SECRET
+# other_secret_files: []          # accepted too, during a rotation
+# allowed_networks: [10.0.0.0/8]  # where tickets may point; the default is anywhere
+
+cache:
+  # Producer and consumer must agree on all but blocks, block_size, order and the ranks.
+  model: "gemma"
+  # format: ""                    # anything else to agree on, such as a revision
+  tp_size: 1
+  tp_rank: 0
+
+  # Layers and kv_heads are the whole model's. A state is one token, in a block of its own.
+  # Now: 768 MiB, which is allocated at start.
+  groups:
+    - {name: sliding, dtype: "bfloat16", layers: 10, kv_heads: 4, vectors: 2, head_size: 256, blocks: 1024, block_size: 16}
+    - {name: full, dtype: "bfloat16", layers: 2, kv_heads: 4, vectors: 2, head_size: 256, blocks: 1024, block_size: 16}
+
+# A pull takes the first that both hosts have and that connects.
+transports:
+  - name: shm                     # within one machine
+  # - name: nixl                  # RDMA
+  #   optional: true              # start even if it cannot
+  - name: tcp
+
+# timeouts: {start: 10s, pull: 30s, hold: 10m, stall: 5s, lease: 30s, drain: 10s}
+# attempts: 1                     # above 1, a read that fails is run again
+# checksum: false                 # true compares both sides' CRC-32C before a pull ends ok
+# log: {level: info, format: text}
