@@ -21,9 +21,10 @@ func read(t *testing.T, path string) string {
 }
 
 func TestMonitoringNamesOnlyMetricsThatExist(t *testing.T) {
-	known := strings.Fields(read(t, "../api/metrics.txt"))
+	metric := regexp.MustCompile(`kvhaul_\w+`)
+	known := metric.FindAllString(read(t, "../docs/metrics.md"), -1) // test/sidecar compares that with a real sidecar
 	for _, file := range []string{"alerts.yaml", "alerts_test.yaml", "dashboard.json"} {
-		names := regexp.MustCompile(`kvhaul_\w+`).FindAllString(read(t, "monitoring/"+file), -1)
+		names := metric.FindAllString(read(t, "monitoring/"+file), -1)
 		require.NotEmpty(t, names)
 		for _, name := range names {
 			assert.Contains(t, known, strings.TrimSuffix(name, "_bucket"), file)

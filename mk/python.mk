@@ -1,11 +1,12 @@
 .PHONY: test-python test-vllm test-vllm-short soak-vllm test-gpu install-vllm bench-vllm bench-client bench-staging demo-vllm
-.PHONY: test-sglang bench-sglang install-sglang
+.PHONY: test-sglang bench-sglang install-sglang test-newest
 
 PYTHON ?= python3
 VLLM_ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvhaul
-VLLM_NEWEST := 0.35.0
-VLLM ?= $(VLLM_NEWEST) 0.32.0 0.10.2
-SGLANG_ENV = $(VLLM_ENVS)/sglang-1.0.1
+VLLM_NEWEST := 0.36.0
+VLLM ?= $(VLLM_NEWEST) 0.32.0
+SGLANG ?= 1.0.1
+SGLANG_ENV = $(VLLM_ENVS)/sglang-$(SGLANG)
 
 test-python: build ## test the Python package against real sidecars
 	@if $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null; then \
@@ -14,7 +15,7 @@ test-python: build ## test the Python package against real sidecars
 		echo "SKIP the Python tests: they need $(PYTHON), 3.9 or later"; \
 	fi
 
-test-vllm: build ## install three versions of vLLM once (18 GB) and test the connector between real servers
+test-vllm: build ## install two versions of vLLM once (14 GB) and test the connector between real servers
 	set -e; for version in $(VLLM); do \
 		PYTHON=$(PYTHON) python/tests/real_vllm/install.sh $$version $(VLLM_ENVS)/vllm-$$version; \
 		python/tests/real_vllm/run.sh $$version $(VLLM_ENVS)/vllm-$$version $(TESTS); \
@@ -45,10 +46,16 @@ demo-vllm: build install-vllm ## serve a model from vLLM prefill and decode serv
 	@examples/vllm/demo.sh $(VLLM_ENVS)/vllm-$(VLLM_NEWEST)
 
 install-sglang: ## install SGLang, its router and Mooncake, once (7 GB)
-	@PYTHON=$(PYTHON) python/tests/real_sglang/install.sh $(SGLANG_ENV)
+	@PYTHON=$(PYTHON) python/tests/real_sglang/install.sh $(SGLANG) $(SGLANG_ENV)
 
 test-sglang: build install-sglang ## test the SGLang backend between real servers (TESTS='-k NAME' picks some)
 	python/tests/real_sglang/run.sh $(SGLANG_ENV) $(TESTS)
 
 bench-sglang: build install-sglang ## time handovers and failures between real servers, beside mooncake_tcp
 	python/tests/real_sglang/run.sh $(SGLANG_ENV) --bench $(BENCH)
+
+newest = $(or $(shell $(PYTHON) -m pip index versions $(1) 2>/dev/null | sed -n '1s/.*(\(.*\))/\1/p'),$(error pip finds no release of $(1)))
+
+test-newest: ## install whichever releases of vLLM and SGLang are newest, and try the connectors on them
+	$(MAKE) test-vllm VLLM=$(call newest,vllm) TESTS='-k test_release -k BehindTheRouter'
+	$(MAKE) test-sglang SGLANG=$(call newest,sglang) TESTS='-k test_release -k BehindTheRouter'

@@ -158,9 +158,8 @@ def write(folder):
     text_model(folder / "latent-yarn", transformers.DeepseekV3Config(**{**TEXT, **LATENT, **YARN}))
     vision_model(folder / "vision")
     for name, (kind, settings) in HYBRIDS.items():
-        if hasattr(transformers, kind):  # That of 0.10.2 lacks some.
-            layers = {"num_hidden_layers": len(settings["layer_types"]), "pad_token_id": None}
-            text_model(folder / name, getattr(transformers, kind)(**{**TEXT, **layers, **settings}))
+        layers = {"num_hidden_layers": len(settings["layer_types"]), "pad_token_id": None}
+        text_model(folder / name, getattr(transformers, kind)(**{**TEXT, **layers, **settings}))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,4 @@
-"""Runs engines and routers, and talks to them.
-
-This module does not import kvhaul, so that a server can be given another copy of that.
-"""
+"""Runs engines and routers, and talks to them."""
 
 import atexit
 import contextlib
@@ -92,7 +89,6 @@ def _run(command, env, log, main):
     if not main:
         os.chdir(env["TMPDIR"])
         os.execvp(command[0], command)
-    sys.path[:0] = env.get("PYTHONPATH", "").split(":")
     sys.argv = command
     main()
 

@@ -38,9 +38,6 @@ def split(kv):
 FOLDED = "heads folded into the values"
 # Each turns [layer, K or V, block, token, head, value] into one tensor of all layers' caches.
 SHAPES = {
-    "K and V first": lambda kv: kv,
-    "K and V first, heads before tokens": lambda kv: restrided(kv, [0, 1, 2, 4, 3, 5]),
-    "blocks first": lambda kv: kv.transpose(1, 2).contiguous(),
     **{
         f"packed, {name}": lambda kv, name=name: restrided(packed(kv), list(map("LBHNC".index, name)))
         for name in ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
@@ -49,13 +46,12 @@ SHAPES = {
     "packed, in smaller kernel blocks": lambda kv: packed(split(kv)).contiguous(),
 }
 MLA_SHAPES = {
-    "latent": lambda kv: kv[:, 0, :, :, 0],
-    "latent with a head axis": lambda kv: kv[:, 0].transpose(2, 3),
-    "latent in smaller kernel blocks": lambda kv: split(kv)[:, 0, :, :, 0],
+    "latent": lambda kv: kv[:, 0].transpose(2, 3),
+    "latent in smaller kernel blocks": lambda kv: split(kv)[:, 0].transpose(2, 3),
 }
 
 
-def read(caches, backend="FLASH_ATTN", mla=False, form="", by_number=True, block_size=TOKENS, **layer):
+def read(caches, backend="FLASH_ATTN", mla=False, form="", block_size=TOKENS, **layer):
     geometry, lane = (
         _layout.Geometry(1 if mla else HEADS, HEADS, SIZE, 1 if mla else 2),
         Lane.full(block_size),
@@ -65,8 +61,8 @@ def read(caches, backend="FLASH_ATTN", mla=False, form="", by_number=True, block
         described = _layout.Layer(cache, geometry, backend, **layer)
         kind, view = _layout.read(described, lane, form, "fp8")
         pieces.append(_groups.Piece(_groups.Member(f"layers.{n}", kind, described.kernel), view, 0))
-    layout = _groups.assemble(pieces, [[piece.member for piece in pieces]], 0, Pool([lane], 1, 1), by_number)
-    return Fields(group=layout.groups[0], staging=layout.groups[0].staging, traits=layout.traits)
+    layout = _groups.assemble(pieces, [[piece.member for piece in pieces]], 0, Pool([lane], 1, 1))
+    return Fields(group=layout.groups[0], staging=layout.groups[0].staging, format=layout.config[0]["format"])
 
 
 def noise(size, dtype):
@@ -170,12 +166,13 @@ class Copies(unittest.TestCase):
         size, blocks, slots = (5, 2, BLOCKS, TOKENS, HEADS, SIZE), [5, 0, 1, 3, 2], [2, 3, 7, 0, 1]
         for order, apart in itertools.product(([0, 1, 2], [4, 2, 0], [0, 1, 3]), (False, True)):
             source, target, arena = noise(size, torch.float32), torch.zeros(size), empty_arena()
-            layout = read([source[n].clone() if apart else source[n] for n in order])
+            caches, loaded = packed(source).contiguous(), packed(target).contiguous()
+            layout = read([caches[n].clone() if apart else caches[n] for n in order])
             layout.staging.store(arena, [blocks], slots)
-            read([target[n] for n in order]).staging.load(arena, slots, [blocks])
+            read([loaded[n] for n in order]).staging.load(arena, slots, [blocks])
             staged = pool(arena, layout, (3, *size[1:]), torch.float32)
             self.assertTrue(same(staged[:, :, slots], source[order][:, :, blocks]))
-            self.assertTrue(same(target[order][:, :, blocks], source[order][:, :, blocks]))
+            self.assertTrue(same(loaded[order][:, blocks], caches[order][:, blocks]))
 
     def test_a_load_allocates_nothing_on_the_device(self):
         class Allocations(TorchDispatchMode):
@@ -212,27 +209,22 @@ class Copies(unittest.TestCase):
 
     def test_all_that_decides_an_arrangement_must_be_agreed_on(self):
         caches = [torch.zeros(BLOCKS, HEADS, TOKENS, 2 * SIZE)]
-        self.assertEqual(read(caches).traits, {})
-        self.assertEqual(read(caches, "NEW", form="plain").traits, {})
+        self.assertEqual(read(caches).format, "")
+        self.assertEqual(read(caches, "NEW", form="plain").format, "")
         self.assertEqual(
-            read(caches, "CPU_ATTN", variant="amx").traits, {"arrangement": "CPU_ATTN/amx", "block_size": 4}
+            read(caches, "CPU_ATTN", variant="amx").format, "arrangement=CPU_ATTN/amx block_size=4"
         )
         self.assertEqual(
-            read(caches, "NEW", form="opaque", variant="1", block_size=8).traits,
-            {"arrangement": "NEW/1", "block_size": 8, "kernel_block_size": 4},
+            read(caches, "NEW", form="opaque", variant="1", block_size=8).format,
+            "arrangement=NEW/1 block_size=8 kernel_block_size=4",
         )
 
-    def test_layers_go_by_number_and_that_is_declared_where_text_would_sort_otherwise(self):
-        for count, by_number, order, traits in (
-            (10, True, [*range(10)], {}),
-            (12, True, [*range(12)], {"layers": "by-number"}),
-            (12, False, [0, 1, 10, 11, *range(2, 10)], {}),
-        ):
-            caches = [torch.full((BLOCKS, HEADS, TOKENS, 2 * SIZE), float(n)) for n in range(count)]
-            layout, arena = read(caches, by_number=by_number), empty_arena(count)
-            layout.staging.store(arena, [[0]], [0])
-            slots = pool(arena, layout, (count, 2, BLOCKS, TOKENS, HEADS), torch.float32)
-            self.assertEqual((slots[:, 0, 0, 0, 0, 0].tolist(), layout.traits), (order, traits))
+    def test_layers_go_by_number(self):
+        caches = [torch.full((BLOCKS, HEADS, TOKENS, 2 * SIZE), float(n)) for n in range(12)]
+        layout, arena = read(caches), empty_arena(12)
+        layout.staging.store(arena, [[0]], [0])
+        slots = pool(arena, layout, (12, 2, BLOCKS, TOKENS, HEADS), torch.float32)
+        self.assertEqual(slots[:, 0, 0, 0, 0, 0].tolist(), [*range(12)])
 
     def test_what_cannot_be_read_with_certainty_is_refused_by_name(self):
         good = torch.zeros(BLOCKS, HEADS, TOKENS, 2 * SIZE)

@@ -11,7 +11,6 @@ from unittest import mock
 from kvhaul._engine import model
 from kvhaul._engine.lanes import Lane
 from kvhaul._engine.pool import Pool
-from kvhaul.vllm import _versions
 from kvhaul.vllm._handoff import Handoff, reaches_router, sample_of
 from kvhaul.vllm._settings import Settings
 
@@ -37,21 +36,6 @@ def request(id="r", tokens=(1, 2, 3, 4, 5), media=(), params=None, output="FINAL
     )
 
 
-class Versions(unittest.TestCase):
-    def test_fixes_and_other_builds_of_a_tested_version_are_accepted(self):
-        for version in (*_versions.TESTED, "0.34.0", "0.35.1", "0.35.0+cu130", "0.32.0.post1", "0.10.2+cpu"):
-            with self.subTest(version):
-                self.assertIsNone(_versions.check(version))
-
-    def test_any_other_is_refused_with_the_tested_ones_unless_the_operator_insists(self):
-        for version in ("0.10.1", "0.10.20", "0.11.0", "0.31.0", "0.36.0", "0.350.0", "1.35.0", "dev"):
-            with self.subTest(version):
-                words = f"vLLM {version}. It has been tested with vLLM 0.10.2, 0.32.0 and 0.35.0"
-                self.assertRaisesRegex(ValueError, words, _versions.check, version)
-                with mock.patch.dict(os.environ, KVHAUL_ALLOW_UNTESTED_VLLM="1"):
-                    self.assertIsNone(_versions.check(version))
-
-
 class Configuring(unittest.TestCase):
     def test_a_bad_setting_is_refused_by_name(self):
         for name, value in [
@@ -62,7 +46,7 @@ class Configuring(unittest.TestCase):
             ("cache", {}),
             ("cache_form", "flat"),
             ("cache_form", True),
-            ("pairing", 3),
+            ("pairing", 1),
             ("port_offset", 1),
         ]:
             self.assertRaisesRegex(ValueError, name, settings, **{name: value})

@@ -107,7 +107,7 @@ class Worker:
             elif isinstance(command, Open):
                 transfers[command.id] = Growing(self._context, command.id, command.request_id)
             elif isinstance(command, Claim):
-                transfers[command.id] = self._incoming(command)
+                transfers[command.id] = Incoming(self._context, command)
             else:
                 return
         transfer: Any = transfers[command.id]
@@ -128,9 +128,6 @@ class Worker:
         elif isinstance(command, Cancel):
             transfer.cancel()
         transfer.advance()
-
-    def _incoming(self, claim: Claim) -> Incoming:
-        return Incoming(self._context, claim)
 
     def _take_events(self) -> None:
         for event in self._client.events():

@@ -12,13 +12,12 @@ import numpy
 import torch
 from sglang.srt.disaggregation.base.conn import StateType
 from sglang.srt.environ import envs
-from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MHATokenToKVPool, MLATokenToKVPool
-from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from .._engine.groups import Group
 from .._engine.lanes import Lane, Spans
 from .._engine.pool import Pool
 from .._engine.staging import Staging
+from . import _internals
 from ._limits import Unsupported
 
 _STATE = Lane.state(sys.maxsize)
@@ -30,26 +29,23 @@ class Cache:
     All is described in bytes, with the true type in the format.
     """
 
-    def __init__(self, args: Any, storage: Any, model: Any, tp_size: int) -> None:
+    def __init__(self, args: Any, model: Any, tp_size: int, opaque: bool) -> None:
+        """An `opaque` cache moves in whole pages, each from a rank to the same rank."""
         self.kv = Lane.full(args.page_size)
         self.groups: list[Group] = []
         self._shapes: list[dict[str, Any]] = []
-        self._tp_size = tp_size
+        self._tp_size, self._opaque = tp_size, opaque
 
-        whole = storage._allocator.get_kvcache()
-        full = whole.full_kv_pool if type(whole) in (SWAKVPool, HybridLinearKVPool) else whole
-        self.device = torch.device(full.device)
-        self.tokens: int = full.size
-        self._add_pool("", full, args.kv_data_ptrs, self.kv, 0, model.get_num_kv_heads)
+        full = _internals.full_pages(args)
+        self.device, self.tokens = full.device, full.tokens
+        self._add_pages("", full, args.kv_data_ptrs, self.kv, 0, model.get_num_kv_heads)
         for table, (kind, pointers) in enumerate(zip(args.state_types, args.state_data_ptrs), 1):
-            if kind == StateType.SWA and type(whole) is SWAKVPool:
-                (reach,) = storage.retained_window_lengths().values()
+            if kind == StateType.SWA:
+                window, reach = _internals.window_pages(args)
                 lane = Lane("window", args.page_size, reach)
-                self._add_pool(
-                    "window.", whole.swa_kv_pool, pointers, lane, table, model.get_swa_num_kv_heads
-                )
+                self._add_pages("window.", window, pointers, lane, table, model.get_swa_num_kv_heads)
             elif kind == StateType.MAMBA:
-                self._add_states(storage.requests.mamba_pool, pointers, table)
+                self._add_states(_internals.recurrent_states(args), pointers, table)
             else:
                 raise Unsupported(f"models with a state of the kind {kind.value}")
         self.is_hybrid = bool(args.state_types)
@@ -87,30 +83,29 @@ class Cache:
             for lane, span in spans.items()
         }
 
-    def _add_pool(
-        self, prefix: str, pool: Any, pointers: list[int], lane: Lane, table: int, heads: Callable[[int], int]
+    def _add_pages(
+        self,
+        prefix: str,
+        pool: _internals.Pages,
+        pointers: list[int],
+        lane: Lane,
+        table: int,
+        heads: Callable[[int], int],
     ) -> None:
-        if type(pool) is MLATokenToKVPool:
-            kinds, total = {"latent": pool.kv_buffer}, 1
-        elif type(pool) is MHATokenToKVPool and pool.kv_cache_layout == "nhd":
-            kinds, total = {"k": pool.k_buffer, "v": pool.v_buffer}, heads(1)
-        else:
-            raise Unsupported(
-                f"the cache {type(pool).__name__} {getattr(pool, 'kv_cache_layout', '')}".strip()
-            )
-        _check_whole([layer for layers in kinds.values() for layer in layers], pointers)
-        for name, layers in kinds.items():
+        _check_whole([layer for layers in pool.buffers.values() for layer in layers], pointers)
+        for name, layers in pool.buffers.items():
+            total = 1 if name == "latent" else heads(1)
             rows, _, values = layers[0].shape
             if {layer.shape for layer in layers} != {(rows, max(1, total // self._tp_size), values)}:
                 raise Unsupported(f"layers of {prefix}{name} with unequal or unexpected shapes")
             pages = rows // lane.block_size
             paged = [layer[: pages * lane.block_size].unflatten(0, (pages, -1)) for layer in layers]
             views = [layer.transpose(1, 2)[:, :, None, None] for layer in paged]
-            self._add(prefix + name, views, lane, table, total, str(pool.dtype))
+            distinct = max(total, self._tp_size) if self._opaque else total
+            self._add(prefix + name, views, lane, table, distinct, str(pool.dtype))
 
-    def _add_states(self, pool: Any, pointers: list[int], table: int) -> None:
+    def _add_states(self, entries: list[tuple[str, torch.Tensor]], pointers: list[int], table: int) -> None:
         """Each rank's share is one head, so the two sides must have as many ranks."""
-        entries = [(field, tensor) for field, tensor, *_ in pool._iter_transfer_state_entries()]
         _check_whole([tensor for _, tensor in entries], pointers)
         kinds: dict[tuple[str, str], list[torch.Tensor]] = {}
         for field, tensor in entries:
@@ -124,7 +119,7 @@ class Cache:
     ) -> None:
         layers = [view.view(torch.uint8) for view in views]
         staging = Staging(layers, [table] * len(layers), groups=4, heads_last=True)
-        self.groups.append(Group(name, lane, False, staging))
+        self.groups.append(Group(name, lane, self._opaque, staging))
         sizes = {"layers": len(layers), "kv_heads": heads, "vectors": 1, "head_size": layers[0].shape[-1]}
         block = {"block_size": layers[0].shape[-2], "order": staging.order}
         self._shapes.append({"name": name, "dtype": "uint8", "format": form, **sizes, **block})

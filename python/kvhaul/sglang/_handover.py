@@ -161,7 +161,7 @@ class Sender(Handover, BaseKVSender):
     def init(self, num_kv_indices: int, aux_index: int) -> None:
         self._row = aux_index
 
-    def send(self, kv_indices: Any, state_indices: Any = None, *, num_kv_tokens: int) -> None:
+    def send(self, kv_indices: Any, state_indices: Any = None, num_kv_tokens: int = 0) -> None:
         if self.conclude_state is not None:
             return
         self._computed += num_kv_tokens
@@ -216,8 +216,14 @@ class Receiver(Handover, BaseKVReceiver):
         pass
 
     def send_metadata(
-        self, kv_indices: Any, aux_index: int, state_indices: Any = None, decode_prefix_len: int | None = None
+        self,
+        kv_indices: Any,
+        aux_index: int,
+        state_indices: Any = None,
+        decode_prefix_len: int | None = None,
+        destination: Any = None,
     ) -> None:
+        """`destination` is always the device, since this backend does not offer another."""
         if self.conclude_state is None:
             self.cached = decode_prefix_len or 0
             self._tables = [kv_indices.tolist(), *_other_tables(state_indices, aux_index)]

@@ -2,42 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-from collections.abc import Iterator
-
-TESTED = "1.0.1"
-OVERRIDE = "KVHAUL_ALLOW_UNTESTED_SGLANG"
-
 
 class Unsupported(ValueError):
     def __init__(self, what: str) -> None:
         super().__init__(f"the kvhaul backend does not support {what}")
-
-
-def _installed() -> str:
-    import sglang
-
-    return str(sglang.__version__)
-
-
-def check_version() -> None:
-    """SGLang calls more than its base classes declare, and that changes between its minor versions."""
-    if _installed().split(".")[:2] != TESTED.split(".")[:2] and os.environ.get(OVERRIDE) != "1":
-        raise Unsupported(
-            f"SGLang {_installed()}. It has been tested with {TESTED}; set {OVERRIDE}=1 to try this one"
-        )
-
-
-@contextlib.contextmanager
-def interface() -> Iterator[None]:
-    """Turns the symptoms of a changed interface into a refusal."""
-    try:
-        yield
-    except (AttributeError, ImportError, TypeError) as error:
-        raise Unsupported(
-            f"the interface of SGLang {_installed()} ({error}). It has been tested with {TESTED}"
-        ) from error
 
 
 def check_options() -> None:

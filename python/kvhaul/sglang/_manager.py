@@ -16,8 +16,9 @@ from sglang.srt.utils.network import NetworkAddress
 from .. import Client
 from .._engine.copier import copier_for
 from .._engine.pool import Pool
+from .._engine.release import Release
 from .._engine.worker import Worker
-from . import _limits, _model
+from . import _interface, _limits, _model
 from ._cache import Cache
 from ._seats import Seats
 from ._settings import Settings
@@ -39,13 +40,18 @@ class Manager(BaseKVManager):
     deferred_bootstrap = None
     prefill_info_table = _AnyPrefill()
 
-    @_limits.interface()
     def __init__(self, args: Any, mode: Any, server_args: Any, is_mla_backend: bool = False) -> None:
-        _limits.check_options()
+        release = _interface.release()
+        with release.interface():
+            _limits.check_options()
+            _interface.check_fields(args)
+            self._start(args, mode, server_args, release)
+
+    def _start(self, args: Any, mode: Any, server_args: Any, release: Release) -> None:
         parallel, model = options.get_parallel(), model_config_of(server_args)
         self.kv_args = args
         self.ranks: int = parallel.attn_tp_size
-        self.cache = cache = Cache(args, args.kvhaul_storage, model, self.ranks)
+        self.cache = cache = Cache(args, model, self.ranks, opaque=not release.is_tested)
         # A decoder cannot compute a prompt itself, so by default the longest one fits.
         self.settings = settings = Settings(pool_tokens=min(cache.tokens, max(65536, model.context_len)))
         requests = settings.pool_requests if cache.is_hybrid else cache.rows
@@ -54,9 +60,11 @@ class Manager(BaseKVManager):
         worker = parallel.tp_rank
         if parallel.attn_dp_size == 1:
             worker += (args.system_dp_rank or 0) * parallel.tp_size
+        if not release.is_tested and not worker:
+            log.warning("%s", release.warning)
         geometry = {
             "model": settings.model or _model.identify(model),
-            "format": _model.describe_format(model, settings.format),
+            "format": _model.describe_format(model, settings.format, release, args),
             "groups": cache.config(self.pool),
             "tp_size": self.ranks,
             "tp_rank": parallel.attn_tp_rank,

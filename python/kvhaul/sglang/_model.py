@@ -10,6 +10,7 @@ from typing import Any
 from sglang.srt import runtime_context as options
 
 from .._engine.model import find_weights, fingerprint, format_of
+from .._engine.release import Release
 
 
 def identify(model: Any) -> str:
@@ -27,9 +28,21 @@ def identify(model: Any) -> str:
     return f"{model.hf_config.model_type}@{fingerprint({**config, **overrides}, weights)}"
 
 
-def describe_format(model: Any, given: str) -> str:
+def describe_format(model: Any, given: str, release: Release, args: Any) -> str:
     path = options.get_model().quantization_param_path
     scales = path and fingerprint({}, [Path(path)])
-    return format_of(
-        {"engine": "sglang", "quantization": model.quantization, "scales": scales, "format": given}
-    )
+    traits = {"engine": "sglang", "quantization": model.quantization, "scales": scales, "format": given}
+    return format_of(traits if release.is_tested else {**traits, **_likeness(release, args)})
+
+
+def _likeness(release: Release, args: Any) -> dict[str, object]:
+    """What a peer must have in common with an untested release."""
+    kernels = options.get_exec().kernel
+    backends = kernels.attention_backend, kernels.prefill_attention_backend, kernels.decode_attention_backend
+    return {
+        "sglang": release.version,
+        "backend": ",".join(dict.fromkeys(filter(None, backends))),
+        "layout": args.kv_layout,
+        "page_size": args.page_size,
+        "tp_size": options.get_parallel().attn_tp_size,
+    }

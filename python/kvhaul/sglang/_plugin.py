@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from . import _limits
+from . import _interface
 
 _NAME = "kvhaul"
 
@@ -27,8 +28,13 @@ def register() -> None:
 def _get_class(original: Callable[[Any, Any], Any], backend: Any, kind: Any) -> Any:
     if backend.value != _NAME:
         return original(backend, kind)
-    _limits.check_version()
-    with _limits.interface():
+    return _classes()[kind.value]
+
+
+@functools.cache
+def _classes() -> dict[str, type]:
+    with _interface.release().interface():
+        _interface.check_names()
         from . import _backend
 
-        return _backend.classes()[kind.value]
+        return _backend.classes()

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from . import _versions
+from . import _interface
 
 if TYPE_CHECKING:
     from ._connector import KvhaulConnector
@@ -26,12 +26,8 @@ def __getattr__(name: str) -> object:
     """Imports vLLM only when the connector is asked for, and only a version that it can serve."""
     if name != "KvhaulConnector":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    _versions.check(_versions.installed())
-    with _versions.interface():
-        if _versions.is_legacy():
-            from ._legacy import LegacyConnector
-
-            return LegacyConnector
+    with _interface.release().interface():
+        _interface.check_names()
         from ._connector import KvhaulConnector, register
 
         register()

@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
     KVConnectorRole,
+    SupportsHMA,
 )
 from vllm.v1.request import RequestStatus
 
 from .. import Client
 from .._engine.commands import Command
 from .._engine.copier import copier_for
-from .._engine.lanes import Lane
 from .._engine.model import format_of
 from .._engine.pool import Pool
 from .._engine.worker import Worker
-from . import _groups, _layout, _model, _specs, _states, _versions
+from . import _groups, _interface, _internals, _layout, _model, _specs, _states
 from ._limits import Unsupported, check_engine
+from ._metrics import Metrics, Stats
 from ._scheduler import Scheduler
 from ._settings import Settings
 
@@ -40,16 +40,11 @@ if TYPE_CHECKING:
     from vllm.v1.outputs import KVConnectorOutput
     from vllm.v1.request import Request
 
-    from ._metrics import Metrics, Stats
-
 log = logging.getLogger("vllm.kvhaul")
 
 # While its requests only wait, vLLM runs empty steps back to back. Waiting for an event in such a
 # step costs no latency, and lets the client's thread have the interpreter.
 _IDLE_SECONDS = 0.002
-
-# Without this base, vLLM would keep every token of every layer in one table, as 0.10.2 does.
-SupportsHMA: Any = getattr(base, "SupportsHMA", object)
 
 Collected = TypeVar("Collected", set[Any], list[Any])
 
@@ -82,30 +77,35 @@ class Handshake:
 class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
     """Moves a prompt's KV from a prefill server to a decode server through kvhaul sidecars."""
 
-    _scheduler_class: type[Scheduler] = Scheduler
-    _worker_class: type[Worker] = Worker
-    _default_pairing = 2
-
-    @_versions.interface()
     def __init__(
-        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig | None = None
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
-        check_engine(vllm_config)
-        if kv_cache_config is None:
-            super().__init__(vllm_config, role)
-            self._tables = [_specs.Table(Lane.full(vllm_config.cache_config.block_size), {})]
-        else:
-            super().__init__(vllm_config, role, kv_cache_config)
-            self._tables = _specs.tables(kv_cache_config)
+        self._release = _interface.release()
         self._config = vllm_config
-        self._lanes = [table.lane for table in self._tables]
-        self._settings = settings = Settings(vllm_config, self._default_pairing)
-        self._pool = Pool(self._lanes, settings.pool_tokens, settings.pool_requests)
-        if role == KVConnectorRole.SCHEDULER:
-            self._scheduler = self._scheduler_class(vllm_config, self._lanes, self._pool, settings)
-            _versions.let_workers_drain(vllm_config)
         self._worker: Worker | None = None
         self._idle = False
+        with self._release.interface():
+            _interface.check_hooks(KvhaulConnector)
+            check_engine(vllm_config)
+            super().__init__(vllm_config, role, kv_cache_config)
+            self._tables = _specs.tables(kv_cache_config)
+            self._lanes = [table.lane for table in self._tables]
+            self._settings = settings = Settings(vllm_config)
+            self._pool = Pool(self._lanes, settings.pool_tokens, settings.pool_requests)
+            if role == KVConnectorRole.SCHEDULER:
+                self._scheduler = Scheduler(vllm_config, kv_cache_config, self._lanes, self._pool, settings)
+                self._prepare_engine()
+
+    def _prepare_engine(self) -> None:
+        if not self._release.is_tested:
+            log.warning("%s", self._release.warning)
+        _internals.let_workers_drain(self._config)
+        if _interface.since(0, 32):
+            from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+            self._cache_hit_source = CacheHitSource.P2P  # vLLM's checksums cover only such loads.
+        if self._scheduler.checksummed:
+            _internals.skip_checksums_of_missed_loads(Report)
 
     # In the scheduler.
 
@@ -137,24 +137,21 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
             # A producer with smaller blocks has freed the start of the window's first block here.
             # This request does not need it, but a shorter one that found the block cached would.
             if (skip := pull.spans[lane].skip) % lane.block_size:
-                manager = self._kv_cache_manager.coordinator.single_type_managers[table]
-                manager.num_cached_block[request.request_id] = lane.blocks_for(skip)
+                _internals.keep_out_of_prefix_cache(
+                    self._kv_cache_manager, request, table, lane.blocks_for(skip)
+                )
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
-        self._stage_early(scheduler_output)
+        blocks = scheduler_output.kv_connector_block_state
+        self._scheduler.stage(scheduler_output.num_scheduled_tokens, blocks.get_block_ids)
         commands = self._scheduler.end_step()
         return Step(commands, idle=not commands and not scheduler_output.total_num_scheduled_tokens)
-
-    def _stage_early(self, step: SchedulerOutput) -> None:
-        self._scheduler.stage(step.num_scheduled_tokens, self._kv_cache_manager.get_block_ids)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         report = connector_output.kv_connector_worker_meta or Report(collections.Counter(), set())
         self._scheduler.ended(report.ended)
         for request in self._scheduler.unloaded(report.missed, connector_output.finished_recving or set()):
-            # What vLLM does after a failed load if its policy is to recompute: the request starts over.
-            request.num_computed_tokens = 0
-            self._kv_cache_manager.free(request)
+            _internals.start_over(self._kv_cache_manager, request)
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, [block_ids])
@@ -170,21 +167,24 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
 
     # In a worker.
 
-    @_versions.interface()
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
+        with self._release.interface():
+            self._worker = self._start_worker(kv_caches)
+
+    def _start_worker(self, kv_caches: dict[str, torch.Tensor]) -> Worker:
         model, parallel, settings = self._config.model_config, self._config.parallel_config, self._settings
         pipeline = get_pp_group()
         pieces, stages = _groups.exchange(pipeline, lambda: self._read(kv_caches))
         stage = pipeline.rank_in_group
-        layout = _groups.assemble(pieces, stages, stage, self._pool, by_number=settings.pairing > 1)
+        layout = _groups.assemble(pieces, stages, stage, self._pool)
 
-        identity = _model.identify(self._config) if settings.pairing > 1 and not settings.model else None
+        identity = None if settings.model else _model.identify(self._config)
         traits = {
             "revision": None if identity else model.revision,
             "quantization": model.quantization,
             "format": settings.format,
-            **layout.traits,
+            **({} if self._release.is_tested else self._likeness(stages)),
         }
         rank = get_tensor_model_parallel_rank()
         cache = {
@@ -205,7 +205,17 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         sidecar = settings.sidecar_config(stage * parallel.tensor_parallel_size + rank)
         client = Client.start({**sidecar, "cache": cache}, program=settings.program, log=log)
         copier = copier_for(pieces[0].view.device if pieces else torch.device("cpu"), client.arena(), log)
-        self._worker = self._worker_class(client, layout.groups, copier, log)
+        return Worker(client, layout.groups, copier, log)
+
+    def _likeness(self, stages: Sequence[Sequence[_groups.Member]]) -> dict[str, object]:
+        """What a peer must have in common with an untested release. The groups name their backends."""
+        return {
+            "vllm": self._release.version,
+            "layout": self._kv_cache_config.kv_cache_layout,
+            "block_size": ",".join(map(str, sorted({lane.block_size for lane in self._lanes}))),
+            "tp_size": self._config.parallel_config.tensor_parallel_size,
+            "stages": ",".join(str(len({member.layer for member in stage})) for stage in stages),
+        }
 
     def get_handshake_metadata(self) -> Handshake | None:
         return Handshake(self._worker.address) if self._worker else None
@@ -261,11 +271,9 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
     def wait_for_save(self) -> None:
         pass
 
-    # In both, and in the API server. 0.10.2 has neither these calls nor what _metrics imports.
+    # In both, and in the API server.
 
     def get_kv_connector_stats(self) -> Stats | None:
-        from ._metrics import Stats
-
         if self.role == KVConnectorRole.SCHEDULER:
             outcomes = drain(self._scheduler.outcomes)
         else:
@@ -274,51 +282,39 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
-        from ._metrics import Stats
-
         return Stats(data or {})
 
     @classmethod
     def build_prom_metrics(
         cls, vllm_config: VllmConfig, metric_types: Any, labelnames: list[str], per_engine_labelvalues: Any
     ) -> Metrics:
-        from ._metrics import Metrics
-
         return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     def _read(self, kv_caches: dict[str, torch.Tensor]) -> list[_groups.Piece]:
         """Describes each of this worker's layers, or raises Unsupported for one that it would leave out."""
-        modules = self._config.compilation_config.static_forward_context
-        tables = self._table_numbers(kv_caches)
+        modules = _internals.modules(self._config)
+        tables = {name: number for number, table in enumerate(self._tables) for name in table.specs}
         if unregistered := tables.keys() - kv_caches.keys():
             raise Unsupported(f"layers whose caches it is not given: {', '.join(sorted(unregistered))}")
         pieces = []
         for name, cache in kv_caches.items():
-            owner = getattr(modules[name], "kv_sharing_target_layer_name", None) or name
-            if owner not in tables:
+            if (module := modules[name]).is_borrower:
+                continue
+            if name not in tables:
                 raise Unsupported(f"the cache of {name}, which has no block table")
-            if owner != name and any(lane.reach is not None for lane in self._lanes):
-                continue  # In a plain cache it stays, as a second copy, because earlier connectors count it.
-            table = self._tables[tables[owner]]
-            spec, kernel = table.specs.get(owner), ""
+            table = self._tables[tables[name]]
+            spec, kernel = table.specs[name], ""
             if table.lane.is_state:
-                parts = _states.split(self._config, modules[name], spec, table.lane)
+                parts = _states.split(self._config, name, module.backend, spec, cache, table.lane)
             else:
-                layer = self._describe(modules[name], spec, cache)
+                layer = _specs.attention(self._config, module, spec, cache)
                 form, dtype = self._settings.cache_form, self._config.cache_config.cache_dtype
                 parts, kernel = [_layout.read(layer, table.lane, form, dtype)], layer.kernel
-            draft = getattr(modules[name], "is_draft_layer", False)
             pieces += [
-                _groups.Piece(_groups.Member(name, kind, kernel, draft), view, tables[owner])
+                _groups.Piece(_groups.Member(name, kind, kernel, module.is_draft), view, tables[name])
                 for kind, view in parts
             ]
         return pieces
-
-    def _table_numbers(self, kv_caches: dict[str, torch.Tensor]) -> dict[str, int]:
-        return {name: number for number, table in enumerate(self._tables) for name in table.specs}
-
-    def _describe(self, module: Any, spec: Any, cache: torch.Tensor) -> _layout.Layer:
-        return _specs.attention(self._config, module, spec, cache)
 
 
 def register() -> None:

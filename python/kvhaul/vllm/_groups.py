@@ -21,8 +21,6 @@ from .._engine.pool import Pool
 from .._engine.staging import Staging
 from ._limits import Unsupported
 
-_PLAIN = "kv"
-
 
 @dataclass(frozen=True)
 class Kind:
@@ -61,8 +59,6 @@ class Piece:
 class Layout:
     groups: list[Group]
     config: list[dict[str, Any]]
-    traits: dict[str, object]
-    """Those of the group `kv`. They go in the cache's format, where a connector without groups has them."""
 
 
 def exchange(pipeline: Any, read: Callable[[], list[Piece]]) -> tuple[list[Piece], list[list[Member]]]:
@@ -86,24 +82,17 @@ def exchange(pipeline: Any, read: Callable[[], list[Piece]]) -> tuple[list[Piece
     return pieces, stages
 
 
-def assemble(
-    pieces: Sequence[Piece], stages: Sequence[Sequence[Member]], stage: int, pool: Pool, by_number: bool
-) -> Layout:
-    layout = Layout([], [], {})
+def assemble(pieces: Sequence[Piece], stages: Sequence[Sequence[Member]], stage: int, pool: Pool) -> Layout:
+    layout = Layout([], [])
     own = {piece.member: piece for piece in pieces}
     stage_of = {member: number for number, members in enumerate(stages) for member in members}
-    named = _named(
-        sorted(stage_of, key=lambda member: _numbered(member.layer) if by_number else member.layer)
-    )
+    named = _named(sorted(stage_of, key=lambda member: _numbered(member.layer)))
     for name, members in named.items():
         kind, places = members[0].kind, [stage_of[member] for member in members]
         if places != sorted(places):
-            order = "by number" if by_number else "as text, with `pairing` 1,"
-            raise Unsupported(f"pipeline stages whose layers of {name} are not in order when sorted {order}")
+            raise Unsupported(f"pipeline stages whose layers of {name} are not in the order of their numbers")
         staging = _staging([own[member] for member in members if stage_of[member] == stage], len(named))
-        first, traits = sum(place < stage for place in places), _traits(members)
-        if name == _PLAIN:
-            layout.traits.update(traits)
+        first = sum(place < stage for place in places)
         layout.groups.append(Group(name, kind.lane, kind.opaque, staging))
         layout.config.append(
             {
@@ -116,7 +105,7 @@ def assemble(
                 "head_size": kind.head_size,
                 "blocks": pool.sizes[kind.lane],
                 "block_size": 1 if kind.lane.is_state else kind.lane.block_size,
-                "format": "" if name == _PLAIN else format_of(traits),
+                "format": format_of(_traits(members)),
                 **({"order": staging.order} if staging else {}),
             }
         )
@@ -142,9 +131,6 @@ def _numbered(name: str) -> str:
 
 def _traits(members: Sequence[Member]) -> dict[str, object]:
     traits: dict[str, object] = {}
-    names = [member.layer for member in members]
-    if names != sorted(names):  # A connector that sorts them as text does not say so, and must not match.
-        traits["layers"] = "by-number"
     if members[0].kind.opaque:
         traits["arrangement"] = ",".join(dict.fromkeys(member.kernel for member in members))
     return {**traits, **dict(members[0].kind.traits)}

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 from .._engine.lanes import Cuts
 from .._engine.parts import are_cuts
 from .._types import Ticket
+from ._internals import LATER_PROMPT_ID, SAMPLE_ID
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -30,10 +31,6 @@ _MAX_RANKS = 128
 _MAX_TEXT = 300
 _KEY = re.compile(r"[0-9a-f]{64}")
 _ADDRESS = re.compile(r"(?:[\w.-]{1,253}|\[(?P<ipv6>[\w:.%-]+)\]):(?P<port>\d{1,5})", re.ASCII)
-# vLLM splits what a client sent into requests that only their ids relate. A sample's begins with
-# its number. A prompt's ends with its number, and then with 8 random digits in current versions.
-_SAMPLE_ID = re.compile(r"(?P<number>\d{1,9})_(?P<parent>.*)", re.DOTALL)
-_LATER_PROMPT_ID = re.compile(r"(\d+_)?cmpl-.*-[1-9]\d{0,6}(-[0-9a-f]{8})?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -121,15 +118,13 @@ class Handoff:
 
 def is_transferable(request: Request) -> bool:
     """Reports whether the key covers all that the request's KV depends on."""
-    return request.prompt_token_ids is not None and getattr(request, "prompt_embeds", None) is None
+    return request.prompt_token_ids is not None and request.prompt_embeds is None
 
 
 def wants_prompt_logprobs(request: Request) -> bool:
     """Those come only from running the whole prompt."""
     sampling = request.sampling_params
-    return any(
-        getattr(sampling, name, None) is not None for name in ("prompt_logprobs", "prompt_logprob_token_ids")
-    )
+    return bool(sampling) and (sampling.prompt_logprobs, sampling.prompt_logprob_token_ids) != (None, None)
 
 
 def can_stop_after(request: Request, tokens: int) -> bool:
@@ -144,12 +139,12 @@ def is_rejected(request: Request) -> bool:
 
     vLLM gives such a placeholder the parameters but not the prompt, and aborts it at once.
     """
-    return bool(getattr(request, "abort_immediately", False))
+    return bool(request.abort_immediately)
 
 
 def sample_of(request: Request) -> tuple[str, int] | None:
     """For a sample of a request with `n` above 1, returns a name that its fellows share, and its number."""
-    if sample := _SAMPLE_ID.fullmatch(request.request_id):
+    if sample := SAMPLE_ID.fullmatch(request.request_id):
         family = _key(request, request.num_prompt_tokens, sample["parent"], _media(request))
         return family, int(sample["number"])
     return None
@@ -158,7 +153,7 @@ def sample_of(request: Request) -> tuple[str, int] | None:
 def reaches_router(request: Request) -> bool:
     """Reports whether vLLM will return this request's parameters: of a list of prompts, the first's."""
     whole = request.sampling_params and request.sampling_params.output_kind.name == "FINAL_ONLY"
-    return not (whole and _LATER_PROMPT_ID.fullmatch(request.request_id))
+    return not (whole and LATER_PROMPT_ID.fullmatch(request.request_id))
 
 
 def _media(request: Request) -> list[str]:

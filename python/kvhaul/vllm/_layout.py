@@ -19,12 +19,10 @@ _PLAIN_BACKENDS = frozenset(
         "FLASH_ATTN_DIFFKV",
         "FLASHINFER",
         "FLEX_ATTENTION",
-        "TREE_ATTN",
         "TRITON_ATTN",
         "TRITON_ATTN_DIFFKV",
         "TRITON_FLASH_ATTN",
         "TRITON_FLASHINFER",
-        "XFORMERS",
         "CPU_MLA",
         "CUTLASS_MLA",
         "FLASH_ATTN_MLA",
@@ -65,6 +63,8 @@ class Layer:
     """Whether that encoding may spread a token over its block."""
     is_index: bool = False
     """Whether it holds the keys by which sparse attention picks tokens."""
+    rank_to_rank: bool = False
+    """Whether it goes only to the same rank of a server that is alike."""
 
     @property
     def kernel(self) -> str:
@@ -74,9 +74,10 @@ class Layer:
 def read(layer: Layer, lane: Lane, declared_form: str, cache_dtype: str) -> tuple[Kind, torch.Tensor]:
     """Raises Unsupported for a cache that it cannot read with certainty."""
     geometry = layer.geometry
-    # With one head, whole blocks are right whatever an index's backend does inside them.
-    form = "opaque" if layer.is_index and geometry.heads == 1 else _form(layer.backend, declared_form)
-    opaque = form == "opaque" or layer.is_index or layer.encoded_by_block
+    # Whole blocks are right whatever the backend does inside them, unless its heads must be told apart.
+    undivided = layer.rank_to_rank or (layer.is_index and geometry.heads == 1)
+    opaque = undivided or _form(layer.backend, declared_form) == "opaque"
+    opaque = opaque or layer.is_index or layer.encoded_by_block
     view = _canonical(layer, lane.block_size, opaque)
     traits: dict[str, object] = {}
     if opaque:
@@ -146,10 +147,8 @@ def _canonical(layer: Layer, block_size: int, opaque: bool) -> torch.Tensor:
 def _readings(layer: Layer, opaque: bool) -> list[torch.Tensor]:
     """Returns each way to read the tensor as [block, head, K or V, token, value]."""
     cache, heads = layer.cache, layer.geometry.heads
-    if layer.geometry.vectors == 1:  # [block, head, token, vector] or [block, token, latent]
-        return [cache[:, :, None]] if cache.ndim == 4 else [cache[:, None, None]] if cache.ndim == 3 else []
-    if cache.ndim == 5 and not opaque:  # [2, block, token, head, value] or [block, 2, token, head, value]
-        return [cache.permute(1, 3, 0, 2, 4), cache.permute(0, 3, 1, 2, 4)]
+    if layer.geometry.vectors == 1:  # [block, head, token, vector]
+        return [cache[:, :, None]] if cache.ndim == 4 else []
     if cache.ndim != 4:
         return []
     if not layer.heads_folded:  # [block, head, token, K then V]

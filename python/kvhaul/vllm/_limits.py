@@ -16,9 +16,7 @@ class Unsupported(ValueError):
 def check_engine(config: VllmConfig) -> None:
     parallel, model = config.parallel_config, config.model_config
     for phase in ("prefill", "decode"):
-        if getattr(parallel, f"{phase}_context_parallel_size", 1) > 1:
+        if getattr(parallel, f"{phase}_context_parallel_size") > 1:
             raise Unsupported(f"{phase} context parallelism")
     if model.is_encoder_decoder:
         raise Unsupported("encoder-decoder models")
-    if getattr(config.cache_config, "calculate_kv_scales", False):
-        raise Unsupported("calculate_kv_scales, which gives each server scales of its own")

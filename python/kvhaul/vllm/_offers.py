@@ -50,8 +50,8 @@ class Offering:
 
 
 class Offers:
-    def __init__(self, pool: Pool, in_parts: bool) -> None:
-        self._pool, self._in_parts = pool, in_parts
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
         self._numbers = itertools.count(1)
         self._families: dict[str, Offering] = {}
         self._live: dict[str, Offering] = {}
@@ -82,10 +82,10 @@ class Offers:
         for lane, span in offering.spans.items():
             if span.skip and not lane.is_state:
                 starts[lane.name] = max(span.skip, starts.get(lane.name, 0))
-        cuts = cut(offering.tokens, offering.spans) if self._in_parts else ()
+        cuts = cut(offering.tokens, offering.spans)
         handoff = offering.handoff = Handoff.create(request, offering.tokens, addresses, starts, cuts)
         self._live[offering.id], self._last_made = offering, time.monotonic()
-        run = getattr(request, "num_preemptions", 0)  # Not in 0.10.2, which stages nothing early.
+        run = request.num_preemptions
         return Offer(
             offering.id, request.request_id, run, offering.spans, blocks, offering.tokens, handoff.key, cuts
         )

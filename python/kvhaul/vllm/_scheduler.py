@@ -15,13 +15,14 @@ from .._engine.commands import Cancel, Command, Hold, Pull, Release
 from .._engine.lanes import Lane, Spans, Tables
 from .._engine.pool import Pool
 from .._engine.results import Outcome
-from . import _refusals, _versions
+from . import _interface, _internals
 from ._handoff import Handoff, can_stop_after, is_transferable, reaches_router, wants_prompt_logprobs
 from ._offers import Offering, Offers
 from ._settings import Settings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.request import Request
 
 log = logging.getLogger("vllm.kvhaul")  # Under vLLM's logger, to share its handlers.
@@ -57,11 +58,15 @@ class Scheduler:
     prefill stops where the offer ends, and the decoder takes all of the offer or none.
     """
 
-    def __init__(self, config: VllmConfig, lanes: Sequence[Lane], pool: Pool, settings: Settings) -> None:
+    def __init__(
+        self, config: VllmConfig, cache: KVCacheConfig, lanes: Sequence[Lane], pool: Pool, settings: Settings
+    ) -> None:
         """`lanes` has the lane of each of vLLM's block tables."""
         self.addresses: list[str] = []
-        self.offers = Offers(pool, in_parts=settings.pairing > 1)  # The first release knows no parts.
+        self.offers = Offers(pool)
         self.outcomes: list[Outcome] = []  # Of the transfers that were asked for and never begun.
+        self.checksummed: bool = _interface.since(0, 36) and config.kv_transfer_config.enable_kv_checksum
+        self._config, self._cache = config, cache
         self._produces = config.kv_transfer_config.is_kv_producer
         self._consumes = config.kv_transfer_config.is_kv_consumer
         self._workers = (
@@ -69,6 +74,9 @@ class Scheduler:
         )
         self._lanes = lanes
         self._exact = any(lane.reach is not None for lane in lanes)
+        # The decoder has to run the prompt's last token, to sample from it, so that need not move. But vLLM
+        # compares the checksums of a block only if both servers have the same tokens in it.
+        self._left_out = 0 if self.checksummed and not self._exact else 1
         self._pool = pool
         self._pool_wait = settings.pool_wait_seconds
         self._numbers = itertools.count(1)
@@ -134,7 +142,7 @@ class Scheduler:
         if not progress:
             return False, None
         del self._requests[request.request_id]
-        _refusals.forget(request.request_id)
+        _internals.forget_refusal(request.request_id)
         progress.queued = False
         if progress.key:
             del self._readers[progress.key]
@@ -197,14 +205,14 @@ class Scheduler:
 
     def _join(self, progress: Progress) -> None:
         request = progress.request
-        wanted = request.num_prompt_tokens - 1  # The decoder has to run the last token, to sample from it.
+        wanted = request.num_prompt_tokens - self._left_out
         tokens = min(wanted, self._pool.capacity)
         if not tokens or (self._exact and not can_stop_after(request, tokens)):
             return
         progress.offering = self.offers.join(request, tokens)
         self._warn_if_too_long(request, wanted)
         if self._exact:
-            _versions.shorten(request, tokens)
+            _internals.shorten(request, tokens, self._config, self._cache)
 
     def _hold(self, progress: Progress) -> None:
         request = progress.request
@@ -221,7 +229,7 @@ class Scheduler:
             log.warning("failing %s: %s", request.request_id, cause)
             self.outcomes.append(Outcome("pull", "missing_media"))
             progress.refused = True
-            _refusals.refuse(request.request_id, cause)
+            _internals.refuse(request.request_id, cause)
         # A lease has one reader, and the samples of a request with n > 1 share theirs.
         progress.reader = self._readers.get(handoff.key)
         if not progress.reader:
@@ -233,7 +241,7 @@ class Scheduler:
     def _loadable(self, progress: Progress) -> int:
         if not progress.handoff or wants_prompt_logprobs(progress.request):
             return 0
-        last: int = progress.request.num_prompt_tokens - 1
+        last: int = progress.request.num_prompt_tokens - self._left_out
         end = min(progress.handoff.tokens, last, progress.cached + self._pool.capacity)
         if self._exact and end < progress.handoff.tokens:
             return 0

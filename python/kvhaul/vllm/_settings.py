@@ -12,20 +12,18 @@ if TYPE_CHECKING:
 
 
 class Settings(settings.Settings):
-    def __init__(self, config: VllmConfig, default_pairing: int = 2) -> None:
+    def __init__(self, config: VllmConfig) -> None:
         keys = config.kv_transfer_config.kv_connector_extra_config or {}
         super().__init__(keys, "kv_connector_extra_config", listen="127.0.0.1:5600", pool_tokens=65536)
-        self.pairing: int = self._take("pairing", default_pairing, int)
-        """1 orders layers as text and knows a model by its name; 2, by number and by its files."""
         self.cache_form: str = self._take("cache_form", "", str).strip().lower()
         self.pool_wait_seconds = self._take_pool_wait(10.0)
-        if self.pairing not in (1, 2):
-            raise self._invalid("pairing", f"must be 1 or 2, not {self.pairing}")
+        if self._take("pairing", 2, int) != 2:
+            raise self._invalid("pairing", "can only be 2: remove it, here and on the other servers")
         if self.cache_form not in ("", "plain", "opaque"):
             raise self._invalid("cache_form", f'must be "plain" or "opaque", not {self.cache_form!r}')
 
         parallel = config.parallel_config
-        engine = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
+        engine = parallel.data_parallel_index
         self._first_worker: int = engine * parallel.pipeline_parallel_size * parallel.tensor_parallel_size
 
     def sidecar_config(self, rank: int) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from .._engine.lanes import Lane
-from . import _versions
+from . import _interface
+from ._internals import Module
 from ._layout import Geometry, Layer
 from ._limits import Unsupported
 
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig
 
-# By exact class, since a subclass may keep more or other tokens. In 0.32 a layer's spec says which tokens
-# are kept. In 0.35 that is for its manager to say.
+# By exact class, since a subclass may keep more or other tokens. Since 0.35 a group's manager says which
+# tokens are kept. Before that its layers' spec does.
 _KEEPS = {
     "FullAttentionManager": "all",
     "FullAttentionSpec": "all",
@@ -44,38 +45,31 @@ class Table:
 def tables(config: KVCacheConfig) -> list[Table]:
     if not config.kv_cache_groups:
         raise Unsupported("models that have no cache")
+    if _interface.since(0, 36):
+        for group in config.global_kv_cache_groups:  # So that all stages refuse alike.
+            _table(group)
     return list(map(_table, config.kv_cache_groups))
 
 
-def attention(config: VllmConfig, module: Any, spec: Any, cache: torch.Tensor) -> Layer:
+def attention(config: VllmConfig, module: Module, spec: Any, cache: torch.Tensor) -> Layer:
     folded, mode = spec.num_head_slots == 2, spec.kv_quant_mode
-    backend, role = module.get_attn_backend().get_name(), getattr(spec, "cache_role", None)
-    is_index = "INDEXER" in backend or getattr(role, "name", "") == "INDEXER"
+    role = spec.cache_role if _interface.since(0, 35) or type(spec).__name__ == "MLAAttentionSpec" else None
+    is_index = "INDEXER" in module.backend or (role is not None and role.name == "INDEXER")
     if mode.name not in ("NONE", "FP8_PER_TENSOR") and not mode.is_per_token_head:
         raise Unsupported(f"the cache type {mode.name.lower()}")
     packed = spec.state_content_bytes is not None and not folded
     encoding = "index" if is_index else config.cache_config.cache_dtype if packed else ""
 
-    heads, ranks = spec.num_kv_heads, config.parallel_config.tensor_parallel_size
-    if heads == 1 and ("MLA" in type(spec).__name__ or getattr(spec, "max_tp_shards", None) == 1):
-        ranks = 1  # Each has all of it.
     if (packed or is_index or spec.head_size != spec.head_size_v) and not folded:
         size, vectors = spec.state_content_size_bytes // spec.dtype.itemsize, 1
     else:
         size, vectors = spec.head_size, 2
-    model = config.model_config
-    if getattr(module, "is_draft_layer", False):
-        model = config.speculative_config.draft_model_config
-    by_layer = getattr(model.model_arch_config, "per_layer_overrides", None) or ()
-    counts = stated(_KV_HEADS, vars(model.hf_text_config), *by_layer) | {model.get_total_num_kv_heads()}
-    geometry = Geometry(heads, in_all(heads, ranks, counts), size, vectors)
-    by_block = packed and not mode.is_per_token_head
-    return Layer(cache, geometry, backend, variant(module), folded, encoding, by_block, is_index)
-
-
-def variant(module: Any) -> str:
-    """Kernels may arrange a block anew in each version. CPU_ATTN does so for each instruction set."""
-    return "/".join(filter(None, [_versions.installed().partition("+")[0], getattr(module, "isa", "")]))
+    geometry = Geometry(spec.num_kv_heads, _all_heads(config, module, spec), size, vectors)
+    installed = _interface.release()
+    # Kernels may arrange a block anew in each version.
+    variant = "/".join(filter(None, [installed.version.partition("+")[0], module.instruction_set]))
+    by_block, alike = packed and not mode.is_per_token_head, not installed.is_tested
+    return Layer(cache, geometry, module.backend, variant, folded, encoding, by_block, is_index, alike)
 
 
 def stated(keys: re.Pattern[str], *configs: dict[str, Any]) -> set[int]:
@@ -84,34 +78,49 @@ def stated(keys: re.Pattern[str], *configs: dict[str, Any]) -> set[int]:
     return {n for value in values for n in (value if isinstance(value, list) else [value]) if type(n) is int}
 
 
-def in_all(heads: int, ranks: int, counts: set[int]) -> int:
-    """Returns how many heads the ranks have together, given one rank's and the counts in the model's config.
+def _all_heads(config: VllmConfig, module: Module, spec: Any) -> int:
+    """Returns how many different heads the ranks have together.
 
-    A rank's only head may be a copy of its neighbour's, and no spec says so. The largest count that fits
-    is the safe guess: taking copies for different heads at worst makes two servers incompatible.
+    A rank's only head may be a copy of its neighbour's, and few specs say so. The largest count in the
+    model's config that fits is the safe guess: taking copies for different heads at worst makes two
+    servers incompatible.
     """
+    heads, ranks = spec.num_kv_heads, config.parallel_config.tensor_parallel_size
+    if not _interface.release().is_tested:
+        return int(heads * ranks)
+    if spec.max_tp_shards:
+        return int(heads * min(ranks, spec.max_tp_shards))
     if heads > 1:
-        return heads * ranks
+        return int(heads * ranks)
+    if "MLA" in type(spec).__name__:
+        return 1
+    model = config.speculative_config.draft_model_config if module.is_draft else config.model_config
+    by_layer = model.model_arch_config.per_layer_overrides or ()
+    counts = stated(_KV_HEADS, vars(model.hf_text_config), *by_layer) | {model.get_total_num_kv_heads()}
     return max((count for count in counts if count > 0 and ranks % count == 0), default=ranks)
 
 
 def _table(group: Any) -> Table:
-    if hasattr(group, "manager_config"):
+    if _interface.since(0, 35):
         specs, block_size = dict(group.kv_cache_specs), group.block_size
-        every = getattr(group, "distinct_specs", None) or specs.values()  # So that all stages refuse alike.
-        keeper, rule = group.manager_cls.__name__, group.manager_config.params
+        every, rule = list(specs.values()), group.manager_config.params
+        keeper = group.manager_config.manager_cls.__name__
     else:
         shared = group.kv_cache_spec
-        known = getattr(shared, "kv_cache_specs", None) or {"": shared}
+        known = getattr(shared, "kv_cache_specs", None) or {"": shared}  # Only some have one for each layer.
         specs = {name: known.get(name, shared) for name in group.layer_names}
-        every, rule = known.values(), next(iter(known.values()))
-        block_size, keeper = shared.block_size, type(rule).__name__
+        every, block_size = list(known.values()), shared.block_size
+        rule, keeper = every[0], type(every[0]).__name__
     if unknown := {keeper, *(type(spec).__name__ for spec in every)} - {*_KEEPS, "AttentionSpec"}:
         raise Unsupported(f"caches of the kind {', '.join(sorted(unknown))}")
-    for flag in ("host_resident", "bounded_replay", "rebuilt_by_replay"):
-        if getattr(group, flag, False) or getattr(rule, flag, False):
+    _interface.check_fields(group, rule, *every)
+    # Only some rules have these flags. One that is renamed and set is a new field, and has been refused.
+    for flag in ("bounded_replay", "rebuilt_by_replay"):
+        if getattr(rule, flag, False):
             raise Unsupported(f"caches with {flag}")
-    if not getattr(group, "enable_kv_transfer", True):
+    if group.host_resident:
+        raise Unsupported("caches with host_resident")
+    if not group.enable_kv_transfer:
         raise Unsupported("caches that vLLM rebuilds after a transfer (enable_kv_transfer is off)")
     if _KEEPS[keeper] != "state" and any(spec.tokens_per_state != 1 for spec in every):
         raise Unsupported("caches of compressed tokens (tokens_per_state)")

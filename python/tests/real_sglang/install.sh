@@ -1,9 +1,12 @@
 #!/bin/sh
-# usage: install.sh FOLDER
+# usage: install.sh VERSION FOLDER
 # Installs SGLang so that it runs on a CPU, with its router and Mooncake, unless that has been done.
 set -eu
-env=$1
-constraints=$(dirname "$0")/constraints.txt
+version=$1 env=$2
+# The version of `make test-sglang` has all its packages pinned, and any other has only itself.
+mkdir -p "$env"
+echo "sglang==$version" >"$env/unpinned.txt"
+constraints=$(grep -lFx "sglang==$version" "$(dirname "$0")/constraints.txt" "$env/unpinned.txt" | head -n 1)
 python=${PYTHON:-python3}
 
 # SGLang imports these only on a GPU, or for models that the tests do not run.

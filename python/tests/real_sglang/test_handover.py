@@ -215,13 +215,3 @@ class Refusals(Case):
 
     def test_settings(self):
         self.assert_refused("lisen is not a known key", settings={"lisen": "127.0.0.1:0"})
-
-    def test_another_version(self):
-        env = {"KVHAUL_TEST_BEFORE": "sglang.__version__ = '1.1.0'"}
-        self.assert_refused(r"does not support SGLang 1\.1\.0", env=env)
-
-    def test_a_changed_interface(self):
-        env = {
-            "KVHAUL_TEST_BEFORE": "del sglang.srt.disaggregation.prefill.PrefillBootstrapQueue.create_sender"
-        }
-        self.assert_refused(r"does not support the interface of SGLang 1\.0\.1 .*create_sender", env=env)

@@ -8,18 +8,15 @@ import os
 import sys
 from types import SimpleNamespace
 
-import vllm
+import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class Worker(CPUWorker):
     def init_device(self):
         super().init_device()
-        if vllm.__version__.startswith("0.10."):
-            # Only a driver returns its output, and a connector needs every rank's.
-            self.is_driver_worker = True
-        else:
-            hasten_interpreted_kernels()
+        hasten_interpreted_kernels()
+        torch.Tensor.record_stream = lambda *_: None  # vLLM's checksums call it, and a CPU has no streams.
 
     def execute_model(self, scheduler_output):
         if self.rank == 0 and scheduler_output.num_scheduled_tokens:
@@ -29,7 +26,7 @@ class Worker(CPUWorker):
         return super().execute_model(scheduler_output)
 
     def compile_or_warm_up_model(self):
-        if groups := sys.modules.get("kvhaul._engine.groups"):  # Earlier connectors have none.
+        if groups := sys.modules.get("kvhaul._engine.groups"):  # A server with no connector has none.
             groups.Group.load = _losing(groups.Group.load)
         return super().compile_or_warm_up_model()
 

@@ -4,6 +4,8 @@ Each server is three or more processes, and each would take a quarter of a minut
 """
 
 import multiprocessing
+import os
+import sys
 
 from tests.programs import forks
 
@@ -19,6 +21,7 @@ forks.set_forkserver_preload(
 
 
 def serve():
+    exec(os.environ.get("KVHAUL_TEST_BEFORE", ""), {"vllm": sys.modules["vllm"]})
     fork = multiprocessing.get_context("fork")
     multiprocessing.get_context = lambda _method=None: fork  # On a CPU, vLLM would spawn its workers.
     from vllm.entrypoints.cli.main import main

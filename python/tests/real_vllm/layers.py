@@ -8,10 +8,12 @@ import functools
 import importlib
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace as Fields
+from unittest import mock
 
 import torch
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1 import kv_cache_interface as caches
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
@@ -82,7 +84,12 @@ class Attention:
                 cell(n).copy_(kept(tokens[: n + 1]))
             return right
 
-        module = Fields(get_attn_backend=backend(self.backend), is_draft_layer=self.draft)
+        module = mock.Mock(
+            AttentionLayerBase,
+            get_attn_backend=backend(self.backend),
+            is_draft_layer=self.draft,
+            kv_sharing_target_layer_name=None,
+        )
         return module, memory.view(spec.dtype), run
 
 
@@ -117,13 +124,39 @@ class State:
 
     def spec(self, block_size, tp):
         states = self.states((), 0, tp)
-        return caches.MambaSpec(
+        spec = caches.MambaSpec(
             block_size=block_size,
             shapes=tuple(tuple(state.shape[:-1]) for state in states),
             dtypes=tuple({2: torch.bfloat16, 4: torch.float32}[state.shape[-1]] for state in states),
             tp_replicated=self.replicated,
             **({} if HAS_MANAGERS else {"mamba_cache_mode": "align"}),
         )
+        return self.with_components(spec, tp) if hasattr(spec, "components") else spec
+
+    def with_components(self, spec, tp):
+        """Since 0.36 the layers of these families declare how the ranks share their states."""
+        from vllm.model_executor.layers.mamba import mamba_utils as mamba
+
+        channels = [max(1, heads // tp) * size for heads, size in self.projections]
+        family = self.family.rpartition(".")[2], len(spec.shapes)
+        if family == ("MambaMixer2", 2):
+            shards = dict.fromkeys("BC", self.projections[1][0])
+            return mamba.create_conv_temporal_state_spec(spec, dict(zip("xBC", channels)), None, shards)
+        if family == ("GatedDeltaNetAttention", 2):
+            return mamba.create_conv_temporal_state_spec(spec, dict(zip("qkv", channels)))
+        if family == ("ShortConv", 1):
+            sizes = {"parts": (("conv", *channels),), "state_len": self.ROWS, "element_bytes": 2}
+            conv = mamba.ConvComponentSpec(
+                block_size=spec.block_size, dim_first=mamba.is_conv_state_dim_first(), **sizes
+            )
+            return replace(spec, component_specs=(("conv", conv),))
+        if family == ("LinearAttention", 1):
+            heads, *sizes = spec.shapes[0]
+            state = caches.ComponentSpec(
+                block_size=spec.block_size, num_heads=heads, state_content_bytes=4 * math.prod(sizes)
+            )
+            return replace(spec, component_specs=(("temporal", state),))
+        return spec
 
     def build(self, block_size, rank, tp):
         spec = self.spec(block_size, tp)
@@ -159,11 +192,14 @@ def cache_group(layers, block_size=4, tp=1, held=None):
         kind, rule = layers[0].rule()
         manager = getattr(managers, f"{kind}Manager")
         policy = caches.ManagerConfig(manager, manager.Params(**rule))
-        return caches.KVCacheGroup(specs, policy, block_size, unprojected_specs=tuple(every.values()))
+        return caches.KVCacheGroup(specs, policy, block_size)
     if len(set(every.values())) == 1:
         return caches.KVCacheGroupSpec(list(specs), every[layers[0].name])
     return caches.KVCacheGroupSpec(list(specs), caches.UniformTypeKVCacheSpecs(block_size, specs or every))
 
 
-def cache_config(*groups):
-    return caches.KVCacheConfig(BLOCKS, [], list(groups))
+def cache_config(*groups, whole_model=None):
+    config = caches.KVCacheConfig(BLOCKS, [], list(groups))
+    config.hash_block_size = getattr(groups[0], "block_size", None) or groups[0].kv_cache_spec.block_size
+    config.global_kv_cache_groups = whole_model or groups
+    return config

@@ -11,18 +11,11 @@ export PATH="$env/bin:$PWD/../bin:$PATH" PYTHONPATH="$PWD"
 export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo HF_HUB_OFFLINE=1
 export CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind TRITON_INTERPRET=1
 case $version in
-0.10.2)
-	PYTHONPATH=$PYTHONPATH:$PWD/tests/real_vllm/support-0.10.2
-	export VLLM_CPU_OMP_THREADS_BIND='all|all' VLLM_CPU_KVCACHE_SPACE=1 VLLM_SLEEP_WHEN_IDLE=1
-	export VIRTUAL_ENV="$env/../vllm-0.35.0" # Where the nixl plugin may find NIXL's wheel.
-	;;
-0.32.0) export VLLM_TARGET_DEVICE=cpu ;;
+0.31.* | 0.32.*) export VLLM_TARGET_DEVICE=cpu ;;
 *) PYTHONPATH=$PYTHONPATH:$PWD/../examples/vllm/cpu ;;
 esac
 
 modules="tests.test_staging tests.test_copier $(ls tests/real_vllm/test_*.py | sed 's/\.py$//; s,/,.,g')"
-# That one steps the scheduler of the later versions. test_faults has its like for 0.10.2.
-[ "$version" != 0.10.2 ] || modules=$(printf '%s\n' $modules | grep -v test_scheduler)
 if [ "${1:-}" = --bench ]; then
 	shift
 	set -- tests.real_vllm.bench "$@"

@@ -15,8 +15,8 @@ from tests.real_vllm import launch
 from tests.support import wait_for
 
 VERSION = importlib.metadata.version("vllm").partition("+")[0]
-LEGACY = VERSION == "0.10.2"
-OPAQUE = VERSION == "0.32.0"  # It runs on CPU_ATTN, and later versions on the backend of examples/vllm/cpu.
+SERIES = tuple(map(int, VERSION.split(".")[:2]))
+OPAQUE = SERIES <= (0, 32)  # It runs on CPU_ATTN, and later versions on the backend of examples/vllm/cpu.
 BLOCK_SIZE = 32 if OPAQUE else 16
 
 # The install script downloads it. It has 1,024 positions, and no chat template of its own.
@@ -76,13 +76,12 @@ def _logprobs(logprobs):
 
 
 def cpu_arguments(dtype="float32", block_size=BLOCK_SIZE, tp=1, blocks=256):
-    compilation = {"level": 0, "custom_ops": ["none"]} if LEGACY else {"custom_ops": ["none"]}
     return [
         *("--dtype", dtype, "--block-size", str(block_size), "--tensor-parallel-size", str(tp)),
         *("--num-gpu-blocks-override", str(blocks), "--max-num-seqs", "4", "--max-model-len", "1536"),
-        *("--enforce-eager", "--compilation-config", json.dumps(compilation)),
+        *("--enforce-eager", "--compilation-config", json.dumps({"custom_ops": ["none"]})),
         *("--worker-cls", "tests.real_vllm.counting_worker.Worker"),
-        *(() if LEGACY else ("--kv-cache-memory-bytes", str(1 << 29))),
+        *("--kv-cache-memory-bytes", str(1 << 29)),
     ]
 
 
@@ -112,6 +111,7 @@ class Server(Program):
         env=(),
         forked=True,
         nested=False,
+        checksums=False,
     ):
         port, self.block_size = next(_ports), block_size
         self.warm = False
@@ -134,12 +134,14 @@ class Server(Program):
                 "pool_tokens": POOL_TOKENS,
                 "pool_wait_seconds": 120,
                 "timeouts": {"start": "60s", "stall": "20s", "pull": "120s", "lease": f"{LEASE_SECONDS}s"},
-                **({} if LEGACY or OPAQUE else {"cache_form": "plain"}),
+                **({} if OPAQUE else {"cache_form": "plain"}),
                 **dict(settings),
             }
             config = {"kv_connector": "KvhaulConnector", "kv_connector_module_path": "kvhaul.vllm"}
             config.update(kv_role="kv_both", kv_connector_extra_config=extra)
-            config.update({} if LEGACY else {"kv_load_failure_policy": policy})
+            config.update(
+                kv_load_failure_policy=policy, **({"enable_kv_checksum": True} if checksums else {})
+            )
             if nested:
                 outer = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
                 config = {**outer, "kv_connector_extra_config": {"connectors": [config]}}

@@ -147,7 +147,11 @@ class Engine:
                 module, caches[layer.name], run = layer.build(self.block_size, rank, tp)
                 config.compilation_config.static_forward_context[layer.name] = module
                 self._layers.append((table, run))
-        cache = cache_config(*(cache_group(layers, self.block_size, tp, caches) for layers in self.tables))
+        own, whole = (
+            [cache_group(layers, self.block_size, tp, held) for layers in self.tables]
+            for held in (caches, None)
+        )
+        cache = cache_config(*own, whole_model=whole)
         self.workers.append(KvhaulConnector(config, KVConnectorRole.WORKER, cache))
         self.caches.append(caches)
 

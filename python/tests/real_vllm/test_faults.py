@@ -2,13 +2,11 @@
 
 import concurrent.futures
 import contextlib
-import sys
 import time
-import unittest
 
-from tests.programs import Failed, tiny_models
-from tests.real_vllm.fleet import Case, dice, folder, prompt, servers
-from tests.real_vllm.servers import BLOCK_SIZE, LEGACY, Program
+from tests.programs import Failed
+from tests.real_vllm.fleet import Case, dice, prompt, servers
+from tests.real_vllm.servers import BLOCK_SIZE
 from tests.support import frozen, is_running, kill, plugin_pid, sidecar_pid, wait_for
 
 
@@ -60,12 +58,11 @@ class Faults(Case):
         wait_for(lambda: not is_running(plugin_pid(status)), "its sidecar to die with it")
         for tokens, params, decode in zip(prompts, handoffs, [recomputing, failing] * 6):
             with self.logged(decode, "the pull of .* failed: peer_lost"):
-                if decode is recomputing or LEGACY:
+                if decode is recomputing:
                     self.assert_right(decode.complete(tokens, params), tokens, run=len(tokens))
                 else:
                     self.assertRaisesRegex(Failed, "answered 500", decode.complete, tokens, params)
-        if not LEGACY:
-            self.assertEqual(failing.metric("kvhaul_failures_total", 'op="pull"', 'code="peer_lost"'), 6)
+        self.assertEqual(failing.metric("kvhaul_failures_total", 'op="pull"', 'code="peer_lost"'), 6)
         self.assert_nothing_held(other, recomputing)
 
     def test_a_frozen_prefill_server_costs_the_stall_time(self):
@@ -121,13 +118,6 @@ class Faults(Case):
             self.assert_incompatible(stranger, decode, "dtype")
         self.assert_no_blocks_used(stranger)
         self.assert_nothing_held(prefill, decode)
-
-    @unittest.skipUnless(LEGACY, "test_scheduler steps the later versions by hand")
-    def test_races_within_one_engine(self):
-        command = [sys.executable, "-m", "tests.real_vllm.legacy_races", tiny_models(folder()) / "model"]
-        races = Program(folder(), "races", None, command)
-        self.addCleanup(races.kill)
-        self.assertEqual(races.exit_code(), 0, races.log.read_text()[-8000:])
 
     def test_a_storm_of_aborts(self):
         for prefill, decode in (servers("shm", "decode"), servers("decode", "tp2")):

@@ -6,7 +6,7 @@ import time
 import unittest
 
 from tests.real_vllm.fleet import Case, prompt, servers
-from tests.real_vllm.servers import LEASE_SECONDS, LEGACY, OPAQUE
+from tests.real_vllm.servers import LEASE_SECONDS, OPAQUE
 from tests.support import wait_for
 
 
@@ -27,9 +27,7 @@ class HandingOver(Case):
 
     def test_over_nixl(self):
         (decode,) = servers("decode")
-        if decode.status()["transports"][1]["state"] != "ready":
-            self.assertTrue(LEGACY, "the plugin did not start on NIXL's wheel")
-            self.skipTest("NIXL is not installed")
+        self.assertEqual(decode.status()["transports"][1]["state"], "ready")
         self.check(*servers("nixl", "decode"), "nixl")
 
     @unittest.skipUnless(OPAQUE, "only CPU_ATTN rearranges its blocks")
@@ -37,7 +35,7 @@ class HandingOver(Case):
         cause = "format is .*arrangement=CPU_ATTN.* block_size=32.* here and .*block_size=64"
         self.assert_incompatible(*servers("large-blocks", "decode"), cause)
 
-    @unittest.skipIf(OPAQUE or LEGACY, "this backend has one layout")
+    @unittest.skipIf(OPAQUE, "this backend has one layout")
     def test_each_layout_is_read_and_written(self):
         names = ["decode", "tcp", "nixl", "large-blocks", "tp2"]
         ring = dict(zip(names, servers(*names)))
@@ -50,7 +48,6 @@ class HandingOver(Case):
         used = {re.search(r"Using (\w+) KV cache layout", s.log.read_text())[1] for s in ring.values()}
         self.assertEqual(len(used), 6)
 
-    @unittest.skipIf(LEGACY, "0.10.2 has no MLA on a CPU")
     def test_latent_attention(self):
         self.alone = self.own("latent-alone", model="latent", block_size=16)
         one = self.own("latent", "tcp", model="latent", block_size=16, settings={"cache_form": ""})

@@ -2,12 +2,11 @@
 
 import concurrent.futures
 import itertools
-import unittest
 from types import MappingProxyType
 
 from tests.programs import Failed
 from tests.real_vllm.fleet import Case, folder, prompt
-from tests.real_vllm.servers import BLOCK_SIZE, LEGACY, OPAQUE, VERSION, Server
+from tests.real_vllm.servers import BLOCK_SIZE, OPAQUE, SERIES, Server
 from tests.support import frozen, kill, plugin_pid, wait_for
 
 
@@ -37,8 +36,6 @@ class Family:
             cls.addClassCleanup(server.kill)
             return server
 
-        if LEGACY:
-            raise unittest.SkipTest("0.10.2 is refused these")
         # CPU_ATTN moves whole blocks, and vLLM makes them no smaller than a state.
         sizes = [BLOCK_SIZE * 4] * 3 if OPAQUE else [16, 48, 64]
         cls.alone = start("alone")
@@ -148,7 +145,7 @@ class Gemma3(Family, Case):
 class Granite4(Family, Case):
     model, groups = "granite4", {"kv", "mamba.x", "mamba.b", "mamba.c", "mamba.state"}
     caches_prefixes = not OPAQUE
-    if VERSION in ("0.32.0", "0.33.0", "0.34.0"):
+    if SERIES < (0, 35):
         stages = ()  # Their loader looks for the other stage's weights.
 
     def bytes_for(self, tokens):

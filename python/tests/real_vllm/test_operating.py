@@ -11,11 +11,9 @@ from pathlib import Path
 
 from tests.programs import tiny_models
 from tests.real_vllm.fleet import Case, folder, prompt, servers
-from tests.real_vllm.servers import LEGACY, OPAQUE, Program, cpu_arguments
+from tests.real_vllm.servers import OPAQUE, Program, cpu_arguments
 from tests.support import PROGRAM, ROOT, is_running, sidecar_pid, wait_for
 
-FIRST_RELEASE = "9c741c8"
-BEFORE_GROUPS = "9ba778d"
 WORKER_GRACE_SECONDS = 9  # How long vLLM lets a worker live by default, whatever its --shutdown-timeout.
 
 
@@ -30,7 +28,7 @@ class Starting(Case):
             self.assertNotEqual(server.exit_code(), 0)
             self.assertRegex(server.log.read_text(), "(?s)StartError: .*no RDMA device was found")
 
-    @unittest.skipIf(LEGACY or OPAQUE, "the connector knows this backend")
+    @unittest.skipIf(OPAQUE, "the connector knows this backend")
     def test_an_unknown_backend_must_be_declared(self):
         silent = self.own("undeclared", "tcp", settings={"cache_form": ""})
         one, two = (
@@ -57,7 +55,7 @@ class Starting(Case):
         for pid in (sidecar_pid(status), *(transport["pid"] for transport in status["transports"])):
             self.assertEqual(cores(pid), {frozenset(os.sched_getaffinity(0))})
 
-    @unittest.skipUnless(LEGACY or OPAQUE, "its servers do not declare the cache's form")
+    @unittest.skipUnless(OPAQUE, "its servers do not declare the cache's form")
     def test_the_example(self):
         command = [ROOT / "examples/vllm/serve.sh", tiny_models(folder()) / "model", *cpu_arguments()]
         proxy = Program(folder(), "example", 8000, command)
@@ -74,53 +72,18 @@ class Starting(Case):
 
 
 class Pairing(Case):
-    def connector_of(self, commit):
-        """Returns the environment of a server that runs that commit's Python package."""
-        archive = subprocess.run(["git", "archive", f"{commit}:python"], cwd=ROOT, capture_output=True)
-        if archive.returncode:
-            self.skipTest("the git history is not at hand")
-        (folder() / commit).mkdir()
-        subprocess.run(["tar", "-x", "-C", folder() / commit, "kvhaul"], input=archive.stdout, check=True)
-        return {"PYTHONPATH": str(folder() / commit)}
-
-    def test_with_the_connector_from_before_groups(self):
-        env = self.connector_of(BEFORE_GROUPS)
-        self.alone = self.own("deep-single", model="deep")
-        old = self.own("ungrouped", "tcp", model="deep", env=env, policy="recompute")
-        new = self.own("grouped", "tcp", model="deep", tp=2)
-        self.assert_hands_over(old, new)
-        self.assert_hands_over(new, old)
-        self.assertNotIn("in the groups", old.log.read_text(), "it ran today's connector")
-        self.assertIn("in the groups", new.log.read_text())
-
     def test_a_model_is_known_by_its_files_wherever_they_are(self):
-        settings = {"pairing": 2} if LEGACY else {}
-        decode = self.own("original", "tcp", policy="recompute", settings=settings)
-        moved = self.own("moved", "tcp", model="elsewhere/copy", settings=settings)
-        retrained = self.own("retrained", "tcp", model="retrained/model", settings=settings)
+        decode = self.own("original", "tcp", policy="recompute", settings={"pairing": 2})
+        moved = self.own("moved", "tcp", model="elsewhere/copy")
+        retrained = self.own("retrained", "tcp", model="retrained/model")
         overrides = ["--hf-overrides", '{"rms_norm_eps": 0.1}']
-        overridden = self.own("overridden", "tcp", arguments=overrides, settings=settings)
+        overridden = self.own("overridden", "tcp", arguments=overrides)
         self.assert_hands_over(moved, decode)
         for other in (retrained, overridden):
             self.assert_incompatible(other, decode, 'model is .?"llama@')
 
-    @unittest.skipUnless(LEGACY, "the first release's connector runs on 0.10.2 alone")
-    def test_with_the_first_release_on_a_model_whose_layers_sort_otherwise_as_text(self):
-        env = self.connector_of(FIRST_RELEASE)
-        self.alone = self.own("deep-alone", model="deep")
-        old = self.own("released", "tcp", model="deep", env=env)
-        new = self.own("deep", "tcp", model="deep")
-        settings = {"pairing": 2, "model": str(tiny_models(folder()) / "deep")}
-        by_number = self.own("by-number", "tcp", model="deep", settings=settings)
-        for prefill, decode in ((old, new), (new, old)):
-            self.assert_hands_over(prefill, decode)
-        for prefill, decode in ((old, by_number), (by_number, old)):
-            self.assert_incompatible(prefill, decode, "layers=by-number")
-        self.assertNotIn("kvhaul pairs with", old.log.read_text(), "it ran today's connector")
-
 
 class Watching(Case):
-    @unittest.skipIf(LEGACY, "0.10.2 has no metrics for connectors")
     def test_transfers_are_in_the_metrics_and_the_periodic_line(self):
         prefill, decode = servers("decode", "tcp")
         self.assert_nothing_held(prefill, decode)
@@ -149,7 +112,6 @@ class Watching(Case):
                 words,
             )
 
-    @unittest.skipIf(LEGACY, "0.10.2 has no metrics for connectors")
     def test_it_serves_and_counts_as_part_of_a_multi_connector(self):
         nested = self.own("nested", "tcp", nested=True)
         (plain,) = servers("tcp")
@@ -193,7 +155,7 @@ class Stopping(Case):
             name,
             "tcp",
             settings={"timeouts": timeouts},
-            arguments=[] if LEGACY else ["--shutdown-timeout", 1200],
+            arguments=["--shutdown-timeout", 1200],
         )
         self.assert_hands_over(server, *servers("decode"))
         tokens = prompt()
@@ -206,8 +168,7 @@ class Stopping(Case):
 
     def test_unread_offers_are_served_after_sigterm_and_then_the_server_exits(self):
         server, sidecar, tokens, params = self.terminated("leaving", drain="20m")
-        if not LEGACY:
-            server.process.join(WORKER_GRACE_SECONDS + 2)
+        server.process.join(WORKER_GRACE_SECONDS + 2)
         self.assert_right(servers("decode")[0].complete(tokens, params), tokens, run=1)
         server.exit_code()
         self.assertFalse(is_running(sidecar))

@@ -2,18 +2,15 @@
 
 import base64
 import io
-import json
-import unittest
 
 from tests.programs import Failed
 from tests.real_vllm.fleet import Case, folder, prompt, servers
-from tests.real_vllm.servers import LEGACY, POOL_TOKENS, TRAINED, VERSION, Router, Server
+from tests.real_vllm.servers import POOL_TOKENS, SERIES, TRAINED, Router, Server
 from tests.support import wait_for
 
 NEARLY_GREEDY = {"temperature": 1, "min_p": 1}  # vLLM refuses several samples at temperature 0.
 
 
-@unittest.skipIf(LEGACY, "vllm-router and the model are installed with the later versions")
 class BehindTheRouter(Case):
     @classmethod
     def setUpClass(cls):
@@ -75,7 +72,6 @@ class Repeats(Case):
         completion = decode.complete(tokens, prefill.prefill(tokens), n=3, **NEARLY_GREEDY)
         self.assert_right(completion, tokens, run=3)
 
-    @unittest.skipIf(LEGACY, "0.10.2 has no data parallelism on a CPU")
     def test_the_samples_are_spread_over_data_parallel_engines(self):
         one_numa_node = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}  # Any value lets the engines share it.
         decode = self.own("dp2", "tcp", dp=2, arguments=["--api-server-count", 1], env=one_numa_node)
@@ -118,23 +114,11 @@ class Images(Case):
         body.update(max_tokens=4, temperature=0, logprobs=True, **options)
         return server.receive(server.ready().request("POST", "/v1/chat/completions", body))
 
-    @unittest.skipUnless(LEGACY, "the later versions run a model with images")
-    def test_a_prompt_whose_parameters_tell_of_an_image_is_aborted_with_the_cause(self):
-        prefill, decode = servers("tcp", "decode")
-        tokens = prompt()
-        params = prefill.prefill(tokens)
-        params["kvhaul"].update(media=1, text_key=params["kvhaul"]["key"], key="0" * 64)
-        (choice,) = json.loads(decode.read(decode.send(tokens, params, logprobs=None)))["choices"]
-        self.assertEqual((choice["text"], choice["finish_reason"]), ("", "abort"))
-        self.assertIn("1 multimodal item", choice["stop_reason"])
-        self.assert_nothing_held(prefill, decode)
-
-    @unittest.skipIf(LEGACY, "conda-forge lacks packages that its multimodal models import")
     def test_a_prompt_without_its_image_fails_with_the_cause_and_one_with_it_is_served(self):
         self.alone = self.own("vision-alone", model="vision")
         server = self.own("vision", "shm", model="vision", policy="recompute")
         tokens = [511] * 16 + [1, 2, 3] * 10
-        refusal = "answered 500" if VERSION == "0.32.0" else "answered 400: .*1 multimodal item"
+        refusal = "answered 500" if SERIES < (0, 35) else "answered 400: .*1 multimodal item"
 
         def prefill():  # The salt keeps its blocks from the decode requests, which go to the same server.
             return self.chat(server, "red", {"do_remote_decode": True}, cache_salt="prefill").params

@@ -398,7 +398,6 @@ class Starting(EngineCase):
         for section, name, value, words in [
             ("parallel_config", "decode_context_parallel_size", 2, "decode context parallelism"),
             ("model_config", "is_encoder_decoder", True, "encoder-decoder"),
-            ("cache_config", "calculate_kv_scales", True, "calculate_kv_scales"),
         ]:
             config = vllm_config()
             changed = property(lambda _, v=value: v)
@@ -406,10 +405,8 @@ class Starting(EngineCase):
                 self.assertRaisesRegex(ValueError, words, self.make, config)
 
     def test_a_changed_interface_is_refused_with_the_tested_versions(self):
-        with self.assertRaisesRegex(
-            ValueError, "interface of vLLM .*tested with vLLM 0.10.2, 0.32.0 and 0.35.0"
-        ):
-            KvhaulConnector(vllm_config(), KVConnectorRole.SCHEDULER, Fields(kv_cache_groups=[Fields()]))
+        with self.assertRaisesRegex(ValueError, "interface of vLLM .*tested with 0.32 to 0.36"):
+            KvhaulConnector(vllm_config(), KVConnectorRole.SCHEDULER, Fields())
 
     def test_a_setting_that_the_sidecar_refuses_ends_the_start(self):
         self.assertRaisesRegex(StartError, "pool_size", self.engine, pool_size=1)

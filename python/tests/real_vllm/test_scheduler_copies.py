@@ -227,9 +227,6 @@ class InParts(CopiesCase):
             params["kvhaul"]["cuts"] = cuts
             self.assert_right(consumer.add(tokens, params), len(tokens))
 
-    def test_the_first_releases_pairing_has_one_part(self):
-        self.assertNotIn("cuts", self.prefill(self.engine(pairing=1), prompt())["kvhaul"])
-
     def test_a_storm_of_aborts_with_copies_of_any_speed(self):
         producer, consumer = self.engine(chunk=8, tp=2), self.engine(block_size=8, policy="recompute")
         producer.prompt_copies = consumer.prompt_copies = False

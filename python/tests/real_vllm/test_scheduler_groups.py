@@ -159,13 +159,14 @@ class Kinds(GroupsCase):
             ("compressed tokens", Attention("layers.1", fields={"tokens_per_state": 4})),
             ("stage 1: .*the cache type nvfp4", Attention("layers.1", fields=nvfp4)),
             ("stage 1: .*the attention backend NEW", Attention("layers.1", backend="NEW")),
-            ("stage 1: .*state of TinyMambaBase", State("layers.1", "abstract.MambaBase", ((2, 1),))),
-            ("stage 1: .*state of TinyMambaMixer2", dataclasses.replace(mamba("layers.1"), recurrent=())),
+            ("stage 1: .*state of layers.1 on MambaBase", State("layers.1", "abstract.MambaBase", ((2, 1),))),
+            (
+                "stage 1: .*state of layers.1 on MambaMixer2",
+                dataclasses.replace(mamba("layers.1"), recurrent=()),
+            ),
         ]:
             with self.subTest(words), self.assertRaisesRegex(ValueError, words):
                 self.engine([[Attention("layers.0")], [layer]], stages=[1])
-        with self.assertRaisesRegex(ValueError, "not in order when sorted as text"):
-            self.engine([[Attention("layers.2"), Attention("layers.10")]], stages=[3], pairing=1)
 
 
 class Windows(GroupsCase):

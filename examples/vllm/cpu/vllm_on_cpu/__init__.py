@@ -1,4 +1,4 @@
-"""Runs the CUDA wheel of vLLM 0.35 without a GPU, slowly. It is for the demo and the tests, not for serving.
+"""Runs the CUDA wheel of vLLM without a GPU, slowly. It is for the demo and the tests, not for serving.
 
 The scheduler, the model runner and the cache are vLLM's own. Only the kernels that the wheel has
 for no CPU are supplied here, in plain torch. vLLM finds this plugin when the folder above is on

@@ -1,0 +1,78 @@
+"""Which releases of SGLang the backend serves, and all that it relies on in them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._engine.release import Release
+from ._limits import Unsupported
+
+_OLDEST = (1, 0)
+# To add a series, raise the second and run `make test-sglang` on it.
+_TESTED = ((1, 0), (1, 0))
+
+_PACKAGE = "sglang.srt.disaggregation"
+# What only the start uses is left out, since a change in that shows at once.
+_NAMES = {
+    f"{_PACKAGE}.base.conn:KVPoll": "Failed Bootstrapping WaitingForInput Transferring Success",
+    f"{_PACKAGE}.common.conn:KVTransferError": "is_from_another_rank",
+    f"{_PACKAGE}.decode": "setup_state_kv_args",
+    f"{_PACKAGE}.decode:DecodePreallocQueue": "_create_receiver_and_enqueue kv_manager",
+    f"{_PACKAGE}.decode:DecodeRequest": "is_rebootstrap kv_receiver req",
+    f"{_PACKAGE}.prefill": "FINISH_ABORT setup_state_kv_args",
+    f"{_PACKAGE}.prefill:PrefillBootstrapQueue": "create_sender kv_manager",
+    # Were that set under another name, pages would be copied while they are being written.
+    f"{_PACKAGE}.prefill:SchedulerDisaggregationPrefillMixin": "_next_send_wait_event",
+    f"{_PACKAGE}.utils": "ABORT_REASON_DECODE ABORT_REASON_REQUEST poll_and_all_reduce_attn_cp_tp_group "
+    "pre_alloc_fill_len",
+    "sglang.srt.environ:Envs": "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT "
+    "SGLANG_DISAGGREGATION_WAITING_TIMEOUT",
+    "sglang.srt.managers.schedule_batch:Req": "bidir_prefix_len bootstrap_host bootstrap_port bootstrap_room "
+    "disagg_kv_sender input_embeds origin_input_ids positional_embed_overrides rid token_type_ids",
+    "sglang.srt.managers.scheduler:Scheduler": "_pending_chunked_abort_reason _pending_chunked_abort_req "
+    "attn_cp_cpu_group attn_tp_cpu_group chunked_req disagg_decode_prealloc_queue "
+    "disagg_prefill_bootstrap_queue on_idle process_pending_chunked_abort resolve_waiting_queue_bootstrap",
+}
+
+_SENDER_HOOKS = "abort clear failed_by_requested_abort failure_exception get_transfer_metric init poll "
+_SENDER_HOOKS += "pop_decode_prefix_len send"
+_RECEIVER_HOOKS = "abort clear failure_exception init poll send_metadata"
+
+# The fields of KVArgs, SGLang's account of its cache for backends, whose meaning is known.
+_KNOWN_FIELDS = """
+aux_data_lens aux_data_ptrs aux_item_lens draft_kv_head_num draft_kv_layers draft_kv_ring_paged
+draft_rows_dcp_collapsed draft_window_pages dsa_index_k_replicated_on_decode dsa_index_k_token_bytes
+engine_rank gpu_id hidden_full_kv_layers hidden_kv_layers hidden_swa_kv_layers host_kv_data_lens
+host_kv_data_ptrs host_kv_item_lens host_state_data_lens host_state_data_ptrs host_state_item_lens ib_device
+is_hybrid_mla_backend kv_buf_groups kv_cache_dtype_str kv_data_lens kv_data_mem_kinds kv_data_ptrs
+kv_head_num kv_item_lens kv_layer_ids kv_layout kv_packable kvhaul_storage main_kv_head_dim main_kv_page_row
+mla_compression_ratios num_draft_entries page_size pp_rank prefill_end_layer prefill_start_layer
+prefill_swa_start_layer rust_http_port state_conv_shard_groups state_data_lens state_data_ptrs
+state_dim_per_tensor state_item_lens state_layer_ids state_slice_outer_counts state_sub_pools state_types
+state_window_tails state_wire_keys swa_kv_cache_layout system_dp_rank total_kv_head_num
+"""
+
+
+def release() -> Release:
+    import sglang
+
+    return Release("SGLang", str(sglang.__version__), _TESTED, Unsupported)
+
+
+def check_names() -> None:
+    release().refuse_before(_OLDEST)
+    release().require(_NAMES)
+
+
+def check_hooks(sender: type, receiver: type) -> None:
+    from sglang.srt.disaggregation.base.conn import BaseKVReceiver, BaseKVSender
+
+    release().require_calls(sender, BaseKVSender, _SENDER_HOOKS.split())
+    release().require_calls(receiver, BaseKVReceiver, _RECEIVER_HOOKS.split())
+
+
+def check_fields(args: Any) -> None:
+    """A new field that is empty is taken to mean what its absence did."""
+    release().require_known(
+        "KVArgs", [name for name, value in vars(args).items() if value], _KNOWN_FIELDS.split()
+    )

@@ -1,0 +1,130 @@
+"""All that the backend does with SGLang that its interface for backends does not provide for.
+
+This is what a new release is most likely to break. _interface.py checks these names at start.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.disaggregation import decode, prefill, utils
+from sglang.srt.disaggregation.base.conn import KVPoll
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+
+from ._handover import Handover, Sender
+from ._limits import Unsupported
+
+log = logging.getLogger("sglang.kvhaul")
+
+_IDLE_SECONDS = 0.001
+
+# The pools. KVArgs has only their addresses, which do not tell where heads lie.
+
+
+class Pages(NamedTuple):
+    """One of SGLang's pools of tokens."""
+
+    buffers: dict[str, list[torch.Tensor]]
+    """Each layer's [token, head, value], under "k" and "v", or under "latent"."""
+    dtype: torch.dtype
+    device: torch.device
+    tokens: int
+
+
+def full_pages(args: Any) -> Pages:
+    whole = args.kvhaul_storage._allocator.get_kvcache()
+    return _pages(whole.full_kv_pool if type(whole) in (SWAKVPool, HybridLinearKVPool) else whole)
+
+
+def window_pages(args: Any) -> tuple[Pages, int]:
+    """Also returns how many of a request's last tokens they keep."""
+    whole = args.kvhaul_storage._allocator.get_kvcache()
+    if type(whole) is not SWAKVPool:
+        raise Unsupported(f"a sliding window in the cache {type(whole).__name__}")
+    (reach,) = args.kvhaul_storage.retained_window_lengths().values()
+    return _pages(whole.swa_kv_pool), reach
+
+
+def recurrent_states(args: Any) -> list[tuple[str, torch.Tensor]]:
+    """Returns the name and the [request, ...] of each state of each layer."""
+    entries = args.kvhaul_storage.requests.mamba_pool._iter_transfer_state_entries()
+    return [(field, tensor) for field, tensor, *_ in entries]
+
+
+def _pages(pool: Any) -> Pages:
+    if type(pool) is MLATokenToKVPool:
+        buffers = {"latent": pool.kv_buffer}
+    elif type(pool) is MHATokenToKVPool and pool.kv_cache_layout == "nhd":
+        buffers = {"k": pool.k_buffer, "v": pool.v_buffer}
+    else:
+        raise Unsupported(f"the cache {type(pool).__name__} {getattr(pool, 'kv_cache_layout', '')}".strip())
+    return Pages(buffers, pool.dtype, torch.device(pool.device), pool.size)
+
+
+# The scheduler.
+
+
+def set_hooks() -> None:
+    for module in (prefill, decode):
+        _after(module, "setup_state_kv_args", _keep_storage)
+    _after(prefill.PrefillBootstrapQueue, "create_sender", _begin_sender)
+    _after(decode.DecodePreallocQueue, "_create_receiver_and_enqueue", _begin_receiver)
+    _after(Scheduler, "resolve_waiting_queue_bootstrap", _stop_failed_chunks)
+    _after(Scheduler, "on_idle", _wait_for_transfers)
+
+
+def _after(owner: Any, name: str, hook: Callable[..., None]) -> None:
+    """Unlike SGLang's registry of hooks, which only logs, this raises if the name has gone."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def hooked(*arguments: Any, **options: Any) -> Any:
+        result = original(*arguments, **options)
+        hook(result, *arguments)
+        return result
+
+    setattr(owner, name, hooked)
+
+
+def _keep_storage(_: None, args: Any, storage: Any, *__: Any) -> None:
+    args.kvhaul_storage = storage
+
+
+def _begin_sender(_: None, queue: Any, request: Any, *__: Any) -> None:
+    if isinstance(request.disagg_kv_sender, Handover):
+        request.disagg_kv_sender.begin(request, queue.kv_manager.board)
+
+
+def _begin_receiver(entry: Any, *_: Any) -> None:
+    if isinstance(entry.kv_receiver, Handover):
+        host = str(entry.req.bootstrap_host).strip("[]")
+        entry.kv_receiver.begin(entry.req, (host, entry.req.bootstrap_port))
+        if entry.is_rebootstrap:
+            entry.kv_receiver.fail("a request that was retracted for new weights cannot be prefilled again")
+
+
+def _stop_failed_chunks(_: None, scheduler: Any) -> None:
+    """SGLang does not poll between chunks, and would compute the whole of a prompt that nobody wants."""
+    request = scheduler.chunked_req
+    if request and isinstance(sender := request.disagg_kv_sender, Sender):
+        groups = scheduler.attn_cp_cpu_group, scheduler.attn_tp_cpu_group
+        if utils.poll_and_all_reduce_attn_cp_tp_group([sender], *groups) == [KVPoll.Failed]:
+            cause = f"kvhaul: {sender.cause or 'another rank has failed'}"
+            log.info("the prefill of %s stops: %s", sender.id, cause)
+            reason = prefill.FINISH_ABORT(cause, HTTPStatus.INTERNAL_SERVER_ERROR)
+            scheduler._pending_chunked_abort_req, scheduler._pending_chunked_abort_reason = request, reason
+            scheduler.process_pending_chunked_abort()
+
+
+def _wait_for_transfers(_: None, scheduler: Any) -> None:
+    """While its requests only wait, the scheduler would spin, and keep the interpreter from the copies."""
+    queue = scheduler.disagg_prefill_bootstrap_queue or scheduler.disagg_decode_prealloc_queue
+    if queue.kv_manager.handovers:
+        queue.kv_manager.poll(_IDLE_SECONDS)

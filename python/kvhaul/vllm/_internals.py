@@ -1,0 +1,209 @@
+"""All that the connector does with vLLM that its interface for connectors does not provide for.
+
+This is what a new release is most likely to break. _interface.py checks these names at start.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ._interface import since
+
+if TYPE_CHECKING:
+    import torch
+    from vllm.config import VllmConfig
+    from vllm.v1.request import Request
+
+# Requests.
+
+# vLLM splits what a client sent into requests that only their ids relate. A sample's begins with
+# its number. A prompt's ends with its number, and then with 8 random digits unless that is turned off.
+SAMPLE_ID = re.compile(r"(?P<number>\d{1,9})_(?P<parent>.*)", re.DOTALL)
+LATER_PROMPT_ID = re.compile(r"(\d+_)?cmpl-.*-[1-9]\d{0,6}(-[0-9a-f]{8})?", re.DOTALL)
+
+
+def shorten(request: Request, tokens: int, config: VllmConfig, cache: Any) -> None:
+    """Makes a request that has not begun end when it has run its first `tokens` tokens."""
+    prompt = request.prompt_token_ids  # It is replaced, since its fellow samples may share it.
+    request.prompt_token_ids = type(prompt)(prompt[:tokens])
+    del request._all_token_ids[tokens:]
+    request.num_prompt_tokens, request.max_tokens = tokens, 1
+    if since(0, 34):
+        request.truncate_block_hashes(cache.hash_block_size, config.num_hash_lookahead_tokens)
+    else:
+        request.block_hashes.clear()
+        request.update_block_hashes()
+
+
+def start_over(manager: Any, request: Request) -> None:
+    """Does what vLLM does after a failed load if its policy is to recompute."""
+    request.num_computed_tokens = 0
+    manager.free(request)
+
+
+def keep_out_of_prefix_cache(manager: Any, request: Request, table: int, blocks: int) -> None:
+    """Has vLLM pass over the request's first blocks in one table when it fills its prefix cache."""
+    manager.coordinator.single_type_managers[table].num_cached_block[request.request_id] = blocks
+
+
+# The scheduler.
+
+_refusals: dict[str, str] = {}  # The cause, by the request's id.
+
+
+def refuse(request_id: str, cause: str) -> None:
+    """Fails a queued request before the next step is scheduled.
+
+    A failed load would not do: `kv_load_failure_policy` may turn that into running the request.
+    """
+    _refusals[request_id] = cause
+    _extend_scheduler()
+
+
+def forget_refusal(request_id: str) -> None:
+    _refusals.pop(request_id, None)
+
+
+@functools.cache
+def _extend_scheduler() -> None:
+    from vllm import outputs
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+    from vllm.v1.request import RequestStatus
+
+    schedule, update_from_output = Scheduler.schedule, Scheduler.update_from_output
+    status = RequestStatus.FINISHED_ERROR
+    untold: list[tuple[int, Any]] = []  # Each output, with the number of the API server that awaits it.
+
+    def refuse_and_schedule(self: Any, *arguments: Any, **options: Any) -> Any:
+        for id in [id for id in _refusals if id in self.requests]:
+            reason, cause = RequestStatus.get_finished_reason(status), _refusals.pop(id)
+            output = EngineCoreOutput(id, [], finish_reason=reason, stop_reason=cause)
+            if since(0, 35):
+                output.error = outputs.RequestError("validation_error", cause)
+            untold.append((self.requests[id].client_index, output))
+            self.finish_requests(id, status)
+        return schedule(self, *arguments, **options)
+
+    def update_and_tell(self: Any, *arguments: Any, **options: Any) -> Any:
+        told = update_from_output(self, *arguments, **options)
+        for client, output in untold:
+            told.setdefault(client, EngineCoreOutputs()).outputs.append(output)
+        untold.clear()
+        return told
+
+    Scheduler.schedule, Scheduler.update_from_output = refuse_and_schedule, update_and_tell
+
+
+@functools.cache
+def skip_checksums_of_missed_loads(report: type[Any]) -> None:
+    """A load whose offer was gone wrote nothing. Checked, it would fail where it should be computed."""
+    from vllm.distributed.kv_transfer.kv_checksum.scheduler import KVChecksumScheduler
+
+    verify = KVChecksumScheduler.update_from_output
+
+    def skip_and_verify(self: Any, output: Any) -> None:
+        meta = output.kv_connector_worker_meta
+        for each in getattr(meta, "metadata", [meta]):  # MultiConnector has one for each connector.
+            for id in each.missed if isinstance(each, report) else ():
+                self._recvs.pop(id, None)
+        verify(self, output)
+
+    KVChecksumScheduler.update_from_output = skip_and_verify
+
+
+def let_workers_drain(config: VllmConfig) -> None:
+    """Gives workers all of --shutdown-timeout. vLLM would stop them after 5 s of it."""
+    if config.shutdown_timeout > 5:
+        os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(config.shutdown_timeout))
+
+
+# The model's layers.
+
+
+class Module(NamedTuple):
+    """What a layer knows of its cache that the cache's spec does not say."""
+
+    backend: str
+    instruction_set: str
+    """CPU_ATTN arranges a block in another way for each."""
+    is_draft: bool
+    is_borrower: bool
+    """Whether it has no cache of its own, and reads another layer's."""
+
+
+def modules(config: VllmConfig) -> dict[str, Module]:
+    layers = config.compilation_config.static_forward_context
+    layers = {name: layer for name, layer in layers.items() if hasattr(layer, "get_attn_backend")}
+    if since(0, 36):
+        from vllm.distributed.kv_transfer.kv_connector.utils import draft_layer_names
+
+        drafts = draft_layer_names(config)
+    else:
+        drafts = {name for name, layer in layers.items() if layer.is_draft_layer}
+    return {
+        name: Module(
+            layer.get_attn_backend().get_name(),
+            getattr(layer, "isa", ""),  # Only some kinds of layer have these two.
+            name in drafts,
+            bool(getattr(layer, "kv_sharing_target_layer_name", None)),
+        )
+        for name, layer in layers.items()
+    }
+
+
+def has_channels_first() -> bool:
+    """Reports whether a convolution's state is [channel, row], and not [row, channel]."""
+    from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+    return bool(is_conv_state_dim_first())
+
+
+class Component(NamedTuple):
+    """A part of a recurrent layer's state that the ranks share out by its channels."""
+
+    name: str
+    view: torch.Tensor
+    """[block, channel, row, value]"""
+    most_shards: int | None = None
+    """With more ranks than this, neighbours have copies of the same channels."""
+
+
+def components_before_0_36(config: VllmConfig, layer: str, groups: int | None) -> list[Component]:
+    """Those specs have the states' shapes but not their meaning, so this goes by the layer's base class.
+
+    `groups` is how many B and C projections a Mamba2 layer has. Returns none for any other kind of layer.
+    """
+    module = config.compilation_config.static_forward_context[layer]
+    states = list(module.kv_cache)
+    kinds = {(kind.__name__, *(state.ndim - 1 for state in states)) for kind in type(module).__mro__}
+    with contextlib.suppress(RuntimeError):  # The sizes do not add up.
+        if ("MambaMixer2", 2, 3) in kinds:
+            inputs = states[1].shape[1] * states[1].shape[2]
+            x, b, c = _projections(states[0], inputs, None, None)
+            shared = Component("conv/B", b, groups), Component("conv/C", c, groups)
+            return [Component("conv/x", x), *shared, _temporal(states[1])]
+        if ("GatedDeltaNetAttention", 2, 3) in kinds:
+            views = _projections(states[0], None, None, states[1].shape[1] * states[1].shape[2])
+            return [*map(Component, ("conv/q", "conv/k", "conv/v"), views), _temporal(states[1])]
+        if ("ShortConv", 2) in kinds:
+            return [Component("conv/conv", *_projections(states[0], None))]
+        if ("LinearAttention", 3) in kinds:
+            return [_temporal(states[0])]
+    return []
+
+
+def _projections(state: torch.Tensor, *sizes: int | None) -> Iterator[torch.Tensor]:
+    """Cuts a convolution's state by its channels. Those with no size share equally what is left."""
+    state = state if has_channels_first() else state.transpose(1, 2)
+    each = (state.shape[1] - sum(filter(None, sizes))) // sizes.count(None)
+    return (part[..., None] for part in state.split([size or each for size in sizes], dim=1))
+
+
+def _temporal(state: torch.Tensor) -> Component:
+    return Component("temporal", state.view(*state.shape[:2], 1, -1))

@@ -1,1 +1,0 @@
-"""Stands in for IPEX, whose kernels vLLM calls for attention on a CPU."""
