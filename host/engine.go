@@ -28,13 +28,25 @@ func (h *Host) Attach(ctx context.Context, name string) (engine *Host, detach fu
 		return nil, nil, err
 	}
 	detach = func() { h.driver.Detach(view.caller) }
-	waitErr := h.driver.Await(ctx, func(l *ledger.Ledger) (fenced bool) {
-		fenced, err = l.Fenced()
-		return fenced || err != nil
-	})
-	if err = cmp.Or(err, waitErr); err != nil {
+	if err = h.awaitFence(ctx); err != nil {
 		detach()
 		return nil, nil, err
 	}
 	return &view, detach, nil
+}
+
+// Vacate is for a program that is about to give the arena to an engine that may not attach. It cancels
+// every live request but an attached engine's, and returns when neither those nor the requests of an
+// engine that has gone can write any more. It returns ErrConflict after a pull has ended as CodeUnfenced.
+func (h *Host) Vacate(ctx context.Context) error {
+	h.driver.Step((*ledger.Ledger).Vacate)
+	return h.awaitFence(ctx)
+}
+
+func (h *Host) awaitFence(ctx context.Context) (err error) {
+	waitErr := h.driver.Await(ctx, func(l *ledger.Ledger) (fenced bool) {
+		fenced, err = l.Fenced()
+		return fenced || err != nil
+	})
+	return cmp.Or(err, waitErr)
 }

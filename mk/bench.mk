@@ -17,6 +17,7 @@ fuzz-transports: ## fuzz the wire formats of peers, plans and the three plugins,
 	$(GO) test ./plugins/tcp -run '^$$' -fuzz '^FuzzAddress$$' -fuzztime $(FUZZTIME)
 	$(GO) test ./plugins/tcp -run '^$$' -fuzz '^FuzzRequest$$' -fuzztime $(FUZZTIME)
 	$(GO) test ./plugins/tcp -run '^$$' -fuzz '^FuzzAnswer$$' -fuzztime $(FUZZTIME)
+	$(GO) test ./plugins/tcp -run '^$$' -fuzz '^FuzzRecords$$' -fuzztime $(FUZZTIME)
 	$(GO) test ./plugins/nixl -run '^$$' -fuzz '^FuzzAddress$$' -fuzztime $(FUZZTIME)
 	$(GO) test ./plugins/nixl -run '^$$' -fuzz '^FuzzRoutes$$' -fuzztime $(FUZZTIME)
 	$(GO) test ./internal/tools/bench -run '^$$' -fuzz '^FuzzTrace$$' -fuzztime $(FUZZTIME)

@@ -17,6 +17,14 @@ func Progress(ctx context.Context, bytes int) {
 	}
 }
 
+// Arriving tells the host that bytes of a running [Conn.Read] have come that cannot land yet, such as
+// the start of an encrypted record. The link then does not count as stalled. It is used like [Progress].
+func Arriving(ctx context.Context) {
+	if m, ok := ctx.Value(meterKey{}).(*meter); ok && m.left.Load() > 0 {
+		m.read.connection.moved.Store(true)
+	}
+}
+
 type meterKey struct{}
 
 // A meter is the context of one slice, and counts its bytes towards its read.

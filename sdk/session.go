@@ -119,6 +119,8 @@ func errorProto(err error) *pluginpb.Error {
 	switch {
 	case errors.Is(err, ErrUnreachable):
 		e.Kind = pluginpb.Error_KIND_UNREACHABLE
+	case errors.Is(err, ErrCorrupt):
+		e.Kind = pluginpb.Error_KIND_CORRUPT
 	case errors.Is(err, ErrPeerGone):
 		e.Kind = pluginpb.Error_KIND_PEER_GONE
 	case errors.Is(err, context.Canceled):

@@ -58,6 +58,9 @@ var (
 	// ErrPeerGone means that the peer's plugin has gone away, or that the connection to it is lost.
 	ErrPeerGone = errors.New("the peer is gone")
 
+	// ErrCorrupt means that bytes were damaged on their way, and that reading them again did not help.
+	ErrCorrupt = errors.New("the bytes were damaged on their way")
+
 	// ErrNotStopped means that bytes of a failed read may still land. The host kills the plugin
 	// before it gives the blocks back, and runs the plugin's other reads again.
 	ErrNotStopped = errors.New("the read could not be stopped")

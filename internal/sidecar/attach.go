@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"io"
+	"net"
 	"net/http"
 
 	"github.com/kvhaul/kvhaul/host"
@@ -18,6 +19,7 @@ type attachment struct {
 	// token is in each of the engine's calls, so that one that was still on its way when the engine
 	// died is refused, and does not pass for the next engine's.
 	token string
+	conn  net.Conn
 
 	ctx    context.Context
 	cancel context.CancelFunc // closes the connection
@@ -35,7 +37,7 @@ func (s *handler) attach(_ *host.Host, r *http.Request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	a := &attachment{view: view, detach: detach, token: rand.Text(), gone: make(chan struct{})}
+	a := &attachment{view: view, detach: detach, token: rand.Text(), conn: connOf(r), gone: make(chan struct{})}
 	a.ctx, a.cancel = context.WithCancel(context.Background())
 	s.engine.Store(a)
 	return a, nil

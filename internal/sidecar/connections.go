@@ -114,11 +114,16 @@ func withConn(ctx context.Context, conn net.Conn) context.Context {
 	return context.WithValue(ctx, connKey{}, conn)
 }
 
+func connOf(r *http.Request) net.Conn {
+	conn, _ := r.Context().Value(connKey{}).(net.Conn)
+	return conn
+}
+
 // watchBodies lets a request whose body has stalled be evicted before an engine's wait for events.
 func (c *connLimiter) watchBodies(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.ContentLength != 0 {
-			conn := r.Context().Value(connKey{}).(net.Conn)
+			conn := connOf(r)
 			c.track(conn, stateSending)
 			r = r.WithContext(r.Context()) // a copy, since the server looks at the body that it made
 			r.Body = &watchedBody{r.Body, func() { c.track(conn, http.StateActive) }}

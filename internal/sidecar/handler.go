@@ -9,6 +9,7 @@ import (
 	"net/url"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -29,6 +30,7 @@ type handler struct {
 	bodies      *bodyReader
 	reloader    *reloader
 	engine      atomic.Pointer[attachment] // the latest to attach, which may have gone
+	handover    sync.RWMutex               // held while the arena is vacated for a new engine
 	// polled gets a signal after each call that may have acknowledged events.
 	polled chan struct{}
 }

@@ -18,7 +18,11 @@ func (s *handler) offer(caller *host.Host, r *http.Request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	ticket, err := caller.Offer(o)
+	var ticket host.Ticket
+	err = s.ifStillThere(r, func() (err error) {
+		ticket, err = caller.Offer(o)
+		return err
+	})
 	return api.Offered{Ticket: ticket}, err
 }
 
@@ -36,7 +40,7 @@ func (s *handler) extend(caller *host.Host, r *http.Request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, caller.Extend(o)
+	return nil, s.ifStillThere(r, func() error { return caller.Extend(o) })
 }
 
 func toOffer(o api.Offer) (host.Offer, error) {
@@ -76,10 +80,11 @@ func (s *handler) pull(caller *host.Host, r *http.Request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, caller.Pull(host.Pull{
+	pull := host.Pull{
 		ID: p.ID, Tickets: p.Tickets, Blocks: plain.Blocks, Tokens: plain.Tokens, SkipTokens: plain.SkipTokens,
 		Groups: groups, Timeout: milliseconds(p.TimeoutMS), OfferWait: milliseconds(p.OfferWaitMS),
-	})
+	}
+	return nil, s.ifStillThere(r, func() error { return caller.Pull(pull) })
 }
 
 var errNoBlocks = invalidf("blocks is required, or else groups")

@@ -76,7 +76,7 @@ func (s *Sidecar) start(ctx context.Context, config host.Config, reread Reread) 
 		arenaListener.Close()
 		return err
 	}
-	s.cleanups = append(s.cleanups, serveHTTP(apiListener, s.handler, config.Logger), serveArena(arenaListener, s.host))
+	s.cleanups = append(s.cleanups, serveHTTP(apiListener, s.handler, config.Logger), s.handler.serveArena(arenaListener))
 
 	if err := errors.Join(monitor.watch(s.host), monitor.registry.Register(s.handler.reloader.metric())); err != nil {
 		return fmt.Errorf("registering the host's metrics: %w", err)

@@ -31,7 +31,7 @@ func tryOpen(t *testing.T, options, params map[string]string) (*side, error) {
 	// Opening writes to the environment, which the plugins of other tests inherit.
 	for _, name := range []string{
 		"UCX_TLS", "UCX_NET_DEVICES", "UCX_LOG_FILE", "UCX_TCP_CONN_NB",
-		"UCX_MEM_EVENTS", "UCX_PROTO_INFO", "UCX_DEBUG_SIGNO", "UCX_ERROR_SIGNALS",
+		"UCX_MEM_EVENTS", "UCX_MM_ERROR_HANDLING", "UCX_PROTO_INFO", "UCX_DEBUG_SIGNO", "UCX_ERROR_SIGNALS",
 	} {
 		t.Setenv(name, "")
 		require.NoError(t, os.Unsetenv(name))

@@ -53,8 +53,15 @@ func TestRealPulls(t *testing.T) {
 				c.pullOK(t, p, tokens)
 			}
 			detail := c.awaitRoute(t)
+			plugin, err := os.FindProcess(p.pluginPID(t))
+			require.NoError(t, err)
+			ports, err := rig.Ports(plugin)
+			require.NoError(t, err)
 			if env != nil {
 				assert.Contains(t, detail, "reads over tcp/lo (software emulation);")
+				assert.NotEmpty(t, ports)
+			} else {
+				assert.Empty(t, ports, "whoever reaches these can read and write the arena")
 			}
 		})
 	}

@@ -128,17 +128,21 @@ func TestUCXEnvironment(t *testing.T) {
 		gpu            bool
 		wantErrorAbout string
 	}{
-		"loopback stays closed":       {bind: "127.0.0.1", devices: "lo"},
-		"so does IPv6 loopback":       {bind: "::1", devices: "lo"},
-		"elsewhere UCX chooses":       {bind: "0.0.0.0"},
-		"the operator's variable":     {bind: "127.0.0.1", given: settings{"UCX_NET_DEVICES": "eth1"}},
-		"the option beats it":         {options: options{Devices: []string{"a:1", "b:1"}}, given: settings{"UCX_NET_DEVICES": "c"}, devices: "a:1,b:1"},
+		"loopback stays closed":       {bind: "127.0.0.1", devices: "lo", tls: "^tcp"},
+		"so does IPv6 loopback":       {bind: "::1", devices: "lo", tls: "^tcp"},
+		"elsewhere all but TCP":       {bind: "0.0.0.0", tls: "^tcp"},
+		"all is not a name":           {given: settings{"UCX_TLS": "all"}, tls: "^tcp"},
+		"nor is a list of refusals":   {given: settings{"UCX_TLS": "^ud"}, tls: "^ud,tcp"},
+		"TCP by its name":             {given: settings{"UCX_TLS": "rc,tcp"}},
+		"TCP by its device":           {options: options{Devices: []string{"eth0"}}, devices: "eth0"},
+		"the operator's variable":     {bind: "127.0.0.1", given: settings{"UCX_NET_DEVICES": "eth1"}, tls: "^tcp"},
+		"the option beats it":         {options: options{Devices: []string{"a:1", "b:1"}}, given: settings{"UCX_NET_DEVICES": "c"}, devices: "a:1,b:1", tls: "^tcp"},
 		"RDMA rules out the rest":     {options: options{RequireRDMA: true}, bind: "127.0.0.1", tls: "ib"},
 		"RDMA beside a GPU":           {options: options{RequireRDMA: true}, gpu: true, tls: "ib,cuda_copy"},
 		"a list beside a GPU":         {given: settings{"UCX_TLS": "tcp"}, gpu: true, tls: "tcp,cuda_copy"},
 		"a list that has the GPU":     {given: settings{"UCX_TLS": "tcp,cuda"}, gpu: true},
-		"no list beside a GPU":        {gpu: true},
-		"RDMA transports are kept":    {options: options{RequireRDMA: true}, given: settings{"UCX_TLS": "rc_x,dc,cuda_copy"}},
+		"no list beside a GPU":        {gpu: true, tls: "^tcp"},
+		"RDMA transports are kept":    {options: options{RequireRDMA: true}, given: settings{"UCX_TLS": "rc_x,dc,cuda_copy"}, tls: "rc_x,dc,cuda_copy"},
 		"RDMA with TCP allowed":       {options: options{RequireRDMA: true}, given: settings{"UCX_TLS": "rc,tcp"}, wantErrorAbout: "UCX_TLS=rc,tcp"},
 		"RDMA with a list of refusal": {options: options{RequireRDMA: true}, given: settings{"UCX_TLS": "^rc"}, wantErrorAbout: "UCX_TLS=^rc"},
 	} {

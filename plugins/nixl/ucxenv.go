@@ -35,7 +35,6 @@ func ucxEnvironment(o options, bindHost string, gpu bool, getenv func(string) st
 	if len(o.Devices) > 0 {
 		env["UCX_NET_DEVICES"] = strings.Join(o.Devices, ",")
 	} else if addr, err := netip.ParseAddr(bindHost); err == nil && addr.IsLoopback() && !o.RequireRDMA {
-		// UCX serves whoever connects, on every interface unless told otherwise.
 		// A host that keeps to loopback must not be opened up by its plugin.
 		byDefault("UCX_NET_DEVICES", "lo")
 	}
@@ -49,6 +48,11 @@ func ucxEnvironment(o options, bindHost string, gpu bool, getenv func(string) st
 			}
 		}
 	}
+	if tls := cmp.Or(env["UCX_TLS"], getenv("UCX_TLS")); !allowsTCP(o, tls) {
+		env["UCX_TLS"] = withoutTCP(tls)
+		// Else UCX needs TCP between two processes of one machine, to notice a peer's death.
+		byDefault("UCX_MM_ERROR_HANDLING", "y")
+	}
 	// With a GPU in the machine, NIXL 1.5 refuses a list that leaves out its memory.
 	tls := cmp.Or(env["UCX_TLS"], getenv("UCX_TLS"))
 	covers := func(name string) bool {
@@ -58,6 +62,26 @@ func ucxEnvironment(o options, bindHost string, gpu bool, getenv func(string) st
 		env["UCX_TLS"] = tls + ",cuda_copy"
 	}
 	return env, nil
+}
+
+// allowsTCP reports whether the operator has asked for UCX's TCP by name: in the list of transports, or
+// by naming a device that has no other. UCX lets whoever reaches its port read and write the arena.
+func allowsTCP(o options, tls string) bool {
+	isTCP := func(name string) bool { return family(name) == "tcp" }
+	isInterface := func(device string) bool { return device != "all" && !strings.ContainsAny(device, ":^") }
+	listed := !strings.HasPrefix(tls, "^") && slices.ContainsFunc(strings.Split(tls, ","), isTCP)
+	return listed || slices.ContainsFunc(o.Devices, isInterface)
+}
+
+// withoutTCP takes a value of UCX_TLS that does not list TCP, and returns one that does not imply it either.
+func withoutTCP(tls string) string {
+	switch {
+	case strings.HasPrefix(tls, "^"):
+		return tls + ",tcp"
+	case tls == "" || slices.Contains(strings.Split(tls, ","), "all"):
+		return "^tcp"
+	}
+	return tls
 }
 
 // hasNvidiaGPU looks at the PCI devices under /sys, as NIXL does.

@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"io"
 	"sync"
 
 	"github.com/kvhaul/kvhaul/sdk"
@@ -30,6 +31,8 @@ type batch struct {
 	sending bool
 	pipes   pipes // nil once a pipe has been asked for
 	pipe    *pipe
+	sealer  *sealer // set if it sends on an encrypted stream
+	opener  *opener // set if it receives from one
 
 	pieces [batchPieces][]byte
 	vector vector
@@ -37,21 +40,39 @@ type batch struct {
 	bytes  int
 }
 
-// send writes the plan's segments of arena, through one of ps where that pays.
+// send writes the answer to a read: the plan's segments of arena, through one of ps where that pays.
 func send(s *socket, arena []byte, plan sdk.Plan, ps pipes) error {
 	b := batches.Get().(*batch)
 	defer batches.Put(b)
-	b.socket, b.sending, b.pipes, b.pipe = s, true, ps, nil
+	b.socket, b.sending, b.pipes, b.pipe, b.sealer, b.opener = s, true, ps, nil, nil, nil
+	header := appendHeader(nil, kindData, plan.Bytes())
+	if s.ciphers != nil {
+		b.sealer = newSealer(s)
+		_ = b.sealer.write(header) // an empty buffer has room for it
+		return b.sealer.finish(b.move(arena, plan))
+	}
+	if err := s.sendHeader(header); err != nil {
+		return err
+	}
 	err := b.move(arena, plan)
 	ps.close(b.pipe)
 	return err
 }
 
-// receive fills the plan's segments of arena.
-func receive(s *socket, arena []byte, plan sdk.Plan) error {
+// receive reads the answer to a read, and fills the plan's segments of arena.
+func receive(s *stream, arena []byte, plan sdk.Plan) error {
 	b := batches.Get().(*batch)
 	defer batches.Put(b)
-	b.socket, b.sending = s, false
+	b.socket, b.sending, b.sealer, b.opener = s.socket, false, nil, nil
+	var from io.Reader = s
+	if s.ciphers != nil {
+		b.opener = newOpener(s, &s.ciphers.in)
+		defer b.opener.release()
+		from = b.opener
+	}
+	if err := readAnswer(from, plan.Bytes()); err != nil {
+		return err
+	}
 	return b.move(arena, plan)
 }
 
@@ -95,6 +116,10 @@ func (b *batch) flush() error {
 	pieces, bytes := b.pieces[:b.count], b.bytes
 	b.count, b.bytes = 0, 0
 	switch {
+	case b.sealer != nil:
+		return b.sealer.write(pieces...)
+	case b.opener != nil:
+		return b.opener.fill(pieces, b.socket.land)
 	case bytes < len(pieces)*packBelow:
 		return b.flushPacked(pieces, bytes)
 	case !b.sending:

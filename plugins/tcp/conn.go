@@ -57,8 +57,9 @@ func (t *transport) Dial(ctx context.Context, data []byte) (sdk.Conn, error) {
 	return c, nil
 }
 
-// Read goes on over another stream, from the byte that it has reached, if one breaks or falls
-// silent. Only the caller's goroutine writes to the arena, so nothing does once Read has returned.
+// Read goes on over another stream, from the byte that it has reached, if one breaks, falls silent
+// or brings a damaged record. Only the caller's goroutine writes to the arena, so nothing does once
+// Read has returned.
 func (c *conn) Read(ctx context.Context, plan sdk.Plan) error {
 	if err := ctx.Err(); err != nil {
 		return err
@@ -103,12 +104,12 @@ func (c *conn) Read(ctx context.Context, plan sdk.Plan) error {
 // attempt reads on s, which it then releases or closes, and returns how many of the plan's bytes
 // have landed. If s was given up for its silence, it also returns the stream that is to replace it.
 func (c *conn) attempt(ctx context.Context, s *stream, plan sdk.Plan, replaced int) (landed int, replacement *stream, err error) {
-	s.ctx = ctx
-	s.landed.Store(0)
+	s.ctx, s.landed = ctx, 0
+	s.received.Store(0)
 	stop := context.AfterFunc(ctx, func() { s.Close() })
 	s.watch(replaced)
 	err = c.fetch(s, plan)
-	replacement, landed = s.unwatch(), int(s.landed.Load())
+	replacement, landed = s.unwatch(), s.landed
 	s.ctx = nil
 	if stop() && err == nil && replacement == nil {
 		c.release(s)
@@ -126,13 +127,20 @@ func (c *conn) fetch(s *stream, plan sdk.Plan) error {
 	if err != nil {
 		return err
 	}
-	if _, err := s.Write(appendMessage(nil, kindRead, encoded)); err != nil {
+	if err := s.sendMessage(kindRead, encoded); err != nil {
 		return err
 	}
-	if err := readAnswer(s, plan.Bytes()); err != nil {
-		return err
+	if err = receive(s, c.regions[plan.DstRegion()].Data, plan); errors.Is(err, errDamaged) {
+		c.noteDamage(s.endpoint)
 	}
-	return receive(s.socket, c.regions[plan.DstRegion()].Data, plan)
+	return err
+}
+
+// noteDamage warns of the first damaged record, and then of ever fewer.
+func (t *transport) noteDamage(e *endpoint) {
+	if n := t.damaged.Add(1); n&(n-1) == 0 {
+		t.log.Warn("a device on the way from "+e.address+" changes bytes, so they are read again", "records", n)
+	}
 }
 
 func (c *conn) Close() error {
@@ -153,15 +161,17 @@ func classify(ctx context.Context, err error) error {
 		return ctx.Err()
 	case isShortage(err):
 		return err
+	case errors.Is(err, errDamaged):
+		return fmt.Errorf("%w: %w", sdk.ErrCorrupt, err)
 	case isBroken(err) || isAny(err, gate.ErrWrongKey, syscall.ECONNREFUSED):
 		return fmt.Errorf("%w: %w", sdk.ErrPeerGone, err)
 	}
 	return err
 }
 
-// isBroken reports whether the other end or the network has ended a stream.
+// isBroken reports whether the other end or the network has ended a stream, or spoilt it.
 func isBroken(err error) bool {
-	return isReset(err) || isAny(err, syscall.ETIMEDOUT, syscall.EHOSTUNREACH, syscall.ENETUNREACH)
+	return isReset(err) || isAny(err, errDamaged, syscall.ETIMEDOUT, syscall.EHOSTUNREACH, syscall.ENETUNREACH)
 }
 
 func isReset(err error) bool {

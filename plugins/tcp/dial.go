@@ -93,26 +93,23 @@ func (c *conn) connect(ctx context.Context, first *endpoint, handOver <-chan *st
 // dial returns a stream to e, which the caller holds.
 func (c *conn) dial(ctx context.Context, e *endpoint) (*stream, error) {
 	began := time.Now()
-	raw, err := c.prove(ctx, e.address)
+	socket, err := c.prove(ctx, e.address)
 	for gate.Exhausted(err) && c.pool.MakeRoom() {
-		raw, err = c.prove(ctx, e.address)
+		socket, err = c.prove(ctx, e.address)
 	}
 	if err != nil {
 		return nil, explain(e.address, err)
 	}
-	socket, err := newSocket(raw)
-	if err != nil {
-		return nil, errors.Join(err, raw.Close())
-	}
+	socket.sendTimeout = c.Timeout
 	e.handshake.Store(int64(time.Since(began)))
 	e.held.Add(1)
 	s := &stream{socket: socket, endpoint: e}
-	s.arrived, s.watchdog = s.count, c.newWatchdog(s)
+	s.arrived, s.land, s.watchdog = s.countArrived, s.countLanded, c.newWatchdog(s)
 	return s, nil
 }
 
-func (c *conn) prove(ctx context.Context, address string) (net.Conn, error) {
-	raw, err := gate.Key(c.peer.Key).Dial(ctx, "tcp", address)
+func (c *conn) prove(ctx context.Context, address string) (*socket, error) {
+	s, err := c.handshake(ctx, gate.Key(c.peer.Key), address)
 	// The resolver does not say when it lacked a descriptor, and may call the name unknown.
 	if _, ok := errors.AsType[*net.DNSError](err); ok {
 		if f, openErr := os.Open("/"); openErr == nil {
@@ -121,7 +118,7 @@ func (c *conn) prove(ctx context.Context, address string) (net.Conn, error) {
 			return nil, fmt.Errorf("looking up %s: %w", address, errors.Unwrap(openErr))
 		}
 	}
-	return raw, err
+	return s, err
 }
 
 // explain adds what the operator can do about a failed dial.

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"cmp"
 	"errors"
+	"io"
 	"net"
 	"syscall"
 	"time"
@@ -15,23 +16,25 @@ const firstRequestGrace = time.Second
 // serve answers one stream's requests until it ends or breaks the protocol. An idle stream has no
 // timeout, since keep-alives detect a dead reader. The timeout applies once a request has begun.
 func (t *transport) serve(c net.Conn) {
-	s, err := newSocket(c)
-	if err != nil {
-		return
-	}
+	s := c.(*socket) // accept made it
 	s.sendTimeout = t.Timeout
 	if remote := c.RemoteAddr().(*net.TCPAddr).IP; remote.IsLoopback() || remote.Equal(c.LocalAddr().(*net.TCPAddr).IP) {
-		useReno(c.(syscall.Conn))
+		useReno(s.Conn.(syscall.Conn))
 	}
 	in := bufio.NewReaderSize(c, 512)
+	var err error
 	for unused := true; err == nil; unused = false {
 		if err = t.await(s, in, unused); err == nil {
 			err = t.answer(s, in)
 		}
 	}
-	if errors.Is(err, errProtocol) && c.SetWriteDeadline(time.Now().Add(t.Timeout)) == nil {
-		reason := err.Error()
-		_, _ = c.Write(appendMessage(nil, kindRefusal, []byte(reason[:min(len(reason), maxRefusal)]))) // best effort
+	// Telling the consumer why the stream ends is best effort.
+	switch reason := err.Error(); {
+	case c.SetWriteDeadline(time.Now().Add(t.Timeout)) != nil:
+	case errors.Is(err, errDamaged):
+		_ = s.sendMessage(kindDamaged, nil)
+	case errors.Is(err, errProtocol):
+		_ = s.sendMessage(kindRefusal, []byte(reason[:min(len(reason), maxRefusal)]))
 	}
 }
 
@@ -53,11 +56,14 @@ func (t *transport) await(s *socket, in *bufio.Reader, unused bool) error {
 }
 
 func (t *transport) answer(s *socket, in *bufio.Reader) error {
-	plan, err := readRequest(in, t.regions)
-	if err != nil {
-		return err
+	var from io.Reader = in
+	if s.ciphers != nil {
+		records := newOpener(in, &s.ciphers.in)
+		defer records.release()
+		from = records
 	}
-	if err := s.sendHeader(appendHeader(nil, kindData, plan.Bytes())); err != nil {
+	plan, err := readRequest(from, t.regions)
+	if err != nil {
 		return err
 	}
 	return send(s, t.regions[plan.SrcRegion()].Data, plan, t.pipes)

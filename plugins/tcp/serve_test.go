@@ -25,8 +25,10 @@ func rawStream(t *testing.T, producer *transport, key gate.Key) (net.Conn, error
 
 // sent returns a proven connection on which message has been sent.
 func sent(t *testing.T, producer *transport, message []byte) net.Conn {
-	c, err := rawStream(t, producer, gate.Key(producer.address.Key))
+	c, err := options{}.handshake(t.Context(), gate.Key(producer.address.Key), producer.address.Endpoints[0])
 	require.NoError(t, err)
+	t.Cleanup(func() { c.Close() })
+	require.NoError(t, c.SetDeadline(time.Now().Add(waitTimeout)))
 	_, err = c.Write(message)
 	require.NoError(t, err)
 	return c

@@ -19,8 +19,10 @@ import (
 type socket struct {
 	net.Conn
 	raw         syscall.RawConn
+	ciphers     *ciphers      // nil if the stream is in the clear
 	sendTimeout time.Duration // how long the reader may take no byte
-	arrived     func(n int)   // told of each piece that fill reads
+	arrived     func(n int)   // told of the bytes that fill takes from the network
+	land        func(n int)   // told of the bytes that have reached the arena
 	moved       int           // payload so far: what send has given to the kernel, or fill has read
 
 	// The transfer under way, kept here so that step needs no closure of its own.
@@ -42,11 +44,22 @@ func (v *vector) of(pieces ...[]byte) []unix.Iovec {
 	return v[:len(pieces)]
 }
 
-func newSocket(c net.Conn) (*socket, error) {
+func newSocket(c net.Conn, k *ciphers) (*socket, error) {
 	raw, err := c.(syscall.Conn).SyscallConn()
-	s := &socket{Conn: c, raw: raw}
+	s := &socket{Conn: c, raw: raw, ciphers: k}
 	s.step = s.advance
 	return s, err
+}
+
+// sendMessage sends a request or a refusal.
+func (s *socket) sendMessage(k kind, body []byte) error {
+	message := appendMessage(nil, k, body)
+	if s.ciphers != nil {
+		w := newSealer(s)
+		return w.finish(w.write(message))
+	}
+	_, err := s.Write(message)
+	return err
 }
 
 // sendHeader leaves header to go out with the data that follows it.
@@ -118,8 +131,9 @@ func (s *socket) advance(fd uintptr) (over bool) {
 			s.piped = int(n)
 		default:
 			s.consume(uint64(n))
-			if s.moved += int(n); s.arrived != nil {
+			if s.moved += int(n); s.trap == unix.SYS_READV {
 				s.arrived(int(n))
+				s.land(int(n))
 			}
 		}
 	}

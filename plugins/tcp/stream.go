@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/sdk"
+	"github.com/kvhaul/kvhaul/sdk/gate"
 )
 
 const (
@@ -23,14 +24,29 @@ type stream struct {
 	waited   bool        // it has been idle, so it may have ended unnoticed
 	resume   func() bool // takes it back from the pool
 
-	ctx    context.Context // of the read that holds it
-	landed atomic.Int64    // bytes of that read
+	ctx      context.Context // of the read that holds it
+	landed   int             // bytes of that read
+	received atomic.Int64    // bytes from the network for that read, which land later if they are encrypted
 }
 
-func (s *stream) count(n int) {
-	s.landed.Add(int64(n))
+func (s *stream) countArrived(n int) {
+	s.received.Add(int64(n))
 	s.endpoint.received.Add(int64(n))
+}
+
+func (s *stream) countLanded(n int) {
+	s.landed += n
 	sdk.Progress(s.ctx, n)
+}
+
+// Read counts the bytes of an encrypted stream as they come, so that a slow link is not taken for a dead one.
+func (s *stream) Read(p []byte) (int, error) {
+	n, err := s.socket.Read(p)
+	if n > 0 && s.ciphers != nil {
+		s.countArrived(n)
+		sdk.Arriving(s.ctx)
+	}
+	return n, err
 }
 
 // acquire returns an idle stream, a new one, or one that another read hands over. It fails only when
@@ -50,7 +66,8 @@ func (c *conn) acquire(ctx context.Context) (*stream, error) {
 			switch {
 			case c.held() > 0:
 			case isShortage(err) && time.Since(began) < shortageTimeout:
-			case isReset(err) && resets+1 < maxFruitless: // a crowded gate closes slow proofs
+			// A crowded gate closes slow proofs, and the network may have damaged one.
+			case (isReset(err) || isAny(err, errDamaged, gate.ErrWrongKey)) && resets+1 < maxFruitless:
 				resets++
 			default:
 				return nil, err

@@ -57,7 +57,7 @@ func TestAReadGoesOnWhereItsStreamEnded(t *testing.T) {
 			producer, consumer := start(t, size, nil), start(t, size, map[string]string{"streams": "1"})
 			var streams atomic.Int32
 			c := connect(t, consumer, fake(t, func(c net.Conn) {
-				defer end(c.(*net.TCPConn))
+				defer end(c.(*socket).Conn.(*net.TCPConn))
 				streams.Add(1)
 				plan, err := readRequest(c, producer.regions)
 				if err != nil {

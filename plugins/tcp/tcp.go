@@ -2,7 +2,8 @@
 //
 // A consumer keeps several streams to each producer. On one of them it sends a slice's plan in
 // its compact form, and the producer answers with the bytes of its segments, end to end. Both
-// sides expand the plan for themselves, and use vectored I/O straight on their arenas.
+// sides expand the plan for themselves, and work straight on their arenas: with vectored I/O, or
+// with a cipher if the stream leaves the machine.
 package tcp
 
 import (
@@ -17,6 +18,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -31,19 +33,21 @@ const (
 )
 
 // Plugin returns the transport, for [sdk.Serve].
-func Plugin() sdk.Plugin { return sdk.Plugin{Name: "tcp", Version: "1.0.0", Open: open} }
+func Plugin() sdk.Plugin { return sdk.Plugin{Name: "tcp", Version: "2.0.0", Open: open} }
 
 type options struct {
-	Streams       int           `option:"streams"`
-	Port          int           `option:"port"`
-	AdvertisePort int           `option:"advertise_port"`
-	Interfaces    []string      `option:"interfaces"`
-	Timeout       time.Duration `option:"timeout"`
-	ZeroCopy      bool          `option:"zero_copy"`
+	Streams         int           `option:"streams"`
+	Port            int           `option:"port"`
+	AdvertisePort   int           `option:"advertise_port"`
+	Interfaces      []string      `option:"interfaces"`
+	Timeout         time.Duration `option:"timeout"`
+	ZeroCopy        bool          `option:"zero_copy"`
+	Encrypt         bool          `option:"encrypt"`
+	EncryptLoopback bool          `option:"encrypt_loopback"`
 }
 
 func decodeOptions(given *sdk.Options) (options, error) {
-	o := options{Timeout: 10 * time.Second, ZeroCopy: true}
+	o := options{Timeout: 10 * time.Second, ZeroCopy: true, Encrypt: true}
 	if err := given.Decode(&o); err != nil {
 		return o, err
 	}
@@ -63,6 +67,8 @@ func decodeOptions(given *sdk.Options) (options, error) {
 		return o, errors.New("option advertise_port needs the option port, to which it is forwarded")
 	case len(o.Interfaces) > maxEndpoints:
 		return o, fmt.Errorf("option interfaces lists %d, and at most %d can be used", len(o.Interfaces), maxEndpoints)
+	case o.EncryptLoopback && !o.Encrypt:
+		return o, errors.New("option encrypt_loopback is true, and encrypt is false: set only one of them")
 	case o.Timeout <= 0:
 		return o, fmt.Errorf("option timeout is %s, and must be positive", o.Timeout)
 	}
@@ -79,6 +85,7 @@ type transport struct {
 	pool    *gate.Pool
 	probes  chan struct{} // a semaphore, so that dead addresses cannot use up the descriptors
 	down    sync.Map      // the *endpoint of each peer's address that does not answer
+	damaged atomic.Uint64 // records
 }
 
 func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
@@ -128,7 +135,7 @@ func (t *transport) listen(bind, advertise string) error {
 	}
 	port := strconv.Itoa(cmp.Or(t.AdvertisePort, bound.Port))
 	t.address.Endpoints = append(t.address.Endpoints, net.JoinHostPort(advertise, port))
-	t.servers = append(t.servers, t.pool.Serve(l, gate.Key(t.address.Key), t.serve))
+	t.servers = append(t.servers, t.pool.ServeFunc(l, t.accept, t.serve))
 	return nil
 }
 
@@ -146,12 +153,23 @@ func (t *transport) Describe() string {
 	if t.pipes != nil {
 		sends = "zero-copy"
 	}
+	encrypted := "encrypted beyond loopback"
+	if t.EncryptLoopback {
+		encrypted = "encrypted"
+	} else if !t.Encrypt {
+		encrypted = "encrypted only if the peer asks"
+	}
 	// What is wrong comes first, since a long line is cut short.
 	parts := []string{
 		t.pool.Describe(), t.describeDown(),
 		fmt.Sprintf("%d streams to each peer, %s sends from %s", t.Streams, sends, strings.Join(t.address.Endpoints, " and ")),
+		encrypted,
 	}
 	return strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), "; ")
+}
+
+func (t *transport) Counters() map[string]uint64 {
+	return map[string]uint64{"damaged_records": t.damaged.Load()}
 }
 
 func (t *transport) Close() (err error) {

@@ -109,9 +109,9 @@ func fake(t *testing.T, serve func(net.Conn)) []byte {
 	key := gate.NewKey()
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
-	server := gate.Serve(l, key, serve)
+	f := &transport{address: address{Version: version, Endpoints: []string{l.Addr().String()}, Key: key[:]}}
+	server := gate.ServeFunc(l, f.accept, serve)
 	t.Cleanup(func() { server.Close() })
-	f := transport{address: address{Version: version, Endpoints: []string{l.Addr().String()}, Key: key[:]}}
 	return f.Address()
 }
 

@@ -59,17 +59,17 @@ func (s *stream) unwatch() *stream {
 
 // replace returns a stream to use in place of s, which it has closed, or nil once ctx ends.
 func (c *conn) replace(ctx context.Context, s *stream, patience time.Duration) *stream {
-	var landed, received int64
+	var ours, all int64 // the bytes that have come over s, and over all streams to its endpoint
 	for silent := 0; ; {
-		nowLanded, nowReceived := s.landed.Load(), s.endpoint.received.Load()
-		if silent++; nowLanded != landed {
+		oursNow, allNow := s.received.Load(), s.endpoint.received.Load()
+		if silent++; oursNow != ours {
 			silent = 0
 		}
-		suspect := silent > 0 && (nowLanded == 0 || nowReceived == received || silent >= crowdedPatience)
-		landed, received = nowLanded, nowReceived
+		suspect := silent > 0 && (oursNow == 0 || allNow == all || silent >= crowdedPatience)
+		ours, all = oursNow, allNow
 		if suspect {
 			// After a failure the old stream is still the best hope.
-			if fresh, err := c.connect(ctx, s.endpoint, nil); err == nil && s.landed.Load() == landed {
+			if fresh, err := c.connect(ctx, s.endpoint, nil); err == nil && s.received.Load() == ours {
 				s.Close()
 				return fresh
 			} else if err == nil {

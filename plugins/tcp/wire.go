@@ -9,12 +9,12 @@ import (
 	"github.com/kvhaul/kvhaul/sdk"
 )
 
-// After the proof of the key a stream carries requests and their answers, one at a time.
-// Each begins with a header of eight bytes:
+// After its start, a stream carries requests and their answers, one at a time, in records if it is
+// encrypted: see cipher.go. Each begins with a header of eight bytes:
 //
 //	"kv", the version, the kind, and the length of what follows (32 bits, big-endian)
 const (
-	version    = 1
+	version    = 2
 	headerSize = 8
 )
 
@@ -24,6 +24,7 @@ const (
 	kindRead    kind = 'r' // a request: an encoded plan
 	kindData    kind = 'd' // the plan's segments, end to end
 	kindRefusal kind = 'x' // a sentence, and then the end of the stream
+	kindDamaged kind = 'c' // nothing: the request was damaged, and the stream ends
 )
 
 // The most that may follow each kind of header.
@@ -89,6 +90,8 @@ func readAnswer(r io.Reader, size int) error {
 		return err
 	case k == kindData && length == size:
 		return nil
+	case k == kindDamaged:
+		return errDamaged
 	case k == kindRefusal && length <= maxRefusal:
 		reason := make([]byte, length)
 		if _, err := io.ReadFull(r, reason); err != nil {

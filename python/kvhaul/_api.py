@@ -125,6 +125,8 @@ class API:
         try:
             with _connect(path, self.timeout) as sock:
                 line, descriptors, _, _ = socket.recv_fds(sock, 1024, 1, socket.MSG_CMSG_CLOEXEC)
+            if line and not descriptors:
+                raise Refused("conflict", line.decode().strip().removeprefix("conflict: "))
             if not descriptors:
                 raise Unreachable(f"{path}: no descriptor came with the answer")
             arena = Arena(memoryview(mmap.mmap(descriptors[0], 0)), line.decode().strip())

@@ -110,7 +110,8 @@ func TestARecordedProofIsWorthNothing(t *testing.T) {
 		require.NoError(t, key.Answer(stream{io.TeeReader(c, &fromListener), io.MultiWriter(c, &fromDialer)}))
 		assert.False(t, bytes.Contains(fromListener.Bytes(), key[:]) || bytes.Contains(fromDialer.Bytes(), key[:]), "the key was sent")
 
-		assert.ErrorIs(t, key.challenge(stream{&fromDialer, io.Discard}), ErrWrongKey)
+		_, err := key.Accept(stream{&fromDialer, io.Discard})
+		assert.ErrorIs(t, err, ErrWrongKey)
 		assert.ErrorIs(t, key.Answer(stream{&fromListener, io.Discard}), ErrWrongKey)
 	})
 }

@@ -21,7 +21,8 @@ import (
 var ErrWrongKey = errors.New("the other end does not know the key")
 
 // A Key is a random secret that both ends prove to know without sending it. The proof covers the
-// start of a connection only: what follows is neither encrypted nor signed.
+// start of a connection only: what follows is neither encrypted nor signed. For that, derive keys from
+// the session key that [Key.Accept] and [Key.DialSession] return.
 type Key [32]byte
 
 // NewKey returns a random key.
@@ -43,60 +44,74 @@ func (k Key) proof(role string, listener, dialer []byte) []byte {
 	return mac.Sum(nil)
 }
 
-// challenge is the listener's half of the proof. The caller sets the deadline.
-func (k Key) challenge(conn io.ReadWriter) error {
+// session is known to both ends of one connection and to nobody else, and no other connection has it.
+func (k Key) session(listener, dialer []byte) Key { return Key(k.proof("session", listener, dialer)) }
+
+// Accept is the listener's half of the proof, for [ServeFunc]. It returns the connection's session key.
+func (k Key) Accept(conn io.ReadWriter) (session Key, err error) {
 	nonce := NewKey()
 	if _, err := conn.Write(nonce[:]); err != nil {
-		return err
+		return Key{}, err
 	}
 	answer := make([]byte, 2*size)
 	if _, err := io.ReadFull(conn, answer); err != nil {
-		return err
+		return Key{}, err
 	}
 	if !hmac.Equal(answer[size:], k.proof("dialer", nonce[:], answer[:size])) {
 		_, _ = conn.Write(make([]byte, size)) // best effort, so that the dialer can say what is wrong
-		return ErrWrongKey
+		return Key{}, ErrWrongKey
 	}
-	_, err := conn.Write(k.proof("listener", nonce[:], answer[:size]))
-	return err
+	_, err = conn.Write(k.proof("listener", nonce[:], answer[:size]))
+	return k.session(nonce[:], answer[:size]), err
 }
 
 // Answer is the dialer's half of the proof, for a connection that Dial cannot make. The caller
 // sets the deadline.
 func (k Key) Answer(conn io.ReadWriter) error {
+	_, err := k.answer(conn)
+	return err
+}
+
+func (k Key) answer(conn io.ReadWriter) (session Key, err error) {
 	challenge, proof, nonce := make([]byte, size), make([]byte, size), NewKey()
 	if _, err := io.ReadFull(conn, challenge); err != nil {
-		return err
+		return Key{}, err
 	}
 	if string(challenge) == ErrTurnedAway.Error() {
-		return ErrTurnedAway
+		return Key{}, ErrTurnedAway
 	}
 	if _, err := conn.Write(slices.Concat(nonce[:], k.proof("dialer", challenge, nonce[:]))); err != nil {
-		return err
+		return Key{}, err
 	}
 	if _, err := io.ReadFull(conn, proof); err != nil {
-		return err
+		return Key{}, err
 	}
 	if !hmac.Equal(proof, k.proof("listener", challenge, nonce[:])) {
-		return ErrWrongKey
+		return Key{}, ErrWrongKey
 	}
-	return nil
+	return k.session(challenge, nonce[:]), nil
 }
 
 // Dial connects to a [Server] and goes through the proof. It gives up when ctx ends, also if the
 // other end accepts and then says nothing. Afterwards ctx has no hold on the connection.
 func (k Key) Dial(ctx context.Context, network, address string) (net.Conn, error) {
+	conn, _, err := k.DialSession(ctx, network, address)
+	return conn, err
+}
+
+// DialSession is Dial, and also returns the connection's session key.
+func (k Key) DialSession(ctx context.Context, network, address string) (_ net.Conn, session Key, _ error) {
 	conn, err := new(net.Dialer).DialContext(ctx, network, address)
 	if err != nil {
-		return nil, err
+		return nil, Key{}, err
 	}
 	stop := context.AfterFunc(ctx, func() { conn.Close() })
-	if err = k.Answer(conn); !stop() {
+	if session, err = k.answer(conn); !stop() {
 		err = ctx.Err()
 	}
 	if err != nil {
 		conn.Close()
-		return nil, fmt.Errorf("proving the key to %s: %w", address, err)
+		return nil, Key{}, fmt.Errorf("proving the key to %s: %w", address, err)
 	}
-	return conn, nil
+	return conn, session, nil
 }

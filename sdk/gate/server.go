@@ -46,7 +46,10 @@ func ServeFunc(l net.Listener, prove func(net.Conn) (net.Conn, error), serve fun
 
 // Serve is [Serve] for a server that takes its descriptors from p.
 func (p *Pool) Serve(l net.Listener, key Key, serve func(net.Conn)) *Server {
-	return p.ServeFunc(l, func(c net.Conn) (net.Conn, error) { return c, key.challenge(c) }, serve)
+	return p.ServeFunc(l, func(c net.Conn) (net.Conn, error) {
+		_, err := key.Accept(c)
+		return c, err
+	}, serve)
 }
 
 // ServeFunc is [ServeFunc] for a server that takes its descriptors from p.

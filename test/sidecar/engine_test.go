@@ -3,15 +3,18 @@ package sidecar
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
 	"github.com/kvhaul/kvhaul/internal/sidecar/client"
 	"github.com/kvhaul/kvhaul/internal/testing/faulty"
@@ -38,21 +41,35 @@ func (n *node) attach(name string) *node {
 	return engine
 }
 
-// earlierEngine runs a test for an engine that attaches, and for one that only makes calls.
-func earlierEngine(t *testing.T, test func(t *testing.T, join func(*node) *node)) {
-	t.Run("attached", func(t *testing.T) { test(t, func(n *node) *node { return n.attach("first") }) })
-	t.Run("not attached", func(t *testing.T) { test(t, (*node).another) })
+// succession runs a test for each pair of an engine and the next. Either attaches, or only makes calls.
+func succession(t *testing.T, test func(t *testing.T, join, follow func(*node) *node)) {
+	ways := map[string]func(*node) *node{"attached": func(n *node) *node { return n.attach("engine") }, "not attached": (*node).another}
+	for first, join := range ways {
+		for second, follow := range ways {
+			t.Run(first+", then "+second, func(t *testing.T) { test(t, join, follow) })
+		}
+	}
+}
+
+// skipEvents acknowledges what an earlier engine has left, as one that does not attach must.
+func (n *node) skipEvents() {
+	events, err := n.Events(n.t.Context(), 0, 0)
+	require.NoError(n.t, err)
+	for range events {
+		assert.Equal(n.t, "cancelled", n.event().Code)
+	}
 }
 
 func TestAnEarlierEnginesOfferCannotBePulled(t *testing.T) {
 	t.Parallel()
-	earlierEngine(t, func(t *testing.T, join func(*node) *node) {
+	succession(t, func(t *testing.T, join, follow func(*node) *node) {
 		producer, consumer := start(t, only("tcp")), start(t, only("tcp"))
 		first := join(producer)
 		ticket := first.offer("r")
 		require.NoError(t, first.Client.Close())
 
-		second := producer.attach("second")
+		second := follow(producer)
+		second.skipEvents()
 		pattern.PoisonAll(second.Arena())
 		assert.Equal(t, "lease_expired", consumer.pull("r", ticket).Code)
 		move(second, consumer, "r") // its first event is its own, and the id is free
@@ -61,7 +78,7 @@ func TestAnEarlierEnginesOfferCannotBePulled(t *testing.T) {
 
 func TestAnEngineIsLetInOnlyOnceAnEarlierOnesPullsWriteNoMore(t *testing.T) {
 	t.Parallel()
-	earlierEngine(t, func(t *testing.T, join func(*node) *node) {
+	succession(t, func(t *testing.T, join, follow func(*node) *node) {
 		plugin := faulty.New(t, "tcp", faulty.Scribble)
 		producer := start(t, only("tcp"))
 		consumer := start(t, object{"transports": []object{{"name": "tcp", "path": plugin.Path, "env": plugin.Env}}})
@@ -71,8 +88,9 @@ func TestAnEngineIsLetInOnlyOnceAnEarlierOnesPullsWriteNoMore(t *testing.T) {
 		testkit.Eventually(t, "the first bytes", func() bool { return !first.untouched() })
 		require.NoError(t, first.Client.Close())
 
-		second := consumer.attach("second")
+		second := follow(consumer)
 		pattern.PoisonAll(second.Arena())
+		second.skipEvents()
 		plugin.Set(faulty.None)
 		testkit.Eventually(t, "the plugin's restart", func() bool { return second.status().Transports[0].Restarts == 1 })
 		assert.True(t, second.untouched(), "the dead engine's pull wrote to the new engine's blocks")
@@ -142,6 +160,23 @@ func TestADeadEnginesCallIsRefused(t *testing.T) {
 	n.attach("second")
 	assert.Equal(t, http.StatusConflict, offer())
 	assert.Zero(t, n.status().Live)
+}
+
+func TestTheCallOfADeadEngineThatNeverAttachedIsRefusedToo(t *testing.T) {
+	t.Parallel()
+	n := start(t, only("shm"))
+	n.signal(syscall.SIGSTOP)
+	testkit.Eventually(t, "the sidecar to stop", func() bool { return procfs.StatOf(n.Process.Pid).State == 'T' })
+	c, err := net.Dial("unix", n.Socket)
+	require.NoError(t, err)
+	const body = `{"id": "dead", "blocks": [1], "tokens": 1}`
+	_, err = fmt.Fprintf(c, "POST /v1/offers HTTP/1.1\r\nHost: kvhaul\r\n%s: %s\r\nContent-Length: %d\r\n\r\n%s", api.IncarnationHeader, n.Incarnation(), len(body), body)
+	require.NoError(t, errors.Join(err, c.Close()))
+	n.signal(syscall.SIGCONT)
+
+	next := n.another()
+	move(next, start(t, only("shm")), "r") // its event is the first
+	assert.Zero(t, next.status().Live)
 }
 
 func TestAnEarlyTicketWaitsEvenIfItsKeyWasUsedBefore(t *testing.T) {

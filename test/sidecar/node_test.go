@@ -45,7 +45,7 @@ type node struct {
 	config object
 	// wrapper is a command that the program runs under, and env is added to its environment.
 	wrapper, env []string
-	program      string // if it is not the present kvhaul
+	program      string // if it is not the one that was built
 
 	*rig.Host
 	cmd   *exec.Cmd

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -15,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/internal/sidecar/api"
+	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 )
 
 const secret = "correct-horse-battery-staple"
@@ -82,4 +84,29 @@ func TestAllowedNetworks(t *testing.T) {
 	assert.True(t, errors.Is(err, os.ErrDeadlineExceeded), "the address was dialled")
 
 	move(start(t, nil), consumer, "inside")
+}
+
+// asUser has the node run as another user, from a copy of the programs that this user can reach.
+func (n *node) asUser(uid string) *node {
+	if _, err := exec.LookPath("setpriv"); err != nil || os.Getuid() != 0 {
+		n.t.Skip("this test needs root and setpriv, to run a host as another user")
+	}
+	built := program(n.t)
+	testkit.Run(n.t, "cp", built, built+"-plugin-shm", built+"-plugin-tcp", n.files.Dir)
+	testkit.Run(n.t, "chown", "-R", uid, n.files.Dir)
+	n.program, n.wrapper = filepath.Join(n.files.Dir, "kvhaul"), []string{"setpriv", "--reuid", uid, "--regid", uid, "--clear-groups"}
+	return n
+}
+
+func TestWithoutASecretAHostDealsOnlyWithItsOwnUser(t *testing.T) {
+	t.Parallel()
+	ours, theirs := start(t, nil), configure(t, nil).asUser("4242").start()
+	for _, way := range [][2]*node{{ours, theirs}, {theirs, ours}} {
+		event := way[1].pull("r", way[0].offer("unread"))
+		assert.Equal(t, "unauthorized", event.Code)
+		assert.Regexp(t, `runs as user (0 and this host as user 4242|4242 and this host as user 0)`, event.Cause)
+		assert.True(t, way[1].untouched())
+	}
+	move(configure(t, nil).asUser("4242").start(), theirs, "the same user")
+	move(configure(t, nil).withSecret(secret).start(), configure(t, nil).withSecret(secret).asUser("4242").start(), "a secret")
 }

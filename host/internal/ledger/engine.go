@@ -65,6 +65,12 @@ func (l *Ledger) Attach(name string) (Caller, error) {
 	return l.engine.caller, nil
 }
 
+// Vacate ends the live requests of callers that have not attached, since the arena is about to be
+// given to another such caller. That must leave the arena alone until Fenced says otherwise.
+func (l *Ledger) Vacate() {
+	l.evict(l.anyone, failf(Cancelled, "another engine has mapped the arena"))
+}
+
 // Detach ends an attached engine's requests, and drops their events.
 func (l *Ledger) Detach(c Caller) {
 	if a := l.engine; a != nil && a.caller == c {
@@ -91,7 +97,7 @@ func (l *Ledger) evict(a *account, f failure) {
 	}
 }
 
-// Fenced reports whether all requests from before the last Attach have ended. It returns an error
+// Fenced reports whether all requests from before the last Attach or Vacate have ended. It returns an error
 // if one of them may write for ever.
 func (l *Ledger) Fenced() (bool, error) {
 	if l.unfenced {

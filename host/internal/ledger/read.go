@@ -130,7 +130,8 @@ func (l *Ledger) diagnose(r *read) {
 	s.phase = diagnosing
 	lost := r.err.Kind == pluginpb.Error_KIND_PEER_GONE
 	lostWhileIdle := lost && r.afterIdle && r.landed == 0
-	l.checkPeerPlugin(c, !lostWhileIdle, func() {
+	damaged := r.err.Kind == pluginpb.Error_KIND_CORRUPT // by the network, so the peer's plugin is not to blame
+	l.checkPeerPlugin(c, !lostWhileIdle && !damaged, func() {
 		name, words := c.plugin.name, safelog.Text(r.err.Message)
 		switch {
 		case s.phase != diagnosing:
@@ -140,6 +141,8 @@ func (l *Ledger) diagnose(r *read) {
 			l.retry(s, c.plugin, failf(PeerLost, "the %s plugin of %s died during the read: %s", name, c.peer, words))
 		case lostWhileIdle:
 			l.routeSource(s)
+		case damaged:
+			l.retry(s, c.plugin, failf(Corrupt, "%s failed to read from %s: %s", name, c.peer, words))
 		case lost:
 			l.retry(s, c.plugin, failf(PeerLost, "%s lost its connection to %s: %s", name, c.peer, words))
 		default:

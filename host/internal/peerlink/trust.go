@@ -31,8 +31,8 @@ var errOtherSecret = fmt.Errorf("%w: the two hosts do not have the same secret",
 //
 // Every host derives the same signing key from the shared secret and accepts only that key at the
 // other end. The TLS handshake then proves the secret both ways without sending it. Hosts with no
-// secret derive a key that anyone can, which is why they stay on loopback. During a rotation a host
-// still shows one key, and accepts several.
+// secret derive a key that anyone can, which is why they stay on loopback, and deal only with their
+// own user. During a rotation a host still shows one key, and accepts several.
 type Trust struct {
 	tls      *tls.Config
 	secret   bool
@@ -125,6 +125,9 @@ func (t *Trust) dial(ctx context.Context, address string, alive func()) (*dialed
 	if err = conn.HandshakeContext(ctx); err == nil && len(t.keys) > 1 {
 		err = conn.awaitVerdict(ctx)
 	}
+	if err == nil && !t.secret {
+		err = checkOwner(socket)
+	}
 	if err != nil {
 		socket.Close()
 		return nil, err
@@ -169,7 +172,14 @@ func (t *Trust) allow(to netip.Addr) error {
 
 func (t *Trust) accept(c net.Conn) (net.Conn, error) {
 	authenticated := tls.Server(c, t.tls)
-	return authenticated, authenticated.Handshake() // the gate has set a deadline
+	err := authenticated.Handshake() // the gate has set a deadline
+	if err == nil && !t.secret {
+		if err = checkOwner(c); errors.Is(err, ErrUnauthorized) {
+			// The other end can find the same, and say so, only while ours is open.
+			_, _ = io.CopyN(io.Discard, c, 1)
+		}
+	}
+	return authenticated, err
 }
 
 // ip returns the address in a resolved host:port. It is invalid, and so allowed nowhere, if there is none.

@@ -135,6 +135,8 @@ const (
 	Error_KIND_PEER_GONE Error_Kind = 2
 	// The host cancelled the read or hung up.
 	Error_KIND_CANCELLED Error_Kind = 3
+	// Bytes were damaged on their way.
+	Error_KIND_CORRUPT Error_Kind = 4
 )
 
 // Enum value maps for Error_Kind.
@@ -144,12 +146,14 @@ var (
 		1: "KIND_UNREACHABLE",
 		2: "KIND_PEER_GONE",
 		3: "KIND_CANCELLED",
+		4: "KIND_CORRUPT",
 	}
 	Error_Kind_value = map[string]int32{
 		"KIND_UNSPECIFIED": 0,
 		"KIND_UNREACHABLE": 1,
 		"KIND_PEER_GONE":   2,
 		"KIND_CANCELLED":   3,
+		"KIND_CORRUPT":     4,
 	}
 )
 
@@ -1494,17 +1498,18 @@ const file_kvhaul_plugin_v1_plugin_proto_rawDesc = "" +
 	"\vconnections\x18\x03 \x01(\x04R\vconnections\".\n" +
 	"\x06Landed\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
-	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\"\xd0\x01\n" +
+	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\"\xe2\x01\n" +
 	"\x05Error\x120\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1c.kvhaul.plugin.v1.Error.KindR\x04kind\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12\x1f\n" +
 	"\vnot_stopped\x18\x03 \x01(\bR\n" +
-	"notStopped\"Z\n" +
+	"notStopped\"l\n" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10KIND_UNREACHABLE\x10\x01\x12\x12\n" +
 	"\x0eKIND_PEER_GONE\x10\x02\x12\x12\n" +
-	"\x0eKIND_CANCELLED\x10\x03\"\xb5\x01\n" +
+	"\x0eKIND_CANCELLED\x10\x03\x12\x10\n" +
+	"\fKIND_CORRUPT\x10\x04\"\xb5\x01\n" +
 	"\x04Plan\x12\x1d\n" +
 	"\n" +
 	"src_region\x18\x01 \x01(\rR\tsrcRegion\x12\x1d\n" +

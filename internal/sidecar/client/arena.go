@@ -3,6 +3,7 @@ package client
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"os"
 	"strings"
@@ -21,14 +22,14 @@ func mapArena(ctx context.Context, socket string) (incarnation string, _ *arena.
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 
-	line, control := make([]byte, 256), make([]byte, unix.CmsgSpace(4))
+	line, control := make([]byte, 1024), make([]byte, unix.CmsgSpace(4))
 	n, controlLen, _, _, err := conn.(*net.UnixConn).ReadMsgUnix(line, control)
 	if err != nil {
 		return "", nil, errors.Join(ctx.Err(), err)
 	}
 	file, err := receivedFile(control[:controlLen])
 	if err != nil {
-		return "", nil, err
+		return "", nil, fmt.Errorf("%w, and says %q", err, strings.TrimSpace(string(line[:n])))
 	}
 	defer file.Close()
 	info, err := file.Stat()

@@ -15,6 +15,7 @@ const (
 	spread         = "TP 1 to TP 4, pieces of 512 B"
 	reblock        = "blocks of 16 to blocks of 24"
 	checksums      = "512 MiB with checksums"
+	encrypted      = "512 MiB encrypted"
 	traced         = "the trace, 8 at a time"
 	oneBlock       = "one block of 2 MiB"
 	tinyBlock      = "one block of 256 KiB"
@@ -43,6 +44,7 @@ var cases = []struct{ name, args string }{
 	{reblock, ourTransports + " --consumer-block-size 24"},
 	{hybrid, ourTransports + " --model qwen3.5-27b --tokens 5843 --requests 40"}, // its state is as large as 2,349 tokens
 	{large, ourTransports + " --requests 40 --restarts 5"},
+	{encrypted, "--transport tcp --requests 40 --option encrypt_loopback=true"},
 	{small, ourTransports + in4KiB + " --requests 40"},
 	{large + nixlMemory, onMemory},
 	{large + nixlTCP, onTCP},
@@ -72,6 +74,7 @@ var bars = []bar{
 	{"85% of the speed of a plain cache", hybrid, large, ofBase(85, 85)},
 	{"60% of the speed of equal geometries", spread, large, ofBase(60, 60)},
 	{"35% of the speed without on shm, 60% on tcp", checksums, large, ofBase(35, 60)},
+	{"40% of the speed in the clear", encrypted, large, ofBase(0, 40)},
 	{"80% of the limit", traced, traced, ofLimit(80)},
 	{"5 empty gRPC calls and its copy", oneBlock, oneBlock, withinFiveCalls},
 	{"5 empty gRPC calls and its copy", tinyBlock, tinyBlock, withinFiveCalls},

@@ -66,6 +66,13 @@ func barTable(rs runs) string {
 		}
 		b.WriteString("\n")
 	}
+	if r, rival := rs.result(encrypted, "tcp"), rs.bestNIXL(large+nixlTCP); r.Verified && rival > 0 {
+		cell, met := atLeast(100*r.GBps/rival, 100)
+		if !met {
+			cell += ", **missed**"
+		}
+		fmt.Fprintf(&b, "| %s | the speed of NIXL's tuned TCP, which is in the clear | not run | %s |\n", encrypted, cell)
+	}
 	return b.String()
 }
 
