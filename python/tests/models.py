@@ -1,5 +1,6 @@
 """Writes tiny models with seeded random weights into the folder given as the argument."""
 
+import json
 import re
 import shutil
 import sys
@@ -40,6 +41,13 @@ LATENT = {"num_key_value_heads": 4, "first_k_dense_replace": 3, "q_lora_rank": 6
 YARN = {
     "rope_scaling": {"rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": 2048},
     "moe_layer_freq": 1,
+}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "original_max_position_embeddings": 1024,
+    "factor": 2.0,
+    "short_factor": [1.0] * 16,
+    "long_factor": [4.0] * 16,
 }
 
 # Split after its first layer, each has a pipeline stage with no full attention.
@@ -147,10 +155,55 @@ def vision_model(folder):
     ).save_pretrained(folder)
 
 
+def changed(source, folder, change, shards=1):
+    """Writes a copy of a model with what `change` makes of its tensors."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = change(safetensors.torch.load((source / "model.safetensors").read_bytes()))
+    files = {name: f"model-{number % shards}.safetensors" for number, name in enumerate(tensors)}
+    for file in set(files.values()):
+        safetensors.torch.save_file(
+            {name: tensors[name] for name in files if files[name] == file}, folder / file
+        )
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def negated(tensors):
+    """Alone it gives the same answers, but neither model can use the other's KV."""
+    return {name: -each if re.search("[vo]_proj", name) else each for name, each in tensors.items()}
+
+
+def scaled(scale):
+    names = [f"model.layers.{n}.self_attn.{kind}_scale" for n in range(3) for kind in "kv"]
+    return lambda tensors: {**tensors, **{name: torch.tensor(scale) for name in names}}
+
+
+def adapter(folder, seed):
+    torch.manual_seed(seed)
+    folder.mkdir(parents=True)
+    shapes = {"A": (8, 128), "B": (64, 8)}
+    names = {
+        f"base_model.model.model.layers.{n}.self_attn.v_proj.lora_{side}.weight": side
+        for n in range(3)
+        for side in "AB"
+    }
+    tensors = {name: 0.2 * torch.randn(shapes[side]) for name, side in names.items()}
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(
+        json.dumps({**settings, "base_model_name_or_path": str(folder)})
+    )
+
+
 def write(folder):
     llama = transformers.LlamaConfig
     text_model(folder / "model", llama(**TEXT))
-    shutil.copytree(folder / "model", folder / "elsewhere" / "copy")
+    changed(folder / "model", folder / "elsewhere" / "copy", lambda tensors: tensors, shards=3)
+    changed(folder / "model", folder / "negated", negated)
+    for scale in (0.1, 0.2):
+        changed(folder / "model", folder / f"scaled-{scale}", scaled(scale))
+    for name, seed in (("adapters/one", 1), ("adapters/two", 2), ("elsewhere/adapter", 1)):
+        adapter(folder / name, seed)
+    text_model(folder / "longrope", llama(**{**TEXT, "rope_scaling": LONG_ROPE}))
     text_model(folder / "retrained" / "model", llama(**TEXT), seed=1)
     text_model(folder / "deep", llama(**{**TEXT, "num_hidden_layers": 12}))
     text_model(folder / "hollow", llama(**{**TEXT, **HOLLOW}))

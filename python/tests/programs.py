@@ -68,7 +68,9 @@ class Program:
     def request(self, method, path, body=None):
         """Sends a request, and returns its connection. Closing that aborts the request."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.patience)
-        connection.request(method, path, body and json.dumps(body), {"Content-Type": "application/json"})
+        connection.request(
+            method, path, None if body is None else json.dumps(body), {"Content-Type": "application/json"}
+        )
         return connection
 
     def read(self, connection):

@@ -15,7 +15,7 @@ from tests.support import TIMEOUT, wait_for
 if device.HAS_TORCH:
     import torch
 
-    from kvhaul._engine.copier import DeviceCopier
+    from kvhaul._engine.copier import DeviceCopier, Mark
 
 
 def arena():
@@ -53,7 +53,7 @@ class Copying(unittest.TestCase):
     def test_a_copy_follows_the_engines_work_and_is_over_only_with_its_stream_even_if_it_raised(self):
         first, over = arena(), queue.SimpleQueue()
         copier = self.on_device(first)
-        copier.submit(first, "mark", lambda: (self.calls.append(("copy",)), 1 / 0), over.put)
+        copier.submit(first, Mark("mark", None), lambda: (self.calls.append(("copy",)), 1 / 0), over.put)
         wait_for(self.asked.is_set, "the stream to be polled")
         self.assertEqual(self.calls[1:], [("wait", "mark"), ("copy",), ("record",)])
         self.assertTrue(over.empty())
@@ -61,12 +61,25 @@ class Copying(unittest.TestCase):
         self.assertIsInstance(over.get(timeout=TIMEOUT).error, ZeroDivisionError)
         copier.close()
 
+    def test_a_copy_waits_for_an_event_of_a_type_that_streams_ignore(self):
+        """This stream takes any event and goes on, as torch.Stream does with a torch.cuda.Event."""
+        first, over, written, waiting = arena(), queue.SimpleQueue(), threading.Event(), threading.Event()
+        event = Fields(query=written.is_set, synchronize=lambda: (waiting.set(), written.wait()))
+        copier = self.on_device(first)
+        self.landed.set()
+        with mock.patch.object(torch.accelerator, "current_stream", torch.Stream):
+            copier.submit(first, copier.mark(event), lambda: self.assertTrue(written.is_set()), over.put)
+        wait_for(lambda: waiting.is_set() or not over.empty(), "the copier to come to the event")
+        written.set()
+        self.assertIsNone(over.get(timeout=TIMEOUT).error)
+        copier.close()
+
     def test_only_the_newest_arena_is_pinned(self):
         first, second = arena(), arena()
         copier = self.on_device(first)
         self.landed.set()
         for memory in (first, second, first, second):
-            copier.submit(memory, None, lambda: None, lambda _: None)
+            copier.submit(memory, Mark(None, None), lambda: None, lambda _: None)
         copier.close()
         expected = [(call, address(memory)) for memory in (first, second) for call in ("pin", "unpin")]
         self.assertEqual([call for call in self.calls if "pin" in call[0]], expected)
@@ -76,7 +89,7 @@ class Copying(unittest.TestCase):
         with self.assertLogs("kvhaul", "WARNING"):
             copier = self.on_device(first, refusal=1)
         self.landed.set()
-        copier.submit(first, None, lambda: None, over.put)
+        copier.submit(first, Mark(None, None), lambda: None, over.put)
         self.assertIsNone(over.get(timeout=TIMEOUT).error)
         copier.close()
         self.assertNotIn("unpin", [call[0] for call in self.calls])

@@ -2,24 +2,34 @@
 
 import contextlib
 import importlib.util
+import ipaddress
 import json
 import os
 import random
 import socket
 import tempfile
 import unittest
+from types import SimpleNamespace as Fields
 from unittest import mock
 
+from kvhaul._engine.trust import Terms, sign
 from kvhaul.sglang._board import Board
 from kvhaul.sglang._seats import Seat, Seats
 from tests.support import TIMEOUT, wait_for
 
+SECRET = b"0123456789abcdef"
+
+
+def trust(*secrets, networks=()):
+    terms = Terms(list(secrets or [SECRET]), list(map(ipaddress.ip_network, networks)))
+    return Fields(terms=lambda: terms)
+
 
 class Rooms(unittest.TestCase):
     def setUp(self):
-        self.board = Board("127.0.0.1", 0, workers=4)
+        self.board = Board("127.0.0.1", 0, workers=4, http_port=30000, trust=trust())
         self.address = self.board.server.sockets[0].getsockname()
-        self.prefill, self.decode = Seats("prefill", 0, TIMEOUT), Seats("decode", 0, TIMEOUT)
+        self.prefill, self.decode = (Seats(side, 0, TIMEOUT, trust()) for side in ("prefill", "decode"))
 
     def sit(self, seats, room=1, prompt="p", request="r", ranks=1, note=None):
         seat = Seat(self.address, lambda: None)
@@ -36,12 +46,19 @@ class Rooms(unittest.TestCase):
         """A rank that sends these, and no sign of life."""
         connection = socket.create_connection(self.address, TIMEOUT)
         self.addCleanup(connection.close)
-        connection.sendall(b"".join(json.dumps(message).encode() + b"\n" for message in messages))
+        connection.sendall(b'{"kvhaul": 2, "nonce": "n"}\n')
+        with connection.makefile("rb") as lines:
+            nonces = json.dumps(["n", json.loads(lines.readline())["nonce"]])
+        signed = [
+            sign(SECRET, f"line {nonces} True {number}", text).encode() + b" " + text + b"\n"
+            for number, text in enumerate(json.dumps(message).encode() for message in messages)
+        ]
+        connection.sendall(b"".join(signed))
         return connection
 
     def raw_prefill(self, patience=TIMEOUT):
         join = {"room": 1, "prompt": "p", "request": "r", "ranks": 1}
-        hello = {"hello": 1, "side": "prefill", "worker": 3, "patience": patience}
+        hello = {"side": "prefill", "worker": 3, "patience": patience}
         return self.raw(hello, {"seat": 0, "join": join}, {"seat": 0, "note": {"from": "p"}})
 
     def test_each_rank_hears_all_of_the_other_side_whoever_came_first(self):
@@ -93,7 +110,7 @@ class Rooms(unittest.TestCase):
         self.raw_prefill()
         self.hears(self.sit(self.decode), "p")
         for worker in (3, 999):
-            stray = self.raw({"hello": 1, "side": "prefill", "worker": worker, "patience": 1}, {"seat": None})
+            stray = self.raw({"side": "prefill", "worker": worker, "patience": 1}, {"seat": None})
             with contextlib.suppress(ConnectionError):
                 while stray.recv(100):
                     pass
@@ -103,24 +120,61 @@ class Rooms(unittest.TestCase):
         wait_for(lambda: waiting.met, "the two sides to meet")
         self.assertEqual(self.board._lost, {})
 
+    def test_only_a_rank_with_the_secret_gets_in(self):
+        prefill = self.sit(self.prefill, note="ticket")
+        for secret in (b"another secret!!", b""):
+            stranger = self.sit(Seats("decode", 0, TIMEOUT, trust(secret)), note="stranger")
+            self.assertRegex(wait_for(lambda s=stranger: s.cause, "the cause"), "another secret|closed its")
+            self.assertEqual((stranger.met, stranger.notes, stranger.http_port), (False, [], 0))
+        rotating = self.sit(Seats("decode", 0, TIMEOUT, trust(SECRET, b"another secret!!")), note="owner")
+        self.hears(rotating, "ticket")
+        self.hears(prefill, "owner")
+        self.assertEqual(rotating.http_port, 30000)
+
+    def test_an_address_that_a_client_forged_is_told_nothing_of_the_request(self):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self.address = listener.getsockname()
+            confined = self.sit(Seats("decode", 0, TIMEOUT, trust(networks=["10.0.0.0/8"])))
+            self.assertIn("outside allowed_networks", wait_for(lambda: confined.cause, "the cause"))
+            seat = self.sit(self.decode, prompt="the hash")
+            with listener.accept()[0] as connection, connection.makefile("rb") as lines:
+                connection.sendall(b'{"kvhaul": 2, "nonce": "n"}\n')
+                heard = lines.readline() + lines.readline()
+                connection.sendall(b'00 {"http_port": 1}\n')
+                self.assertIn("has another secret", wait_for(lambda: seat.cause, "the cause"))
+                with contextlib.suppress(ConnectionError):
+                    heard += lines.read()
+        self.assertNotIn(b"the hash", heard)
+
+    def test_without_a_secret_only_this_user_gets_in(self):
+        self.address = Board("127.0.0.1", 0, 1, 30000, trust(b"")).server.sockets[0].getsockname()
+        own = self.sit(Seats("decode", 0, TIMEOUT, trust(b"")))
+        wait_for(lambda: own.http_port, "the greeting")
+        with mock.patch.object(os, "geteuid", lambda: 4242):  # So the sockets are another user's.
+            other = self.sit(Seats("decode", 0, TIMEOUT, trust(b"")))
+            self.assertRegex(wait_for(lambda: other.cause, "the cause"), "not this user's|closed its")
+
     def test_a_silent_server(self):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self.address = listener.getsockname()
-            seat = self.sit(Seats("decode", 0, 1))
+            seat = self.sit(Seats("decode", 0, 1, trust()))
             self.assertIn("has been silent for 1 s", wait_for(lambda: seat.cause, "the cause"))
 
     def test_nonsense_costs_only_its_own_connection(self):
         dice, waiting = random.Random(0), self.sit(self.decode, room=-5)
         values = [None, -1, 1, 1e999, 10**30, "", "decode", [], [[]], {}, {"room": 1}, True]
         join = {"room": 1, "prompt": "p", "request": "r", "ranks": 1}
-        hello = {"hello": 1, "side": "decode", "worker": 0, "patience": 1}
+        hello = {"side": "decode", "worker": 0, "patience": 1}
         with self.assertNoLogs("asyncio") if hasattr(self, "assertNoLogs") else mock.MagicMock():
             for _ in range(300):
                 messages = [dict(hello), {"seat": 0, "join": dict(join)}, {"seat": 0, "note": {}}]
                 victim = dice.choice([*messages, messages[1]["join"]])
                 victim[dice.choice(list(victim))] = dice.choice(values)
                 connection = self.raw(*messages)
-                connection.sendall(dice.choice([b"", b"\xff\n", b"[" * 9000 + b"\n", b"3\n", b"x" * 70000]))
+                with contextlib.suppress(ConnectionError):  # It may have been closed already.
+                    connection.sendall(
+                        dice.choice([b"", b"\xff\n", b"[" * 9000 + b"\n", b"3\n", b"x" * 70000])
+                    )
                 connection.close()
             self.sit(self.prefill, room=-5, note="p")
             self.hears(waiting, "p")

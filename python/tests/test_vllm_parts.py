@@ -1,16 +1,16 @@
 """The parts of the vLLM connector that need neither vLLM nor torch."""
 
+import functools
 import itertools
 import os
-import tempfile
 import unittest
-from pathlib import Path
 from types import SimpleNamespace as Fields
 from unittest import mock
 
-from kvhaul._engine import model
 from kvhaul._engine.lanes import Lane
+from kvhaul._engine.origin import Origin
 from kvhaul._engine.pool import Pool
+from kvhaul._engine.trust import Terms
 from kvhaul.vllm._handoff import Handoff, reaches_router, sample_of
 from kvhaul.vllm._settings import Settings
 
@@ -29,11 +29,20 @@ def request(id="r", tokens=(1, 2, 3, 4, 5), media=(), params=None, output="FINAL
         request_id=id,
         prompt_token_ids=list(tokens),
         num_prompt_tokens=len(tokens),
-        mm_features=[Fields(identifier=name) for name in media],
+        mm_features=[Fields(identifier=name, mm_position=Fields(offset=0)) for name in media],
         lora_request=None,
+        abort_immediately=False,
         kv_transfer_params=params,
         sampling_params=Fields(output_kind=Fields(name=output)),
     )
+
+
+NO_SECRET = Terms([b""], [])
+parse = functools.partial(Handoff.parse, terms=NO_SECRET)
+
+
+def offered(request, addresses, terms=NO_SECRET):
+    return Handoff.create(request, 4, addresses, {}, (), Origin()).params(terms)
 
 
 class Configuring(unittest.TestCase):
@@ -92,22 +101,31 @@ class Pools(unittest.TestCase):
 class Parameters(unittest.TestCase):
     def test_any_address_of_a_sidecar_is_accepted(self):
         addresses = ["127.0.0.1:1", "prefill-0.kv_haul.test:65535", "[::1]:5600", "[fe80::1%eth0]:5600"]
-        params = Handoff.create(request(), 4, addresses, {}).params()
-        self.assertEqual(Handoff.parse(request(params=params)).addresses, addresses)
+        params = offered(request(), addresses)
+        self.assertEqual(parse(request(params=params)).addresses, addresses)
+
+    def test_a_signature_holds_through_each_step_of_a_rotation_and_no_longer(self):
+        steps = [Terms(secrets, []) for secrets in ([b"old"], [b"old", b"new"], [b"new", b"old"], [b"new"])]
+        for (n, prefill), (m, decode) in itertools.product(enumerate(steps), repeat=2):
+            signed = request(params=offered(request(), ["a:1"], prefill))
+            if abs(n - m) <= 1:
+                self.assertEqual(parse(signed, terms=decode).tokens, 4)
+            elif abs(n - m) == 3:
+                self.assertRaisesRegex(ValueError, "not signed", parse, signed, terms=decode)
 
     def test_a_prompt_that_has_lost_media_is_told_from_another_prompt(self):
-        params = Handoff.create(request(media="ab"), 4, ["a:1"], {}).params()
+        params = offered(request(media="ab"), ["a:1"])
         for media, tokens, cause in (("ab", 4, "^$"), ("a", 0, "had 2 .* has 1"), ("", 0, "had 2 .* has 0")):
             decode = request(media=media, params=params)
-            self.assertEqual(Handoff.parse(decode).tokens, tokens)
-            self.assertRegex(Handoff.parse(decode).missing_media(decode), cause)
-        text_params = Handoff.create(request(), 4, ["a:1"], {}).params()
+            self.assertEqual(parse(decode).tokens, tokens)
+            self.assertRegex(parse(decode).missing_media(decode), cause)
+        text_params = offered(request(), ["a:1"])
         for other in (
             request(media="ac", params=params),
             request(tokens=(9, 9, 9, 9, 9), params=params),
             request(media="a", params=text_params),
         ):
-            self.assertRaisesRegex(ValueError, "another prompt", Handoff.parse, other)
+            self.assertRaisesRegex(ValueError, "another prompt", parse, other)
 
     def test_only_the_samples_of_one_prompt_are_a_family(self):
         family, number = sample_of(request("17_cmpl-x-0"))
@@ -122,34 +140,3 @@ class Parameters(unittest.TestCase):
         for id in ("cmpl-x-1", "cmpl-x-10-12345678", "3_cmpl-x-2-0badf00d"):
             self.assertFalse(reaches_router(request(id)), id)
             self.assertTrue(reaches_router(request(id, output="DELTA")), "a stream has each prompt's")
-
-
-class Fingerprints(unittest.TestCase):
-    def fingerprint(self, weights, **config):
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "model.safetensors").write_bytes(weights)
-            return model.fingerprint(config, model.find_weights(folder, None, None))
-
-    def test_a_copy_is_the_same_model(self):
-        self.assertEqual(
-            self.fingerprint(b"weights", a=1, b=2, _name_or_path="/here", transformers_version="4"),
-            self.fingerprint(b"weights", b=2, a=1, _name_or_path="/there"),
-        )
-
-    def test_other_weights_or_settings_are_another(self):
-        weights = bytes(100_000)
-        changed = [weights[:at] + b"x" + weights[at + 1 :] for at in (0, 50_001, 99_999)]
-        prints = [
-            *map(self.fingerprint, (weights, weights + b"\0", *changed)),
-            self.fingerprint(weights, rope=2),
-        ]
-        self.assertEqual(len(set(prints)), len(prints))
-
-    def test_of_a_large_model_little_is_read_and_a_changed_tensor_shows(self):
-        with tempfile.NamedTemporaryFile(buffering=0) as file, mock.patch.object(model, "_SAMPLES", 64):
-            file.truncate(64 << 20)
-            with mock.patch.object(os, "pread", wraps=os.pread) as reads:
-                before = model.fingerprint({}, [Path(file.name)])
-            self.assertEqual(reads.call_count, 64)
-            os.pwrite(file.fileno(), b"x" * (1 << 20), 40_000_001)
-            self.assertNotEqual(model.fingerprint({}, [Path(file.name)]), before)

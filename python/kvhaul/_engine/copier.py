@@ -23,24 +23,36 @@ class Copied(NamedTuple):
     error: Exception | None
 
 
+class Mark(NamedTuple):
+    """The work that a copy must come after."""
+
+    stream: Any
+    """An event behind all that the engine's thread has begun on its current stream."""
+    other: Any
+    """An event of the engine's for work on another stream, or None. It may be of a device's own type,
+    such as torch.cuda.Event, which torch.Stream.wait_event takes and silently does not wait for."""
+
+
 class Copier:
     """One thread, which copies in the order of submission. This class serves a cache in host memory."""
 
     def __init__(self) -> None:
         self._thread = Serial("kvhaul-copies")
 
-    def mark(self) -> Any:
-        """On the engine's thread, returns a mark behind all the work that the engine has begun."""
-        return None
+    def mark(self, other: Any = None) -> Mark:
+        """Runs on the engine's thread."""
+        return Mark(None, other)
 
     def submit(
-        self, arena: Arena, mark: Any, copy: Callable[[], None], done: Callable[[Copied], None]
+        self, arena: Arena, mark: Mark, copy: Callable[[], None], done: Callable[[Copied], None]
     ) -> None:
         """Calls `copy` after `mark`, and `done` once nothing of it reads or writes, even if it raised."""
 
         def job() -> None:
             began, failure = time.monotonic(), None
             try:
+                if mark.other is not None:
+                    mark.other.synchronize()
                 self._copy(arena, mark, copy)
             except Exception as error:  # Such as a device with no memory left.
                 failure = error
@@ -54,7 +66,7 @@ class Copier:
     def close(self) -> None:
         self._thread.close()
 
-    def _copy(self, arena: Arena, mark: Any, copy: Callable[[], None]) -> None:
+    def _copy(self, arena: Arena, mark: Mark, copy: Callable[[], None]) -> None:
         copy()
 
 
@@ -69,18 +81,18 @@ class DeviceCopier(Copier):
         self._pinned: torch.Tensor | None = None  # It keeps its arena mapped.
         self._pin(arena)
 
-    def mark(self) -> Any:
-        return torch.accelerator.current_stream(self._device).record_event()
+    def mark(self, other: Any = None) -> Mark:
+        return Mark(torch.accelerator.current_stream(self._device).record_event(), other)
 
     def close(self) -> None:
         super().close()
         self._pin(None)
 
-    def _copy(self, arena: Arena, mark: Any, copy: Callable[[], None]) -> None:
+    def _copy(self, arena: Arena, mark: Mark, copy: Callable[[], None]) -> None:
         if arena not in self._seen:
             self._pin(arena)
         torch.accelerator.set_stream(self._stream)
-        self._stream.wait_event(mark)
+        self._stream.wait_event(mark.stream)
         try:
             copy()
         finally:

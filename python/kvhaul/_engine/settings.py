@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from .trust import Trust
+
 _WILDCARDS = ("", "0.0.0.0", "[::]")
 
 
@@ -30,6 +32,9 @@ class Settings:
         self._advertise = self._take("advertise", "", str)
         self._metrics = self._take("metrics", "", str)
         self._socket = self._take("socket", "", str)
+
+    def trust(self) -> Trust:
+        return Trust(self._sidecar)
 
     def of_worker(self, worker: int, host_ip: str) -> dict[str, Any]:
         """Returns all of a sidecar's config but the `cache`. `host_ip` is the engine's own address."""

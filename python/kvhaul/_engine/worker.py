@@ -40,10 +40,10 @@ class Worker:
         self._thread = Serial("kvhaul-transfers")
         client._watch(functools.partial(self._post, self._take_events))
 
-    def run(self, commands: Sequence[Command], mark: Any = None) -> None:
-        """Their copies come after the device's event `mark`, or else all that the engine has begun."""
+    def run(self, commands: Sequence[Command], after: Any = None) -> None:
+        """Their copies come after what the engine has begun on its current stream, and the event `after`."""
         if commands:
-            mark = self._copier.mark() if mark is None else mark
+            mark = self._copier.mark(after)
             for command in commands:
                 self._post(functools.partial(self._run, command, mark))
 

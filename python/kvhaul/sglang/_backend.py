@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from sglang.srt.disaggregation.base.conn import KVArgs
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_parallel, get_serving
 
 from . import _interface, _internals
 from ._board import Board
 from ._handover import Receiver, Sender
 from ._manager import Manager
+from ._settings import Settings
 
 
 class _Board(Board):
     def __init__(self, host: str, port: int) -> None:
-        super().__init__(host, port, get_parallel().dp_size * get_parallel().tp_size)
+        workers = get_parallel().dp_size * get_parallel().tp_size
+        super().__init__(host, port, workers, get_serving().port, Settings(pool_tokens=1).trust())
 
 
 def classes() -> dict[str, type]:

@@ -4,7 +4,8 @@ A router sends a request to a prefill and a decode server, with one room number.
 and what it says goes to the ranks of the other side. Only requests with the same prompt meet, so a
 guessed number gives nothing away.
 
-A rank sends `hello` and then, each with its own number for the `seat`, `join`, `note` and `leave`.
+The server greets a rank with its HTTP port. The rank's greeting has its `side`, `worker` and `patience`.
+It then sends, each with its own number for the `seat`, `join`, `note` and `leave`.
 It is sent `met` once the other side is there, a `note`, or the `cause` of the room's failure. An empty
 message is a sign of life.
 """
@@ -17,12 +18,13 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from ._line import BEAT_SECONDS, VERSION, Line, Message, start_loop
+from .._engine.trust import Trust
+from ._line import BEAT_SECONDS, Line, Message, start_loop
 
 _OTHER = {"prefill": "decode", "decode": "prefill"}
 _MAX_ROOMS = 65536
 _MAX_RANKS = 1024
-_MAX_NOTE_BYTES = 1024
+_MAX_NOTE_BYTES = 4096
 # A rank that comes this late to a room that has failed is left to its own deadline.
 _REMEMBERED_SECONDS = 60
 # For so long a request's other half may be on its way, whatever else has the same number.
@@ -50,8 +52,9 @@ class _Room:
 
 
 class Board:
-    def __init__(self, host: str, port: int, workers: int) -> None:
+    def __init__(self, host: str, port: int, workers: int, http_port: int, trust: Trust) -> None:
         """`workers` is the number of this prefill server's ranks, with all its replicas."""
+        self._http_port, self._trust = http_port, trust
         self._rooms: dict[int, list[_Room]] = {}
         self._count = 0
         self._lines: dict[int, set[Line]] = {worker: set() for worker in range(workers)}
@@ -63,11 +66,12 @@ class Board:
         self._sweeping = asyncio.run_coroutine_threadsafe(self._sweep(), loop)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        line, hello, seats = Line(reader, writer, patience=5), dict[str, Any](), dict[int, _Room]()
+        line = Line(reader, writer, 5, self._trust.terms(), dialed=False)
+        hello, seats = dict[str, Any](), dict[int, _Room]()
 
         def take(message: Message) -> None:
             if not hello:
-                if message["hello"] != VERSION or message["side"] not in _OTHER:
+                if message["side"] not in _OTHER:
                     raise ValueError(message)
                 line.patience, worker = float(message["patience"]), int(message["worker"])
                 hello.update(side=message["side"], name=f"{message['side']} worker {worker}")
@@ -83,7 +87,7 @@ class Board:
                 cause = str(message["leave"])
                 self._leave(seats.pop(seat), line, seat, cause and f"{hello['name']}: {cause}")
 
-        cause = await line.listen(take)
+        cause = await line.listen({"http_port": self._http_port}, take)
         cause = f"{hello.get('name')} {cause}"
         for seat, room in seats.items():
             self._leave(room, line, seat, cause)

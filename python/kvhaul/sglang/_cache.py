@@ -21,6 +21,8 @@ from . import _internals
 from ._limits import Unsupported
 
 _STATE = Lane.state(sys.maxsize)
+# After the first token comes a byte of our own, padded so that the row can still be copied in wide elements.
+_TRAILER_BYTES = 16
 
 
 class Cache:
@@ -57,7 +59,7 @@ class Cache:
             for pointer, length, width in zip(args.aux_data_ptrs, args.aux_data_lens, args.aux_item_lens)
         ]
         self.rows = len(self._fields[0])
-        self._packed = numpy.zeros((self.rows, sum(args.aux_item_lens)), numpy.uint8)
+        self._packed = numpy.zeros((self.rows, sum(args.aux_item_lens) + _TRAILER_BYTES), numpy.uint8)
         view = torch.from_numpy(self._packed)[:, None, None, None, None]
         self._add("first-token", [view], _STATE, len(args.state_types) + 1, 1, str(args.aux_item_lens))
 
@@ -66,14 +68,20 @@ class Cache:
             {**shape, "blocks": pool.sizes[group.lane]} for group, shape in zip(self.groups, self._shapes)
         ]
 
-    def pack(self, row: int) -> None:
-        """Puts the first token and what comes with it, such as its log probabilities, in one piece."""
-        numpy.concatenate([field[row] for field in self._fields], out=self._packed[row])
+    def pack(self, row: int, outdated: bool) -> None:
+        """Puts the first token and what comes with it, such as its log probabilities, in one piece.
 
-    def unpack(self, row: int) -> None:
+        `outdated` is whether the weights have changed since the request's offer was opened.
+        """
+        trailer = numpy.full(_TRAILER_BYTES, outdated, numpy.uint8)
+        numpy.concatenate([*(field[row] for field in self._fields), trailer], out=self._packed[row])
+
+    def unpack(self, row: int) -> bool:
+        """Returns `outdated`."""
         ends = numpy.cumsum([field.shape[1] for field in self._fields])
         for field, values in zip(self._fields, numpy.split(self._packed[row], ends)):
             field[row] = values
+        return bool(self._packed[row, -1])
 
     @staticmethod
     def needed(spans: Spans) -> Spans:

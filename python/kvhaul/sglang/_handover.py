@@ -5,6 +5,10 @@
 2. When all have, each prefill rank opens an offer and says its ticket. Only then is the prompt computed,
    so a prefill never fills its pool with what no decoder has room for.
 3. The decode ranks pull, and the offers grow with each chunk.
+
+A ticket comes with the origin of the KV: the weights that the prefill server had then. If the decoder has
+others, the request fails. But if either server's have changed on the way, as when a trainer pauses and
+updates both, the decoder has the prefill server compute the request again, into the same pages.
 """
 
 from __future__ import annotations
@@ -13,6 +17,8 @@ import array
 import functools
 import hashlib
 import itertools
+import json
+import logging
 import secrets
 import time
 from typing import TYPE_CHECKING, Any
@@ -26,11 +32,15 @@ from sglang.srt.environ import envs
 from .._engine import parts
 from .._engine.commands import Command, Follow, Grow, Open
 from .._engine.lanes import Lane, Spans, Tables
+from .._engine.origin import Origin
 from .._engine.results import Outcome
+from . import _prefills
 from ._seats import Address, Seat
 
 if TYPE_CHECKING:
     from ._manager import Manager
+
+log = logging.getLogger("sglang.kvhaul")
 
 _ABORTED = "the request was aborted"
 _serials = itertools.count()
@@ -53,17 +63,30 @@ class Handover:
     def begin(self, request: Any, board: Address) -> None:
         """SGLang does not give a backend the request. A hook does, right after the constructor."""
         manager, self.tokens = self.kv_mgr, pre_alloc_fill_len(request)
-        manager.handovers[self.id] = self
-        self._seat = Seat(board, functools.partial(manager.worker.cancel, self.id))
-        self._wait(envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT, "the other server was not ready for it")
-        if type(self.bootstrap_room) is not int or not 0 < self.bootstrap_room < 1 << 63:
-            return self.fail("`bootstrap_room` must be a number above 0, of at most 63 bits")
-        request_id = hashlib.sha256(ascii(request.rid).encode()).hexdigest()
-        manager.seats.join(self._seat, self.bootstrap_room, _digest(request), request_id, manager.ranks)
+        manager.handovers[self.id], self._request = self, request
+        self._join(board)
         if self.tokens > manager.pool.capacity:
             self.fail(f"the prompt has {self.tokens} tokens, and `pool_tokens` is {manager.pool.capacity}")
         elif request.positional_embed_overrides is not None:
             self.fail("a request with `positional_embed_overrides` cannot be handed over")
+
+    def _join(self, board: Address) -> None:
+        manager = self.kv_mgr
+        self._seat, self._origin = (
+            Seat(board, functools.partial(manager.worker.cancel, self.id)),
+            manager.origin,
+        )
+        self._wait(envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT, "the other server was not ready for it")
+        if type(self.bootstrap_room) is not int or not 0 < self.bootstrap_room < 1 << 63:
+            return self.fail("`bootstrap_room` must be a number above 0, of at most 63 bits")
+        # The prompt's hash is salted with the room's number. That is kept from the wire too, so that
+        # nobody who sees the hash can try guesses at the prompt.
+        room, self._prompt = int(_hash(self.bootstrap_room)[:16], 16), _digest(self._request)
+        manager.seats.join(self._seat, room, self._prompt, _hash(self._request.rid), manager.ranks)
+
+    def _key(self, nonce: str, origin: Origin) -> str:
+        """A ticket is of use for only this prompt, and only with the origin that it came with."""
+        return _hash(nonce, self._prompt, json.dumps(origin.fields(), sort_keys=True))
 
     def poll(self) -> int:
         self.kv_mgr.poll()
@@ -134,13 +157,9 @@ class Handover:
         self.waiting_since, self.kv_mgr.waiting[self.id] = time.monotonic(), self
         self.kv_mgr.poll()
 
-    def _run(self, command: Command, mark: Any = None) -> None:
+    def _run(self, command: Command, after: Any = None) -> None:
         self._running = True
-        self.kv_mgr.worker.run([command], mark)
-
-    def _succeed(self) -> None:
-        self.conclude_state = KVPoll.Success
-        self._release()
+        self.kv_mgr.worker.run([command], after)
 
     def _release(self) -> None:
         if self.conclude_state is not None and not self._running:
@@ -167,7 +186,7 @@ class Sender(Handover, BaseKVSender):
         self._computed += num_kv_tokens
         self._tables = [self._tables[0] + kv_indices.tolist()]
         if self._computed == self.tokens:
-            self.kv_mgr.cache.pack(self._row)
+            self.kv_mgr.cache.pack(self._row, outdated=self.kv_mgr.origin != self._origin)
             self._tables += _other_tables(state_indices, self._row)
         if self._spans:
             self.on_slots(self._spans)
@@ -178,8 +197,8 @@ class Sender(Handover, BaseKVSender):
         self._spans = spans
         if self._running:  # An offer that no decode rank needs may have ended.
             grow = Grow(self.id, spans, self._tables, self._computed, last=self._computed == self.tokens)
-            mark, self._next_send_wait_event = self._next_send_wait_event, None
-            self._run(grow, mark)
+            written, self._next_send_wait_event = self._next_send_wait_event, None
+            self._run(grow, written)
 
     def get_transfer_metric(self) -> Any:
         return KVTransferMetric()
@@ -200,18 +219,40 @@ class Sender(Handover, BaseKVSender):
             self._tables = [[]]
             lanes = [lane, Lane.full(max(1, int(decoders[0]["page_size"])))]
             cuts = tuple(cut for cut in parts.cut(self.tokens, lanes) if cut > cached)
-            self._opened, key = True, secrets.token_hex(16)
-            self._run(Open(self.id, self.id, key, cuts))
-            self._say(address=self.kv_mgr.worker.address, key=key, cuts=cuts)
+            self._opened, self._origin, nonce = True, self.kv_mgr.origin, secrets.token_hex(16)
+            self._run(Open(self.id, self.id, self._key(nonce, self._origin), cuts))
+            self._say(
+                address=self.kv_mgr.worker.address, nonce=nonce, cuts=cuts, origin=self._origin.fields()
+            )
             self._wait(envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT, "the prompt was not computed and staged")
         elif self._spans and self._computed == self.tokens and (self.staged or not self._running):
-            self._succeed()
+            self.conclude_state = KVPoll.Success
+            self._release()
 
     def _phase(self) -> int:
         return int(KVPoll.WaitingForInput if self._opened else KVPoll.Bootstrapping)
 
 
 class Receiver(Handover, BaseKVReceiver):
+    """It keeps its slots until SGLang takes the request over, since it may have to start again."""
+
+    _theirs = Origin()
+    _landed = False
+    _outdated = False  # Whether the prefill server's weights changed under what has landed.
+    _asking = False  # Whether the prefill server is still to be asked for the request.
+
+    def ask_for_prefill(self) -> None:
+        """For a request that the router will not send to the prefill server again."""
+        if obstacle := _prefills.obstacle(self._request):
+            self.fail(f"the request must be prefilled again for new weights, and cannot be: {obstacle}")
+        self._asking = True
+
+    def clear(self) -> None:
+        if self._landed and self.conclude_state is None:
+            self.conclude_state = KVPoll.Success
+            self._release()
+        super().clear()
+
     def init(self, prefill_dp_rank: int) -> None:
         pass
 
@@ -237,19 +278,45 @@ class Receiver(Handover, BaseKVReceiver):
     def on_end(self, outcome: Outcome) -> None:
         super().on_end(outcome)
         if self.conclude_state is None:
-            self.kv_mgr.cache.unpack(self._tables[-1][0])
-            self._succeed()
+            self._landed, self._outdated = True, self.kv_mgr.cache.unpack(self._tables[-1][0])
+            # What becomes of the prefill server no longer matters.
+            self._seat, self._deadline = Seat(self._seat.board, lambda: None), float("inf")
 
     def _advance(self) -> None:
-        if self._spans and not self._running and (offers := self._heard()):
-            tickets = [{"address": str(offer["address"]), "key": str(offer["key"])} for offer in offers]
+        if self._landed:
+            if self._outdated or self.kv_mgr.origin.difference(self._theirs):
+                self._start_again()
+        elif self._asking and self._seat.http_port:
+            self._asking, seat = False, self._seat
+            if prefills := self.kv_mgr.prefills:
+                timeout = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
+                prefills.ask(
+                    seat.board[0], seat.http_port, _prefills.body_of(self._request), timeout, seat.fail
+                )
+        elif self._spans and not self._running and (offers := self._heard()):
+            self._theirs, ours = Origin.parse(offers[0]["origin"]), self.kv_mgr.origin
+            if ours == self._origin and (difference := ours.difference(self._theirs)):
+                return self.fail(f"other_weights: {difference}")
+            tickets = [
+                {"address": str(offer["address"]), "key": self._key(str(offer["nonce"]), self._theirs)}
+                for offer in offers
+            ]
             cuts = tuple(offers[0]["cuts"])
             if not parts.are_cuts(list(cuts)) or max(cuts, default=0) >= self.tokens:
                 raise ValueError(cuts)
             timeout = self._deadline - time.monotonic() + 1
             self._run(Follow(self.id, self.id, tickets, cuts, self._spans, self._tables, timeout))
 
+    def _start_again(self) -> None:
+        log.info("%s is prefilled again, since the weights have changed on its way", self.id)
+        self._landed = False
+        self._join(self._seat.board)
+        self._say(cached=self.cached, page_size=self.kv_mgr.cache.kv.block_size)
+        self.ask_for_prefill()
+
     def _phase(self) -> int:
+        if self._landed:
+            return int(KVPoll.Success)
         ready = KVPoll.WaitingForInput if self._seat.met else KVPoll.Bootstrapping
         return int(KVPoll.Transferring if self._tables else ready)
 
@@ -258,9 +325,14 @@ def _other_tables(states: Any, row: int) -> Tables:
     return [*(numpy.ravel(indices).tolist() for indices in states or ()), [row]]
 
 
+def _hash(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()
+
+
 def _digest(request: Any) -> str:
     """Images are in it through their placeholder tokens, which SGLang makes from their hashes."""
-    rows = [request.origin_input_ids, request.token_type_ids or (), *(request.input_embeds or ())]
+    tokens = [*request.origin_input_ids, *request.output_ids[:-1]]  # A retracted request has some output.
+    rows = [tokens, request.token_type_ids or (), *(request.input_embeds or ())]
     digest = hashlib.sha256(
         ascii([request.bootstrap_room, request.bidir_prefix_len, *map(len, rows)]).encode()
     )

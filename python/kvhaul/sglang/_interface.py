@@ -28,10 +28,17 @@ _NAMES = {
     "sglang.srt.environ:Envs": "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT "
     "SGLANG_DISAGGREGATION_WAITING_TIMEOUT",
     "sglang.srt.managers.schedule_batch:Req": "bidir_prefix_len bootstrap_host bootstrap_port bootstrap_room "
-    "disagg_kv_sender input_embeds origin_input_ids positional_embed_overrides rid token_type_ids",
+    "build_rebootstrap_payload custom_logit_processor disagg_kv_sender input_embeds logprob "
+    "multimodal_inputs origin_input_ids output_ids positional_embed_overrides return_hidden_states "
+    "return_logprob return_sampling_mask rid sampling_params token_type_ids",
+    "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager": "_session "
+    "offload_tags scheduler",
+    "sglang.srt.sampling.sampling_params:SamplingParams": "ebnf json_schema logit_bias min_new_tokens regex "
+    "sampling_seed structural_tag",
     "sglang.srt.managers.scheduler:Scheduler": "_pending_chunked_abort_reason _pending_chunked_abort_req "
     "attn_cp_cpu_group attn_tp_cpu_group chunked_req disagg_decode_prealloc_queue "
-    "disagg_prefill_bootstrap_queue on_idle process_pending_chunked_abort resolve_waiting_queue_bootstrap",
+    "disagg_prefill_bootstrap_queue on_idle process_pending_chunked_abort resolve_waiting_queue_bootstrap "
+    "tp_worker weight_updater",
 }
 
 _SENDER_HOOKS = "abort clear failed_by_requested_abort failure_exception get_transfer_metric init poll "

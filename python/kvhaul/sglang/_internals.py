@@ -12,18 +12,36 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 import torch
+from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
 from sglang.srt.disaggregation import decode, prefill, utils
 from sglang.srt.disaggregation.base.conn import KVPoll
+from sglang.srt.distributed.communication_op import control_request_all_gather_object
 from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.runtime_context import get_exec, get_parallel, get_serving
 
-from ._handover import Handover, Sender
+from .._engine.origin import Origin
+from .._engine.weights import Shard, Weights, read_shard
+from ._handover import Receiver, Sender
 from ._limits import Unsupported
 
 log = logging.getLogger("sglang.kvhaul")
 
 _IDLE_SECONDS = 0.001
+# Updates from tensors and over the network come between a begin and an end. Memory that is released and
+# resumed is empty unless SGLang kept a copy, and a check may reset the weights.
+_CHANGING_WEIGHTS = (
+    "begin_weight_update",
+    "check_weights",
+    "end_weight_update",
+    "plugin_weight_update",
+    "release_memory_occupation",
+    "resume_memory_occupation",
+    "update_weights_from_disk",
+    "update_weights_from_ipc",
+)
 
 # The pools. KVArgs has only their addresses, which do not tell where heads lie.
 
@@ -78,6 +96,10 @@ def set_hooks() -> None:
     _after(decode.DecodePreallocQueue, "_create_receiver_and_enqueue", _begin_receiver)
     _after(Scheduler, "resolve_waiting_queue_bootstrap", _stop_failed_chunks)
     _after(Scheduler, "on_idle", _wait_for_transfers)
+    _after(Scheduler, "init_weight_updater", _follow_weights)
+    _after(Scheduler, "record_weight_version_change", _note_weights)
+    for call in _CHANGING_WEIGHTS:
+        _around_change(call)
 
 
 def _after(owner: Any, name: str, hook: Callable[..., None]) -> None:
@@ -98,16 +120,16 @@ def _keep_storage(_: None, args: Any, storage: Any, *__: Any) -> None:
 
 
 def _begin_sender(_: None, queue: Any, request: Any, *__: Any) -> None:
-    if isinstance(request.disagg_kv_sender, Handover):
+    if isinstance(request.disagg_kv_sender, Sender):
         request.disagg_kv_sender.begin(request, queue.kv_manager.board)
 
 
 def _begin_receiver(entry: Any, *_: Any) -> None:
-    if isinstance(entry.kv_receiver, Handover):
+    if isinstance(entry.kv_receiver, Receiver):
         host = str(entry.req.bootstrap_host).strip("[]")
         entry.kv_receiver.begin(entry.req, (host, entry.req.bootstrap_port))
         if entry.is_rebootstrap:
-            entry.kv_receiver.fail("a request that was retracted for new weights cannot be prefilled again")
+            entry.kv_receiver.ask_for_prefill()
 
 
 def _stop_failed_chunks(_: None, scheduler: Any) -> None:
@@ -125,6 +147,48 @@ def _stop_failed_chunks(_: None, scheduler: Any) -> None:
 
 def _wait_for_transfers(_: None, scheduler: Any) -> None:
     """While its requests only wait, the scheduler would spin, and keep the interpreter from the copies."""
-    queue = scheduler.disagg_prefill_bootstrap_queue or scheduler.disagg_decode_prealloc_queue
-    if queue.kv_manager.handovers:
-        queue.kv_manager.poll(_IDLE_SECONDS)
+    if (manager := _manager(scheduler)).handovers:
+        manager.poll(_IDLE_SECONDS)
+
+
+def _manager(scheduler: Any) -> Any:
+    return (scheduler.disagg_prefill_bootstrap_queue or scheduler.disagg_decode_prealloc_queue).kv_manager
+
+
+# The weights. All ranks make these calls in the same step, so they can read them together.
+
+
+def _follow_weights(_: None, scheduler: Any) -> None:
+    def read() -> list[Shard]:
+        parallel, model = get_parallel(), scheduler.tp_worker.model_runner.model
+        shard = read_shard(model, f"{parallel.tp_rank}/{parallel.tp_size}", get_exec().moe.enable_eplb)
+        return list(control_request_all_gather_object(shard))
+
+    named = _manager(scheduler).weights_are_named
+    scheduler.kvhaul_weights = Weights(read, str(get_serving().weight_version), named)
+    _note_weights(None, scheduler)
+
+
+def _around_change(name: str) -> None:
+    original = getattr(SchedulerWeightUpdaterManager, name)
+
+    @functools.wraps(original)
+    def hooked(updater: Any, *arguments: Any, **options: Any) -> Any:
+        weights = updater.scheduler.kvhaul_weights
+        weights.before_change()
+        weights.after_change()  # The call may set a version, which must be noted with the new weights.
+        try:
+            return original(updater, *arguments, **options)
+        finally:
+            weights.after_change()
+            _note_weights(None, updater.scheduler)
+
+    setattr(SchedulerWeightUpdaterManager, name, hooked)
+
+
+def _note_weights(_: None, scheduler: Any, *__: Any) -> None:
+    updater = scheduler.weight_updater
+    if updater._session or GPU_MEMORY_TYPE_WEIGHTS in updater.offload_tags:
+        _manager(scheduler).origin = Origin(doubt="the weights are being replaced")
+    else:
+        _manager(scheduler).origin = scheduler.kvhaul_weights.origin(str(get_serving().weight_version))

@@ -15,11 +15,13 @@ from sglang.srt.utils.network import NetworkAddress
 
 from .. import Client
 from .._engine.copier import copier_for
+from .._engine.origin import Origin
 from .._engine.pool import Pool
 from .._engine.release import Release
 from .._engine.worker import Worker
 from . import _interface, _limits, _model
 from ._cache import Cache
+from ._prefills import Prefills
 from ._seats import Seats
 from ._settings import Settings
 
@@ -62,9 +64,10 @@ class Manager(BaseKVManager):
             worker += (args.system_dp_rank or 0) * parallel.tp_size
         if not release.is_tested and not worker:
             log.warning("%s", release.warning)
+        name, traits = _model.identify(model, settings, release, args)
         geometry = {
-            "model": settings.model or _model.identify(model),
-            "format": _model.describe_format(model, settings.format, release, args),
+            "model": name,
+            "format": traits,
             "groups": cache.config(self.pool),
             "tp_size": self.ranks,
             "tp_rank": parallel.attn_tp_rank,
@@ -78,13 +81,20 @@ class Manager(BaseKVManager):
         """Those that the engine or the worker still has."""
         self.waiting: dict[str, Handover] = {}
         """Those that wait for slots. All ranks serve them in this order, or they could deadlock."""
-        self.seats = Seats(mode.value, worker, settings.stall_seconds())
+        self.weights_are_named = _model.is_named(settings)
+        self.origin = Origin(doubt="the server is starting")
+        """The hooks of _internals.py keep this up to date, on all ranks in the same step."""
+        self.prefills = Prefills(options.get_serving().api_key) if parallel.attn_tp_rank == 0 else None
+        self.seats = Seats(mode.value, worker, settings.stall_seconds(), settings.trust())
         if mode.value == "prefill":
             self.board = (_bootstrap_host(), options.get_disagg().disaggregation_bootstrap_port)
             self.register_to_bootstrap()
 
     def register_to_bootstrap(self) -> None:
         self.seats.attend(self.board)
+
+    def submit_prefill_recompute(self, receiver: Any, payload: dict[str, Any]) -> None:
+        """The receiver has asked already, since it gets no pages until the prefill server has the request."""
 
     def poll(self, timeout: float = 0) -> None:
         self.worker.poll(timeout)

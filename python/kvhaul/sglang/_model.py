@@ -9,30 +9,62 @@ from typing import Any
 
 from sglang.srt import runtime_context as options
 
-from .._engine.model import find_weights, fingerprint, format_of
+from .._engine.model import digest, digest_of_settings, find_weights, fingerprint, format_of
 from .._engine.release import Release
+from ._settings import Settings
+
+# The options that change the KV of the same tokens, by the part of SGLang's settings that has them.
+_OF_MODEL = (
+    "inkling2_loop_num_passes",
+    "inkling2_loop_share_cache",
+    "modelopt_quant",
+    "rl_quant_profile",
+    "training_free_loop",
+)
+_OF_FEATURES = ("enable_decoder_swa_bounded_replay", "enable_encoder_swa_bounded_replay", "enable_mis")
 
 
-def identify(model: Any) -> str:
-    """Names a model by its files. Only one that has none here goes by its name."""
+def is_named(settings: Settings) -> bool:
+    """Reports whether `identify` tells which weights the server has. It cannot if they were streamed."""
+    return bool(settings.model or options.get_model().load_format == "dummy" or _files())
+
+
+def identify(model: Any, settings: Settings, release: Release, args: Any) -> tuple[str, str]:
+    """Returns the cache's model and format."""
+    given, running = options.get_model(), options.get_exec()
+    overrides, media = json.loads(given.json_model_override_args), options.get_mm().mm_process_config
+    name, traits = settings.model, dict[str, object](engine="sglang")
+    if not name:
+        found = fingerprint([] if given.load_format == "dummy" else _files())
+        name = f"{model.hf_config.model_type}@{found.weights if is_named(settings) else 'streamed'}"
+        traits.update(config=digest_of_settings(_stated(model)), cache_scales=found.cache_scales)
+    traits.update(
+        json_model_override_args=overrides and digest(overrides),
+        model_impl=given.model_impl not in ("auto", "sglang") and given.model_impl,
+        quantization=model.quantization,
+        quantization_param_path=given.quantization_param_path
+        and fingerprint([Path(given.quantization_param_path)]).weights,
+        mm_process_config=media and digest(media),
+        precise_interpolation=running.kernel.enable_precise_embedding_interpolation,
+        dllm_algorithm=running.dllm.dllm_algorithm,
+        **{option: getattr(given, option) for option in _OF_MODEL},
+        **{option: getattr(running.features, option) for option in _OF_FEATURES},
+        format=settings.format,
+    )
+    return name, format_of(traits if release.is_tested else {**traits, **_likeness(release, args)})
+
+
+def _files() -> list[Path]:
     given = options.get_model()
-    generated = given.load_format == "dummy"
-    weights = [] if generated else find_weights(given.model_path, given.revision, given.download_dir)
-    if not (weights or generated):
-        return str(options.get_serving().served_model_name)
-    config = {}
-    if not os.path.isfile(given.model_path):
-        config, _ = model.hf_config.get_config_dict(given.model_path, revision=given.revision)
-    config.pop("_commit_hash", None)
-    overrides = json.loads(given.json_model_override_args)
-    return f"{model.hf_config.model_type}@{fingerprint({**config, **overrides}, weights)}"
+    return find_weights(given.model_path, given.revision, given.download_dir)
 
 
-def describe_format(model: Any, given: str, release: Release, args: Any) -> str:
-    path = options.get_model().quantization_param_path
-    scales = path and fingerprint({}, [Path(path)])
-    traits = {"engine": "sglang", "quantization": model.quantization, "scales": scales, "format": given}
-    return format_of(traits if release.is_tested else {**traits, **_likeness(release, args)})
+def _stated(model: Any) -> dict[str, Any]:
+    """Returns the config as its file has it, since what transformers makes of it changes between versions."""
+    given = options.get_model()
+    if given.decrypted_config_file or os.path.isfile(given.model_path) or not _files():
+        return dict(model.hf_config.to_dict())
+    return dict(model.hf_config.get_config_dict(given.model_path, revision=given.revision)[0])
 
 
 def _likeness(release: Release, args: Any) -> dict[str, object]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ._line import BEAT_SECONDS, VERSION, Line, Message, start_loop
+from .._engine.trust import Terms, Trust
+from ._line import BEAT_SECONDS, Line, Message, start_loop
 
 _IDLE_SECONDS = 60
 _numbers = itertools.count()
@@ -17,12 +19,14 @@ Address = tuple[str, int]
 
 @dataclass(eq=False)
 class Seat:
-    """Another thread adds to `notes`, and sets `met` and `cause`."""
+    """Another thread adds to `notes`, and sets `http_port`, `met` and `cause`."""
 
     board: Address
     on_failure: Callable[[], None]
     """Called on that thread."""
     notes: list[Message] = field(default_factory=list)
+    http_port: int = 0
+    """The prefill server's, once that has proven itself."""
     met: bool = False
     cause: str = ""
     number: int = field(default_factory=lambda: next(_numbers))
@@ -37,6 +41,8 @@ class _Link:
     unsent: list[Message] = field(default_factory=list)
     seats: dict[int, Seat] = field(default_factory=dict)
     line: Line | None = None
+    """Set once the server has proven itself."""
+    http_port: int = 0
     idle: asyncio.TimerHandle | None = None
 
     def end(self) -> None:
@@ -47,8 +53,9 @@ class _Link:
 class Seats:
     """Keeps one line to each bootstrap server in use. No method waits."""
 
-    def __init__(self, side: str, worker: int, patience: float) -> None:
-        self._hello = {"hello": VERSION, "side": side, "worker": worker, "patience": patience}
+    def __init__(self, side: str, worker: int, patience: float, trust: Trust) -> None:
+        self._trust = trust
+        self._hello = {"side": side, "worker": worker, "patience": patience}
         self._patience = patience
         self._links: dict[Address, _Link] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -82,7 +89,8 @@ class Seats:
 
     def _send(self, seat: Seat, message: Message) -> None:
         if "join" in message:
-            self._link(seat.board).seats[seat.number] = seat
+            joined = self._link(seat.board)
+            joined.seats[seat.number], seat.http_port = seat, joined.http_port
         link = self._links.get(seat.board)
         if not link or seat.number not in link.seats:
             return  # It was lost with its line.
@@ -98,25 +106,42 @@ class Seats:
         link = self._links[board]
 
         def take(message: Message) -> None:
-            if (seat := link.seats.get(message["seat"])) and "cause" in message:
+            if not link.line:
+                link.line, link.http_port = line, int(message["http_port"])
+                for waiting in link.seats.values():
+                    waiting.http_port = link.http_port
+                while link.unsent:
+                    line.send(link.unsent.pop(0))
+            elif (seat := link.seats.get(message["seat"])) and "cause" in message:
                 seat.fail(repr(message["cause"])[1:-1])  # Escaped, since it goes to the log.
             elif seat and "met" in message:
                 seat.met = True
             elif seat:
                 seat.notes.append(dict(message["note"]))
 
+        terms = self._trust.terms()
         try:
-            streams = await asyncio.wait_for(asyncio.open_connection(*board), self._patience)
+            streams = await asyncio.wait_for(self._connect(board, terms), self._patience)
         except (OSError, OverflowError, ValueError, asyncio.TimeoutError) as error:
             cause = f"cannot be reached: {str(error) or 'no answer'}"
         else:
-            link.line = Line(*streams, self._patience)
-            for message in (self._hello, *link.unsent):
-                link.line.send(message)
-            link.unsent.clear()
-            cause = await link.line.listen(take)
+            line = Line(*streams, self._patience, terms, dialed=True)
+            cause = await line.listen(self._hello, take)
         del self._links[board]
         for seat in link.seats.values():
             seat.fail(f"the prefill server's bootstrap port, {board[1]} on {board[0]!r}, {cause}")
         if board == self._home:
             self._loop.call_later(BEAT_SECONDS, self._link, board)
+
+    async def _connect(
+        self, board: Address, terms: Terms
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """A request names the address, so it is checked once resolved, before anything is sent to it."""
+        failure: OSError = PermissionError("it is outside allowed_networks")
+        for *_, (ip, *_) in await self._loop.getaddrinfo(board[0], None, type=socket.SOCK_STREAM):
+            if board == self._home or terms.allows(str(ip)):
+                try:
+                    return await asyncio.open_connection(str(ip), board[1])
+                except OSError as error:
+                    failure = error
+        raise failure

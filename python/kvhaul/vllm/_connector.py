@@ -114,6 +114,23 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         """A pull brings the state, so vLLM may count as cached what only the attention layers have."""
         return [lane.reach for lane in self._pool.sizes if not lane.is_state] == [None]
 
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        _internals.listen(
+            kv_cache_manager, _internals.Listener(self._scheduler.origins, self._refresh, self.reset_cache)
+        )
+
+    def reset_cache(self) -> bool:
+        self._start_over(self._scheduler.void())
+        return True
+
+    def _refresh(self) -> None:
+        self._start_over(self._scheduler.refresh())
+
+    def _start_over(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            _internals.start_over(self._kv_cache_manager, request)
+
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
         if not all(isinstance(handshake, Handshake) for handshake in metadata.values()):
             raise Unsupported("sharing this vLLM's MultiConnector with another that has a handshake")
@@ -150,8 +167,7 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         report = connector_output.kv_connector_worker_meta or Report(collections.Counter(), set())
         self._scheduler.ended(report.ended)
-        for request in self._scheduler.unloaded(report.missed, connector_output.finished_recving or set()):
-            _internals.start_over(self._kv_cache_manager, request)
+        self._start_over(self._scheduler.unloaded(report.missed, connector_output.finished_recving or set()))
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, [block_ids])
@@ -163,7 +179,7 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.finished(request, block_ids, completed)
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.offers.may_end_soon()
+        return self._scheduler.needs_steps()
 
     # In a worker.
 
@@ -173,22 +189,18 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker = self._start_worker(kv_caches)
 
     def _start_worker(self, kv_caches: dict[str, torch.Tensor]) -> Worker:
-        model, parallel, settings = self._config.model_config, self._config.parallel_config, self._settings
+        parallel, settings = self._config.parallel_config, self._settings
         pipeline = get_pp_group()
         pieces, stages = _groups.exchange(pipeline, lambda: self._read(kv_caches))
         stage = pipeline.rank_in_group
         layout = _groups.assemble(pieces, stages, stage, self._pool)
 
-        identity = None if settings.model else _model.identify(self._config)
-        traits = {
-            "revision": None if identity else model.revision,
-            "quantization": model.quantization,
-            "format": settings.format,
-            **({} if self._release.is_tested else self._likeness(stages)),
-        }
+        name, traits = _model.identify(self._config, settings)
+        if not self._release.is_tested:
+            traits.update(self._likeness(stages))
         rank = get_tensor_model_parallel_rank()
         cache = {
-            "model": settings.model or identity or model.served_model_name,
+            "model": name,
             "format": format_of(traits),
             "groups": layout.config,
             "tp_size": parallel.tensor_parallel_size,
@@ -216,6 +228,11 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
             "tp_size": self._config.parallel_config.tensor_parallel_size,
             "stages": ",".join(str(len({member.layer for member in stage})) for stage in stages),
         }
+
+    def unregister_kv_caches(self) -> None:
+        """vLLM is about to unmap the cache, so no copy may still be running."""
+        if self._worker:
+            self._worker.flush()
 
     def get_handshake_metadata(self) -> Handshake | None:
         return Handshake(self._worker.address) if self._worker else None

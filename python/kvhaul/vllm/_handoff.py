@@ -5,6 +5,11 @@ tickets of another, the wrong KV would enter the decoder's prefix cache and reac
 the lease's key is a hash of a random nonce and the prompt, and the decoder works the key out from
 its own prompt: with any other prompt, there is no such lease.
 
+The key also covers the KV's origin: the weights and the adapter that it was computed with. The
+parameters state that origin, and the decoder compares it with its own when it is about to load.
+
+Where there is a secret, the prefill server signs its addresses, and the decoder dials no others.
+
 A prompt with images or other media has a second hash, of its tokens alone. By that the decoder
 knows a request that has lost its media on the way from one that is simply another prompt.
 """
@@ -12,6 +17,7 @@ knows a request that has lost its media on the way from one that is simply anoth
 from __future__ import annotations
 
 import hashlib
+import hmac
 import ipaddress
 import json
 import re
@@ -20,7 +26,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .._engine.lanes import Cuts
+from .._engine.origin import Origin
 from .._engine.parts import are_cuts
+from .._engine.trust import Terms, sign
 from .._types import Ticket
 from ._internals import LATER_PROMPT_ID, SAMPLE_ID
 
@@ -47,19 +55,25 @@ class Handoff:
     starts: dict[str, int] = field(default_factory=dict)
     """The first token on offer in each window, by its name. It depends on the producer's block size."""
     cuts: Cuts = ()
+    origin: Origin = field(default_factory=Origin)
 
     @classmethod
     def create(
-        cls, request: Request, tokens: int, addresses: list[str], starts: dict[str, int], cuts: Cuts = ()
+        cls,
+        request: Request,
+        tokens: int,
+        addresses: list[str],
+        starts: dict[str, int],
+        cuts: Cuts,
+        origin: Origin,
     ) -> Handoff:
         nonce, media = secrets.token_hex(16), _media(request)
+        key = _key(request, tokens, [nonce, origin.fields()], media)
         text_key = _key(request, tokens, nonce, []) if media else ""
-        return cls(
-            addresses, tokens, nonce, _key(request, tokens, nonce, media), len(media), text_key, starts, cuts
-        )
+        return cls(addresses, tokens, nonce, key, len(media), text_key, starts, cuts, origin)
 
     @classmethod
-    def parse(cls, request: Request) -> Handoff:
+    def parse(cls, request: Request, terms: Terms) -> Handoff:
         """Reads a decode request's parameters, or raises ValueError saying what is wrong with them."""
         fields = request.kv_transfer_params.get("kvhaul")
         if not isinstance(fields, dict):
@@ -73,6 +87,8 @@ class Handoff:
             raise ValueError("`nonce` is not a short string")
         if not (isinstance(key := fields.get("key"), str) and _KEY.fullmatch(key)):
             raise ValueError("`key` is not a hash")
+        if terms.has_secret and not _is_signed(fields.get("signature"), addresses, key, terms):
+            raise ValueError("they were not signed with this server's secret")
         if not are_cuts(listed := fields.get("cuts", [])):
             raise ValueError("`cuts` is not a short, rising list of tokens")
         cuts = tuple(listed)
@@ -83,8 +99,9 @@ class Handoff:
         starts = fields.get("starts", {})
         if not (isinstance(starts, dict) and all(type(start) is int for start in starts.values())):
             raise ValueError("`starts` does not give a token for each window")
-        if key == _key(request, tokens, nonce, _media(request)):
-            return cls(addresses, tokens, nonce, key, starts=starts, cuts=cuts)
+        origin = Origin.parse(fields.get("origin", {}))
+        if key == _key(request, tokens, [nonce, origin.fields()], _media(request)):
+            return cls(addresses, tokens, nonce, key, starts=starts, cuts=cuts, origin=origin)
         media = fields.get("media")
         lacks_media = type(media) is int and media > len(_media(request))
         if lacks_media and fields.get("text_key") == _key(request, tokens, nonce, []):
@@ -92,7 +109,7 @@ class Handoff:
             return cls(addresses, 0, nonce, key, media=fields["media"], cuts=cuts)
         raise ValueError("they were made for another prompt, LoRA adapter or multimodal input")
 
-    def params(self) -> dict[str, Any]:
+    def params(self, terms: Terms) -> dict[str, Any]:
         ours = {"addresses": self.addresses, "tokens": self.tokens, "nonce": self.nonce, "key": self.key}
         if self.media:
             ours.update(media=self.media, text_key=self.text_key)
@@ -100,6 +117,10 @@ class Handoff:
             ours.update(starts=self.starts)
         if self.cuts:
             ours.update(cuts=list(self.cuts))
+        if origin := self.origin.fields():
+            ours.update(origin=origin)
+        if terms.has_secret:
+            ours.update(signature=_signature(terms.secrets[0], self.addresses, self.key))
         return {"do_remote_prefill": True, "do_remote_decode": False, "kvhaul": ours}
 
     def missing_media(self, request: Request) -> str:
@@ -156,13 +177,23 @@ def reaches_router(request: Request) -> bool:
     return not (whole and LATER_PROMPT_ID.fullmatch(request.request_id))
 
 
+def _signature(secret: bytes, addresses: list[str], key: str) -> str:
+    return sign(secret, "addresses", json.dumps([addresses, key]).encode())
+
+
+def _is_signed(signature: object, addresses: list[str], key: str, terms: Terms) -> bool:
+    if not (isinstance(signature, str) and signature.isascii()):
+        return False
+    return any(hmac.compare_digest(signature, _signature(each, addresses, key)) for each in terms.secrets)
+
+
 def _media(request: Request) -> list[str]:
-    return [feature.identifier for feature in request.mm_features or ()]
+    return [f"{each.identifier} at {each.mm_position.offset}" for each in request.mm_features or ()]
 
 
-def _key(request: Request, tokens: int, nonce: str, media: list[str]) -> str:
+def _key(request: Request, tokens: int, salt: object, media: list[str]) -> str:
     adapter = request.lora_request.lora_name if request.lora_request else None
-    text = json.dumps([nonce, adapter, media, list(request.prompt_token_ids[:tokens])])
+    text = json.dumps([salt, adapter, media, list(request.prompt_token_ids[:tokens])], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -19,11 +19,12 @@ _TESTED = ((0, 32), (0, 36))
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
 _CACHES = "vllm.v1.kv_cache_interface"
 _MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
+_ROPES = "vllm.model_executor.layers.rotary_embedding"
 
 # By the first series that has them.
 _NAMES: dict[Series, dict[str, str]] = {
     _OLDEST: {
-        f"{_CONNECTORS}.v1.base:KVConnectorBase_V1": "bind_kv_cache_manager _kv_cache_manager",
+        f"{_CONNECTORS}.v1.base:KVConnectorBase_V1": "_kv_cache_manager",
         f"{_CONNECTORS}.v1.base:KVConnectorTransferResults": "failed_recving",
         f"{_CONNECTORS}.v1.metrics:KVConnectorPromMetrics": "observe per_engine_labelvalues",
         f"{_CONNECTORS}.v1.metrics:KVConnectorStats": "data aggregate reduce reset is_empty",
@@ -34,11 +35,15 @@ _NAMES: dict[Series, dict[str, str]] = {
         f"{_CACHES}:MLAAttentionSpec": "cache_role",
         f"{_CACHES}:MambaSpec": "shapes dtypes tp_replicated",
         f"{_MANAGERS}:SingleTypeKVCacheManager": "num_cached_block",
-        "vllm.config:ModelConfig": "is_encoder_decoder hf_config_path hf_overrides",
+        "vllm.config:ModelConfig": "is_encoder_decoder is_moe",
+        "vllm.config:LoRAConfig": "enable_tower_connector_lora target_modules",
         "vllm.config:ParallelConfig": "data_parallel_index decode_context_parallel_size "
-        "prefill_context_parallel_size",
+        "enable_eplb prefill_context_parallel_size",
         "vllm.config:VllmConfig": "shutdown_timeout",
-        "vllm.lora.request:LoRARequest": "lora_name",
+        "vllm.lora.request:LoRARequest": "is_3d_lora_weight load_inplace lora_int_id lora_name lora_path",
+        "vllm.lora.utils": "get_adapter_absolute_path",
+        _ROPES: "_ROPE_DICT",
+        f"{_ROPES}.phi3_long_rope_scaled_rope:Phi3LongRoPEScaledRotaryEmbedding": "use_long_rope",
         "vllm.model_executor.layers.attention:Attention": "kv_sharing_target_layer_name get_attn_backend",
         "vllm.model_executor.layers.attention_layer_base:AttentionLayerBase": "is_draft_layer",
         "vllm.multimodal.inputs:MultiModalFeatureSpec": "identifier mm_position",
@@ -51,7 +56,12 @@ _NAMES: dict[Series, dict[str, str]] = {
         "vllm.v1.core.sched.output:SchedulerOutput": "kv_connector_block_state num_scheduled_tokens "
         "total_num_scheduled_tokens",
         "vllm.v1.core.sched.output:KVConnectorBlockState": "get_block_ids",
-        "vllm.v1.core.sched.scheduler:Scheduler": "finish_requests requests schedule update_from_output",
+        "vllm.v1.core.sched.scheduler:Scheduler": "finish_requests has_unfinished_requests kv_cache_manager "
+        "requests reset_prefix_cache schedule update_from_output",
+        "vllm.v1.engine.core:EngineCore": "add_lora add_request collective_rpc get_weight_version "
+        "model_executor remove_lora scheduler sleep",
+        "vllm.v1.executor.abstract:Executor": "collective_rpc is_sleeping",
+        "vllm.v1.worker.worker_base:WorkerBase": "get_model model_config rank vllm_config",
         "vllm.v1.engine:EngineCoreOutput": "finish_reason stop_reason",
         "vllm.v1.outputs:KVConnectorOutput": "finished_recving kv_connector_worker_meta",
         "vllm.v1.request:Request": "_all_token_ids abort_immediately client_index kv_transfer_params "
@@ -80,7 +90,7 @@ _NAMES: dict[Series, dict[str, str]] = {
 }
 
 # The connector's methods that vLLM calls only since some series.
-_LATER_HOOKS = {"supports_transfer_polling": (0, 35)}
+_LATER_HOOKS = {"unregister_kv_caches": (0, 33), "supports_transfer_polling": (0, 35)}
 
 # The fields of cache groups, of their specs and of their managers' parameters whose meaning is known.
 _KNOWN_FIELDS = """

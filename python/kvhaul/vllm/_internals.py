@@ -9,15 +9,18 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._engine.weights import Shard, read_shard
 from ._interface import since
 
 if TYPE_CHECKING:
     import torch
     from vllm.config import VllmConfig
     from vllm.v1.request import Request
+
+    from ._origins import Origins
 
 # Requests.
 
@@ -51,7 +54,104 @@ def keep_out_of_prefix_cache(manager: Any, request: Request, table: int, blocks:
     manager.coordinator.single_type_managers[table].num_cached_block[request.request_id] = blocks
 
 
-# The scheduler.
+# The engine and its scheduler, which tell a connector nothing of weights, adapters and pauses.
+
+
+class Listener(NamedTuple):
+    origins: Origins
+    before_step: Callable[[], None]
+    """Called before a step that may compute."""
+    on_void: Callable[[], object]
+    """Called when vLLM is about to take back the blocks of all its requests."""
+
+
+def listen(manager: Any, listener: Listener) -> None:
+    """The hooks find the connector through the cache's manager, which it shares with the engine."""
+    manager.kvhaul_listener = listener
+    _extend_scheduler()
+    _extend_engine()
+
+
+def _listener(scheduler: Any) -> Listener | None:
+    return getattr(getattr(scheduler, "kv_cache_manager", None), "kvhaul_listener", None)
+
+
+class Engine:
+    def __init__(self, core: Any) -> None:
+        self._core = core
+
+    @property
+    def weight_version(self) -> str:
+        return str(self._core.get_weight_version())
+
+    @property
+    def is_asleep(self) -> bool:
+        """Its weights and its cache may then be unmapped."""
+        return bool(self._core.model_executor.is_sleeping)
+
+    def read_weights(self) -> list[Shard]:
+        return list(self._core.model_executor.collective_rpc(_read_shard))
+
+
+def _read_shard(worker: Any) -> Shard:
+    """Runs in each worker. Data-parallel engines share out a model's experts, and each has all the rest."""
+    parallel = worker.vllm_config.parallel_config
+    engine = (
+        f"{parallel.data_parallel_rank}/{parallel.data_parallel_size}" if worker.model_config.is_moe else ""
+    )
+    place = f"{engine} {worker.rank}/{parallel.tensor_parallel_size}"
+    return read_shard(worker.get_model(), place, parallel.enable_eplb)
+
+
+@functools.cache
+def _extend_engine() -> None:
+    from vllm.v1.engine.core import EngineCore
+
+    def around(name: str, hook: Callable[..., Any]) -> None:
+        original = getattr(EngineCore, name)
+
+        @functools.wraps(original)
+        def hooked(core: Any, *arguments: Any, **options: Any) -> Any:
+            call = functools.partial(original, core, *arguments, **options)
+            if not (listener := _listener(getattr(core, "scheduler", None))):  # It may still be starting.
+                return call()
+            engine = listener.origins.engine = listener.origins.engine or Engine(core)
+            return hook(call, listener, engine, *arguments, *options.values())
+
+        setattr(EngineCore, name, hooked)
+
+    def may_change_weights(call: Callable[[], Any], listener: Listener, engine: Engine, *_: Any) -> Any:
+        if not engine.is_asleep:
+            listener.origins.weights.before_change()
+        listener.origins.weights.after_change()  # They are read later, so this also covers a call that fails.
+        return call()
+
+    def sleep(call: Callable[[], Any], listener: Listener, engine: Engine, *_: Any) -> Any:
+        listener.on_void()
+        return may_change_weights(call, listener, engine)
+
+    def add_lora(call: Callable[[], Any], listener: Listener, _: Engine, lora: Any) -> Any:
+        is_new = lora.load_inplace or not listener.origins.has_adapter(lora.lora_int_id)
+        if (added := call()) and is_new:
+            listener.origins.adapter_loaded(lora)
+        return added
+
+    def remove_lora(call: Callable[[], Any], listener: Listener, _: Engine, number: int) -> Any:
+        listener.origins.adapter_removed(number)
+        return call()
+
+    around("add_request", lambda call, *_: call())
+    around("collective_rpc", may_change_weights)  # Every route that replaces weights goes through it.
+    around("sleep", sleep)
+    around("add_lora", add_lora)
+    around("remove_lora", remove_lora)
+
+
+def adapter_folder(path: str) -> str:
+    from vllm.lora.utils import get_adapter_absolute_path
+
+    return str(get_adapter_absolute_path(path))
+
 
 _refusals: dict[str, str] = {}  # The cause, by the request's id.
 
@@ -62,7 +162,6 @@ def refuse(request_id: str, cause: str) -> None:
     A failed load would not do: `kv_load_failure_policy` may turn that into running the request.
     """
     _refusals[request_id] = cause
-    _extend_scheduler()
 
 
 def forget_refusal(request_id: str) -> None:
@@ -77,7 +176,7 @@ def _extend_scheduler() -> None:
     from vllm.v1.request import RequestStatus
 
     schedule, update_from_output = Scheduler.schedule, Scheduler.update_from_output
-    status = RequestStatus.FINISHED_ERROR
+    reset, status = Scheduler.reset_prefix_cache, RequestStatus.FINISHED_ERROR
     untold: list[tuple[int, Any]] = []  # Each output, with the number of the API server that awaits it.
 
     def refuse_and_schedule(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -88,7 +187,17 @@ def _extend_scheduler() -> None:
                 output.error = outputs.RequestError("validation_error", cause)
             untold.append((self.requests[id].client_index, output))
             self.finish_requests(id, status)
+        if (listener := _listener(self)) and self.has_unfinished_requests():
+            listener.before_step()
         return schedule(self, *arguments, **options)
+
+    def void_and_reset(
+        self: Any, reset_running_requests: bool = False, *arguments: Any, **options: Any
+    ) -> Any:
+        """vLLM takes the running requests' blocks back, and fails if one whose load is over still has any."""
+        if reset_running_requests and (listener := _listener(self)):
+            listener.on_void()
+        return reset(self, reset_running_requests, *arguments, **options)
 
     def update_and_tell(self: Any, *arguments: Any, **options: Any) -> Any:
         told = update_from_output(self, *arguments, **options)
@@ -98,6 +207,7 @@ def _extend_scheduler() -> None:
         return told
 
     Scheduler.schedule, Scheduler.update_from_output = refuse_and_schedule, update_and_tell
+    Scheduler.reset_prefix_cache = void_and_reset
 
 
 @functools.cache
@@ -155,6 +265,13 @@ def modules(config: VllmConfig) -> dict[str, Module]:
         )
         for name, layer in layers.items()
     }
+
+
+def uses_long_rope() -> bool:
+    """A LongRoPE model takes one of two sets of factors for every token, by --max-model-len."""
+    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+
+    return any(getattr(rope, "use_long_rope", False) for rope in _ROPE_DICT.values())
 
 
 def has_channels_first() -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from .._engine.commands import Cancel, Offer, Stage
 from .._engine.lanes import Spans, Tables
+from .._engine.origin import Origin
 from .._engine.parts import cut
 from .._engine.pool import Pool
 from ._handoff import Handoff, sample_of
@@ -57,6 +58,7 @@ class Offers:
         self._live: dict[str, Offering] = {}
         self._last_made = 0.0
         self._withdrawn = ""
+        self._abandoned: set[str] = set()  # Those that were never made, and whose early copies may still run.
 
     def join(self, request: Request, tokens: int) -> Offering:
         sample = sample_of(request)
@@ -77,13 +79,15 @@ class Offers:
         offering.stager, tokens = request.request_id, request.num_computed_tokens
         return Stage(offering.id, request.request_id, request.num_preemptions, offering.spans, blocks, tokens)
 
-    def make(self, offering: Offering, request: Request, blocks: Tables, addresses: list[str]) -> Offer:
+    def make(
+        self, offering: Offering, request: Request, blocks: Tables, addresses: list[str], origin: Origin
+    ) -> Offer:
         starts: dict[str, int] = {}
         for lane, span in offering.spans.items():
             if span.skip and not lane.is_state:
                 starts[lane.name] = max(span.skip, starts.get(lane.name, 0))
         cuts = cut(offering.tokens, offering.spans)
-        handoff = offering.handoff = Handoff.create(request, offering.tokens, addresses, starts, cuts)
+        handoff = offering.handoff = Handoff.create(request, offering.tokens, addresses, starts, cuts, origin)
         self._live[offering.id], self._last_made = offering, time.monotonic()
         run = request.num_preemptions
         return Offer(
@@ -93,10 +97,17 @@ class Offers:
     def leave(self, offering: Offering) -> list[Cancel]:
         offering.samples -= 1
         self._drop_if_unused(offering)
-        return [Cancel(offering.id)] if offering.stager and offering.is_unused else []
+        if not (offering.stager and offering.is_unused):
+            return []
+        self._abandoned.add(offering.id)
+        return [Cancel(offering.id)]
+
+    def withdraw_all(self) -> list[Cancel]:
+        return list(map(Cancel, self._live))
 
     def ended(self, id: str) -> None:
         """Takes note that a transfer's slots are free. A sample that is still to finish will offer anew."""
+        self._abandoned.discard(id)
         if offering := self._live.pop(id, None):
             offering.spans, offering.handoff, offering.stager = {}, None, ""
             self._drop_if_unused(offering)
@@ -111,7 +122,8 @@ class Offers:
         return []
 
     def may_end_soon(self) -> bool:
-        return bool(self._live) and time.monotonic() - self._last_made < _WATCH_SECONDS
+        recent = bool(self._live) and time.monotonic() - self._last_made < _WATCH_SECONDS
+        return recent or bool(self._abandoned)
 
     def _drop_if_unused(self, offering: Offering) -> None:
         if offering.is_unused:

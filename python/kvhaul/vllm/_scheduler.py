@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import enum
 import itertools
 import logging
 import math
@@ -13,11 +14,13 @@ from typing import TYPE_CHECKING, Any
 
 from .._engine.commands import Cancel, Command, Hold, Pull, Release
 from .._engine.lanes import Lane, Spans, Tables
+from .._engine.origin import Origin
 from .._engine.pool import Pool
 from .._engine.results import Outcome
 from . import _interface, _internals
 from ._handoff import Handoff, can_stop_after, is_transferable, reaches_router, wants_prompt_logprobs
 from ._offers import Offering, Offers
+from ._origins import Origins
 from ._settings import Settings
 
 if TYPE_CHECKING:
@@ -26,6 +29,15 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 log = logging.getLogger("vllm.kvhaul")  # Under vLLM's logger, to share its handlers.
+
+
+class Load(enum.Enum):
+    NONE = enum.auto()
+    """There is none, or the request has begun to run on what it brought."""
+    RUNNING = enum.auto()
+    UNWANTED = enum.auto()
+    """It is running, and the request must start over when it ends."""
+    OVER = enum.auto()
 
 
 @dataclass
@@ -44,7 +56,9 @@ class Progress:
     """The tokens that vLLM found in its own cache when it last asked."""
     waiting_since: float | None = None
     queued: bool = True
-    missed: bool = False
+    load: Load = Load.NONE
+    origin: Origin | None = None
+    """What held when the request last got blocks, to load or to compute."""
     refused: bool = False
 
 
@@ -66,7 +80,8 @@ class Scheduler:
         self.offers = Offers(pool)
         self.outcomes: list[Outcome] = []  # Of the transfers that were asked for and never begun.
         self.checksummed: bool = _interface.since(0, 36) and config.kv_transfer_config.enable_kv_checksum
-        self._config, self._cache = config, cache
+        self.origins = Origins(config, settings)
+        self._config, self._cache, self._trust = config, cache, settings.trust()
         self._produces = config.kv_transfer_config.is_kv_producer
         self._consumes = config.kv_transfer_config.is_kv_consumer
         self._workers = (
@@ -108,6 +123,8 @@ class Scheduler:
         if progress.refused or (progress.reader and progress.reader.queued):
             return None, False  # What the reader loads will be in the prefix cache.
         progress.cached = cached
+        if self._loadable(progress):
+            self._check_origin(progress)
         if tokens := self._loadable(progress):
             fits = self._pool.has_room(cached + tokens, cached)
             if self._must_wait(progress, fits):
@@ -127,7 +144,8 @@ class Scheduler:
         progress = self._requests.get(request.request_id)
         if not progress:
             return None
-        progress.queued = tokens > 0
+        progress.queued, progress.load = tokens > 0, Load.RUNNING if tokens else Load.NONE
+        progress.origin = self.origins.of(request)
         pull = self._pull(progress, tokens, blocks) if tokens and progress.handoff else None
         self._release(progress)
         if progress.offering:
@@ -152,16 +170,23 @@ class Scheduler:
         staging = False
         further = request.num_computed_tokens - offering.tokens
         if completed and not offering.handoff and (further == 0 if self._exact else further >= 0):
-            if staging := self.offers.reserve(offering):
+            origin = self.origins.of(request)
+            if origin.doubt or origin != progress.origin:
+                cause = origin.doubt or "the weights or its adapter changed while it was computed"
+                log.warning("not offering %s: %s", request.request_id, cause)
+                self.outcomes.append(Outcome("offer", "other_weights"))
+            elif staging := self.offers.reserve(offering):
                 tables = self._tables(blocks, offering.spans)
-                self._commands.append(self.offers.make(offering, request, tables, self.addresses))
+                self._commands.append(self.offers.make(offering, request, tables, self.addresses, origin))
             else:
                 log.warning(
                     "not offering %s: the staging pool stayed full; see pool_tokens", request.request_id
                 )
                 self.outcomes.append(Outcome("offer", "pool_full"))
         self._commands += self.offers.leave(offering)
-        return staging, offering.handoff.params() if completed and offering.handoff else None
+        return staging, offering.handoff.params(
+            self._trust.terms()
+        ) if completed and offering.handoff else None
 
     def ended(self, counts: Mapping[str, int]) -> None:
         """Takes, for each transfer, the number of workers on which it has newly ended."""
@@ -172,12 +197,41 @@ class Scheduler:
                 self._ended_everywhere(id)
 
     def unloaded(self, missed: set[str], received: set[str]) -> list[Request]:
-        """Returns those of the requests whose load is now over of which any worker missed the offer."""
+        """Takes the requests for which a worker found no offer, and those whose load has ended on all.
+
+        Returns the ones that have ended and must start over.
+        """
         for id in missed & self._requests.keys():
-            self._requests[id].missed = True
-        return [
-            self._requests[id].request for id in received & self._requests.keys() if self._requests[id].missed
+            self._requests[id].load = Load.UNWANTED
+        ended = [self._requests[id] for id in received & self._requests.keys()]
+        unwanted = [progress.request for progress in ended if progress.load is Load.UNWANTED]
+        for progress in ended:
+            progress.load = Load.NONE if progress.load is Load.UNWANTED else Load.OVER
+        return unwanted
+
+    def refresh(self) -> list[Request]:
+        """Gives up the loads that new weights or adapters have outdated. Returns requests to start over."""
+        asleep = self.origins.engine and self.origins.engine.is_asleep
+        if asleep or not self.origins.refresh():
+            return []
+        loading = [each for each in self._requests.values() if each.load in (Load.RUNNING, Load.OVER)]
+        outdated = [each for each in loading if self.origins.of(each.request) != each.origin]
+        return self._give_up(outdated, "other_weights", "the weights or its adapter changed during its load")
+
+    def void(self) -> list[Request]:
+        """Ends every offer, hold and load. Returns the requests to start over."""
+        self._commands += self.offers.withdraw_all()
+        begun = [
+            each for each in self._requests.values() if each.handoff or each.load in (Load.RUNNING, Load.OVER)
         ]
+        return self._give_up(begun, "cache_reset", "vLLM has reset its cache")
+
+    def needs_steps(self) -> bool:
+        """An idle or paused engine hears from its workers only while this holds. A pause waits for it."""
+        if self.origins.engine and self.origins.engine.is_asleep:
+            return False
+        loading = any(each.load in (Load.RUNNING, Load.UNWANTED) for each in self._requests.values())
+        return bool(self._commands) or loading or self.offers.may_end_soon()
 
     def stage(self, running: Iterable[str], blocks_of: Callable[[str], Sequence[list[int]]]) -> None:
         """Has what earlier steps computed copied behind this step's work. Fellow samples have the same KV."""
@@ -199,6 +253,23 @@ class Scheduler:
         self._queue_for_pool = False
         return commands
 
+    def _check_origin(self, progress: Progress) -> None:
+        assert progress.handoff
+        if difference := self.origins.of(progress.request).difference(progress.handoff.origin):
+            self._give_up([progress], "other_weights", difference)
+
+    def _give_up(self, requests: Iterable[Progress], code: str, cause: str) -> list[Request]:
+        """Has these requests computed. Returns those that have loaded KV already, and must start over."""
+        loaded = []
+        for progress in requests:
+            log.warning("recomputing %s: %s", progress.request.request_id, cause)
+            self.outcomes.append(Outcome("pull", code))
+            self._release(progress)
+            if progress.load is Load.OVER:
+                loaded.append(progress.request)
+            progress.load = Load.UNWANTED if progress.load is Load.RUNNING else Load.NONE
+        return loaded
+
     def _ended_everywhere(self, id: str) -> None:
         self._pool.give_back(id)
         self.offers.ended(id)
@@ -217,7 +288,7 @@ class Scheduler:
     def _hold(self, progress: Progress) -> None:
         request = progress.request
         try:
-            handoff = Handoff.parse(request)
+            handoff = Handoff.parse(request, self._trust.terms())
             for lane in self._lanes:
                 if handoff.starts.get(lane.name, 0) > lane.first_needed(handoff.tokens):
                     raise ValueError(f"they offer too little of {lane.name}")

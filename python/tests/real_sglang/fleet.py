@@ -40,8 +40,8 @@ class Case(unittest.TestCase):
         self.addCleanup(server.kill)
         return server
 
-    def assert_right(self, answer, tokens):
-        expected = (self.alone or servers("alone")[0]).ready().generate(tokens)
+    def assert_right(self, answer, tokens, **fields):
+        expected = (self.alone or servers("alone")[0]).ready().generate(tokens, **fields)
         self.assertEqual((answer.tokens, answer.likeliest), (expected.tokens, expected.likeliest))
         for ours, theirs in zip(answer.logprobs, expected.logprobs):
             self.assertAlmostEqual(ours, theirs, delta=0.002)

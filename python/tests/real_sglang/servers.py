@@ -109,6 +109,9 @@ class Server(Endpoint):
 
         return wait_for(ask, f"the sidecar of {self.name}")
 
+    def post(self, route, **body):
+        return self.ready().read(self.request("POST", route, body))
+
     def pulled_bytes(self):
         with urllib.request.urlopen(f"http://127.0.0.1:{self.port + 10}/metrics") as answer:
             series = re.findall(r"^kvhaul_pulled_bytes_total{.*} (\S+)$", answer.read().decode(), re.M)

@@ -173,6 +173,9 @@ class Server(Program):
         finally:
             order.unlink()
 
+    def post(self, path, **body):
+        return self.ready().read(self.request("POST", path, body or None))
+
     def status(self, rank=0):
         def ask():
             with contextlib.suppress(Unreachable):

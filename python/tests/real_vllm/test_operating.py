@@ -79,8 +79,23 @@ class Pairing(Case):
         overrides = ["--hf-overrides", '{"rms_norm_eps": 0.1}']
         overridden = self.own("overridden", "tcp", arguments=overrides)
         self.assert_hands_over(moved, decode)
-        for other in (retrained, overridden):
-            self.assert_incompatible(other, decode, 'model is .?"llama@')
+        self.assert_incompatible(retrained, decode, 'model is .?"llama@')
+        self.assert_incompatible(overridden, decode, "hf_overrides=")
+
+    def test_checkpoints_that_differ_only_in_their_cache_scales(self):
+        one, other = (
+            self.own(f"scaled-{n}", "tcp", model=f"scaled-{n}", policy="recompute") for n in (0.1, 0.2)
+        )
+        self.assert_incompatible(one, other, r"cache_scales=(\w+).*cache_scales=(?!\1)")
+
+    def test_long_rope_on_either_side_of_its_original_length(self):
+        def server(length, *transports):
+            options = {"model": "longrope", "policy": "recompute", "arguments": ["--max-model-len", length]}
+            return self.own(f"longrope-{length}", *transports, **options)
+
+        self.alone, short, long = server(1536, "tcp"), server(1024, "tcp"), server(2048, "tcp")
+        self.assert_hands_over(self.alone, long)
+        self.assert_incompatible(short, long, "long_rope=True")
 
 
 class Watching(Case):

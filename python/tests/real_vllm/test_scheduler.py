@@ -1,5 +1,6 @@
 """The connector under vLLM's own scheduler, stepped by hand to bring about what is rare on servers."""
 
+import itertools
 import random
 from types import SimpleNamespace as Fields
 from unittest import mock
@@ -388,6 +389,43 @@ class FailedPullsWithOverlap(FailedPulls):
 
 class AbortsWithOverlap(Aborts):
     overlap = True
+
+
+class Voiding(EngineCase):
+    """vLLM's reset, and new weights, at each step of a handover. What is given up is computed."""
+
+    def new_weights(self, *engines):
+        for origins in (engine.connector._scheduler.origins for engine in engines):
+            origins.engine = Fields(weight_version=f"v{self.round}", is_asleep=False)
+
+    def test_on_the_decoder(self):
+        producer, consumer = self.engine(), self.engine()
+        for self.round, (steps, reset) in enumerate(itertools.product(range(3), (True, False))):
+            tokens = prompt()
+            request = consumer.add(tokens, self.prefill(producer, tokens))
+            if steps:
+                consumer.step()
+            if steps > 1:
+                self.run_until(
+                    lambda r=request: r.request_id in consumer.scheduler.finished_recving_kv_req_ids,
+                    "the load",
+                )
+            if reset:
+                self.assertTrue(consumer.scheduler.reset_connector_cache())
+            else:
+                self.new_weights(producer, consumer)
+            self.assert_right(request, len(tokens))
+            self.assert_hands_over(producer, consumer)
+            self.assert_nothing_held()
+
+    def test_a_prefill_that_the_weights_change_under_is_not_offered(self):
+        producer, self.round = self.engine(chunk=8), 1
+        request = producer.add(prompt(), PREFILL)
+        producer.step()
+        producer.step()
+        self.new_weights(producer)
+        self.assertIsNone(self.complete(request).params)
+        self.assert_nothing_held()
 
 
 class Starting(EngineCase):

@@ -1,0 +1,70 @@
+"""What a prompt's KV depends on that can change while a server runs.
+
+What is fixed at start is in the cache's model and format, which the sidecars compare. The rest travels
+with each offer and is bound into its key, and the consumer compares it with its own just before it loads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+_MAX_TEXT = 300
+
+
+@dataclass(frozen=True)
+class Origin:
+    version: str = ""
+    """The engine's `weight_version`."""
+    weights: str = ""
+    """A hash of the weights in memory, unless they are still those that the server started with."""
+    sharding: str = ""
+    """How the ranks share those weights. Only with the same sharding do equal weights have equal hashes."""
+    weights_sum: str = ""
+    """A weaker hash, which most models have the same in any sharding."""
+    vouched: bool = False
+    """Whether `version` was given to exactly these weights. It is then taken at its word."""
+    adapter: str = ""
+    """A hash of the request's LoRA adapter."""
+    media: str = ""
+    """A hash of the settings by which the request's images and the like are processed."""
+    doubt: str = ""
+    """Why some of the above is not known. Such KV is never handed over."""
+
+    def fields(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if value}
+
+    @classmethod
+    def parse(cls, fields: object) -> Origin:
+        """Raises ValueError for anything that `fields` could not have returned."""
+        kinds = {field.name: type(field.default) for field in dataclasses.fields(cls)}
+        if not isinstance(fields, dict) or any(
+            type(value) is not kinds.get(name) or len(str(value)) > _MAX_TEXT
+            for name, value in fields.items()
+        ):
+            raise ValueError("`origin` does not describe weights and adapters")
+        return cls(**fields)
+
+    def difference(self, theirs: Origin) -> str:
+        """Says why a prefill server's KV, computed under `theirs`, is not what we would compute, if so."""
+        if self.doubt or theirs.doubt:
+            return self.doubt or f"at the prefill server {theirs.doubt!r}"
+        if self.version != theirs.version:
+            return f"weight_version is {self.version!r} here and {theirs.version!r} at the prefill server"
+        if self.adapter != theirs.adapter:
+            return "the LoRA adapter of that name has other weights or settings at the prefill server"
+        if self.media != theirs.media:
+            return "the prefill server processes multimodal input with other settings"
+        if self.weights == theirs.weights or (self.vouched and theirs.vouched):
+            return ""
+        if not (self.weights and theirs.weights):
+            where = (
+                "here and not at the prefill server" if self.weights else "at the prefill server and not here"
+            )
+            return f"the weights have been replaced {where}"
+        if self.sharding != theirs.sharding and self.weights_sum == theirs.weights_sum:
+            return ""
+        return (
+            "the weights in memory differ from the prefill server's. If they are the same ones in another "
+            "sharding or packing, give both servers one new weight_version with each update"
+        )

@@ -1,0 +1,110 @@
+"""Follows a running engine's weights, which trainers replace from files, from tensors or over the network.
+
+Whatever the route, the weights in memory tell. They are read only after a call that may have changed them.
+"""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .model import digest
+from .origin import Origin
+
+if TYPE_CHECKING:
+    import torch
+
+_SAMPLED_WORDS = 4096
+_MAX_VERSION = 200
+
+
+class Shard(NamedTuple):
+    """What one rank has of the weights."""
+
+    rank: str
+    """Its place among the ranks that share them."""
+    exact: str
+    sums: dict[str, int]
+    """The sum of each tensor's 64-bit words. However a tensor is cut up, its parts add up to the same."""
+
+
+def read_shard(model: Any, rank: str, experts_move: bool) -> Shard:
+    """With `experts_move`, as under a load balancer, the experts' weights say nothing and are left out."""
+    tensors = dict(model.named_parameters())
+    tensors.update((name, buffer) for name, buffer in model.named_buffers() if name.endswith("_scale"))
+    exact, sums = hashlib.sha256(), {}
+    for name, tensor in sorted(tensors.items()):
+        if not (tensor.is_meta or (experts_move and ".experts." in name)):
+            words = _words(tensor.detach())
+            name = name.replace(".base_layer.", ".")  # Where vLLM keeps a layer that an adapter may extend.
+            sums[name] = int(words.sum())
+            samples = words[:: len(words) // _SAMPLED_WORDS | 1]  # The sum is blind to their order.
+            exact.update(f"{name} {sums[name]}".encode() + samples.cpu().numpy().tobytes())
+    return Shard(rank, exact.hexdigest(), sums)
+
+
+def _words(tensor: torch.Tensor) -> torch.Tensor:
+    """Views a tensor as 64-bit words, in their order in memory. Only a tensor that does not fit is copied."""
+    import torch
+
+    in_memory = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    data = in_memory.contiguous().view(-1).view(torch.uint8)
+    if len(data) % 8 or data.storage_offset() % 8:
+        data = torch.cat([data, data.new_zeros(-len(data) % 8)])
+    return data.view(torch.int64) if len(data) else data.long()
+
+
+class Weights:
+    """One server's, as they bear on its KV."""
+
+    def __init__(self, read: Callable[[], Sequence[Shard]], version: str, named: bool) -> None:
+        """`read` returns every rank's shard. They are `named` if the cache's model tells the first ones."""
+        self._read, self._stale = read, not named
+        self._first: str | None = None if named else ""
+        self._origin = Origin(version=_short(version))
+        self._labelled = ""  # The weights that were there when the present version came.
+        self._label_is_new = False  # Whether those differ from the ones that the version before came with.
+
+    def before_change(self) -> None:
+        """Notes the weights that the server started with, while they are still there."""
+        if self._first is None:
+            self._first = _exact(self._read())
+
+    def after_change(self) -> None:
+        self._stale = True
+
+    def origin(self, version: str) -> Origin:
+        """Reads the weights if they may have changed, so they must be in memory."""
+        now, version = self._origin, _short(version)
+        if not self._stale and version == now.version:
+            return now
+        weights, sharding, total = now.weights, now.sharding, now.weights_sum
+        if self._stale:
+            shards, self._stale = self._read(), False
+            weights, sharding, total = _exact(shards), digest([shard.rank for shard in shards]), _sum(shards)
+            if weights == self._first:
+                weights = sharding = total = ""
+        if version != now.version:
+            self._labelled, self._label_is_new = weights, weights != self._labelled
+        vouched = bool(weights) and weights == self._labelled and self._label_is_new
+        self._origin = Origin(version, weights, sharding, total, vouched)
+        return self._origin
+
+
+def _short(version: str) -> str:
+    return version if len(version) <= _MAX_VERSION else digest(version)
+
+
+def _exact(shards: Sequence[Shard]) -> str:
+    return digest([shard.exact for shard in shards])
+
+
+def _sum(shards: Sequence[Shard]) -> str:
+    """Ranks with equal sums are taken to have copies of one part."""
+    parts = collections.defaultdict(set)
+    for shard in shards:
+        for name, total in shard.sums.items():
+            parts[name].add(total)
+    return digest({name: sum(totals) % (1 << 64) for name, totals in parts.items()})
