@@ -65,11 +65,14 @@ class Program:
         wait_for(healthy, f"{self.name} to start", START_TIMEOUT)
         return self
 
-    def request(self, method, path, body=None):
+    def request(self, method, path, body=None, headers=()):
         """Sends a request, and returns its connection. Closing that aborts the request."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.patience)
         connection.request(
-            method, path, None if body is None else json.dumps(body), {"Content-Type": "application/json"}
+            method,
+            path,
+            None if body is None else json.dumps(body),
+            {"Content-Type": "application/json", **dict(headers)},
         )
         return connection
 

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import collections
 import hashlib
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .model import digest
@@ -30,9 +31,14 @@ class Shard(NamedTuple):
     """The sum of each tensor's 64-bit words. However a tensor is cut up, its parts add up to the same."""
 
 
-def read_shard(model: Any, rank: str, experts_move: bool) -> Shard:
-    """With `experts_move`, as under a load balancer, the experts' weights say nothing and are left out."""
-    tensors = dict(model.named_parameters())
+def read_shard(
+    model: Any, rank: str, experts_move: bool, hidden: Iterable[tuple[str, torch.Tensor]] = ()
+) -> Shard:
+    """`hidden` stands in for parameters that the engine has moved out of torch's sight.
+
+    With `experts_move`, as under a load balancer, the experts' weights say nothing and are left out.
+    """
+    tensors = {**dict(model.named_parameters()), **dict(hidden)}
     tensors.update((name, buffer) for name, buffer in model.named_buffers() if name.endswith("_scale"))
     exact, sums = hashlib.sha256(), {}
     for name, tensor in sorted(tensors.items()):
@@ -61,11 +67,21 @@ class Weights:
 
     def __init__(self, read: Callable[[], Sequence[Shard]], version: str, named: bool) -> None:
         """`read` returns every rank's shard. They are `named` if the cache's model tells the first ones."""
+        self.salt = ""
+        """Set while the engine's prefix cache may hold KV of earlier weights, which would be handed over as
+        the present ones'. A request that has it in its cache key finds none of that."""
+        self._salts, self._cache_is_empty = itertools.count(1), True
         self._read, self._stale = read, not named
         self._first: str | None = None if named else ""
         self._origin = Origin(version=_short(version))
         self._labelled = ""  # The weights that were there when the present version came.
         self._label_is_new = False  # Whether those differ from the ones that the version before came with.
+
+    def cache_used(self) -> None:
+        self._cache_is_empty = False
+
+    def cache_emptied(self) -> None:
+        self._cache_is_empty, self.salt = True, ""
 
     def before_change(self) -> None:
         """Notes the weights that the server started with, while they are still there."""
@@ -86,6 +102,8 @@ class Weights:
             weights, sharding, total = _exact(shards), digest([shard.rank for shard in shards]), _sum(shards)
             if weights == self._first:
                 weights = sharding = total = ""
+        if weights != now.weights and not self._cache_is_empty:
+            self.salt = f"kvhaul-weights-{next(self._salts)}"
         if version != now.version:
             self._labelled, self._label_is_new = weights, weights != self._labelled
         vouched = bool(weights) and weights == self._labelled and self._label_is_new

@@ -220,6 +220,9 @@ class Sender(Handover, BaseKVSender):
             lanes = [lane, Lane.full(max(1, int(decoders[0]["page_size"])))]
             cuts = tuple(cut for cut in parts.cut(self.tokens, lanes) if cut > cached)
             self._opened, self._origin, nonce = True, self.kv_mgr.origin, secrets.token_hex(16)
+            self.kv_mgr.weights.cache_used()
+            if salt := self.kv_mgr.weights.salt:
+                self._request.extra_key = (self._request.extra_key or "") + salt
             self._run(Open(self.id, self.id, self._key(nonce, self._origin), cuts))
             self._say(
                 address=self.kv_mgr.worker.address, nonce=nonce, cuts=cuts, origin=self._origin.fields()

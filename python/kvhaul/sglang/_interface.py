@@ -27,7 +27,7 @@ _NAMES = {
     "pre_alloc_fill_len",
     "sglang.srt.environ:Envs": "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT "
     "SGLANG_DISAGGREGATION_WAITING_TIMEOUT",
-    "sglang.srt.managers.schedule_batch:Req": "bidir_prefix_len bootstrap_host bootstrap_port bootstrap_room "
+    "sglang.srt.managers.req:Req": "extra_key bidir_prefix_len bootstrap_host bootstrap_port bootstrap_room "
     "build_rebootstrap_payload custom_logit_processor disagg_kv_sender input_embeds logprob "
     "multimodal_inputs origin_input_ids output_ids positional_embed_overrides return_hidden_states "
     "return_logprob return_sampling_mask rid sampling_params token_type_ids",

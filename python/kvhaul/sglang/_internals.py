@@ -98,6 +98,7 @@ def set_hooks() -> None:
     _after(Scheduler, "on_idle", _wait_for_transfers)
     _after(Scheduler, "init_weight_updater", _follow_weights)
     _after(Scheduler, "record_weight_version_change", _note_weights)
+    _after(Scheduler, "flush_cache", _note_flush)
     for call in _CHANGING_WEIGHTS:
         _around_change(call)
 
@@ -164,8 +165,8 @@ def _follow_weights(_: None, scheduler: Any) -> None:
         shard = read_shard(model, f"{parallel.tp_rank}/{parallel.tp_size}", get_exec().moe.enable_eplb)
         return list(control_request_all_gather_object(shard))
 
-    named = _manager(scheduler).weights_are_named
-    scheduler.kvhaul_weights = Weights(read, str(get_serving().weight_version), named)
+    manager = _manager(scheduler)
+    manager.weights = Weights(read, str(get_serving().weight_version), manager.weights_are_named)
     _note_weights(None, scheduler)
 
 
@@ -174,7 +175,7 @@ def _around_change(name: str) -> None:
 
     @functools.wraps(original)
     def hooked(updater: Any, *arguments: Any, **options: Any) -> Any:
-        weights = updater.scheduler.kvhaul_weights
+        weights = _manager(updater.scheduler).weights
         weights.before_change()
         weights.after_change()  # The call may set a version, which must be noted with the new weights.
         try:
@@ -187,8 +188,13 @@ def _around_change(name: str) -> None:
 
 
 def _note_weights(_: None, scheduler: Any, *__: Any) -> None:
-    updater = scheduler.weight_updater
+    manager, updater = _manager(scheduler), scheduler.weight_updater
     if updater._session or GPU_MEMORY_TYPE_WEIGHTS in updater.offload_tags:
-        _manager(scheduler).origin = Origin(doubt="the weights are being replaced")
+        manager.origin = Origin(doubt="the weights are being replaced")
     else:
-        _manager(scheduler).origin = scheduler.kvhaul_weights.origin(str(get_serving().weight_version))
+        manager.origin = manager.weights.origin(str(get_serving().weight_version))
+
+
+def _note_flush(flushed: bool, scheduler: Any, *_: Any) -> None:
+    if flushed:
+        _manager(scheduler).weights.cache_emptied()

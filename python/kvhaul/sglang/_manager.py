@@ -18,6 +18,7 @@ from .._engine.copier import copier_for
 from .._engine.origin import Origin
 from .._engine.pool import Pool
 from .._engine.release import Release
+from .._engine.weights import Weights
 from .._engine.worker import Worker
 from . import _interface, _limits, _model
 from ._cache import Cache
@@ -41,6 +42,7 @@ class _AnyPrefill(dict[str, Any]):
 class Manager(BaseKVManager):
     deferred_bootstrap = None
     prefill_info_table = _AnyPrefill()
+    weights: Weights  # A hook sets it before the first request.
 
     def __init__(self, args: Any, mode: Any, server_args: Any, is_mla_backend: bool = False) -> None:
         release = _interface.release()

@@ -126,6 +126,7 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
 
     def _refresh(self) -> None:
         self._start_over(self._scheduler.refresh())
+        self._scheduler.keep_off_outdated_prefixes()
 
     def _start_over(self, requests: Sequence[Request]) -> None:
         for request in requests:

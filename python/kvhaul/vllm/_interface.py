@@ -64,7 +64,8 @@ _NAMES: dict[Series, dict[str, str]] = {
         "vllm.v1.worker.worker_base:WorkerBase": "get_model model_config rank vllm_config",
         "vllm.v1.engine:EngineCoreOutput": "finish_reason stop_reason",
         "vllm.v1.outputs:KVConnectorOutput": "finished_recving kv_connector_worker_meta",
-        "vllm.v1.request:Request": "_all_token_ids abort_immediately client_index kv_transfer_params "
+        "vllm.v1.request:Request": "_all_token_ids abort_immediately cache_salt client_index "
+        "kv_transfer_params "
         "lora_request max_tokens mm_features num_computed_tokens num_preemptions num_prompt_tokens "
         "prompt_embeds prompt_token_ids sampling_params block_hashes update_block_hashes",
         "vllm.v1.request:RequestStatus": "FINISHED_ERROR FINISHED_LENGTH_CAPPED FINISHED_STOPPED",

@@ -43,6 +43,17 @@ def shorten(request: Request, tokens: int, config: VllmConfig, cache: Any) -> No
         request.update_block_hashes()
 
 
+def set_cache_salt(request: Request, salt: str | None) -> None:
+    """For a request that has no blocks."""
+    request.cache_salt = salt
+    request.block_hashes.clear()
+    request.update_block_hashes()
+
+
+def cache_key_of_adapter(lora: Any) -> object:
+    return (lora.lora_name, lora.lora_path) if since(0, 36) else lora.lora_name
+
+
 def start_over(manager: Any, request: Request) -> None:
     """Does what vLLM does after a failed load if its policy is to recompute."""
     request.num_computed_tokens = 0
@@ -100,7 +111,19 @@ def _read_shard(worker: Any) -> Shard:
         f"{parallel.data_parallel_rank}/{parallel.data_parallel_size}" if worker.model_config.is_moe else ""
     )
     place = f"{engine} {worker.rank}/{parallel.tensor_parallel_size}"
-    return read_shard(worker.get_model(), place, parallel.enable_eplb)
+    model = worker.get_model()
+    return read_shard(model, place, parallel.enable_eplb, _packed_weights(model))
+
+
+def _packed_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """vLLM's CPU kernels keep a linear layer's weights to themselves. This gets every 64th column."""
+    import torch
+
+    for name, layer in model.named_modules():
+        if hasattr(layer, "cpu_linear") and not layer.weight.numel():
+            width = layer.input_size_per_partition
+            picks = torch.nn.functional.one_hot(torch.arange(0, width, 64), width).to(layer.weight.dtype)
+            yield f"{name}.weight", layer.cpu_linear(picks, layer.weight, None)
 
 
 @functools.cache
@@ -195,9 +218,11 @@ def _extend_scheduler() -> None:
         self: Any, reset_running_requests: bool = False, *arguments: Any, **options: Any
     ) -> Any:
         """vLLM takes the running requests' blocks back, and fails if one whose load is over still has any."""
-        if reset_running_requests and (listener := _listener(self)):
+        if (listener := _listener(self)) and reset_running_requests:
             listener.on_void()
-        return reset(self, reset_running_requests, *arguments, **options)
+        if (emptied := reset(self, reset_running_requests, *arguments, **options)) and listener:
+            listener.origins.weights.cache_emptied()
+        return emptied
 
     def update_and_tell(self: Any, *arguments: Any, **options: Any) -> Any:
         told = update_from_output(self, *arguments, **options)

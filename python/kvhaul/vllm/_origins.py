@@ -42,12 +42,15 @@ class Origins:
         self._origin = Origin(_NO_VERSION)
         self._adapters: dict[int, _Adapter] = {}
         self._adapter_changed = False
+        # By what vLLM's prefix cache knows an adapter by: its last content, and how often that has changed.
+        self._histories: dict[object, tuple[str, int]] = {}
 
     def refresh(self) -> bool:
         """Comes before each step that may compute. Reports whether anything has changed since the last."""
         before, changed, self._adapter_changed = self._origin, self._adapter_changed, False
         if self.engine:
             self._origin = self.weights.origin(self.engine.weight_version)
+        self.weights.cache_used()
         return changed or self._origin != before
 
     def of(self, request: Request) -> Origin:
@@ -57,6 +60,12 @@ class Origins:
         if lora := request.lora_request:
             origin = dataclasses.replace(origin, **self._adapter(lora))
         return origin
+
+    def salt(self, request: Request) -> str:
+        """Is set if the prefix cache may hold KV of earlier weights, or of another adapter of its name."""
+        lora = request.lora_request
+        _, changes = self._histories.get(lora and _internals.cache_key_of_adapter(lora), ("", 0))
+        return self.weights.salt + (f"kvhaul-adapter-{changes}" if changes else "")
 
     def adapter_loaded(self, lora: Any) -> None:
         """Goes by content, since paths differ between machines and a path's content can change."""
@@ -79,6 +88,9 @@ class Origins:
             )
             content = digest([digest_of_settings(stated), fingerprint(weights), applied]) if weights else ""
             self._adapters[lora.lora_int_id] = _Adapter(lora.lora_path, content, files)
+        key, content = _internals.cache_key_of_adapter(lora), self._adapters[lora.lora_int_id].content
+        last, changes = self._histories.get(key, (content, 0))
+        self._histories[key] = content, changes + (content != last)
 
     def has_adapter(self, number: int) -> bool:
         return number in self._adapters

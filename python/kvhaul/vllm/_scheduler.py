@@ -56,6 +56,8 @@ class Progress:
     """The tokens that vLLM found in its own cache when it last asked."""
     waiting_since: float | None = None
     queued: bool = True
+    salt: str = ""
+    """What has been added to its cache salt."""
     load: Load = Load.NONE
     origin: Origin | None = None
     """What held when the request last got blocks, to load or to compute."""
@@ -217,6 +219,17 @@ class Scheduler:
         loading = [each for each in self._requests.values() if each.load in (Load.RUNNING, Load.OVER)]
         outdated = [each for each in loading if self.origins.of(each.request) != each.origin]
         return self._give_up(outdated, "other_weights", "the weights or its adapter changed during its load")
+
+    def keep_off_outdated_prefixes(self) -> None:
+        """What the prefix cache has from earlier weights would be offered as the present ones' KV."""
+        for progress in self._requests.values():
+            request = progress.request
+            if not request.num_computed_tokens and (salt := self.origins.salt(request)) not in (
+                "",
+                progress.salt,
+            ):
+                progress.salt = salt
+                _internals.set_cache_salt(request, (request.cache_salt or "") + salt)
 
     def void(self) -> list[Request]:
         """Ends every offer, hold and load. Returns the requests to start over."""

@@ -78,7 +78,12 @@ class Server(Endpoint):
         command += ["--host", "127.0.0.1", "--port", port, "--device", "cpu"]
         command += ["--attention-backend", "torch_native", "--disable-overlap-schedule", "--dtype", "float32"]
         command += ["--max-total-tokens", 8192, "--context-length", 2048, "--max-running-requests", 8]
-        command += ["--sleep-on-idle", *(["--skip-server-warmup"] if forked else [])]
+        command += [
+            "--admin-api-key",
+            "admin",
+            "--sleep-on-idle",
+            *(["--skip-server-warmup"] if forked else []),
+        ]
         if role:
             command += ["--disaggregation-mode", role, "--disaggregation-transfer-backend", backend]
             command += ["--disaggregation-bootstrap-port", self.bootstrap_port]
@@ -110,7 +115,7 @@ class Server(Endpoint):
         return wait_for(ask, f"the sidecar of {self.name}")
 
     def post(self, route, **body):
-        return self.ready().read(self.request("POST", route, body))
+        return self.ready().read(self.request("POST", route, body, {"Authorization": "Bearer admin"}))
 
     def pulled_bytes(self):
         with urllib.request.urlopen(f"http://127.0.0.1:{self.port + 10}/metrics") as answer:

@@ -16,7 +16,7 @@ SECRET = {"KVHAUL_SECRET": "correct-horse-battery-staple"}
 
 
 def load(server, model, version=None):
-    """SGLang cannot flush its cache while requests are queued, so these servers keep none."""
+    """It leaves the prefix cache as it is, as SGLang does anyway while any request is queued."""
     path = str(tiny_models(folder()) / model)
     server.post("/update_weights_from_disk", model_path=path, weight_version=version, flush_cache=False)
 
@@ -33,7 +33,7 @@ def paused(*servers, mode="retract"):
 class Weights(Case):
     @classmethod
     def setUpClass(cls):
-        cls.prefill = Server("trained-prefill", "prefill", *CHUNKED, "--disable-radix-cache", env=SECRET)
+        cls.prefill = Server("trained-prefill", "prefill", *CHUNKED, env=SECRET)
         cls.decode = Server("trained-decode", "decode", "--tp", 2, env=SECRET)
         for server in (cls.prefill, cls.decode):
             cls.addClassCleanup(server.kill)
@@ -86,11 +86,11 @@ class Weights(Case):
         self.assert_nothing_held(self.prefill, self.decode)
 
     def test_a_loop_of_retractions_and_updates_under_traffic_fails_no_request(self):
-        over, answers = threading.Event(), []
+        over, answers, shared = threading.Event(), [], prompt(300)
 
         def client(length):
             while not over.is_set():
-                tokens = prompt(length)
+                tokens = shared[: length // 2] + prompt(length // 2)
                 answers.append((tokens, self.pair.generate(tokens, new=24)))
 
         with concurrent.futures.ThreadPoolExecutor() as threads:

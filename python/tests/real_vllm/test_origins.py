@@ -10,7 +10,7 @@ import threading
 
 from tests.programs import Failed, tiny_models
 from tests.real_vllm.fleet import Case, folder, prompt, servers
-from tests.real_vllm.servers import Server
+from tests.real_vllm.servers import SERIES, Server
 from tests.support import wait_for
 
 SETTINGS = {"timeouts": {"start": "60s", "stall": "4s", "lease": "60s"}}
@@ -97,6 +97,16 @@ class Weights(OriginCase):
         load(self.prefill, "elsewhere/copy")  # These are the weights that it started with.
         self.assert_hands_over(self.prefill, self.decode)
 
+    def test_a_prefix_that_is_cached_from_earlier_weights_is_not_handed_over(self):
+        tokens = prompt()
+        for model in ("model", "negated", "model"):
+            for server in (self.prefill, self.decode):
+                load(server, model)
+            for run in (len(tokens), len(tokens) % self.prefill.block_size):  # The cache is still of use.
+                prefilled = self.prefill.receive(self.prefill.send_prefill(tokens))
+                self.assertEqual(prefilled.prompt_tokens_run, run)
+                self.assert_right(self.decode.complete(tokens, prefilled.params), tokens, run=1)
+
     def test_a_reset_ends_the_offers_from_before_it_and_no_later_ones(self):
         self.prefill.prefill(prompt())
         wait_for(lambda: self.prefill.live() == 1, "the offer")
@@ -152,14 +162,15 @@ class Adapters(OriginCase):
         prefill, decode, alone = (
             self.own(f"lora-{n}", *["tcp"][: n != "alone"], **options) for n in ("p", "d", "alone")
         )
+        shared = prompt()  # The prefill server keeps it in its prefix cache.
         models, own = tiny_models(folder()), folder() / "own-adapter"
 
         def hand_over(between=lambda: None):
-            tokens = prompt()
+            tokens, fresh = shared + prompt(), {"cache_salt": str(prompt(4))}
             params = prefill.prefill(tokens, model="tuned")
             between()
-            completion = decode.complete(tokens, params, model="tuned")
-            self.assert_same(completion, alone.complete(tokens, model="tuned"))
+            completion = decode.complete(tokens, params, model="tuned", **fresh)
+            self.assert_same(completion, alone.complete(tokens, model="tuned", **fresh))
             self.assertNotEqual(completion.logprobs, alone.complete(tokens).logprobs)
             return completion.prompt_tokens_run == 1
 
@@ -180,10 +191,15 @@ class Adapters(OriginCase):
         self.assertTrue(hand_over())
 
         shutil.copytree(models / "adapters/one", own, dirs_exist_ok=True)
-        with self.logged(prefill, "not offering .*: its files have changed since it was loaded"):
+        # Earlier versions go on reading an adapter that was loaded in place, so there the new files count.
+        doubt = prefill, "not offering .*: its files have changed since it was loaded"
+        with self.logged(*doubt if SERIES >= (0, 36) else (decode, "has other weights")):
             self.assertFalse(hand_over())
         self.point(prefill, own)
         self.assertFalse(hand_over())
+        for server in (decode, alone):
+            self.point(server, models / "adapters/one")
+        self.assertTrue(hand_over())
 
 
 class Forgeries(OriginCase):
