@@ -96,7 +96,7 @@ class Server:
         self.weights = Weights(self.read, self.version, named)
 
     def read(self):
-        return [Shard("0", self.content + self.packing, {"w": hash(self.content + self.packing)})]
+        return [Shard(self.packing, self.content + self.packing, {"w": hash(self.content + self.packing)})]
 
     def update(self, content=None, version=None):
         self.weights.before_change()
@@ -117,6 +117,34 @@ class Updates(unittest.TestCase):
         self.assertIn("in memory differ", one.update("d", "v3").difference(other.update(version="v3")))
         self.assertEqual(one.update("e", "v4").difference(other.update("e", "v4")), "")
         self.assertIn("in memory differ", one.update("f").difference(other.update()))
+
+    def test_a_version_does_not_hide_a_difference_that_the_hashes_can_show(self):
+        self.assertIn("in memory differ", Server().update("b", "v1").difference(Server().update("c", "v1")))
+
+    def test_a_version_that_came_unread_does_not_speak_for_later_weights(self):
+        for later, vouched in ((None, True), ("c", False)):
+            server = Server()
+            server.weights.before_change()
+            server.weights.after_change()
+            server.content, server.version = "b", "v1"
+            server.weights.version_came_unread()
+            self.assertEqual(
+                (server.update(later) if later else server.weights.origin("v1")).vouched, vouched
+            )
+
+    def test_weights_that_were_replaced_before_any_reading_never_pass_for_the_first(self):
+        server = Server()
+        server.weights.after_change()
+        server.content = "b"
+        self.assertIn("have been replaced here", server.update().difference(Server().update()))
+
+    def test_weights_that_cannot_be_read_match_no_others(self):
+        with self.assertLogs("kvhaul", "WARNING"):
+            one, other = (
+                Weights(lambda: [read_shard(None, "0", False)], "default", named=False) for _ in range(2)
+            )
+            self.assertIn("in memory differ", one.origin("default").difference(other.origin("default")))
+        self.assertEqual(one.origin("v1").difference(other.origin("v1")), "")
 
     def test_weights_that_came_from_no_file_are_compared_from_the_start(self):
         one, other = Server(named=False), Server(named=False)
@@ -152,7 +180,7 @@ class Updates(unittest.TestCase):
         poked[3, 5] += 1
         shards = [shard(weight), shard(poked), shard(weight.flip(0)), shard(weight, 2.0)]
         self.assertEqual(len({each.exact for each in shards}), len(shards))
-        self.assertEqual(shard(weight.t()), shards[0])
+        self.assertEqual(shard(weight.t()).exact, shards[0].exact)
         halves = sum(shard(half).sums["w"] for half in weight.chunk(2, dim=1))
         self.assertEqual(halves % (1 << 64), shards[0].sums["w"] % (1 << 64))
 

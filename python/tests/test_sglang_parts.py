@@ -125,11 +125,11 @@ class Rooms(unittest.TestCase):
         for secret in (b"another secret!!", b""):
             stranger = self.sit(Seats("decode", 0, TIMEOUT, trust(secret)), note="stranger")
             self.assertRegex(wait_for(lambda s=stranger: s.cause, "the cause"), "another secret|closed its")
-            self.assertEqual((stranger.met, stranger.notes, stranger.http_port), (False, [], 0))
+            self.assertEqual((stranger.met, stranger.notes, stranger.server), (False, [], None))
         rotating = self.sit(Seats("decode", 0, TIMEOUT, trust(SECRET, b"another secret!!")), note="owner")
         self.hears(rotating, "ticket")
         self.hears(prefill, "owner")
-        self.assertEqual(rotating.http_port, 30000)
+        self.assertEqual(rotating.server, ("127.0.0.1", 30000))
 
     def test_an_address_that_a_client_forged_is_told_nothing_of_the_request(self):
         with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -140,7 +140,7 @@ class Rooms(unittest.TestCase):
             with listener.accept()[0] as connection, connection.makefile("rb") as lines:
                 connection.sendall(b'{"kvhaul": 2, "nonce": "n"}\n')
                 heard = lines.readline() + lines.readline()
-                connection.sendall(b'00 {"http_port": 1}\n')
+                connection.sendall(b'00 {"server": ["a", 1]}\n')
                 self.assertIn("has another secret", wait_for(lambda: seat.cause, "the cause"))
                 with contextlib.suppress(ConnectionError):
                     heard += lines.read()
@@ -149,7 +149,7 @@ class Rooms(unittest.TestCase):
     def test_without_a_secret_only_this_user_gets_in(self):
         self.address = Board("127.0.0.1", 0, 1, 30000, trust(b"")).server.sockets[0].getsockname()
         own = self.sit(Seats("decode", 0, TIMEOUT, trust(b"")))
-        wait_for(lambda: own.http_port, "the greeting")
+        wait_for(lambda: own.server, "the greeting")
         with mock.patch.object(os, "geteuid", lambda: 4242):  # So the sockets are another user's.
             other = self.sit(Seats("decode", 0, TIMEOUT, trust(b"")))
             self.assertRegex(wait_for(lambda: other.cause, "the cause"), "not this user's|closed its")

@@ -14,9 +14,12 @@ import (
 // checkOwner returns nil if the other end of a connection within this machine belongs to our own user.
 // That end must have been accepted, since until then it may belong to nobody.
 func checkOwner(c net.Conn) error {
-	switch owner, err := ownerOf(c.RemoteAddr().(*net.TCPAddr), c.LocalAddr().(*net.TCPAddr)); {
-	case errors.Is(err, unix.ENOENT):
+	ours, theirs := c.LocalAddr().(*net.TCPAddr), c.RemoteAddr().(*net.TCPAddr)
+	owner, err := ownerOf(theirs, ours)
+	if errors.Is(err, unix.ENOENT) && knowsTCP() {
 		return fmt.Errorf("the other end has closed the connection: %w", io.ErrUnexpectedEOF)
+	}
+	switch {
 	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE):
 		return err
 	case err != nil:
@@ -25,6 +28,17 @@ func checkOwner(c net.Conn) error {
 		return fmt.Errorf("%w: it runs as user %d and this host as user %d, and hosts of two users need a secret", ErrUnauthorized, owner, os.Geteuid())
 	}
 	return nil
+}
+
+// knowsTCP reports whether the kernel has sock_diag for TCP. Without, it finds no socket, not even one of our own.
+func knowsTCP() bool {
+	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	if err != nil {
+		return true // there is no telling now
+	}
+	defer l.Close()
+	_, err = ownerOf(l.Addr().(*net.TCPAddr), &net.TCPAddr{IP: net.IPv4zero})
+	return !errors.Is(err, unix.ENOENT)
 }
 
 // These are the messages of sock_diag(7).

@@ -19,11 +19,11 @@ class Origin:
     weights: str = ""
     """A hash of the weights in memory, unless they are still those that the server started with."""
     sharding: str = ""
-    """How the ranks share those weights. Only with the same sharding do equal weights have equal hashes."""
+    """How the ranks share and pack those weights. Only if that is the same are their hashes."""
     weights_sum: str = ""
     """A weaker hash, which most models have the same in any sharding."""
     vouched: bool = False
-    """Whether `version` was given to exactly these weights. It is then taken at its word."""
+    """Whether `version` was given to exactly these weights. It then stands for them where hashes cannot."""
     adapter: str = ""
     """A hash of the request's LoRA adapter."""
     media: str = ""
@@ -55,16 +55,22 @@ class Origin:
             return "the LoRA adapter of that name has other weights or settings at the prefill server"
         if self.media != theirs.media:
             return "the prefill server processes multimodal input with other settings"
-        if self.weights == theirs.weights or (self.vouched and theirs.vouched):
+        if self.weights == theirs.weights:
             return ""
         if not (self.weights and theirs.weights):
             where = (
                 "here and not at the prefill server" if self.weights else "at the prefill server and not here"
             )
             return f"the weights have been replaced {where}"
-        if self.sharding != theirs.sharding and self.weights_sum == theirs.weights_sum:
+        # Any two of these explain why the same weights have other hashes.
+        signs = (
+            self.sharding != theirs.sharding,
+            self.weights_sum == theirs.weights_sum,
+            self.vouched and theirs.vouched,
+        )
+        if sum(signs) >= 2:
             return ""
         return (
             "the weights in memory differ from the prefill server's. If they are the same ones in another "
-            "sharding or packing, give both servers one new weight_version with each update"
+            "sharding or packing, give both servers one new weight_version with them"
         )

@@ -8,6 +8,8 @@ from __future__ import annotations
 import collections
 import hashlib
 import itertools
+import logging
+import secrets
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +19,10 @@ from .origin import Origin
 if TYPE_CHECKING:
     import torch
 
+_log = logging.getLogger("kvhaul")
+
+NO_VERSION = "default"
+"""What both engines call the version of weights that were given none."""
 _SAMPLED_WORDS = 4096
 _MAX_VERSION = 200
 
@@ -24,8 +30,8 @@ _MAX_VERSION = 200
 class Shard(NamedTuple):
     """What one rank has of the weights."""
 
-    rank: str
-    """Its place among the ranks that share them."""
+    packing: str
+    """Its place among the ranks, and all that decides how it keeps them in memory."""
     exact: str
     sums: dict[str, int]
     """The sum of each tensor's 64-bit words. However a tensor is cut up, its parts add up to the same."""
@@ -38,9 +44,19 @@ def read_shard(
 
     With `experts_move`, as under a load balancer, the experts' weights say nothing and are left out.
     """
+    try:
+        return _read(model, rank, experts_move, hidden)
+    except Exception as error:  # Such as a quantized tensor that shows no bytes. All ranks must still answer.
+        _log.warning("the weights cannot be read, so only a weight_version can pair this server: %r", error)
+        return Shard(secrets.token_hex(), secrets.token_hex(), {secrets.token_hex(): 0})
+
+
+def _read(model: Any, rank: str, experts_move: bool, hidden: Iterable[tuple[str, torch.Tensor]]) -> Shard:
+    import torch
+
     tensors = {**dict(model.named_parameters()), **dict(hidden)}
     tensors.update((name, buffer) for name, buffer in model.named_buffers() if name.endswith("_scale"))
-    exact, sums = hashlib.sha256(), {}
+    exact, sums, shapes = hashlib.sha256(), {}, []
     for name, tensor in sorted(tensors.items()):
         if not (tensor.is_meta or (experts_move and ".experts." in name)):
             words = _words(tensor.detach())
@@ -48,7 +64,13 @@ def read_shard(
             sums[name] = int(words.sum())
             samples = words[:: len(words) // _SAMPLED_WORDS | 1]  # The sum is blind to their order.
             exact.update(f"{name} {sums[name]}".encode() + samples.cpu().numpy().tobytes())
-    return Shard(rank, exact.hexdigest(), sums)
+            shapes.append((name, tensor.shape, tensor.stride(), tensor.dtype))
+    kernels = {type(getattr(module, "quant_method", None)).__name__ for module in model.modules()}
+    cards = {
+        torch.cuda.get_device_name(device)
+        for device in {each.device for each in tensors.values() if each.is_cuda}
+    }
+    return Shard(digest([rank, shapes, sorted(kernels), sorted(cards)]), exact.hexdigest(), sums)
 
 
 def _words(tensor: torch.Tensor) -> torch.Tensor:
@@ -73,7 +95,9 @@ class Weights:
         self._salts, self._cache_is_empty = itertools.count(1), True
         self._read, self._stale = read, not named
         self._first: str | None = None if named else ""
-        self._origin = Origin(version=_short(version))
+        # A version that streamed weights start with is taken as one that has just come with them.
+        self._origin = Origin(_short(version) if named else NO_VERSION)
+        self._unread_version = self._overtaken = False
         self._labelled = ""  # The weights that were there when the present version came.
         self._label_is_new = False  # Whether those differ from the ones that the version before came with.
 
@@ -89,23 +113,34 @@ class Weights:
             self._first = _exact(self._read())
 
     def after_change(self) -> None:
-        self._stale = True
+        self._stale, self._overtaken = True, self._unread_version
+        self._first = self._first or ""  # If they were not noted, it is now too late.
+
+    def version_came_unread(self) -> None:
+        """For a version that is set while the weights cannot be read. A further change voids its word."""
+        self._unread_version, self._overtaken = True, False
 
     def origin(self, version: str) -> Origin:
         """Reads the weights if they may have changed, so they must be in memory."""
         now, version = self._origin, _short(version)
         if not self._stale and version == now.version:
+            self._unread_version = False
             return now
         weights, sharding, total = now.weights, now.sharding, now.weights_sum
         if self._stale:
             shards, self._stale = self._read(), False
-            weights, sharding, total = _exact(shards), digest([shard.rank for shard in shards]), _sum(shards)
+            weights, sharding, total = (
+                _exact(shards),
+                digest([shard.packing for shard in shards]),
+                _sum(shards),
+            )
             if weights == self._first:
                 weights = sharding = total = ""
         if weights != now.weights and not self._cache_is_empty:
             self.salt = f"kvhaul-weights-{next(self._salts)}"
         if version != now.version:
-            self._labelled, self._label_is_new = weights, weights != self._labelled
+            self._labelled, self._label_is_new = weights, weights != self._labelled and not self._overtaken
+        self._unread_version = self._overtaken = False
         vouched = bool(weights) and weights == self._labelled and self._label_is_new
         self._origin = Origin(version, weights, sharding, total, vouched)
         return self._origin

@@ -4,7 +4,7 @@ A router sends a request to a prefill and a decode server, with one room number.
 and what it says goes to the ranks of the other side. Only requests with the same prompt meet, so a
 guessed number gives nothing away.
 
-The server greets a rank with its HTTP port. The rank's greeting has its `side`, `worker` and `patience`.
+The server greets a rank with its HTTP address. The rank's greeting has its `side`, `worker` and `patience`.
 It then sends, each with its own number for the `seat`, `join`, `note` and `leave`.
 It is sent `met` once the other side is there, a `note`, or the `cause` of the room's failure. An empty
 message is a sign of life.
@@ -87,7 +87,7 @@ class Board:
                 cause = str(message["leave"])
                 self._leave(seats.pop(seat), line, seat, cause and f"{hello['name']}: {cause}")
 
-        cause = await line.listen({"http_port": self._http_port}, take)
+        cause = await line.listen({"server": [writer.get_extra_info("sockname")[0], self._http_port]}, take)
         cause = f"{hello.get('name')} {cause}"
         for seat, room in seats.items():
             self._leave(room, line, seat, cause)

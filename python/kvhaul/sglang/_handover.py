@@ -181,6 +181,7 @@ class Sender(Handover, BaseKVSender):
         self._row = aux_index
 
     def send(self, kv_indices: Any, state_indices: Any = None, num_kv_tokens: int = 0) -> None:
+        self.kv_mgr.weights.cache_used()
         if self.conclude_state is not None:
             return
         self._computed += num_kv_tokens
@@ -220,7 +221,6 @@ class Sender(Handover, BaseKVSender):
             lanes = [lane, Lane.full(max(1, int(decoders[0]["page_size"])))]
             cuts = tuple(cut for cut in parts.cut(self.tokens, lanes) if cut > cached)
             self._opened, self._origin, nonce = True, self.kv_mgr.origin, secrets.token_hex(16)
-            self.kv_mgr.weights.cache_used()
             if salt := self.kv_mgr.weights.salt:
                 self._request.extra_key = (self._request.extra_key or "") + salt
             self._run(Open(self.id, self.id, self._key(nonce, self._origin), cuts))
@@ -289,13 +289,11 @@ class Receiver(Handover, BaseKVReceiver):
         if self._landed:
             if self._outdated or self.kv_mgr.origin.difference(self._theirs):
                 self._start_again()
-        elif self._asking and self._seat.http_port:
+        elif self._asking and (server := self._seat.server):
             self._asking, seat = False, self._seat
             if prefills := self.kv_mgr.prefills:
                 timeout = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
-                prefills.ask(
-                    seat.board[0], seat.http_port, _prefills.body_of(self._request), timeout, seat.fail
-                )
+                prefills.ask(*server, _prefills.body_of(self._request), timeout, seat.fail)
         elif self._spans and not self._running and (offers := self._heard()):
             self._theirs, ours = Origin.parse(offers[0]["origin"]), self.kv_mgr.origin
             if ours == self._origin and (difference := ours.difference(self._theirs)):

@@ -19,14 +19,14 @@ Address = tuple[str, int]
 
 @dataclass(eq=False)
 class Seat:
-    """Another thread adds to `notes`, and sets `http_port`, `met` and `cause`."""
+    """Another thread adds to `notes`, and sets `server`, `met` and `cause`."""
 
     board: Address
     on_failure: Callable[[], None]
     """Called on that thread."""
     notes: list[Message] = field(default_factory=list)
-    http_port: int = 0
-    """The prefill server's, once that has proven itself."""
+    server: Address | None = None
+    """The prefill server's HTTP address, in its own words: `board` is a client's, and may be a relay."""
     met: bool = False
     cause: str = ""
     number: int = field(default_factory=lambda: next(_numbers))
@@ -42,7 +42,7 @@ class _Link:
     seats: dict[int, Seat] = field(default_factory=dict)
     line: Line | None = None
     """Set once the server has proven itself."""
-    http_port: int = 0
+    server: Address | None = None
     idle: asyncio.TimerHandle | None = None
 
     def end(self) -> None:
@@ -90,7 +90,7 @@ class Seats:
     def _send(self, seat: Seat, message: Message) -> None:
         if "join" in message:
             joined = self._link(seat.board)
-            joined.seats[seat.number], seat.http_port = seat, joined.http_port
+            joined.seats[seat.number], seat.server = seat, joined.server
         link = self._links.get(seat.board)
         if not link or seat.number not in link.seats:
             return  # It was lost with its line.
@@ -107,9 +107,9 @@ class Seats:
 
         def take(message: Message) -> None:
             if not link.line:
-                link.line, link.http_port = line, int(message["http_port"])
+                link.line, link.server = line, (str(message["server"][0]), int(message["server"][1]))
                 for waiting in link.seats.values():
-                    waiting.http_port = link.http_port
+                    waiting.server = link.server
                 while link.unsent:
                     line.send(link.unsent.pop(0))
             elif (seat := link.seats.get(message["seat"])) and "cause" in message:

@@ -153,6 +153,15 @@ def _extend_engine() -> None:
         listener.on_void()
         return may_change_weights(call, listener, engine)
 
+    def set_version(call: Callable[[], Any], listener: Listener, engine: Engine, *_: Any) -> None:
+        call()
+        if engine.is_asleep:
+            listener.origins.weights.version_came_unread()
+        else:
+            listener.origins.weights.origin(
+                engine.weight_version
+            )  # This ties it to the weights that are there.
+
     def add_lora(call: Callable[[], Any], listener: Listener, _: Engine, lora: Any) -> Any:
         is_new = lora.load_inplace or not listener.origins.has_adapter(lora.lora_int_id)
         if (added := call()) and is_new:
@@ -163,7 +172,9 @@ def _extend_engine() -> None:
         listener.origins.adapter_removed(number)
         return call()
 
-    around("add_request", lambda call, *_: call())
+    around("add_request", lambda call, *_: call())  # Only so that the engine is known before its first step.
+    around("set_weight_version", set_version)
+    around("release_kv_cache_memory", sleep)
     around("collective_rpc", may_change_weights)  # Every route that replaces weights goes through it.
     around("sleep", sleep)
     around("add_lora", add_lora)

@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._engine.model import digest, digest_of_settings, find_weights, fingerprint
 from .._engine.origin import Origin
-from .._engine.weights import Weights
+from .._engine.weights import NO_VERSION, Weights
 from . import _internals, _model
 from ._settings import Settings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.request import Request
-
-_NO_VERSION = "default"
 
 
 class _Adapter(NamedTuple):
@@ -36,10 +34,10 @@ class Origins:
 
     def __init__(self, config: VllmConfig, settings: Settings) -> None:
         self.engine: _internals.Engine | None = None
-        self.weights = Weights(self._read_weights, _NO_VERSION, _model.is_named(config, settings))
+        self.weights = Weights(self._read_weights, NO_VERSION, _model.is_named(config, settings))
         self._config = config
         self._media = _model.media_settings(config) if config.model_config.is_multimodal_model else ""
-        self._origin = Origin(_NO_VERSION)
+        self._origin = Origin(NO_VERSION)
         self._adapters: dict[int, _Adapter] = {}
         self._adapter_changed = False
         # By what vLLM's prefix cache knows an adapter by: its last content, and how often that has changed.

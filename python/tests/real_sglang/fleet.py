@@ -68,7 +68,7 @@ class Case(unittest.TestCase):
             self.assertRegex(server.log.read_text(), cause)
 
     def abort(self, server, rid):
-        server.read(server.request("POST", "/abort_request", {"rid": rid}))
+        server.post("/abort_request", rid=rid)
 
     def assert_ends_unanswered(self, server, connection):
         with contextlib.suppress(Failed):
