@@ -7,6 +7,7 @@ import contextlib
 import os
 import signal
 
+from tests.programs import Failed
 from tests.real_sglang.fleet import CHUNK, CHUNKED, Case, servers
 from tests.real_sglang.servers import Pair, prompt
 from tests.support import frozen, kill, plugin_pid, sidecar_pid, wait_for
@@ -55,6 +56,12 @@ class PrefillServer(Case):
             for connection in (moving, queued):
                 self.assert_fails(decode, connection, "prefill worker 0 has been silent for 3 s")
         self.assert_hands_over(*servers("prefill"), decode, 100)
+
+        def served():  # The server takes no request until its rank has woken up and connected again.
+            with contextlib.suppress(Failed):
+                return pair.generate(prompt(2))
+
+        wait_for(served, "the rank to be back")
         self.assert_nothing_held(pair.prefill, decode)
 
     def test_hung_while_all_else_runs(self):
