@@ -48,41 +48,39 @@ func ucxEnvironment(o options, bindHost string, gpu bool, getenv func(string) st
 			}
 		}
 	}
-	if tls := cmp.Or(env["UCX_TLS"], getenv("UCX_TLS")); !allowsTCP(o, tls) {
-		env["UCX_TLS"] = withoutTCP(tls)
+	// Whoever reaches UCX's TCP port can read and write the arena, and its System V memory is open to
+	// the user's whole group. So it gets neither unless the operator names it.
+	if tls := cmp.Or(env["UCX_TLS"], getenv("UCX_TLS")); !isList(tls) {
+		left := "^sysv"
+		if !slices.ContainsFunc(o.Devices, isInterface) {
+			left += ",tcp"
+		}
+		if refused, ok := strings.CutPrefix(tls, "^"); ok {
+			left += "," + refused
+		}
+		env["UCX_TLS"] = left
 		// Else UCX needs TCP between two processes of one machine, to notice a peer's death.
 		byDefault("UCX_MM_ERROR_HANDLING", "y")
 	}
 	// With a GPU in the machine, NIXL 1.5 refuses a list that leaves out its memory.
 	tls := cmp.Or(env["UCX_TLS"], getenv("UCX_TLS"))
 	covers := func(name string) bool {
-		return slices.Contains([]string{"all", "cuda", "cuda_copy"}, strings.TrimPrefix(name, `\`))
+		return slices.Contains([]string{"cuda", "cuda_copy"}, strings.TrimPrefix(name, `\`))
 	}
-	if gpu && tls != "" && tls[0] != '^' && !slices.ContainsFunc(strings.Split(tls, ","), covers) {
+	if gpu && isList(tls) && !slices.ContainsFunc(strings.Split(tls, ","), covers) {
 		env["UCX_TLS"] = tls + ",cuda_copy"
 	}
 	return env, nil
 }
 
-// allowsTCP reports whether the operator has asked for UCX's TCP by name: in the list of transports, or
-// by naming a device that has no other. UCX lets whoever reaches its port read and write the arena.
-func allowsTCP(o options, tls string) bool {
-	isTCP := func(name string) bool { return family(name) == "tcp" }
-	isInterface := func(device string) bool { return device != "all" && !strings.ContainsAny(device, ":^") }
-	listed := !strings.HasPrefix(tls, "^") && slices.ContainsFunc(strings.Split(tls, ","), isTCP)
-	return listed || slices.ContainsFunc(o.Devices, isInterface)
+// isList reports whether a value of UCX_TLS names each transport that it allows.
+func isList(tls string) bool {
+	return tls != "" && tls[0] != '^' && !slices.Contains(strings.Split(tls, ","), "all")
 }
 
-// withoutTCP takes a value of UCX_TLS that does not list TCP, and returns one that does not imply it either.
-func withoutTCP(tls string) string {
-	switch {
-	case strings.HasPrefix(tls, "^"):
-		return tls + ",tcp"
-	case tls == "" || slices.Contains(strings.Split(tls, ","), "all"):
-		return "^tcp"
-	}
-	return tls
-}
+// isInterface reports whether one of UCX's devices is a network interface, which has only TCP. An RDMA
+// device comes with a port, as in mlx5_0:1.
+func isInterface(device string) bool { return device != "all" && !strings.ContainsAny(device, ":^") }
 
 // hasNvidiaGPU looks at the PCI devices under /sys, as NIXL does.
 func hasNvidiaGPU(sys fs.FS) bool {
