@@ -42,6 +42,8 @@ YARN = {
     "rope_scaling": {"rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": 2048},
     "moe_layer_freq": 1,
 }
+# vLLM loads the scales of a cache only from a quantized checkpoint. This one quantizes no layer.
+ONLY_SCALES = {"quant_method": "compressed-tensors", "config_groups": {}, "format": "dense", "ignore": []}
 LONG_ROPE = {
     "rope_type": "longrope",
     "original_max_position_embeddings": 1024,
@@ -201,6 +203,8 @@ def write(folder):
     changed(folder / "model", folder / "negated", negated)
     for scale in (0.1, 0.2):
         changed(folder / "model", folder / f"scaled-{scale}", scaled(scale))
+        config = folder / f"scaled-{scale}" / "config.json"
+        config.write_text(json.dumps({**json.loads(config.read_text()), "quantization_config": ONLY_SCALES}))
     for name, seed in (("adapters/one", 1), ("adapters/two", 2), ("elsewhere/adapter", 1)):
         adapter(folder / name, seed)
     text_model(folder / "longrope", llama(**{**TEXT, "rope_scaling": LONG_ROPE}))

@@ -24,7 +24,7 @@ _WEIGHTS = (
     "*.gguf",
 )
 _ABOUT_THE_COPY = ("_name_or_path", "_commit_hash", "base_model_name_or_path", "transformers_version")
-_CACHE_SCALE = re.compile(r"\.(k|v|kv)_(scale|zero_point)$")
+_CACHE_SCALE = re.compile(r"\.((k|v|kv)_(scale|zero_point)|[kv]_proj\.output_scale)$")
 # The tensors share 64 MiB of samples equally, and each has at least one.
 _SAMPLES = 16384
 _SAMPLE_BYTES = 4096

@@ -19,7 +19,6 @@ _TESTED = ((0, 32), (0, 36))
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
 _CACHES = "vllm.v1.kv_cache_interface"
 _MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
-_ROPES = "vllm.model_executor.layers.rotary_embedding"
 
 # By the first series that has them.
 _NAMES: dict[Series, dict[str, str]] = {
@@ -35,21 +34,20 @@ _NAMES: dict[Series, dict[str, str]] = {
         f"{_CACHES}:MLAAttentionSpec": "cache_role",
         f"{_CACHES}:MambaSpec": "shapes dtypes tp_replicated",
         f"{_MANAGERS}:SingleTypeKVCacheManager": "num_cached_block",
-        "vllm.config:ModelConfig": "is_encoder_decoder is_moe",
+        "vllm.config:ModelConfig": "get_and_verify_max_len is_encoder_decoder is_moe original_max_model_len",
         "vllm.config:LoRAConfig": "enable_tower_connector_lora target_modules",
         "vllm.config:ParallelConfig": "data_parallel_index decode_context_parallel_size "
         "enable_eplb prefill_context_parallel_size",
         "vllm.config:VllmConfig": "shutdown_timeout",
         "vllm.lora.request:LoRARequest": "is_3d_lora_weight load_inplace lora_int_id lora_name lora_path",
         "vllm.lora.utils": "get_adapter_absolute_path",
-        _ROPES: "_ROPE_DICT",
-        f"{_ROPES}.phi3_long_rope_scaled_rope:Phi3LongRoPEScaledRotaryEmbedding": "use_long_rope",
         "vllm.model_executor.layers.attention:Attention": "kv_sharing_target_layer_name get_attn_backend",
         "vllm.model_executor.layers.attention_layer_base:AttentionLayerBase": "is_draft_layer",
         "vllm.multimodal.inputs:MultiModalFeatureSpec": "identifier mm_position",
         "vllm.multimodal.inputs:PlaceholderRange": "offset length",
         "vllm.sampling_params:RequestOutputKind": "FINAL_ONLY",
         "vllm.sampling_params:SamplingParams": "output_kind prompt_logprobs prompt_logprob_token_ids",
+        "vllm.transformers_utils.config": "is_rope_parameters_nested",
         "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator": "single_type_managers",
         "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "get_block_ids",
         "vllm.v1.core.kv_cache_manager:KVCacheManager": "coordinator free",

@@ -17,7 +17,7 @@ from ._interface import since
 
 if TYPE_CHECKING:
     import torch
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
     from vllm.v1.request import Request
 
     from ._origins import Origins
@@ -303,11 +303,18 @@ def modules(config: VllmConfig) -> dict[str, Module]:
     }
 
 
-def uses_long_rope() -> bool:
-    """A LongRoPE model takes one of two sets of factors for every token, by --max-model-len."""
-    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+def uses_long_rope(model: ModelConfig) -> bool:
+    """A LongRoPE model takes one of two sets of factors for every token, by its length when it was built."""
+    from vllm.transformers_utils.config import is_rope_parameters_nested
 
-    return any(getattr(rope, "use_long_rope", False) for rope in _ROPE_DICT.values())
+    given = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    ropes = given.values() if is_rope_parameters_nested(given) else [given]
+    # With -1, vLLM builds the model at its full length, and only then fits the length to the memory.
+    length = model.get_and_verify_max_len(-1) if model.original_max_model_len == -1 else model.max_model_len
+    return any(
+        rope and rope.get("rope_type") == "longrope" and length > rope["original_max_position_embeddings"]
+        for rope in ropes
+    )
 
 
 def has_channels_first() -> bool:

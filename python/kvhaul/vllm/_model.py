@@ -13,6 +13,8 @@ from ._settings import Settings
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+# vLLM's own code for a model may order a key's values otherwise than Transformers. For these it does not.
+_SAME_ON_TRANSFORMERS = ("llama",)
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _MEDIA_SETTINGS = (
     "media_io_kwargs",
@@ -36,10 +38,12 @@ def identify(config: VllmConfig, settings: Settings) -> tuple[str, dict[str, obj
         overrides = model.hf_config.to_dict()
     traits = {
         "hf_overrides": overrides and digest_of_settings(overrides),
-        "long_rope": _internals.uses_long_rope(),
+        "long_rope": _internals.uses_long_rope(model),
         "disable_sliding_window": model.disable_sliding_window,
         "use_non_causal": attention.use_non_causal,
-        "model_impl": model.using_transformers_backend() and "transformers",
+        "model_impl": model.using_transformers_backend()
+        and model.hf_config.model_type not in _SAME_ON_TRANSFORMERS
+        and "transformers",
         "model_class_overrides": model.model_class_overrides and digest(model.model_class_overrides),
         "code_revision": model.code_revision,
         "quantization": model.quantization,

@@ -88,6 +88,10 @@ class Pairing(Case):
         )
         self.assert_incompatible(one, other, r"cache_scales=(\w+).*cache_scales=(?!\1)")
 
+    def test_llama_pairs_whether_vllm_runs_its_own_code_or_that_of_transformers(self):
+        other = self.own("transformers", "tcp", arguments=["--model-impl", "transformers"])
+        self.assert_hands_over(other, *servers("decode"))
+
     def test_long_rope_on_either_side_of_its_original_length(self):
         def server(length, *transports):
             options = {"model": "longrope", "policy": "recompute", "arguments": ["--max-model-len", length]}
