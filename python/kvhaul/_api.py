@@ -50,28 +50,36 @@ class API:
         self, method: str, target: str, arena: Arena | None = None, body: object = None, wait: float = 0
     ) -> Any:
         """Returns the decoded answer, or raises Refused or Unreachable."""
-        if wait:  # Its own connection costs it nothing, and shows that the socket is still there.
-            with contextlib.closing(self._open(wait)) as sock:
-                return self._call_on(sock, method, target, arena, body)
         if self._pid != os.getpid():  # A forked child would read its parent's answers.
             self._close_idle()
             self._pid = os.getpid()
+        opened = 0
         while True:
-            try:
-                sock, kept = self._idle.pop(), True
-                sock.settimeout(self.timeout)
-            except IndexError:
-                sock, kept = self._open(), False
+            # A connection of its own costs a waiting call nothing, and shows that the socket is still there.
+            sock = None if wait else self._take_idle()
+            if not sock:
+                sock, opened = self._open(wait), opened + 1
             try:
                 answer = self._call_on(sock, method, target, arena, body)
             except BaseException as error:
                 sock.close()
-                if kept and isinstance(error, Unreachable) and _was_unread(error.__cause__):
+                # The sidecar closes even a new one if this process stalls before it sends.
+                if opened < 2 and isinstance(error, Unreachable) and _was_unread(error.__cause__):
                     continue
                 raise
-            if sock.fileno() != -1:  # It has been closed if the answer said that it was the last.
+            if wait:
+                sock.close()
+            elif sock.fileno() != -1:  # It has been closed if the answer said that it was the last.
                 self._idle.append(sock)
             return answer
+
+    def _take_idle(self) -> socket.socket | None:
+        try:
+            sock = self._idle.pop()
+        except IndexError:
+            return None
+        sock.settimeout(self.timeout)
+        return sock
 
     def _close_idle(self) -> None:
         with contextlib.suppress(IndexError):

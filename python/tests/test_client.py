@@ -15,7 +15,7 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
-from kvhaul import Client, Refused, StartError, _log, _process
+from kvhaul import Client, Refused, StartError, _api, _log, _process
 from tests.support import (
     PROGRAM,
     ROOT,
@@ -176,6 +176,25 @@ class Ids(ClientCase):
         self.assertIs(client.arena(), arena)
         client.close()
         self.assertEqual(client.events(), [])
+
+    def test_a_stall_between_connecting_and_sending_costs_no_sidecar(self):
+        client = self.start()
+        arena = client.arena()
+        api = _api.API(client._api.path, TIMEOUT)
+
+        def stalled():
+            """Waits until the sidecar gives up on the connection."""
+            sock = _api._connect(api.path, TIMEOUT)
+            while sock.recv(4096):
+                pass
+            return sock
+
+        late = stalled()
+        for wait in (0, 1):
+            with mock.patch.object(api, "_open", side_effect=[late.dup(), api._open()]):
+                self.assertEqual(api.call("GET", "/v1/status", wait=wait)["incarnation"], arena.incarnation)
+        late.close()
+        api.detach()
 
 
 class Starting(ClientCase):

@@ -32,7 +32,7 @@ class HandingOver(Case):
 
     @unittest.skipUnless(OPAQUE, "only CPU_ATTN rearranges its blocks")
     def test_rearranged_blocks_of_unequal_size_are_incompatible(self):
-        cause = "format is .*arrangement=CPU_ATTN.* block_size=32.* here and .*block_size=64"
+        cause = "format of the group kv is .*arrangement=CPU_ATTN.* block_size=32.* here and .*block_size=64"
         self.assert_incompatible(*servers("large-blocks", "decode"), cause)
 
     @unittest.skipIf(OPAQUE, "this backend has one layout")
