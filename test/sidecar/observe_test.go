@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus/testutil/promlint"
 	"github.com/stretchr/testify/assert"
@@ -36,6 +37,10 @@ func TestMetrics(t *testing.T) {
 	require.NoError(t, consumer.Cancel(t.Context(), "cancelled"))
 	consumer.event()
 	consumer.offer("live")
+	const ofPlugins = "kvhaul_plugin_counter_total" // tcp's comes with its first answer to a ping
+	require.Eventually(t, func() bool {
+		return strings.Contains(strings.Join(consumer.series(), " "), ofPlugins)
+	}, time.Minute, 10*time.Millisecond)
 
 	_, metrics := consumer.get("/metrics")
 	for _, line := range []string{
@@ -52,7 +57,8 @@ func TestMetrics(t *testing.T) {
 	}
 	problems, err := promlint.New(strings.NewReader(metrics)).Lint()
 	require.NoError(t, err)
-	assert.Empty(t, problems)
+	assert.Equal(t, []promlint.Problem{{Metric: ofPlugins, Text: "metric name should not include type 'counter'"}}, problems,
+		"dashboards have this name")
 
 	manual, err := os.ReadFile("../../docs/metrics.md")
 	require.NoError(t, err)
@@ -62,8 +68,7 @@ func TestMetrics(t *testing.T) {
 		}
 		return found
 	}
-	const onlyWithSomePlugins = "kvhaul_plugin_counter_total"
-	assert.ElementsMatch(t, append(names(`# TYPE (kvhaul_\w+)`, metrics), onlyWithSomePlugins), names("(?m)^\\| `(kvhaul_\\w+)`", string(manual)))
+	assert.ElementsMatch(t, names(`# TYPE (kvhaul_\w+)`, metrics), names("(?m)^\\| `(kvhaul_\\w+)`", string(manual)))
 
 	before := consumer.series()
 	for i := range 3 {
