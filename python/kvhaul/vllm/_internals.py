@@ -334,10 +334,10 @@ class Component(NamedTuple):
     """With more ranks than this, neighbours have copies of the same channels."""
 
 
-def components_before_0_36(config: VllmConfig, layer: str, groups: int | None) -> list[Component]:
+def components_before_0_36(config: VllmConfig, layer: str, in_all: Callable[[int], int]) -> list[Component]:
     """Those specs have the states' shapes but not their meaning, so this goes by the layer's base class.
 
-    `groups` is how many B and C projections a Mamba2 layer has. Returns none for any other kind of layer.
+    `in_all` counts a Mamba2 layer's B and C projections from this rank's. Returns none for an unknown layer.
     """
     module = config.compilation_config.static_forward_context[layer]
     states = list(module.kv_cache)
@@ -346,6 +346,7 @@ def components_before_0_36(config: VllmConfig, layer: str, groups: int | None) -
         if ("MambaMixer2", 2, 3) in kinds:
             inputs = states[1].shape[1] * states[1].shape[2]
             x, b, c = _projections(states[0], inputs, None, None)
+            groups = in_all(b.shape[1] // states[1].shape[3])
             shared = Component("conv/B", b, groups), Component("conv/C", c, groups)
             return [Component("conv/x", x), *shared, _temporal(states[1])]
         if ("GatedDeltaNetAttention", 2, 3) in kinds:

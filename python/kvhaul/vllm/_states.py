@@ -58,8 +58,11 @@ def _components(config: VllmConfig, layer: str, spec: Any, cache: torch.Tensor) 
         ]
     if _interface.since(0, 36):
         return list(_declared(spec, cache)) if spec.component_specs else []
-    groups = max(stated(_GROUPS, vars(config.model_config.hf_text_config)), default=0)
-    return _internals.components_before_0_36(config, layer, groups or None)
+    ranks = config.parallel_config.tensor_parallel_size
+    counts = stated(_GROUPS, vars(config.model_config.hf_text_config))
+    # A rank's only group may be a copy of its neighbour's. The largest count that fits is the safe guess.
+    shared = max((count for count in counts if count > 0 and ranks % count == 0), default=ranks)
+    return _internals.components_before_0_36(config, layer, lambda own: own * ranks if own > 1 else shared)
 
 
 def _declared(spec: Any, cache: torch.Tensor) -> Iterator[Component]:
