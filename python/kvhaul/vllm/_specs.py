@@ -78,13 +78,19 @@ def stated(keys: re.Pattern[str], *configs: dict[str, Any]) -> set[int]:
     return {n for value in values for n in (value if isinstance(value, list) else [value]) if type(n) is int}
 
 
-def _all_heads(config: VllmConfig, module: Module, spec: Any) -> int:
-    """Returns how many different heads the ranks have together.
+def in_all(heads: int, ranks: int, counts: set[int]) -> int:
+    """Returns how many heads the ranks have together, given one rank's and the counts in the model's config.
 
-    A rank's only head may be a copy of its neighbour's, and few specs say so. The largest count in the
-    model's config that fits is the safe guess: taking copies for different heads at worst makes two
-    servers incompatible.
+    A rank's only head may be a copy of its neighbour's, and few specs say so. The largest count that fits
+    is the safe guess: taking copies for different heads at worst makes two servers incompatible.
     """
+    if heads > 1:
+        return heads * ranks
+    return max((count for count in counts if count > 0 and ranks % count == 0), default=ranks)
+
+
+def _all_heads(config: VllmConfig, module: Module, spec: Any) -> int:
+    """Returns how many different heads the ranks have together."""
     heads, ranks = spec.num_kv_heads, config.parallel_config.tensor_parallel_size
     if not _interface.release().is_tested:
         return int(heads * ranks)
@@ -97,7 +103,7 @@ def _all_heads(config: VllmConfig, module: Module, spec: Any) -> int:
     model = config.speculative_config.draft_model_config if module.is_draft else config.model_config
     by_layer = model.model_arch_config.per_layer_overrides or ()
     counts = stated(_KV_HEADS, vars(model.hf_text_config), *by_layer) | {model.get_total_num_kv_heads()}
-    return max((count for count in counts if count > 0 and ranks % count == 0), default=ranks)
+    return in_all(heads, ranks, counts)
 
 
 def _table(group: Any) -> Table:

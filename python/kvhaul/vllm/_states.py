@@ -18,7 +18,7 @@ from . import _interface, _internals
 from ._groups import Kind
 from ._internals import Component
 from ._limits import Unsupported
-from ._specs import stated
+from ._specs import in_all, stated
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -60,9 +60,7 @@ def _components(config: VllmConfig, layer: str, spec: Any, cache: torch.Tensor) 
         return list(_declared(spec, cache)) if spec.component_specs else []
     ranks = config.parallel_config.tensor_parallel_size
     counts = stated(_GROUPS, vars(config.model_config.hf_text_config))
-    # A rank's only group may be a copy of its neighbour's. The largest count that fits is the safe guess.
-    shared = max((count for count in counts if count > 0 and ranks % count == 0), default=ranks)
-    return _internals.components_before_0_36(config, layer, lambda own: own * ranks if own > 1 else shared)
+    return _internals.components_before_0_36(config, layer, lambda own: in_all(own, ranks, counts))
 
 
 def _declared(spec: Any, cache: torch.Tensor) -> Iterator[Component]:
