@@ -7,7 +7,7 @@ package host
 //     runs before a file is read, so a default that depends on another key belongs in Open.
 //  3. Pass it on in settings or, if a reload cannot change it, refuse that in checkFixed (reload.go), or in
 //     internal/sidecar if it is the sidecar's, and keep it out of an overlay (LoadConfig).
-//     If it goes to ledger.Settings, set it too where the ledger's tests and the simulation build one.
+//     If it goes to core.Settings, set it too where the ledger's tests and the simulation build one.
 //  4. Describe it in docs/config.md and internal/tools/cli/init.yaml.tmpl, and add it to load_test.go.
 
 import (
@@ -53,7 +53,7 @@ type Config struct {
 
 	// OverlayFile and PortOffset are for a config that a program writes, as an engine does for each
 	// of its workers. [LoadConfig] reads OverlayFile last, and its keys win; it may have those that
-	// [Host.Reload] can change. PortOffset is added to the tcp transport's port and advertise_port.
+	// [Host.Reload] can change. PortOffset is added to the plugins' fixed ports: see sdk.Port.
 	OverlayFile string `yaml:"overlay_file"`
 	PortOffset  int    `yaml:"port_offset"`
 

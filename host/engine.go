@@ -23,7 +23,7 @@ func (h *Host) Attach(ctx context.Context, name string) (engine *Host, detach fu
 	if name = safelog.Text(name); name == "" {
 		name = "an engine"
 	}
-	h.driver.Step(func(l *ledger.Ledger) { view.caller, err = l.Attach(name) })
+	h.driver.Step(func(l *ledger.Ledger) { view.caller, err = l.Book.Attach(name) })
 	if err != nil {
 		return nil, nil, err
 	}
@@ -39,13 +39,13 @@ func (h *Host) Attach(ctx context.Context, name string) (engine *Host, detach fu
 // every live request but an attached engine's, and returns when neither those nor the requests of an
 // engine that has gone can write any more. It returns ErrConflict after a pull has ended as CodeUnfenced.
 func (h *Host) Vacate(ctx context.Context) error {
-	h.driver.Step((*ledger.Ledger).Vacate)
+	h.driver.Step(func(l *ledger.Ledger) { l.Book.Vacate() })
 	return h.awaitFence(ctx)
 }
 
 func (h *Host) awaitFence(ctx context.Context) (err error) {
 	waitErr := h.driver.Await(ctx, func(l *ledger.Ledger) (fenced bool) {
-		fenced, err = l.Fenced()
+		fenced, err = l.Book.Fenced()
 		return fenced || err != nil
 	})
 	return cmp.Or(err, waitErr)

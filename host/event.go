@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 )
 
 // An Event is the one ending of a request. It gives the request's blocks back to the engine,
@@ -55,28 +56,28 @@ type Code string
 
 // The failure codes.
 const (
-	CodeCancelled      Code = ledger.Cancelled      // the engine cancelled it
-	CodeShutdown       Code = ledger.Shutdown       // the host is closing
-	CodeTimeout        Code = ledger.Timeout        // its deadline passed
-	CodeStalled        Code = ledger.Stalled        // nothing came from the peer for the stall time
-	CodePluginCrashed  Code = ledger.PluginCrashed  // our plugin died, or was killed as unresponsive
-	CodePeerLost       Code = ledger.PeerLost       // the peer or its plugin is unreachable, gone or restarted
-	CodeIncompatible   Code = ledger.Incompatible   // the caches differ, or the tickets or tokens fall short
-	CodeUnauthorized   Code = ledger.Unauthorized   // the secrets differ, or the address is not allowed
-	CodeNoTransport    Code = ledger.NoTransport    // no transport in common connects
-	CodeLeaseExpired   Code = ledger.LeaseExpired   // the lease ran out, or is not there
-	CodeAbandoned      Code = ledger.Abandoned      // an offer's reader gave up
-	CodeCorrupt        Code = ledger.Corrupt        // the checksums differ
-	CodeTransportError Code = ledger.TransportError // any other error of the backend
-	CodeUnfenced       Code = ledger.Unfenced       // the plugin could not be killed: never reuse these blocks
+	CodeCancelled      Code = core.Cancelled      // the engine cancelled it
+	CodeShutdown       Code = core.Shutdown       // the host is closing
+	CodeTimeout        Code = core.Timeout        // its deadline passed
+	CodeStalled        Code = core.Stalled        // nothing came from the peer for the stall time
+	CodePluginCrashed  Code = core.PluginCrashed  // our plugin died, or was killed as unresponsive
+	CodePeerLost       Code = core.PeerLost       // the peer or its plugin is unreachable, gone or restarted
+	CodeIncompatible   Code = core.Incompatible   // the caches differ, or the tickets or tokens fall short
+	CodeUnauthorized   Code = core.Unauthorized   // the secrets differ, or the address is not allowed
+	CodeNoTransport    Code = core.NoTransport    // no transport in common connects
+	CodeLeaseExpired   Code = core.LeaseExpired   // the lease ran out, or is not there
+	CodeAbandoned      Code = core.Abandoned      // an offer's reader gave up
+	CodeCorrupt        Code = core.Corrupt        // the checksums differ
+	CodeTransportError Code = core.TransportError // any other error of the backend
+	CodeUnfenced       Code = core.Unfenced       // the plugin could not be killed: never reuse these blocks
 )
 
 // Next waits for the next event and acknowledges it, which frees its id. Each event goes to one
 // caller. When the host has been drained and no event is left, it returns ErrShutdown.
 func (h *Host) Next(ctx context.Context) (event Event, err error) {
-	err = h.awaitEvents(ctx, func(l *ledger.Ledger, events []ledger.Event) {
+	err = h.awaitEvents(ctx, func(l *ledger.Ledger, events []core.Event) {
 		event = publicEvent(events[0])
-		_ = l.Acknowledge(h.caller, event.Seq) // it has just been issued
+		_ = l.Book.Acknowledge(h.caller, event.Seq) // it has just been issued
 	})
 	return event, err
 }
@@ -91,11 +92,11 @@ const (
 // after, then waits for later ones. Those come again until they are acknowledged. If ctx has ended
 // it still acknowledges, and still returns the events that are there, or the oldest of very many.
 func (h *Host) Events(ctx context.Context, after uint64) (page []Event, err error) {
-	h.driver.Step(func(l *ledger.Ledger) { err = l.Acknowledge(h.caller, after) })
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Book.Acknowledge(h.caller, after) })
 	if err != nil {
 		return nil, err
 	}
-	err = h.awaitEvents(ctx, func(_ *ledger.Ledger, events []ledger.Event) {
+	err = h.awaitEvents(ctx, func(_ *ledger.Ledger, events []core.Event) {
 		bytes := 0
 		for i, e := range events[:min(len(events), maxEvents)] {
 			// A byte of text takes up to 6 in JSON, and a block number with its comma up to 11.
@@ -112,10 +113,10 @@ func (h *Host) Events(ctx context.Context, after uint64) (page []Event, err erro
 }
 
 // awaitEvents calls take, under the driver's lock, once the caller has unacknowledged events.
-func (h *Host) awaitEvents(ctx context.Context, take func(*ledger.Ledger, []ledger.Event)) (err error) {
+func (h *Host) awaitEvents(ctx context.Context, take func(*ledger.Ledger, []core.Event)) (err error) {
 	waitErr := h.driver.Await(ctx, func(l *ledger.Ledger) bool {
-		var events []ledger.Event
-		if events, err = l.Events(h.caller); len(events) > 0 {
+		var events []core.Event
+		if events, err = l.Book.Events(h.caller); len(events) > 0 {
 			take(l, events)
 		}
 		return len(events) > 0 || err != nil
@@ -123,7 +124,7 @@ func (h *Host) awaitEvents(ctx context.Context, take func(*ledger.Ledger, []ledg
 	return cmp.Or(err, waitErr)
 }
 
-func publicEvent(e ledger.Event) Event {
+func publicEvent(e core.Event) Event {
 	out := Event{Seq: e.Seq, ID: e.ID, Op: e.Op, Code: Code(e.Code), Cause: e.Cause, Transport: e.Transport, Bytes: e.Bytes}
 	out.Peers, out.Times = slices.Clone(e.Peers), Times(e.Times)
 	for _, invalid := range e.Invalid {

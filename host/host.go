@@ -26,6 +26,7 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/driver"
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 	"github.com/kvhaul/kvhaul/host/internal/peerlink"
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
 	"github.com/kvhaul/kvhaul/internal/reach"
@@ -36,7 +37,7 @@ import (
 type Host struct {
 	incarnation, address string
 
-	caller   ledger.Caller // whose requests and events these are: see Attach
+	caller   core.Caller // whose requests and events these are: see Attach
 	geometry *layout.Geometry
 	listen   string // as the config has it
 	bound    *net.TCPAddr
@@ -114,7 +115,7 @@ func (h *Host) Drain(ctx context.Context) { h.driver.Drain(ctx) }
 // are served for as long as they last. Once Drain or Close has been called there is no way back, and
 // trying returns ErrShutdown.
 func (h *Host) SetDraining(draining bool) (err error) {
-	h.driver.Step(func(l *ledger.Ledger) { err = l.SetDrained(draining) })
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Book.SetDraining(draining) })
 	return err
 }
 

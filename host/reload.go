@@ -7,11 +7,10 @@ import (
 	"net"
 	"net/netip"
 	"path/filepath"
-	"strconv"
 	"strings"
 
 	"github.com/kvhaul/kvhaul/host/internal/driver"
-	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 	"github.com/kvhaul/kvhaul/host/internal/peerlink"
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
 	"github.com/kvhaul/kvhaul/internal/plugin/launch"
@@ -42,7 +41,7 @@ func (h *Host) RestartTransport(ctx context.Context, name string) error {
 	return h.driver.Restart(ctx, strings.ToLower(name))
 }
 
-// checkFixed returns what cfg would change that only a new host can.
+// checkFixed returns a problem for each setting that cfg changes and that a running host cannot.
 func (h *Host) checkFixed(cfg Config, trust *peerlink.Trust) (p problems) {
 	const fixed = ": that takes a restart"
 	geometry, _ := cfg.Cache.geometry()
@@ -61,7 +60,7 @@ func (h *Host) checkFixed(cfg Config, trust *peerlink.Trust) (p problems) {
 	return p
 }
 
-// address returns the one for tickets.
+// address returns the address that goes in tickets.
 func (c Config) address(bound *net.TCPAddr) string {
 	if c.Advertise == "" {
 		return bound.String()
@@ -85,32 +84,22 @@ func (c Config) trust() (*peerlink.Trust, error) {
 // settings copies the maps and makes the paths absolute, so that a plugin's restart is not affected if
 // the engine later changes its config or its working directory.
 func (h *Host) settings(c Config, trust *peerlink.Trust) driver.Settings {
-	s := driver.Settings{Trust: trust, DrainTimeout: c.Timeouts.Drain, Ledger: ledger.Settings{
+	s := driver.Settings{Trust: trust, DrainTimeout: c.Timeouts.Drain, Ledger: core.Settings{
 		Name: strings.ToValidUTF8(c.Name, "?"), Attempts: c.Attempts, Checksum: c.Checksum,
 		Stall: c.Timeouts.Stall, Lease: c.Timeouts.Lease, Pull: c.Timeouts.Pull, Hold: c.Timeouts.Hold,
 	}}
 	advertiseHost, _, _ := splitAddress(h.address)
-	socketDir, _ := filepath.Abs(filepath.Dir(c.Socket)) // it is only a last resort
+	socketDir, _ := filepath.Abs(filepath.Dir(c.Socket)) // plugins' sockets go there only if no temporary folder works
 	for _, t := range c.Transports {
 		if path, err := filepath.Abs(t.Path); err == nil && t.Path != "" {
 			t.Path = path
 		}
 		s.Plugins = append(s.Plugins, driver.Plugin{Optional: t.Optional, Spec: launch.Spec{
-			Name: t.Name, Path: t.Path, SHA256: strings.ToLower(t.SHA256), Env: maps.Clone(t.Env), Options: t.shiftedOptions(c.PortOffset),
-			Regions: []*arena.Arena{h.arena}, Timeout: c.Timeouts.Start, TempDirs: []string{socketDir},
+			Name: t.Name, Path: t.Path, SHA256: strings.ToLower(t.SHA256), Env: maps.Clone(t.Env), Options: maps.Clone(t.Options),
+			PortOffset: c.PortOffset,
+			Regions:    []*arena.Arena{h.arena}, Timeout: c.Timeouts.Start, TempDirs: []string{socketDir},
 			BindHost: h.bound.AddrPort().Addr().Unmap().String(), AdvertiseHost: advertiseHost,
 		}})
 	}
 	return s
-}
-
-// shiftedOptions returns a copy of the options, with Config.PortOffset applied.
-func (t Transport) shiftedOptions(offset int) map[string]string {
-	options := maps.Clone(t.Options)
-	for _, name := range []string{"port", "advertise_port"} {
-		if port, _ := strconv.Atoi(options[name]); port > 0 && t.Name == "tcp" { // the plugin refuses what is no number
-			options[name] = strconv.Itoa(port + offset)
-		}
-	}
-	return options
 }

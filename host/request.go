@@ -6,25 +6,29 @@ import (
 	"crypto/rand"
 	"encoding/hex"
 	"fmt"
+	"math"
 	"regexp"
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/consumer"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/producer"
 )
 
 // A call that is refused returns one of these, wrapped. It has no event and changes nothing.
 var (
 	// ErrInvalid means that the request is malformed or over a limit.
-	ErrInvalid = ledger.ErrInvalid
+	ErrInvalid = core.ErrInvalid
 	// ErrConflict means that the id or key is live, or that another request has one of the blocks.
 	// See also [Host.Attach].
-	ErrConflict = ledger.ErrConflict
+	ErrConflict = core.ErrConflict
 	// ErrBusy means that 65,536 ids are live, that too many peers are in use, or that live requests
 	// and unacknowledged events list 16 million blocks more than the cache has.
-	ErrBusy = ledger.ErrBusy
+	ErrBusy = core.ErrBusy
 	// ErrShutdown means that the host is draining or closed.
-	ErrShutdown = ledger.ErrShutdown
+	ErrShutdown = core.ErrShutdown
 )
 
 const (
@@ -83,6 +87,22 @@ type Hold struct {
 	OfferWait time.Duration
 }
 
+// AllTokens, as the Tokens of a pull, makes it go up to the offer's last token. The pull then reserves
+// every block from SkipTokens on. It is the zero value, like leaving tokens out in the HTTP API.
+const AllTokens = 0
+
+// noTokens is Exactly(0).
+const noTokens = math.MinInt
+
+// Exactly returns the Tokens of a pull that ends after n tokens. Unlike a bare 0, which is [AllTokens],
+// Exactly(0) pulls none, as "tokens": 0 does in the HTTP API.
+func Exactly(n int) int {
+	if n == 0 {
+		return noTokens
+	}
+	return max(n, noTokens+1) // a negative count stays one, and is refused
+}
+
 // A Pull copies offered tokens into this host's blocks, which the engine must leave alone until
 // the pull's event.
 type Pull struct {
@@ -91,10 +111,11 @@ type Pull struct {
 	Tickets []Ticket
 	// Blocks is the block table from token 0. An entry that gets no token may be -1.
 	Blocks []int
-	// The tokens from SkipTokens up to Tokens are pulled. If Tokens is 0, the pull goes up to the
-	// offer's last token and reserves every block from SkipTokens on. A pull that skips every
-	// token writes nothing, ends ok and frees the producer.
-	Tokens, SkipTokens int
+	// Tokens is where the pull ends: [Exactly](n), or [AllTokens]. Do not assign a computed count
+	// without Exactly, because the zero value is AllTokens.
+	Tokens int
+	// SkipTokens is where it begins. A pull with nothing to write ends ok and frees the producer.
+	SkipTokens int
 	// Groups, by name, takes the place of those three fields unless it is nil. Only the groups that
 	// it names are pulled.
 	Groups map[string]Extent
@@ -113,7 +134,7 @@ func (h *Host) Offer(o Offer) (Ticket, error) {
 	if err := cmp.Or(checkID(o.ID), checkKey(o.Key), err); err != nil {
 		return Ticket{}, err
 	}
-	h.driver.Step(func(l *ledger.Ledger) { err = l.Offer(h.caller, o.ID, o.Key, extents, o.Open) })
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Producer.Offer(h.caller, o.ID, o.Key, extents, o.Open) })
 	if err != nil {
 		return Ticket{}, err
 	}
@@ -128,31 +149,31 @@ func (h *Host) Extend(o Offer) error {
 	if err := cmp.Or(checkID(o.ID), err); err != nil {
 		return err
 	}
-	h.driver.Step(func(l *ledger.Ledger) { err = l.Extend(h.caller, o.ID, o.Key, extents, o.Open) })
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Producer.Extend(h.caller, o.ID, o.Key, extents, o.Open) })
 	return err
 }
 
-func (o Offer) extents() ([]ledger.Extent, error) {
+func (o Offer) extents() ([]core.Extent, error) {
 	if o.Open && o.Groups == nil && len(o.Blocks) == 0 && o.Tokens == 0 && o.SkipTokens == 0 {
-		return nil, nil // also for a cache with groups
+		return nil, nil // an empty open offer names no group, so it suits a cache with groups too
 	}
 	return extents(Extent{o.Blocks, o.Tokens, o.SkipTokens}, o.Groups)
 }
 
 // Hold claims a request's leases and keeps them alive until its Pull.
 func (h *Host) Hold(r Hold) error {
-	wait := ledger.Patience{Timeout: r.Timeout, OfferWait: r.OfferWait}
+	wait := consumer.Waits{Timeout: r.Timeout, OfferWait: r.OfferWait}
 	tickets, err := checkRequest(r.ID, r.Tickets, wait)
 	if err != nil {
 		return err
 	}
-	h.driver.Step(func(l *ledger.Ledger) { err = l.Hold(h.caller, r.ID, tickets, wait) })
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Consumer.Hold(h.caller, r.ID, tickets, wait) })
 	return err
 }
 
 // Pull starts to copy a request's tokens.
 func (h *Host) Pull(r Pull) error {
-	wait := ledger.Patience{Timeout: r.Timeout, OfferWait: r.OfferWait}
+	wait := consumer.Waits{Timeout: r.Timeout, OfferWait: r.OfferWait}
 	tickets, err := checkRequest(r.ID, r.Tickets, wait)
 	if err != nil {
 		return err
@@ -161,14 +182,21 @@ func (h *Host) Pull(r Pull) error {
 	if err != nil {
 		return err
 	}
-	h.driver.Step(func(l *ledger.Ledger) { err = l.Pull(h.caller, r.ID, tickets, extents, wait) })
+	for i := range extents {
+		if e := &extents[i]; e.End == AllTokens {
+			e.ToOfferEnd = true
+		} else if e.End == noTokens {
+			e.End = 0
+		}
+	}
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Consumer.Pull(h.caller, r.ID, tickets, extents, wait) })
 	return err
 }
 
 // extents returns a request's groups or, if it names none, its one unnamed extent.
-func extents(plain Extent, groups map[string]Extent) ([]ledger.Extent, error) {
+func extents(plain Extent, groups map[string]Extent) ([]core.Extent, error) {
 	if groups == nil {
-		return []ledger.Extent{plain.in("")}, nil
+		return []core.Extent{plain.in("")}, nil
 	}
 	if len(plain.Blocks) > 0 || plain.Tokens != 0 || plain.SkipTokens != 0 {
 		return nil, fmt.Errorf("%w: blocks, tokens and skip_tokens cannot stand beside groups: give them in each group", ErrInvalid)
@@ -176,21 +204,21 @@ func extents(plain Extent, groups map[string]Extent) ([]ledger.Extent, error) {
 	if _, ok := groups[""]; ok {
 		return nil, fmt.Errorf("%w: a group has no name", ErrInvalid)
 	}
-	all := make([]ledger.Extent, 0, len(groups))
+	all := make([]core.Extent, 0, len(groups))
 	for name, e := range groups {
 		all = append(all, e.in(name))
 	}
 	return all, nil
 }
 
-func (e Extent) in(group string) ledger.Extent {
-	return ledger.Extent{Group: group, Blocks: e.Blocks, Span: layout.Span{Skip: e.SkipTokens, End: e.Tokens}}
+func (e Extent) in(group string) core.Extent {
+	return core.Extent{Group: group, Blocks: e.Blocks, Span: layout.Span{Skip: e.SkipTokens, End: e.Tokens}}
 }
 
 // Cancel asks for a request to end soon. It does nothing if the id is unknown or has ended.
 // Only the request's event gives its blocks back, and that may still say ok.
 func (h *Host) Cancel(id string) {
-	h.driver.Step(func(l *ledger.Ledger) { l.Cancel(h.caller, id) })
+	h.driver.Step(func(l *ledger.Ledger) { l.Book.Cancel(h.caller, id) })
 }
 
 // A ProbeError is the failure that a pull from a probed host would have had.
@@ -207,19 +235,23 @@ func (h *Host) Probe(ctx context.Context, address string) (transport string, err
 	if err := checkAddress(address); err != nil {
 		return "", err
 	}
-	ended := make(chan ledger.Event, 1)
+	type outcome struct {
+		transport string
+		core.Failure
+	}
+	ended := make(chan outcome, 1)
 	h.driver.Step(func(l *ledger.Ledger) {
-		err = l.Probe(address, func(e ledger.Event) { ended <- e })
+		err = l.Consumer.Probe(address, func(transport string, f core.Failure) { ended <- outcome{transport, f} })
 	})
 	if err != nil {
 		return "", err
 	}
 	select {
-	case e := <-ended:
-		if e.Code != "" {
-			return "", &ProbeError{Code(e.Code), e.Cause}
+	case o := <-ended:
+		if o.Code != "" {
+			return "", &ProbeError{Code(o.Code), o.Cause}
 		}
-		return e.Transport, nil
+		return o.transport, nil
 	case <-h.driver.Done():
 		return "", ErrShutdown
 	case <-ctx.Done():
@@ -227,20 +259,20 @@ func (h *Host) Probe(ctx context.Context, address string) (transport string, err
 	}
 }
 
-func checkRequest(id string, tickets []Ticket, wait ledger.Patience) ([]ledger.Ticket, error) {
+func checkRequest(id string, tickets []Ticket, wait consumer.Waits) ([]consumer.Ticket, error) {
 	if err := checkID(id); err != nil {
 		return nil, err
 	}
 	if wait.Timeout < 0 || wait.Timeout > maxTimeout {
 		return nil, fmt.Errorf("%w: the timeout is %s, and must be from 0 to %s", ErrInvalid, wait.Timeout, maxTimeout)
 	}
-	if wait.OfferWait < 0 || wait.OfferWait > ledger.MaxOfferWait {
-		return nil, fmt.Errorf("%w: the wait for the offer is %s, and must be from 0 to %s", ErrInvalid, wait.OfferWait, ledger.MaxOfferWait)
+	if wait.OfferWait < 0 || wait.OfferWait > producer.MaxOfferWait {
+		return nil, fmt.Errorf("%w: the wait for the offer is %s, and must be from 0 to %s", ErrInvalid, wait.OfferWait, producer.MaxOfferWait)
 	}
 	if len(tickets) == 0 || len(tickets) > layout.MaxRanks {
 		return nil, fmt.Errorf("%w: there are %d tickets, and must be from 1 to %d", ErrInvalid, len(tickets), layout.MaxRanks)
 	}
-	checked := make([]ledger.Ticket, len(tickets))
+	checked := make([]consumer.Ticket, len(tickets))
 	for i, t := range tickets {
 		err := cmp.Or(checkAddress(t.Address), checkKey(t.Key))
 		if err == nil && (len(t.Incarnation) > maxIncarnation || !hostName.MatchString(t.Incarnation)) {
@@ -249,7 +281,7 @@ func checkRequest(id string, tickets []Ticket, wait ledger.Patience) ([]ledger.T
 		if err != nil {
 			return nil, fmt.Errorf("ticket %d: %w", i, err)
 		}
-		checked[i] = ledger.Ticket(t)
+		checked[i] = consumer.Ticket(t)
 	}
 	return checked, nil
 }

@@ -87,11 +87,11 @@ func (h *Host) Status() Status {
 		s.Warnings = append(s.Warnings, shortage)
 	}
 	h.driver.Step(func(l *ledger.Ledger) {
-		s.Name, s.Engine, s.Draining, s.Live = l.Name(), l.Attached(), l.Draining(), Live(l.Live())
-		for _, t := range l.Transports() {
+		s.Name, s.Engine, s.Draining, s.Live = l.Config.Name, l.Book.Attached(), l.Book.Draining(), Live(l.Book.Live())
+		for _, t := range l.Plugins.Status() {
 			s.Transports = append(s.Transports, TransportStatus(t))
 		}
-		for _, p := range l.Peers() {
+		for _, p := range l.Consumer.Peers() {
 			s.Peers = append(s.Peers, PeerStatus(p))
 		}
 	})
@@ -122,7 +122,7 @@ type Request struct {
 func (h *Host) Requests() []Request {
 	all := []Request{}
 	h.driver.Step(func(l *ledger.Ledger) {
-		for _, r := range l.Requests() {
+		for _, r := range l.Book.Requests() {
 			all = append(all, Request{
 				ID: r.ID, Op: r.Op, AgeMS: int(r.Age.Milliseconds()), Phase: r.Phase, Peers: append([]string{}, r.Peers...),
 				Transport: r.Transport, Bytes: r.Bytes, TotalBytes: r.TotalBytes,

@@ -15,9 +15,14 @@ import (
 // Options are the operator's settings for one transport. A plugin that never decodes them
 // takes none, and its start fails if any are given.
 type Options struct {
-	values  map[string]string
-	decoded bool
+	values     map[string]string
+	portOffset Port
+	decoded    bool
 }
+
+// A Port is an option that names a network port. If the operator gives it a value above 0, the host's
+// port_offset is added, so that the workers of an engine can share one config.
+type Port int
 
 // NewOptions returns options with the given values, for tests.
 func NewOptions(values map[string]string) *Options { return &Options{values: values} }
@@ -25,7 +30,7 @@ func NewOptions(values map[string]string) *Options { return &Options{values: val
 // Decode sets those fields of the struct that into points to whose `option:"name"` tag names a
 // given option. The others keep their defaults. An option that no field takes is an error.
 //
-// A field is a string, bool, int, time.Duration, []string (given as "a,b") or map[string]string
+// A field is a string, bool, int, [Port], time.Duration, []string (given as "a,b") or map[string]string
 // (given as a JSON object of strings). A host puts a config's lists and maps in those forms.
 func (o *Options) Decode(into any) error {
 	target := reflect.ValueOf(into)
@@ -42,7 +47,7 @@ func (o *Options) Decode(into any) error {
 			// The plugin's author should hear of this, and not the first operator to use the option.
 			if _, supported := parseOption(reflect.New(field.Type).Interface(), ""); !supported {
 				return fmt.Errorf("Options.Decode cannot set the field %s of type %s: "+
-					"use string, bool, int, time.Duration, []string or map[string]string", field.Name, field.Type)
+					"use string, bool, int, sdk.Port, time.Duration, []string or map[string]string", field.Name, field.Type)
 			}
 		}
 	}
@@ -61,6 +66,8 @@ func (o *Options) Decode(into any) error {
 			problems = append(problems, fmt.Sprintf("unknown option %q (%s)", name, known))
 		} else if want, _ := parseOption(field, o.values[name]); want != "" {
 			problems = append(problems, fmt.Sprintf("option %s is %q, and must be %s", name, o.values[name], want))
+		} else if port, ok := field.(*Port); ok && *port > 0 {
+			*port += o.portOffset
 		}
 	}
 	if problems != nil {
@@ -88,12 +95,14 @@ func parseOption(field any, text string) (want string, supported bool) {
 	case *int:
 		want = "a whole number"
 		*f, err = strconv.Atoi(text)
+	case *Port:
+		return parseOption((*int)(f), text)
 	case *time.Duration:
 		want = "a duration with a unit, such as 5s"
 		*f, err = time.ParseDuration(text)
 	case *map[string]string:
 		want = `a map, such as {"key": "value"}`
-		*f = nil // or the default would be added to
+		*f = nil // Unmarshal would keep the default's entries
 		err = json.Unmarshal([]byte(text), f)
 	default:
 		return "", false

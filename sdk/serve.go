@@ -24,6 +24,10 @@ type Plugin struct {
 	Name    string
 	Version string
 
+	// LocalOnly declares that the transport is not meant to reach other machines. When its Dial returns
+	// [ErrUnreachable], the host then takes the next transport without a warning.
+	LocalOnly bool
+
 	// Open constructs the transport. It is called once, and ctx ends when it returns or the host
 	// gives up. The operator sees its error, so that should say what to try.
 	Open func(ctx context.Context, env Env) (Transport, error)
@@ -110,7 +114,7 @@ func (s *server) Open(ctx context.Context, req *pluginpb.OpenRequest) (*pluginpb
 	if err != nil {
 		return nil, err
 	}
-	options := NewOptions(req.Options)
+	options := &Options{values: req.Options, portOffset: Port(req.PortOffset)}
 	t, err := s.plugin.Open(ctx, Env{
 		Regions: regions, Options: options, Logger: s.log,
 		BindHost: req.BindHost, AdvertiseHost: req.AdvertiseHost,
@@ -128,7 +132,7 @@ func (s *server) Open(ctx context.Context, req *pluginpb.OpenRequest) (*pluginpb
 	s.session.strict = req.Strict
 	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + spareProcs)
 	return &pluginpb.OpenResponse{
-		Name: s.plugin.Name, Version: s.plugin.Version,
+		Name: s.plugin.Name, Version: s.plugin.Version, LocalOnly: s.plugin.LocalOnly,
 		Address: t.Address(), Detail: s.session.describe(),
 	}, nil
 }

@@ -102,15 +102,13 @@ func extents(groups map[string]api.Extent, convert func(string, api.Extent) (hos
 }
 
 func toPull(_ string, e api.Extent) (host.Extent, error) {
-	out := host.Extent{Blocks: e.Blocks, SkipTokens: e.SkipTokens}
+	out := host.Extent{Blocks: e.Blocks, Tokens: host.AllTokens, SkipTokens: e.SkipTokens}
 	switch {
 	case e.Tokens == nil:
-	case *e.Tokens != 0:
-		out.Tokens = *e.Tokens
-	case e.SkipTokens != 0:
+	case *e.Tokens == 0 && e.SkipTokens != 0:
 		return out, invalidf("skip_tokens is %d and tokens is 0: leave tokens out to pull all that were offered", e.SkipTokens)
 	default:
-		out.SkipTokens, out.Tokens = 1, 1 // no token either, but to the host 0 means all of them
+		out.Tokens = host.Exactly(*e.Tokens)
 	}
 	return out, nil
 }

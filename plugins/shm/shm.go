@@ -28,7 +28,9 @@ const (
 )
 
 // Plugin returns the transport, for [sdk.Serve].
-func Plugin() sdk.Plugin { return sdk.Plugin{Name: "shm", Version: "1.0.0", Open: open} }
+func Plugin() sdk.Plugin {
+	return sdk.Plugin{Name: "shm", Version: "1.0.0", LocalOnly: true, Open: open}
+}
 
 type options struct {
 	Threads     int  `option:"threads"`

@@ -37,8 +37,8 @@ func Plugin() sdk.Plugin { return sdk.Plugin{Name: "tcp", Version: "2.0.0", Open
 
 type options struct {
 	Streams         int           `option:"streams"`
-	Port            int           `option:"port"`
-	AdvertisePort   int           `option:"advertise_port"`
+	Port            sdk.Port      `option:"port"`
+	AdvertisePort   sdk.Port      `option:"advertise_port"`
 	Interfaces      []string      `option:"interfaces"`
 	Timeout         time.Duration `option:"timeout"`
 	ZeroCopy        bool          `option:"zero_copy"`
@@ -125,7 +125,7 @@ func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
 }
 
 func (t *transport) listen(bind, advertise string) error {
-	l, err := net.Listen("tcp", net.JoinHostPort(bind, strconv.Itoa(t.Port)))
+	l, err := net.Listen("tcp", net.JoinHostPort(bind, strconv.Itoa(int(t.Port))))
 	if err != nil {
 		return err
 	}
@@ -133,7 +133,7 @@ func (t *transport) listen(bind, advertise string) error {
 	if bound.IP.IsLoopback() {
 		useReno(l.(*net.TCPListener))
 	}
-	port := strconv.Itoa(cmp.Or(t.AdvertisePort, bound.Port))
+	port := strconv.Itoa(cmp.Or(int(t.AdvertisePort), bound.Port))
 	t.address.Endpoints = append(t.address.Endpoints, net.JoinHostPort(advertise, port))
 	t.servers = append(t.servers, t.pool.ServeFunc(l, t.accept, t.serve))
 	return nil

@@ -65,9 +65,10 @@ var importRules = []struct {
 	{why: "shipped programs hold no test programs", from: `cmd/.*`, never: `internal/testing/.*|.*/nixltest`},
 	{why: "the sidecar uses the host's public API alone", from: `internal/sidecar`, direct: true, never: `internal/plugin/.*`},
 	{
-		why: "the ledger has no I/O and no goroutines", from: `host/internal/(ledger|layout)`, direct: true,
+		why: "the ledger has no I/O and no goroutines", from: `host/internal/(ledger(/.*)?|layout)`, direct: true,
 		never: `(net|os|io|sync|syscall|math/rand|crypto/rand)(/.*)?`,
 	},
+	{why: "the ledger's roles know nothing of each other", from: `host/internal/ledger/.*`, never: `host/internal/ledger/(producer|consumer)`},
 	{why: "the limit shares no code with what it is compared to", from: `internal/tools/bench/limit`, never: `(plugins|sdk|host)(/.*)?|internal/plugin/plan`},
 	{why: "bytes are verified by code that knows nothing of plans", from: `internal/tools/pattern`, never: `host(/.*)?|internal/plugin/plan`},
 }

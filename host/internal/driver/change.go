@@ -11,6 +11,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/plugins"
 	"github.com/kvhaul/kvhaul/internal/plugin/launch"
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
@@ -18,7 +20,8 @@ import (
 // Reload applies next whole or, if it returns an error, not at all.
 func (d *Driver) Reload(ctx context.Context, next Settings) error {
 	return d.exclusively(ctx, func(ctx context.Context) error {
-		// Whoever had a secret has had the keys in our plugins' addresses, so those must change with it.
+		// A peer that had a secret also knows the keys in our plugins' addresses. So when a secret is dropped,
+		// every plugin is replaced, which gives it a new key.
 		rekey := next.Trust.Drops(d.trust())
 		candidates := d.candidates(next.Plugins)
 		for _, c := range candidates {
@@ -27,7 +30,7 @@ func (d *Driver) Reload(ctx context.Context, next Settings) error {
 		}
 		err := d.change(ctx, next, candidates)
 		if err == nil && rekey {
-			d.Step((*ledger.Ledger).HurryRetirements)
+			d.Step(func(l *ledger.Ledger) { l.Plugins.HurryRetirements() })
 		}
 		return err
 	})
@@ -43,7 +46,7 @@ func (d *Driver) Restart(ctx context.Context, name string) error {
 			c.keep, c.Optional, names = c.Name != name, false, append(names, c.Name)
 		}
 		if !slices.Contains(names, name) {
-			return fmt.Errorf("%w: there is no transport %.80q, only %q", ledger.ErrInvalid, name, names)
+			return fmt.Errorf("%w: there is no transport %.80q, only %q", core.ErrInvalid, name, names)
 		}
 		return d.change(ctx, now, candidates)
 	})
@@ -57,18 +60,18 @@ func (d *Driver) exclusively(ctx context.Context, change func(context.Context) e
 	case <-ctx.Done():
 		return ctx.Err()
 	case <-d.ctx.Done():
-		return ledger.ErrShutdown
+		return core.ErrShutdown
 	}
 	closing := false
-	if d.Step(func(l *ledger.Ledger) { closing = l.Closing() }); closing {
-		return ledger.ErrShutdown
+	if d.Step(func(l *ledger.Ledger) { closing = l.Book.Closing() }); closing {
+		return core.ErrShutdown
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(d.ctx, cancel)()
 	err := change(ctx)
 	if err != nil && d.ctx.Err() != nil {
-		return ledger.ErrShutdown
+		return core.ErrShutdown
 	}
 	return err
 }
@@ -76,22 +79,22 @@ func (d *Driver) exclusively(ctx context.Context, change func(context.Context) e
 // A candidate is one transport of the settings that are being applied.
 type candidate struct {
 	Plugin
-	old     *transport // of the same name, if there is one
+	old     *transport // the one in use under the same name, if there is one
 	running bool       // old's last start did not fail
-	keep    bool       // old stays
-	check   bool       // but the program that a restart would run must be there
+	keep    bool       // old stays in use
+	check   bool       // old stays, but its program must still be in place for a later restart
 
 	process *launch.Plugin
 	err     error
-	vacancy *transport // the slot that old has made way for
-	former  *transport // one with the same port that has been replaced, and has not ended yet
+	vacancy *transport // stands in for old, which had to be stopped before the new plugin could start
+	former  *transport // one with the same port that was replaced earlier, and has not ended yet
 }
 
-func (d *Driver) candidates(plugins []Plugin) (all []*candidate) {
-	var states []ledger.TransportStatus
-	d.Step(func(l *ledger.Ledger) { states = l.Transports() })
+func (d *Driver) candidates(wanted []Plugin) (all []*candidate) {
+	var states []plugins.Status
+	d.Step(func(l *ledger.Ledger) { states = l.Plugins.Status() })
 	d.former = slices.DeleteFunc(d.former, (*transport).hasEnded)
-	for _, p := range plugins {
+	for _, p := range wanted {
 		if d.pluginLogs[p.Name] == nil {
 			d.pluginLogs[p.Name] = safelog.NewLimiter(d.logger.Named(p.Name))
 		}
@@ -109,20 +112,20 @@ func (d *Driver) candidates(plugins []Plugin) (all []*candidate) {
 }
 
 func sameProcess(a, b launch.Spec) bool {
-	return a.Path == b.Path && a.SHA256 == b.SHA256 && maps.Equal(a.Env, b.Env) && maps.Equal(a.Options, b.Options)
+	return a.Path == b.Path && a.SHA256 == b.SHA256 && a.PortOffset == b.PortOffset && maps.Equal(a.Env, b.Env) && maps.Equal(a.Options, b.Options)
 }
 
 func (c *candidate) wantsPortOf(t *transport) bool {
-	return t.Name == c.Name && t.spec.Options["port"] == c.Options["port"]
+	return t.Name == c.Name && t.spec.Options["port"] == c.Options["port"] && t.spec.PortOffset == c.PortOffset
 }
 
-// blocked reports whether it is a process of ours that kept the new one from starting.
+// blocked reports whether the new plugin failed to start only because an older one of ours holds its port.
 func (c *candidate) blocked() bool {
 	return launch.InUse(c.err) && (c.former != nil || c.running && c.vacancy == nil && c.wantsPortOf(c.old))
 }
 
-// refusal returns the error for which the change is refused, if c has one. Even an optional plugin is
-// not given up for one that cannot start.
+// refusal returns the error for which the change is refused, if c has one. An optional plugin may fail to
+// start, unless it is to replace one that runs.
 func (c *candidate) refusal() error {
 	if c.err == nil || c.blocked() || c.Optional && !c.running {
 		return nil
@@ -145,7 +148,7 @@ func (d *Driver) change(ctx context.Context, next Settings, candidates []*candid
 			err = c.refusal()
 		}
 	}
-	if err == nil { // a plugin that was let in by the loop may be optional, and have failed
+	if err == nil { // check again, since an optional plugin may have failed in the loop above
 		err = cmp.Or(ctx.Err(), d.checkSomeRuns(candidates))
 	}
 	if err != nil {
@@ -171,8 +174,8 @@ func startAll(ctx context.Context, candidates []*candidate) error {
 	return cmp.Or(ctx.Err(), err)
 }
 
-// checkSomeRuns refuses a change that would leave no transport working, unless none works now and
-// none has been tried.
+// checkSomeRuns refuses a change that would leave no transport working. It allows one that starts no
+// plugin while all are down already, since that makes nothing worse.
 func (d *Driver) checkSomeRuns(candidates []*candidate) error {
 	var failures []error
 	for _, c := range candidates {
@@ -185,9 +188,9 @@ func (d *Driver) checkSomeRuns(candidates []*candidate) error {
 	if failures != nil {
 		return fmt.Errorf("no transport could start: %w", errors.Join(failures...))
 	}
-	var states []ledger.TransportStatus
-	d.Step(func(l *ledger.Ledger) { states = l.Transports() })
-	if i := slices.IndexFunc(states, func(s ledger.TransportStatus) bool { return s.State != "down" }); i >= 0 {
+	var states []plugins.Status
+	d.Step(func(l *ledger.Ledger) { states = l.Plugins.Status() })
+	if i := slices.IndexFunc(states, func(s plugins.Status) bool { return s.State != "down" }); i >= 0 {
 		return fmt.Errorf("without %s no transport would work, since the others cannot start", states[i].Name)
 	}
 	return nil
@@ -203,7 +206,7 @@ func (d *Driver) vacate(c *candidate) {
 		order[slices.Index(order, c.old)] = c.vacancy
 		d.Step(func(l *ledger.Ledger) { d.setTransports(l, order) })
 	}
-	d.Step(func(l *ledger.Ledger) { l.Dismiss(holder.ID) })
+	d.Step(func(l *ledger.Ledger) { l.Plugins.Dismiss(holder.ID) })
 	<-holder.ended // bounded by the fence's own timeout
 }
 
@@ -258,10 +261,10 @@ func (d *Driver) setTransports(l *ledger.Ledger, order []*transport) {
 			d.former = append(d.former, t)
 		}
 	}
-	var slots []ledger.Slot
+	var entries []plugins.Entry
 	for _, t := range order {
-		d.slots[t.ID], slots = t, append(slots, t.Slot)
+		d.byID[t.ID], entries = t, append(entries, t.Entry)
 	}
 	d.transports = order
-	l.SetTransports(slots)
+	l.Plugins.SetOrder(entries)
 }

@@ -27,16 +27,16 @@ func (d *Driver) Checksum(job uint64, of []layout.Selection) {
 	d.checksums[job] = cancel
 	d.running.Go(func() {
 		select {
-		case d.checksumSlots <- struct{}{}:
+		case d.checksumTurns <- struct{}{}:
 		case <-ctx.Done():
 			return
 		}
 		crc, err := layout.Checksum(ctx, d.arena.Data, of, overCores)
-		<-d.checksumSlots
+		<-d.checksumTurns
 		if err == nil {
 			d.Step(func(l *ledger.Ledger) {
 				d.DropChecksum(job)
-				l.ChecksumDone(job, crc)
+				l.Checksums.Done(job, crc)
 			})
 		}
 	})

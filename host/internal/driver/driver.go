@@ -20,6 +20,9 @@ import (
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/consumer"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/plugins"
 	"github.com/kvhaul/kvhaul/host/internal/metrics"
 	"github.com/kvhaul/kvhaul/host/internal/peerlink"
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
@@ -38,7 +41,7 @@ type Config struct {
 
 // Settings are what a reload may change.
 type Settings struct {
-	Ledger       ledger.Settings
+	Ledger       core.Settings
 	Plugins      []Plugin // by preference
 	Trust        *peerlink.Trust
 	DrainTimeout time.Duration
@@ -54,14 +57,15 @@ type Driver struct {
 	settings      atomic.Pointer[Settings] // stored under mu
 	started       time.Time                // the ledger's time zero
 	server        *peerlink.Server
-	checksumSlots chan struct{} // limits how many run at once
+	checksumTurns chan struct{} // limits how many run at once
 	log           *safelog.Limiter
 
-	// changing has an item while plugins or settings are being changed, which guards the fields below.
+	// changing is a lock that a wait can give up on. It is held while plugins or settings are being changed,
+	// and guards the fields below.
 	changing   chan struct{}
 	transports []*transport // by preference
 	former     []*transport // replaced, and perhaps still running
-	lastSlot   int
+	lastID     plugins.ID
 	pluginLogs map[string]*safelog.Limiter
 
 	ctx     context.Context // ends when the driver closes
@@ -72,15 +76,15 @@ type Driver struct {
 	mu           sync.Mutex
 	ledger       *ledger.Ledger
 	timer        *time.Timer
-	timerAt      time.Duration      // in the ledger's time, or 0 if the timer is not set
-	slots        map[int]*transport // until they are released
-	stopErr      error              // of the plugins that could not be killed
+	timerAt      time.Duration             // in the ledger's time, or 0 if the timer is not set
+	byID         map[plugins.ID]*transport // until they are released
+	stopErr      error                     // names the plugins that could not be killed
 	links        map[uint64]*peerlink.Link
 	consumers    map[uint64]*peerlink.Consumer
 	lastConsumer uint64
 	checksums    map[uint64]context.CancelFunc // by job
 	nextEvent    chan struct{}                 // closed at the next event; nil if nobody waits
-	drained      bool                          // no more events will come
+	finished     bool                          // no more events will come
 	closed       bool
 }
 
@@ -93,9 +97,9 @@ func Start(ctx context.Context, cfg Config, listener net.Listener) (*Driver, err
 		log:           safelog.NewLimiter(cfg.Logger),
 		changing:      make(chan struct{}, 1),
 		pluginLogs:    map[string]*safelog.Limiter{},
-		slots:         map[int]*transport{},
+		byID:          map[plugins.ID]*transport{},
 		started:       time.Now(),
-		checksumSlots: make(chan struct{}, checksumCores()),
+		checksumTurns: make(chan struct{}, checksumCores()),
 		links:         map[uint64]*peerlink.Link{},
 		consumers:     map[uint64]*peerlink.Consumer{},
 		checksums:     map[uint64]context.CancelFunc{},
@@ -104,8 +108,8 @@ func Start(ctx context.Context, cfg Config, listener net.Listener) (*Driver, err
 	d.settings.Store(&cfg.Settings)
 	d.Descriptors = gate.NewPool(func(message string, args ...any) { d.log.Log(hclog.Warn, message, args...) })
 	d.Metrics = metrics.New(d.metricsState)
-	d.ledger = ledger.New(ledger.Config{
-		Settings: cfg.Ledger, Incarnation: cfg.Incarnation, Cache: cfg.Cache, Window: ledger.DefaultWindow, Descriptors: d.Descriptors.Limit(),
+	d.ledger = ledger.New(core.Config{
+		Settings: cfg.Ledger, Incarnation: cfg.Incarnation, Cache: cfg.Cache, Window: consumer.DefaultWindow, Descriptors: d.Descriptors.Limit(),
 	}, d)
 	d.timer = time.AfterFunc(math.MaxInt64, func() {
 		d.Step(func(*ledger.Ledger) { d.timerAt = 0 })
@@ -131,10 +135,10 @@ func (d *Driver) Step(input func(*ledger.Ledger)) {
 		return
 	}
 	now := time.Since(d.started)
-	d.ledger.Advance(now)
+	d.ledger.Clock.Advance(now)
 	input(d.ledger)
 	// A timer that fires too early is harmless, so it is only ever reset to an earlier time.
-	if at, ok := d.ledger.NextDeadline(); ok && (d.timerAt == 0 || at < d.timerAt) {
+	if at, ok := d.ledger.Clock.NextDeadline(); ok && (d.timerAt == 0 || at < d.timerAt) {
 		d.timerAt = at
 		d.timer.Reset(at - now)
 	}
@@ -143,16 +147,16 @@ func (d *Driver) Step(input func(*ledger.Ledger)) {
 // Drain refuses new requests, waits for the live ones until the drain timeout or ctx ends, and
 // fails the rest. When it returns, every request has its event.
 func (d *Driver) Drain(ctx context.Context) {
-	idle := func(l *ledger.Ledger) bool { return l.Live() == ledger.Live{} }
-	d.Step((*ledger.Ledger).Drain)
+	idle := func(l *ledger.Ledger) bool { return l.Book.Live() == core.Live{} }
+	d.Step((*ledger.Ledger).BeginClosing)
 	ctx, cancel := context.WithTimeout(ctx, d.settings.Load().DrainTimeout)
 	defer cancel()
 	if d.Await(ctx, idle) != nil {
-		d.Step((*ledger.Ledger).Shutdown)
+		d.Step(func(l *ledger.Ledger) { l.Book.AbortAll() })
 		_ = d.Await(context.Background(), idle) // bounded by the fence's own timeout
 	}
 	d.Step(func(*ledger.Ledger) {
-		d.drained = true
+		d.finished = true
 		d.wakeWaiters()
 	})
 }
@@ -173,7 +177,7 @@ func (d *Driver) Close() (err error) {
 		err = d.server.Close()
 	}
 	d.cancel()
-	d.changing <- struct{}{} // for good
+	d.changing <- struct{}{} // never released, so that no change can begin
 	d.running.Wait()
 	d.log.Flush()
 	for _, log := range d.pluginLogs {

@@ -6,20 +6,21 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 	"github.com/kvhaul/kvhaul/host/internal/metrics"
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
 // Await calls done under the lock, now and after each event, until it returns true. If no more
-// events can come, it returns ledger.ErrShutdown.
+// events can come, it returns core.ErrShutdown.
 func (d *Driver) Await(ctx context.Context, done func(*ledger.Ledger) bool) (err error) {
 	for {
 		var event <-chan struct{}
 		d.Step(func(l *ledger.Ledger) {
 			switch {
 			case done(l):
-			case d.drained:
-				err = ledger.ErrShutdown
+			case d.finished:
+				err = core.ErrShutdown
 			default:
 				if d.nextEvent == nil {
 					d.nextEvent = make(chan struct{})
@@ -39,9 +40,9 @@ func (d *Driver) Await(ctx context.Context, done func(*ledger.Ledger) bool) (err
 }
 
 // Detach ends an attached engine's requests, and its waits for events.
-func (d *Driver) Detach(engine ledger.Caller) {
+func (d *Driver) Detach(engine core.Caller) {
 	d.Step(func(l *ledger.Ledger) {
-		l.Detach(engine)
+		l.Book.Detach(engine)
 		d.wakeWaiters()
 	})
 }
@@ -53,7 +54,7 @@ func (d *Driver) wakeWaiters() {
 	}
 }
 
-func (d *Driver) Ended(e ledger.Event) {
+func (d *Driver) Ended(e core.Event) {
 	d.Metrics.Ended(e)
 	d.wakeWaiters()
 	if e.Code == "" {
@@ -61,9 +62,9 @@ func (d *Driver) Ended(e ledger.Event) {
 	}
 	level := hclog.Warn
 	switch e.Code {
-	case ledger.Cancelled, ledger.Abandoned:
+	case core.Cancelled, core.Abandoned:
 		level = hclog.Debug
-	case ledger.Unfenced, ledger.Corrupt:
+	case core.Unfenced, core.Corrupt:
 		level = hclog.Error
 	}
 	// The log is rate-limited by message. With the code in it, a flood of one failure hides no other.
@@ -85,7 +86,7 @@ func (d *Driver) Bypassed(transport string) { d.Metrics.Bypassed.WithLabelValues
 
 func (d *Driver) metricsState() (s metrics.State) {
 	d.Step(func(l *ledger.Ledger) {
-		s = metrics.State{Live: l.Live(), Transports: l.Transports(), Peers: len(l.Peers()), Draining: l.Draining()}
+		s = metrics.State{Live: l.Book.Live(), Transports: l.Plugins.Status(), Peers: len(l.Consumer.Peers()), Draining: l.Book.Draining()}
 	})
 	return s
 }

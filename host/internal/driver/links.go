@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 	"github.com/kvhaul/kvhaul/host/internal/peerlink"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 	"github.com/kvhaul/kvhaul/sdk/gate"
@@ -18,19 +19,19 @@ func (d *Driver) Connect(id uint64, address string) {
 	link, trust := peerlink.NewLink(), d.trust()
 	d.links[id] = link
 	d.running.Go(func() {
-		alive := func() { d.Step(func(l *ledger.Ledger) { l.LinkAlive(id) }) }
+		alive := func() { d.Step(func(l *ledger.Ledger) { l.Consumer.LinkAlive(id) }) }
 		err := link.Run(trust, address, alive, func(m *peerpb.Reply) {
-			d.Step(func(l *ledger.Ledger) { l.LinkReply(id, m) })
+			d.Step(func(l *ledger.Ledger) { l.Consumer.LinkReply(id, m) })
 		})
-		code := ledger.PeerLost
+		code := core.PeerLost
 		if errors.Is(err, peerlink.ErrUnauthorized) {
-			code = ledger.Unauthorized
+			code = core.Unauthorized
 		} else if gate.Exhausted(err) {
-			d.Descriptors.MakeRoom() // it has no idle connections, but says that we ran out
+			d.Descriptors.MakeRoom() // the host's pool has nothing to close, but this logs the shortage
 		}
 		d.Step(func(l *ledger.Ledger) {
 			delete(d.links, id)
-			l.LinkDown(id, code, err.Error())
+			l.Consumer.LinkDown(id, code, err.Error())
 		})
 	})
 }
@@ -48,16 +49,16 @@ func (d *Driver) Disconnect(id uint64) {
 	}
 }
 
-// applyTrust ends the links that the present trust would not have allowed. Ours are all made anew, so
-// that each producer has seen the secret that we now show before it drops the one that we showed.
+// applyTrust ends the inbound links that the present trust would not have allowed. It also replaces all
+// outbound links, so that they use our new secret. A producer would close them when it drops the old one.
 func (d *Driver) applyTrust(l *ledger.Ledger) {
 	for id, c := range d.consumers {
 		if !d.trust().Accepts(c) {
-			l.ConsumerDisconnected(id)
+			l.Producer.Disconnected(id)
 			c.Close()
 		}
 	}
-	l.Relink()
+	l.Consumer.Relink()
 }
 
 // Inbound links, from consumers. The first three methods implement peerlink.Handler, and are
@@ -71,18 +72,18 @@ func (d *Driver) Connected(c *peerlink.Consumer) {
 		}
 		d.lastConsumer++
 		c.ID, d.consumers[d.lastConsumer] = d.lastConsumer, c
-		l.ConsumerConnected(c.ID)
+		l.Producer.Connected(c.ID)
 	})
 }
 
 func (d *Driver) Request(c *peerlink.Consumer, m *peerpb.Request) {
-	d.Step(func(l *ledger.Ledger) { l.ConsumerRequest(c.ID, m) })
+	d.Step(func(l *ledger.Ledger) { l.Producer.Request(c.ID, m) })
 }
 
 func (d *Driver) Disconnected(c *peerlink.Consumer) {
 	d.Step(func(l *ledger.Ledger) {
 		delete(d.consumers, c.ID)
-		l.ConsumerDisconnected(c.ID)
+		l.Producer.Disconnected(c.ID)
 	})
 }
 

@@ -7,6 +7,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/plugins"
 	"github.com/kvhaul/kvhaul/host/internal/supervise"
 	"github.com/kvhaul/kvhaul/internal/plugin/launch"
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
@@ -18,10 +19,10 @@ type Plugin struct {
 	Optional bool // the host does without it while it cannot start
 }
 
-// A transport is one slot of the ledger: a supervise.Watcher that passes one plugin's starts, reports
-// and exits to it.
+// A transport connects one plugin's supervisor to the ledger. It is a supervise.Watcher, which passes on the
+// plugin's starts, reports and exits.
 type transport struct {
-	ledger.Slot
+	plugins.Entry
 	driver     *Driver
 	spec       launch.Spec // guarded by driver.changing
 	supervisor *supervise.Supervisor
@@ -36,14 +37,14 @@ type transport struct {
 
 	// Only the supervisor's calls use these.
 	epoch       uint64
-	counted     map[string]uint64 // what this epoch's counters last were
+	counted     map[string]uint64 // the last values of this epoch's counters
 	lastFailure string
 	hasReported bool
 }
 
 func (d *Driver) newTransport(name string) *transport {
-	d.lastSlot++
-	t := &transport{Slot: ledger.Slot{ID: d.lastSlot, Name: name}, driver: d, reported: make(chan struct{}), ended: make(chan struct{})}
+	d.lastID++
+	t := &transport{Entry: plugins.Entry{ID: d.lastID, Name: name}, driver: d, reported: make(chan struct{}), ended: make(chan struct{})}
 	t.ctx, t.release = context.WithCancel(d.ctx)
 	d.Metrics.AddTransport(name)
 	return t
@@ -74,10 +75,10 @@ func (t *transport) hasEnded() bool {
 	}
 }
 
-func (d *Driver) Command(slot int, c *pluginpb.Command) { d.slots[slot].process.Send(c) }
+func (d *Driver) Command(id plugins.ID, c *pluginpb.Command) { d.byID[id].process.Send(c) }
 
-func (d *Driver) Fence(slot int, f ledger.Fence) {
-	t := d.slots[slot]
+func (d *Driver) Fence(id plugins.ID, f plugins.Fence) {
+	t := d.byID[id]
 	t.supervisor.Fence(f.Deliberate && !f.Unwell)
 	if t.replaced {
 		d.log.Log(hclog.Info, "stopping the former "+t.Name+" plugin", "reason", f.Reason)
@@ -90,9 +91,9 @@ func (d *Driver) Fence(slot int, f ledger.Fence) {
 	d.log.Log(hclog.Warn, "fencing the "+t.Name+" plugin", "reason", f.Reason)
 }
 
-func (d *Driver) Release(slot int) {
-	d.slots[slot].release()
-	delete(d.slots, slot)
+func (d *Driver) Release(id plugins.ID) {
+	d.byID[id].release()
+	delete(d.byID, id)
 }
 
 func (t *transport) reportFirst() {
@@ -105,7 +106,7 @@ func (t *transport) reportFirst() {
 func (t *transport) Up(p *launch.Plugin) {
 	t.driver.Step(func(l *ledger.Ledger) {
 		t.process = p
-		t.epoch = l.PluginUp(t.ID, ledger.PluginInfo{PID: p.PID(), Version: p.Version, Detail: p.Detail, Address: p.Address})
+		t.epoch = l.Plugins.Up(t.ID, plugins.Info{PID: p.PID(), Version: p.Version, Detail: p.Detail, Address: p.Address, LocalOnly: p.LocalOnly})
 	})
 	t.driver.log.Log(hclog.Info, "the "+t.Name+" plugin is ready", "pid", p.PID(), "version", p.Version, "epoch", t.epoch)
 	t.lastFailure, t.counted = "", map[string]uint64{}
@@ -118,13 +119,13 @@ func (t *transport) Report(r *pluginpb.Report) {
 			t.counted[name] = count
 		}
 	}
-	t.driver.Step(func(l *ledger.Ledger) { l.PluginReport(t.ID, t.epoch, r) })
+	t.driver.Step(func(l *ledger.Ledger) { l.Plugins.Report(t.ID, t.epoch, r) })
 }
 
 func (t *transport) Down(how string, unfenced bool) {
 	d := t.driver
 	d.Step(func(l *ledger.Ledger) {
-		if l.PluginDown(t.ID, how, unfenced) {
+		if l.Plugins.Down(t.ID, how, unfenced) {
 			d.Metrics.Crashes.WithLabelValues(t.Name).Inc()
 		}
 		if !t.replaced {
@@ -134,7 +135,7 @@ func (t *transport) Down(how string, unfenced bool) {
 }
 
 func (t *transport) Failed(err error) {
-	t.driver.Step(func(l *ledger.Ledger) { l.PluginFailed(t.ID, err.Error()) })
+	t.driver.Step(func(l *ledger.Ledger) { l.Plugins.Failed(t.ID, err.Error()) })
 	t.driver.Metrics.FailedStarts.WithLabelValues(t.Name).Inc()
 	// Log each distinct failure once, since a plugin may fail the same way for ever.
 	if err.Error() != t.lastFailure {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
@@ -56,16 +57,16 @@ func TestAConnectionThatWasLostWhileIdleCostsNoPull(t *testing.T) {
 		code string
 		fail func(*loopback)
 	}{
-		"unless the new one is lost too": {PeerLost, func(w *loopback) {
+		"unless the new one is lost too": {core.PeerLost, func(w *loopback) {
 			w.failLastRead(gone)
 			w.failLastRead(gone)
 		}},
-		"unless it has carried bytes since": {PeerLost, func(w *loopback) {
-			w.onLanded(w.plugins[0], []*pluginpb.Landed{{Id: w.reads[1], Bytes: 1}})
+		"unless it has carried bytes since": {core.PeerLost, func(w *loopback) {
+			w.landed = 1
 			w.wait(time.Second)
 			w.failLastRead(gone)
 		}},
-		"unless the error is another": {TransportError, func(w *loopback) { w.failLastRead(0) }},
+		"unless the error is another": {core.TransportError, func(w *loopback) { w.failLastRead(0) }},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := used(t)

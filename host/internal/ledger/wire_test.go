@@ -7,6 +7,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/consumer"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 )
 
@@ -44,9 +46,9 @@ func exchange(t testing.TB, grouped bool, edit func(proto.Message)) []string {
 	if grouped {
 		groups = append(groups, testGroup("window", 8))
 	}
-	extents := func(end int, blocks ...int) (all []Extent) {
+	extents := func(end int, blocks ...int) (all []core.Extent) {
 		for _, g := range groups {
-			all = append(all, Extent{Group: g.Name, Blocks: blocks, Span: tokens(end)})
+			all = append(all, core.Extent{Group: g.Name, Blocks: blocks, Span: tokens(end)})
 		}
 		return all
 	}
@@ -59,16 +61,16 @@ func exchange(t testing.TB, grouped bool, edit func(proto.Message)) []string {
 		}
 		for job := range w.checksumming {
 			delete(w.checksumming, job)
-			w.ChecksumDone(job, 0)
+			w.Checksums.Done(job, 0)
 		}
 	}
-	require.NoError(t, w.Ledger.Offer(Anyone, "o", "k", extents(4, 0), true))
-	require.NoError(t, w.Ledger.Pull(Anyone, "p", ticket("k"), extents(8, 2, 3), Patience{Timeout: testLease}))
+	require.NoError(t, w.Producer.Offer(core.Anyone, "o", "k", extents(4, 0), true))
+	require.NoError(t, w.Consumer.Pull(core.Anyone, "p", ticket("k"), extents(8, 2, 3), consumer.Waits{Timeout: testLease}))
 	read()
-	_ = w.Extend(Anyone, "o", "k", extents(8, 0, 1), false) // the offer may have ended
+	_ = w.Producer.Extend(core.Anyone, "o", "k", extents(8, 0, 1), false) // the offer may have ended
 	wait := func() {
-		for end := w.now + 3*testLease; w.now < end; read() {
-			w.Advance(w.now + testStall/10)
+		for end := w.Clock.Now() + 3*testLease; w.Clock.Now() < end; read() {
+			w.Clock.Advance(w.Clock.Now() + testStall/10)
 		}
 	}
 	wait()

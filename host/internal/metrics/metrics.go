@@ -7,14 +7,15 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/plugins"
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
 
 // A State is what the gauges show.
 type State struct {
-	Live       ledger.Live
-	Transports []ledger.TransportStatus
+	Live       core.Live
+	Transports []plugins.Status
 	Peers      int
 	Draining   bool
 }
@@ -78,7 +79,7 @@ func New(state func() State) *Metrics {
 	// A series that starts at 0 shows its first increase.
 	for _, op := range []string{"offer", "pull"} {
 		m.requests.WithLabelValues(op, "ok", "")
-		for _, code := range ledger.Codes(op) {
+		for _, code := range core.Codes(op) {
 			m.requests.WithLabelValues(op, "failed", code)
 		}
 	}
@@ -116,11 +117,11 @@ func (m *Metrics) AddOwn(transport, name string, more uint64) (added bool) {
 }
 
 // Ended counts an event.
-func (m *Metrics) Ended(e ledger.Event) {
+func (m *Metrics) Ended(e core.Event) {
 	m.served.Add(float64(e.Served))
 	if e.Code != "" {
 		m.requests.WithLabelValues(e.Op, "failed", e.Code).Inc()
-		if e.Op == "offer" && e.Code == ledger.LeaseExpired {
+		if e.Op == "offer" && e.Code == core.LeaseExpired {
 			m.expired.Inc()
 		}
 		return

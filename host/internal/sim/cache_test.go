@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
-	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 )
 
 const vector = 4 // bytes
@@ -126,15 +126,15 @@ func (e extent) used() []int {
 	return slices.DeleteFunc(slices.Clone(e.blocks), func(b int) bool { return b < 0 })
 }
 
-// asked returns q's extents as the ledger takes them. With open, a pull leaves the last token out.
-func (q *request) asked(open bool) (all []ledger.Extent) {
+// asked returns q's extents as the ledger takes them. With toOfferEnd, a pull leaves the last token out.
+func (q *request) asked(toOfferEnd bool) (all []core.Extent) {
 	for _, e := range q.extents {
-		asked := ledger.Extent{Group: e.group.Name, Blocks: e.blocks, Span: e.span}
+		asked := core.Extent{Group: e.group.Name, Blocks: e.blocks, Span: e.span}
 		if q.host.plain {
 			asked.Group = ""
 		}
-		if open {
-			asked.End = 0
+		if toOfferEnd {
+			asked.End, asked.ToOfferEnd = 0, true
 		}
 		all = append(all, asked)
 	}

@@ -8,6 +8,8 @@ import (
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/consumer"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 )
 
 // A transfer is one request on its way from all ranks of one engine to all ranks of another.
@@ -19,7 +21,7 @@ type transfer struct {
 	timeout   time.Duration          // of its pulls, if not drawn
 	steps     int                    // in which its offers grow, if they are open
 	offerWait time.Duration
-	tickets   []ledger.Ticket
+	tickets   []consumer.Ticket
 	offers    []*request
 	pulls     []*request
 
@@ -54,7 +56,7 @@ func (q *request) String() string {
 
 // An engine is the model of a host's caller. It reuses ids and blocks as soon as it may.
 type engine struct {
-	caller      ledger.Caller
+	caller      core.Caller
 	requests    []*request // until acknowledged
 	free        [][]int    // by group
 	owners      []*request // by vector: the last pull that was to write it
@@ -88,7 +90,7 @@ func (h *host) newRequest(t *transfer, isPull bool, spans map[string]layout.Span
 
 // accept records the answer to a call, and reports whether the request is now live.
 func (h *host) accept(q *request, err error, timeout time.Duration) bool {
-	if errors.Is(err, ledger.ErrShutdown) && h.closing {
+	if errors.Is(err, core.ErrShutdown) && h.closing {
 		return false
 	} else if err != nil {
 		h.violated("%s was refused: %v", q, err)
@@ -111,7 +113,7 @@ func (h *host) cancel(q *request) {
 		if slices.Contains(h.requests, q) { // or else the id may be another request's by now
 			h.logf("%s is cancelled", q)
 			q.cancelled = true
-			l.Cancel(h.caller, q.id)
+			l.Book.Cancel(h.caller, q.id)
 		}
 	})
 }
@@ -152,7 +154,7 @@ func (r *run) transfer(from, to []*node) {
 		r.longestWait = t.offerWait
 	}
 	for _, n := range from {
-		h, ticket := n.host, ledger.Ticket{Address: n.address, Key: fmt.Sprint("k", t.number)}
+		h, ticket := n.host, consumer.Ticket{Address: n.address, Key: fmt.Sprint("k", t.number)}
 		if early {
 			r.mustRunAfter(r.upTo(ahead), func() { h.offer(t, ticket.Key) })
 		} else {
@@ -198,7 +200,7 @@ func (h *host) offer(t *transfer, key string) {
 		sofar := q.part(t.steps)
 		q.open = t.steps > 0
 		// The lease lasts as long as a hold and then a pull renew it.
-		if !h.accept(q, l.Offer(h.caller, q.id, key, sofar.asked(false), q.open), 2*longTimeout+2*lease) {
+		if !h.accept(q, l.Producer.Offer(h.caller, q.id, key, sofar.asked(false), q.open), 2*longTimeout+2*lease) {
 			t.unoffered = true
 			return
 		}
@@ -240,7 +242,7 @@ func (h *host) grow(q, sofar *request, steps int) {
 			}
 			sofar, q.open = q.part(steps-1, sofar.extents...), steps > 1
 			h.logf("%s grows to %v, open: %t", q, sofar.asked(false), q.open)
-			if err := l.Extend(h.caller, q.id, "", sofar.asked(false), q.open); err != nil {
+			if err := l.Producer.Extend(h.caller, q.id, "", sofar.asked(false), q.open); err != nil {
 				h.violated("%s could not grow: %v", q, err)
 			}
 			h.grow(q, sofar, steps-1)
@@ -260,7 +262,7 @@ func (h *host) consume(t *transfer, spans map[string]layout.Span) {
 		t.pulls = append(t.pulls, q)
 		if h.faultsOver || h.orderly || !h.chance(4) {
 			h.pull(q)
-		} else if h.accept(q, l.Hold(h.caller, q.id, t.tickets, ledger.Patience{Timeout: longTimeout, OfferWait: t.offerWait}), longTimeout) {
+		} else if h.accept(q, l.Consumer.Hold(h.caller, q.id, t.tickets, consumer.Waits{Timeout: longTimeout, OfferWait: t.offerWait}), longTimeout) {
 			wait := h.upTo(pick(h.run, []time.Duration{10 * ms, 500 * ms, 500 * ms, lease * 3 / 2}))
 			h.after(wait, func() { h.step(func(*ledger.Ledger) { h.pull(q) }) })
 		}
@@ -274,7 +276,7 @@ func (h *host) pull(q *request) {
 	if !h.allocate(q) {
 		q.unpulled, q.cancelled = true, true
 		if slices.Contains(h.requests, q) {
-			h.ledger.Cancel(h.caller, q.id)
+			h.ledger.Book.Cancel(h.caller, q.id)
 		}
 		return
 	}
@@ -289,7 +291,7 @@ func (h *host) pull(q *request) {
 	case h.slowBetween(h.node, q.from[0]) != nil && h.chance(2):
 		timeout, q.shortTimeout = stall+h.upTo(2*stall), true
 	}
-	h.accept(q, h.ledger.Pull(h.caller, q.id, q.tickets, asked, ledger.Patience{Timeout: timeout, OfferWait: q.offerWait}), timeout)
+	h.accept(q, h.ledger.Consumer.Pull(h.caller, q.id, q.tickets, asked, consumer.Waits{Timeout: timeout, OfferWait: q.offerWait}), timeout)
 }
 
 // takeEvents acts on new events at once, and acknowledges them a little later.
@@ -297,7 +299,7 @@ func (h *host) takeEvents() {
 	if h.vacant {
 		return
 	}
-	events, err := h.ledger.Events(h.caller)
+	events, err := h.ledger.Book.Events(h.caller)
 	if err != nil {
 		h.violated("%s: %v", h.node, err)
 	}
@@ -316,7 +318,7 @@ func (h *host) takeEvents() {
 		h.unfinished--
 		h.checkEvent(q, e)
 
-		if e.Code == ledger.Unfenced {
+		if e.Code == core.Unfenced {
 			h.quarantined += e.Blocks()
 		} else if q.allocated {
 			q.slots(func(slot int, _ uint32) { h.put(slot, 0xdeadbeef) })
@@ -330,7 +332,7 @@ func (h *host) acknowledge(seq uint64, q *request) {
 	if !slices.Contains(h.requests, q) { // its engine has died
 		return
 	}
-	if err := h.ledger.Acknowledge(h.caller, seq); err != nil {
+	if err := h.ledger.Book.Acknowledge(h.caller, seq); err != nil {
 		h.violated("%s: %v", h.node, err)
 	}
 	h.requests = slices.DeleteFunc(h.requests, func(o *request) bool { return o == q })

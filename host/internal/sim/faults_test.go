@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 )
 
 type faultKind string
@@ -75,7 +76,7 @@ func (r *run) injectFault() {
 		f.kind, f.b = pick(r, pairFaults), pick(r, r.nodes)
 	}
 	h := f.a.host
-	p := pick(r, h.slots).plugin
+	p := pick(r, h.supervisors).plugin
 	if h.dead || h.closing || h.frozen {
 		return
 	}
@@ -114,8 +115,8 @@ func (r *run) injectFault() {
 	case hostClosed:
 		h.closing, f.effectsUntil = true, time.Hour
 		h.step(func(l *ledger.Ledger) {
-			l.Drain()
-			l.Shutdown()
+			l.BeginClosing()
+			l.Book.AbortAll()
 		})
 		r.restartOnceIdle(h, f)
 	case nameMoved:
@@ -142,7 +143,7 @@ func (r *run) injectFault() {
 }
 
 func (r *run) restartOnceIdle(h *host, f *fault) {
-	if h.ledger.Live() != (ledger.Live{}) {
+	if h.ledger.Book.Live() != (core.Live{}) {
 		r.mustRunAfter(50*ms, func() { r.restartOnceIdle(h, f) })
 		return
 	}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 )
 
 // A node is a place where one host after another runs.
@@ -32,13 +33,13 @@ type host struct {
 	closing     bool
 	vanished    bool // it died without a word to anyone
 
-	arena     []byte
-	settings  ledger.Settings
-	slots     []*slot // by id
-	order     []*slot // those that have not been replaced
-	links     map[uint64]*link
-	consumers []*link                 // the inbound links; a link's consumerID is its index
-	payloadAt map[*host]time.Duration // when bytes last came from each producer
+	arena       []byte
+	settings    core.Settings
+	supervisors []*supervisor // by id
+	order       []*supervisor // those that have not been replaced
+	links       map[uint64]*link
+	consumers   []*link                 // the inbound links; a link's consumerID is its index
+	payloadAt   map[*host]time.Duration // when bytes last came from each producer
 
 	engine
 }
@@ -59,17 +60,17 @@ func (r *run) boot(n *node) {
 	h := &host{
 		run: r, node: n, incarnation: fmt.Sprintf("%s.%d", n, n.incarnations),
 		arena: make([]byte, n.cache.Bytes()), links: map[uint64]*link{}, payloadAt: map[*host]time.Duration{},
-		settings: ledger.Settings{Name: n.address, Stall: stall, Lease: lease, Pull: longTimeout, Attempts: r.attempts, Checksum: r.checksum},
+		settings: core.Settings{Name: n.address, Stall: stall, Lease: lease, Pull: longTimeout, Attempts: r.attempts, Checksum: r.checksum},
 	}
 	h.engine = newEngine(h)
-	h.ledger = ledger.New(ledger.Config{
+	h.ledger = ledger.New(core.Config{
 		Settings: h.settings, Incarnation: h.incarnation, Cache: n.cache, Window: r.window, Descriptors: r.descriptors,
 	}, h)
 	if n.host = h; r.chance(2) {
-		h.caller, _ = h.ledger.Attach("an engine") // it is the first
+		h.caller, _ = h.ledger.Book.Attach("an engine") // it is the first
 	}
 	for transport := range r.backends {
-		h.order = append(h.order, h.newSlot(transport))
+		h.order = append(h.order, h.newSupervisor(transport))
 	}
 	h.step(h.applyOrder)
 	for _, s := range h.order {
@@ -86,11 +87,11 @@ func (h *host) step(input func(*ledger.Ledger)) {
 		h.take(func() { h.step(input) })
 		return
 	}
-	h.ledger.Advance(h.now)
+	h.ledger.Clock.Advance(h.now)
 	h.takeEvents()
 	input(h.ledger)
 	h.takeEvents()
-	if at, ok := h.ledger.NextDeadline(); ok && (h.timerAt == 0 || at < h.timerAt) {
+	if at, ok := h.ledger.Clock.NextDeadline(); ok && (h.timerAt == 0 || at < h.timerAt) {
 		h.timerAt = at
 		h.at(at, func() {
 			if h.timerAt == at {
@@ -103,7 +104,7 @@ func (h *host) step(input func(*ledger.Ledger)) {
 // die ends the host and its plugins, and breaks its links.
 func (h *host) die() {
 	h.dead = true
-	for _, s := range h.slots {
+	for _, s := range h.supervisors {
 		s.plugin.dead = true
 	}
 	ids := make([]uint64, 0, len(h.links))
@@ -123,15 +124,15 @@ func (h *host) die() {
 func (h *host) Checksum(job uint64, of []layout.Selection) {
 	h.after(h.upTo(20*ms), func() {
 		crc, _ := layout.Checksum(context.Background(), h.arena, of, layout.InTurn)
-		h.step(func(l *ledger.Ledger) { l.ChecksumDone(job, crc) })
+		h.step(func(l *ledger.Ledger) { l.Checksums.Done(job, crc) })
 	})
 }
 
 // DropChecksum does nothing, which models a result that arrives despite the cancel.
 func (*host) DropChecksum(uint64) {}
 
-func (*host) Ended(ledger.Event) {}
-func (h *host) LateCompletion()  { h.outcomes["late completion"]++ }
+func (*host) Ended(core.Event)  {}
+func (h *host) LateCompletion() { h.outcomes["late completion"]++ }
 
 func (*host) Bypassed(string) {}
 

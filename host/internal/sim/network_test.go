@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 )
 
@@ -70,11 +71,11 @@ func (l *link) cut() {
 	}
 	r := l.consumer.run
 	r.after(r.delay(l.consumer.node, l.to), func() {
-		l.consumer.step(func(led *ledger.Ledger) { led.LinkDown(l.id, ledger.PeerLost, "the link broke") })
+		l.consumer.step(func(led *ledger.Ledger) { led.Consumer.LinkDown(l.id, core.PeerLost, "the link broke") })
 	})
 	if l.producer != nil {
 		r.after(r.delay(l.consumer.node, l.to), func() {
-			l.producer.step(func(led *ledger.Ledger) { led.ConsumerDisconnected(l.consumerID) })
+			l.producer.step(func(led *ledger.Ledger) { led.Producer.Disconnected(l.consumerID) })
 		})
 	}
 }
@@ -90,14 +91,14 @@ func (h *host) Connect(id uint64, address string) {
 		}
 		l.producer, l.consumerID = to.host, uint64(len(to.host.consumers))
 		l.producer.consumers = append(l.producer.consumers, l)
-		l.producer.step(func(led *ledger.Ledger) { led.ConsumerConnected(l.consumerID) })
-		h.after(h.delay(h.node, to), func() { h.step(func(led *ledger.Ledger) { led.LinkAlive(id) }) })
+		l.producer.step(func(led *ledger.Ledger) { led.Producer.Connected(l.consumerID) })
+		h.after(h.delay(h.node, to), func() { h.step(func(led *ledger.Ledger) { led.Consumer.LinkAlive(id) }) })
 	})
 }
 
 func (h *host) Send(id uint64, m *peerpb.Request) {
 	l := h.links[id]
-	l.carry(&l.up, m, func() { l.producer.step(func(led *ledger.Ledger) { led.ConsumerRequest(l.consumerID, m) }) })
+	l.carry(&l.up, m, func() { l.producer.step(func(led *ledger.Ledger) { led.Producer.Request(l.consumerID, m) }) })
 }
 
 func (h *host) Disconnect(id uint64) {
@@ -106,7 +107,7 @@ func (h *host) Disconnect(id uint64) {
 
 func (h *host) Reply(consumerID uint64, m *peerpb.Reply) {
 	l := h.consumers[consumerID]
-	l.carry(&l.down, m, func() { l.consumer.step(func(led *ledger.Ledger) { led.LinkReply(l.id, m) }) })
+	l.carry(&l.down, m, func() { l.consumer.step(func(led *ledger.Ledger) { led.Consumer.LinkReply(l.id, m) }) })
 }
 
 func (h *host) DisconnectConsumer(consumerID uint64) {

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
-	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/consumer"
 )
 
 // A crowd is pulls of one size through one node's slow link, with no other fault. Its times are in
@@ -50,7 +50,7 @@ func (c crowd) ok(seed uint64) (ok int, err error) {
 		t := &transfer{
 			number: i, from: []*node{from}, to: []*node{to}, timeout: after(c.timeout),
 			offered: map[string]layout.Span{layout.DefaultGroup: {End: tokens}},
-			tickets: []ledger.Ticket{{Address: from.address, Key: fmt.Sprint("k", i)}},
+			tickets: []consumer.Ticket{{Address: from.address, Key: fmt.Sprint("k", i)}},
 		}
 		all = append(all, t)
 		r.mustRunAfter(after(float64(i)*c.every)+r.upTo(20*ms), func() {
@@ -82,7 +82,7 @@ func TestOverload(t *testing.T) {
 			"just not enough": {crowd{pulls: 8, timeout: 7.8}, 6},
 		} {
 			if c.producers, c.consumers = ends[0], ends[1]; c.window == 0 {
-				c.window = ledger.DefaultWindow
+				c.window = consumer.DefaultWindow
 			}
 			if c.every > 0 {
 				// Only one connection's reads can wait their turn. Those of many run side by side, and the

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/plugins"
 	"github.com/kvhaul/kvhaul/internal/plugin/plan"
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
@@ -43,7 +44,7 @@ const (
 type plugin struct {
 	process
 	host *host
-	*slot
+	*supervisor
 	epoch        uint64
 	ending       bool
 	survivesKill bool // SIGKILL does nothing to it
@@ -70,17 +71,17 @@ func (p *plugin) String() string {
 }
 
 // launch starts a plugin, as the supervisor would.
-func (h *host) launch(s *slot) {
+func (h *host) launch(s *supervisor) {
 	h.step(func(l *ledger.Ledger) {
 		switch {
 		case s.released:
 		case h.active(cannotStart, h.node, nil) != nil:
-			l.PluginFailed(s.id, "it is broken")
+			l.Plugins.Failed(s.id, "it is broken")
 			h.mustRunAfter(100*ms, func() { h.launch(s) })
 		default:
-			p := &plugin{host: h, slot: s, conns: map[uint64]*plugin{}, reads: map[uint64]*read{}}
+			p := &plugin{host: h, supervisor: s, conns: map[uint64]*plugin{}, reads: map[uint64]*read{}}
 			s.plugin, h.listening = p, append(h.listening, p)
-			p.epoch = l.PluginUp(s.id, ledger.PluginInfo{Address: []byte(strconv.Itoa(len(h.listening) - 1))})
+			p.epoch = l.Plugins.Up(s.id, plugins.Info{Address: []byte(strconv.Itoa(len(h.listening) - 1))})
 		}
 	})
 }
@@ -100,22 +101,22 @@ func (p *plugin) end(crashed bool) {
 		p.dead = !p.survivesKill
 		h.logf("%s is down", p)
 		h.step(func(l *ledger.Ledger) {
-			l.PluginDown(p.id, "died", p.survivesKill)
-			h.mustRunAfter(30*ms, func() { h.launch(p.slot) })
+			l.Plugins.Down(p.id, "died", p.survivesKill)
+			h.mustRunAfter(30*ms, func() { h.launch(p.supervisor) })
 		})
 	})
 }
 
-func (h *host) Fence(slot int, f ledger.Fence) {
-	h.logf("%s is fenced: %+v", h.slots[slot].plugin, f)
+func (h *host) Fence(id plugins.ID, f plugins.Fence) {
+	h.logf("%s is fenced: %+v", h.supervisors[id].plugin, f)
 	if f.Deliberate {
 		h.outcomes["deliberate fence"]++
 	}
-	h.slots[slot].plugin.end(false)
+	h.supervisors[id].plugin.end(false)
 }
 
-func (h *host) Command(slot int, c *pluginpb.Command) {
-	p := h.slots[slot].plugin
+func (h *host) Command(id plugins.ID, c *pluginpb.Command) {
+	p := h.supervisors[id].plugin
 	var r *read
 	if m := c.GetRead(); m != nil {
 		r = h.newRead(m)
@@ -270,7 +271,7 @@ func (p *plugin) report(m *pluginpb.Report) {
 		if h.print != nil && m.GetPong() == nil {
 			h.logf("    plugin %s says %s", p, describe(m))
 		}
-		h.step(func(l *ledger.Ledger) { l.PluginReport(p.id, p.epoch, m) })
+		h.step(func(l *ledger.Ledger) { l.Plugins.Report(p.id, p.epoch, m) })
 	}
 	p.out.send(h.run, h.upTo(ms), deliver)
 	if h.duplicates && m.GetPong() == nil && h.chance(10) {

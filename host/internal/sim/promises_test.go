@@ -9,12 +9,13 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
-	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/plugins"
 )
 
 // expectEnd checks promise 1: the event comes within the deadline and the time that a fence takes.
 func (h *host) expectEnd(q *request, timeout time.Duration) {
-	due := h.now + timeout + ledger.CancelGrace + fenceTime + ms
+	due := h.now + timeout + plugins.CancelGrace + fenceTime + ms
 	q.due = due
 	h.at(due, func() {
 		if !q.ended && !q.orphaned && q.due == due && !h.affected(q.accepted, h.node, nil, hostFrozen) {
@@ -25,7 +26,7 @@ func (h *host) expectEnd(q *request, timeout time.Duration) {
 
 // checkWrite checks promises 2 and 3 for one segment.
 func (h *host) checkWrite(q *request, at, length int) {
-	if q.ended && q.code != ledger.Unfenced {
+	if q.ended && q.code != core.Unfenced {
 		h.violated("promise 3: a plugin wrote for %s after its event", q)
 	}
 	for slot := at / vector; slot < (at+length)/vector; slot++ {
@@ -35,7 +36,7 @@ func (h *host) checkWrite(q *request, at, length int) {
 	}
 }
 
-func (h *host) checkEvent(q *request, e ledger.Event) {
+func (h *host) checkEvent(q *request, e core.Event) {
 	h.outcomes[cmp.Or(e.Code, "ok")]++
 	switch {
 	case e.Code != "" && e.Cause == "":
@@ -55,21 +56,21 @@ func (h *host) checkEvent(q *request, e ledger.Event) {
 
 // checkGaveWay checks promise 4 for a pull that was failed ahead of its deadline: its bytes were slow
 // to come, and another pull was under way with which it could have shared a link.
-func (h *host) checkGaveWay(q *request, e ledger.Event) {
+func (h *host) checkGaveWay(q *request, e core.Event) {
 	h.outcomes["gave way"]++
 	slow := slices.ContainsFunc(append(q.sources(), h.node), func(n *node) bool {
 		return h.affected(q.began, n, nil, slowLink) || h.affected(q.began, n, h.node, readsHang)
 	})
 	rival := slices.ContainsFunc(h.pulled, func(o *request) bool {
 		// A read that does not stop delays the event.
-		return o != q && (o.host == h || o.from[0] == q.from[0]) && (!o.ended || o.endedAt >= max(q.accepted, h.now-ledger.CancelGrace-fenceTime))
+		return o != q && (o.host == h || o.from[0] == q.from[0]) && (!o.ended || o.endedAt >= max(q.accepted, h.now-plugins.CancelGrace-fenceTime))
 	})
-	if e.Code != ledger.Timeout || !slow && !q.shortTimeout || !rival {
+	if e.Code != core.Timeout || !slow && !q.shortTimeout || !rival {
 		h.violated("promise 4: %s failed needlessly, with a slow link: %t and a rival: %t: %s", q, slow, rival, e.Cause)
 	}
 }
 
-func (h *host) checkInvalid(q *request, e ledger.Event) {
+func (h *host) checkInvalid(q *request, e core.Event) {
 	var want, got []string
 	for i, asked := range q.asked(false) {
 		if q.allocated {
@@ -85,7 +86,7 @@ func (h *host) checkInvalid(q *request, e ledger.Event) {
 }
 
 // checkPulled checks promise 2 for a pull that ended ok.
-func (h *host) checkPulled(q *request, e ledger.Event) {
+func (h *host) checkPulled(q *request, e core.Event) {
 	bytes := 0
 	q.slots(func(slot int, want uint32) {
 		if got := binary.LittleEndian.Uint32(h.arena[slot*vector:]); got != want {
@@ -145,18 +146,18 @@ func (q *request) explained(code string) bool {
 	failed := func(o *request) bool { return o.ended && o.code != "" || o.orphaned }
 
 	switch code {
-	case ledger.Cancelled:
+	case core.Cancelled:
 		return q.cancelled
-	case ledger.Shutdown:
+	case core.Shutdown:
 		return h.closing
-	case ledger.Corrupt:
+	case core.Corrupt:
 		return slices.ContainsFunc(q.pulls, func(o *request) bool { return o.flipped })
 	}
 	if !q.isPull {
 		switch code {
-		case ledger.Abandoned:
+		case core.Abandoned:
 			return slices.ContainsFunc(q.pulls, func(o *request) bool { return o.cancelled || failed(o) || o.reads > 0 && !o.ended })
-		case ledger.LeaseExpired:
+		case core.LeaseExpired:
 			return cutOff || here(hostFrozen, relinked) || at(others, linksReset, linksForgotten, linkEvicted, relinked) || slow ||
 				h.affected(q.began-stall, h.node, nil, nameMoved) || // an abandon went to the old host
 				q.unpulled || q.unoffered || q.badTickets
@@ -165,24 +166,24 @@ func (q *request) explained(code string) bool {
 	}
 
 	switch code {
-	case ledger.Unfenced:
+	case core.Unfenced:
 		return here(unkillable)
-	case ledger.Incompatible:
+	case core.Incompatible:
 		return q.badTickets
-	case ledger.TransportError:
+	case core.TransportError:
 		return q.readFailed
-	case ledger.PluginCrashed:
+	case core.PluginCrashed:
 		return here(crashes...)
-	case ledger.PeerLost:
+	case core.PeerLost:
 		return cutOff || unheard || at(others, linksReset) || at(q.sources(), crashes...)
-	case ledger.Stalled:
+	case core.Stalled:
 		return cutOff || unheard || at(q.sources(), readsHang, pluginFrozen) ||
 			slow && slices.ContainsFunc(h.backends, func(b backend) bool { return !b.counts })
-	case ledger.NoTransport:
+	case core.NoTransport:
 		return here(cannotStart) || at(q.sources(), cannotStart, partitioned, pluginFrozen)
-	case ledger.Timeout:
+	case core.Timeout:
 		return q.shortTimeout || at(others, lossy) || at(q.sources(), readsHang)
-	case ledger.LeaseExpired:
+	case core.LeaseExpired:
 		// A consumer that was frozen, or that got no reply for a lease time, may repeat a confirm after
 		// the producer has forgotten the lease.
 		return starved || at(others, lossy) || q.contested || q.unoffered || here(hostFrozen) || at(others, hostKilled, hostClosed, hostFrozen) || slices.ContainsFunc(q.offers, failed)

@@ -4,33 +4,35 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/plugins"
 )
 
-// A slot is one supervisor.
-type slot struct {
-	id, transport int
-	plugin        *plugin // the newest
-	released      bool
+// A supervisor starts one plugin again whenever it ends.
+type supervisor struct {
+	id        plugins.ID
+	transport int
+	plugin    *plugin // the newest
+	released  bool
 }
 
-func (h *host) newSlot(transport int) *slot {
-	s := &slot{id: len(h.slots), transport: transport}
-	s.plugin = &plugin{process: process{dead: true}, host: h, slot: s, ending: true}
-	h.slots = append(h.slots, s)
+func (h *host) newSupervisor(transport int) *supervisor {
+	s := &supervisor{id: plugins.ID(len(h.supervisors)), transport: transport}
+	s.plugin = &plugin{process: process{dead: true}, host: h, supervisor: s, ending: true}
+	h.supervisors = append(h.supervisors, s)
 	return s
 }
 
 func (h *host) applyOrder(l *ledger.Ledger) {
-	var order []ledger.Slot
+	var order []plugins.Entry
 	for _, s := range h.order {
-		order = append(order, ledger.Slot{ID: s.id, Name: h.backends[s.transport].name})
+		order = append(order, plugins.Entry{ID: s.id, Name: h.backends[s.transport].name})
 	}
-	l.SetTransports(order)
+	l.Plugins.SetOrder(order)
 }
 
 // Release lets the plugin live for a while yet, so that a read which it still had would write late.
-func (h *host) Release(id int) {
-	s := h.slots[id]
+func (h *host) Release(id plugins.ID) {
+	s := h.supervisors[id]
 	h.logf("%s is released", s.plugin)
 	s.released = true
 	h.after(h.upTo(200*ms), func() { s.plugin.dead = !s.plugin.survivesKill || s.plugin.dead })
@@ -56,7 +58,7 @@ func (r *run) operate() {
 			h.noteRelink()
 		case 2:
 			r.logf("RELOAD of %s: another secret", h.node)
-			l.Relink()
+			l.Consumer.Relink()
 			h.noteRelink()
 		default:
 			h.replacePlugin(l)
@@ -72,7 +74,7 @@ func (h *host) noteRelink() {
 
 func (h *host) replacePlugin(l *ledger.Ledger) {
 	i := h.IntN(len(h.order))
-	old, successor := h.order[i], h.newSlot(h.order[i].transport)
+	old, successor := h.order[i], h.newSupervisor(h.order[i].transport)
 	h.logf("RESTART of %s", old.plugin)
 	if len(old.plugin.reads) > 0 && !old.plugin.dead {
 		h.outcomes["restart in mid-read"]++
@@ -80,7 +82,7 @@ func (h *host) replacePlugin(l *ledger.Ledger) {
 	h.order[i] = successor
 	h.applyOrder(l)
 	if h.chance(3) { // it has a fixed port
-		l.Dismiss(old.id)
+		l.Plugins.Dismiss(old.id)
 		h.mustRunAfter(h.upTo(300*ms), func() { h.launch(successor) })
 	} else {
 		h.mustRunAfter(0, func() { h.launch(successor) })

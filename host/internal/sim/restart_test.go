@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 )
 
 // restartEngine kills a host's engine, attached or not. Another attaches a little later, and at once
@@ -21,14 +22,14 @@ func (h *host) restartEngine() {
 	h.requests = nil
 	dead := h.caller
 	h.mustRunAfter(h.upTo(20*ms), func() {
-		h.step(func(l *ledger.Ledger) { l.Detach(dead) })
+		h.step(func(l *ledger.Ledger) { l.Book.Detach(dead) })
 		h.mustRunAfter(h.upTo(300*ms), func() { h.step(h.attach) })
 	})
 }
 
 func (h *host) attach(l *ledger.Ledger) {
 	var err error
-	if h.caller, err = l.Attach("an engine"); err == nil {
+	if h.caller, err = l.Book.Attach("an engine"); err == nil {
 		h.awaitFence(l)
 	} else if !h.closing {
 		h.violated("%s let no engine attach: %v", h.node, err)
@@ -36,7 +37,7 @@ func (h *host) attach(l *ledger.Ledger) {
 }
 
 func (h *host) awaitFence(l *ledger.Ledger) {
-	switch fenced, err := l.Fenced(); {
+	switch fenced, err := l.Book.Fenced(); {
 	case err != nil: // the operator restarts the host, as the error says
 		if !h.affected(0, h.node, nil, unkillable) {
 			h.violated("%s let no engine in: %v", h.node, err)
@@ -56,8 +57,8 @@ func (h *host) awaitFence(l *ledger.Ledger) {
 			h.outcomes["engine restart with live requests"]++
 		}
 		h.forgetRequests()
-		if left, _ := l.Events(ledger.Anyone); len(left) > 0 {
-			_ = l.Acknowledge(ledger.Anyone, left[len(left)-1].Seq) // it has been issued
+		if left, _ := l.Book.Events(core.Anyone); len(left) > 0 {
+			_ = l.Book.Acknowledge(core.Anyone, left[len(left)-1].Seq) // it has been issued
 		}
 		caller, owners := h.caller, h.owners
 		h.engine = newEngine(h)

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
-	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/consumer"
 )
 
 const (
@@ -109,7 +109,7 @@ func simulate(seed uint64, print func(string)) (outcomes map[string]int, err err
 		if kept := n.host.ledger.Retained(); kept != n.host.quarantined {
 			r.violated("%s still keeps %d things, and has %d blocks that were never fenced", n, kept, n.host.quarantined)
 		}
-		if peers := len(n.host.ledger.Peers()); r.descriptors > 0 && peers > r.descriptors/16 {
+		if peers := len(n.host.ledger.Consumer.Peers()); r.descriptors > 0 && peers > r.descriptors/16 {
 			r.violated("%s keeps %d idle peers with %d descriptors", n, peers, r.descriptors)
 		}
 	}
@@ -121,7 +121,7 @@ func (r *run) build() {
 	var tpSizes []int
 	r.model, tpSizes = r.drawModel()
 	r.attempts, r.checksum = pick(r, []int{1, 1, 2}), r.chance(3)
-	r.window = pick(r, []int{1, 4, ledger.DefaultWindow})
+	r.window = pick(r, []int{1, 4, consumer.DefaultWindow})
 	r.descriptors = pick(r, []int{0, 0, 16, 32})
 	r.duplicates, r.reorders = r.chance(2), r.chance(2)
 	for i := range 1 + r.IntN(2) {

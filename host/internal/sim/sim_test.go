@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/kvhaul/kvhaul/host/internal/ledger"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 )
 
 var (
@@ -59,9 +59,9 @@ func TestSimulation(t *testing.T) {
 	// A simulation that never gets into trouble proves nothing.
 	if *seeds >= 2000 && !t.Failed() {
 		for _, outcome := range []string{
-			"ok", ledger.Cancelled, ledger.Shutdown, ledger.Timeout, ledger.Stalled, ledger.PluginCrashed,
-			ledger.PeerLost, ledger.Incompatible, ledger.NoTransport, ledger.LeaseExpired, ledger.Abandoned,
-			ledger.Corrupt, ledger.TransportError, ledger.Unfenced, "deliberate fence", "ok after a rerun", "late completion",
+			"ok", core.Cancelled, core.Shutdown, core.Timeout, core.Stalled, core.PluginCrashed,
+			core.PeerLost, core.Incompatible, core.NoTransport, core.LeaseExpired, core.Abandoned,
+			core.Corrupt, core.TransportError, core.Unfenced, "deliberate fence", "ok after a rerun", "late completion",
 			"gave way", "link closed by a producer with few descriptors",
 			"engine restart with live requests", "restart in mid-read", "relink", "ok in rounds",
 		} {

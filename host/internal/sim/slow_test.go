@@ -47,7 +47,7 @@ func (r *run) share(f *fault) {
 	var flows []flow
 	var weights float64
 	for _, n := range r.nodes {
-		for _, s := range n.host.slots {
+		for _, s := range n.host.supervisors {
 			p := s.plugin
 			for _, conn := range slices.Sorted(maps.Keys(p.conns)) {
 				from := p.conns[conn]

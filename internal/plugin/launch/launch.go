@@ -40,6 +40,7 @@ type Spec struct {
 	SHA256     string
 	Env        map[string]string // on top of this process's
 	Options    map[string]string
+	PortOffset int // the plugin adds it to the ports among its options
 
 	Regions                 []*arena.Arena
 	BindHost, AdvertiseHost string
@@ -56,6 +57,7 @@ type Plugin struct {
 	// What the plugin said of itself, made safe to print.
 	Name, Version, Detail string
 	Address               []byte
+	LocalOnly             bool
 
 	folder        tempdir.Held // for the socket, until we have connected
 	runner        *runner
@@ -160,7 +162,9 @@ func (p *Plugin) open(ctx context.Context) error {
 // openSession calls Open and starts the session.
 func (p *Plugin) openSession(ctx context.Context, service pluginpb.PluginClient) error {
 	spec := p.runner.spec
-	req := &pluginpb.OpenRequest{Options: spec.Options, BindHost: spec.BindHost, AdvertiseHost: spec.AdvertiseHost, Strict: spec.Strict}
+	req := &pluginpb.OpenRequest{
+		Options: spec.Options, PortOffset: uint32(spec.PortOffset), BindHost: spec.BindHost, AdvertiseHost: spec.AdvertiseHost, Strict: spec.Strict,
+	}
 	for i, region := range spec.Regions {
 		req.Regions = append(req.Regions, &pluginpb.Region{
 			Kind: pluginpb.Region_KIND_HOST, Size: uint64(len(region.Data)), Fd: uint32(firstRegionFD + i),
@@ -174,7 +178,7 @@ func (p *Plugin) openSession(ctx context.Context, service pluginpb.PluginClient)
 		return fmt.Errorf("its address has %d bytes, and the limit is %d", len(opened.Address), maxAddress)
 	}
 	p.Name, p.Version, p.Detail = safelog.Text(opened.Name), safelog.Text(opened.Version), safelog.Text(opened.Detail)
-	p.Address = opened.Address
+	p.Address, p.LocalOnly = opened.Address, opened.LocalOnly
 
 	sessionCtx, cancelSession := context.WithCancel(context.Background())
 	p.cancelSession = cancelSession

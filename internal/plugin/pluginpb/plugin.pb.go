@@ -194,7 +194,9 @@ type OpenRequest struct {
 	AdvertiseHost string `protobuf:"bytes,4,opt,name=advertise_host,json=advertiseHost,proto3" json:"advertise_host,omitempty"`
 	// Set by the conformance suite, and never by a host. A plugin's own framework may then be as hard
 	// on its transport as its contract allows.
-	Strict        bool `protobuf:"varint,5,opt,name=strict,proto3" json:"strict,omitempty"`
+	Strict bool `protobuf:"varint,5,opt,name=strict,proto3" json:"strict,omitempty"`
+	// To be added to each fixed port among the options, so that several hosts can share one config.
+	PortOffset    uint32 `protobuf:"varint,6,opt,name=port_offset,json=portOffset,proto3" json:"port_offset,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -264,6 +266,13 @@ func (x *OpenRequest) GetStrict() bool {
 	return false
 }
 
+func (x *OpenRequest) GetPortOffset() uint32 {
+	if x != nil {
+		return x.PortOffset
+	}
+	return 0
+}
+
 type OpenResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Name    string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -271,7 +280,9 @@ type OpenResponse struct {
 	// Opaque to the host, which hands it to authenticated peers.
 	Address []byte `protobuf:"bytes,3,opt,name=address,proto3" json:"address,omitempty"`
 	// One line for the host's status.
-	Detail        string `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
+	Detail string `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
+	// The transport is not meant to reach other machines, so the host does not warn when it cannot.
+	LocalOnly     bool `protobuf:"varint,5,opt,name=local_only,json=localOnly,proto3" json:"local_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -332,6 +343,13 @@ func (x *OpenResponse) GetDetail() string {
 		return x.Detail
 	}
 	return ""
+}
+
+func (x *OpenResponse) GetLocalOnly() bool {
+	if x != nil {
+		return x.LocalOnly
+	}
+	return false
 }
 
 // Region is a stretch of memory. Its number is its index in the list that holds it.
@@ -1421,21 +1439,25 @@ var File_kvhaul_plugin_v1_plugin_proto protoreflect.FileDescriptor
 
 const file_kvhaul_plugin_v1_plugin_proto_rawDesc = "" +
 	"\n" +
-	"\x1dkvhaul/plugin/v1/plugin.proto\x12\x10kvhaul.plugin.v1\"\x9f\x02\n" +
+	"\x1dkvhaul/plugin/v1/plugin.proto\x12\x10kvhaul.plugin.v1\"\xc0\x02\n" +
 	"\vOpenRequest\x122\n" +
 	"\aregions\x18\x01 \x03(\v2\x18.kvhaul.plugin.v1.RegionR\aregions\x12D\n" +
 	"\aoptions\x18\x02 \x03(\v2*.kvhaul.plugin.v1.OpenRequest.OptionsEntryR\aoptions\x12\x1b\n" +
 	"\tbind_host\x18\x03 \x01(\tR\bbindHost\x12%\n" +
 	"\x0eadvertise_host\x18\x04 \x01(\tR\radvertiseHost\x12\x16\n" +
-	"\x06strict\x18\x05 \x01(\bR\x06strict\x1a:\n" +
+	"\x06strict\x18\x05 \x01(\bR\x06strict\x12\x1f\n" +
+	"\vport_offset\x18\x06 \x01(\rR\n" +
+	"portOffset\x1a:\n" +
 	"\fOptionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"n\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8d\x01\n" +
 	"\fOpenResponse\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12\x18\n" +
 	"\aaddress\x18\x03 \x01(\fR\aaddress\x12\x16\n" +
-	"\x06detail\x18\x04 \x01(\tR\x06detail\"\x8c\x01\n" +
+	"\x06detail\x18\x04 \x01(\tR\x06detail\x12\x1d\n" +
+	"\n" +
+	"local_only\x18\x05 \x01(\bR\tlocalOnly\"\x8c\x01\n" +
 	"\x06Region\x121\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1d.kvhaul.plugin.v1.Region.KindR\x04kind\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x04R\x04size\x12\x0e\n" +

@@ -1,0 +1,173 @@
+package consumer
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/liveness"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/plugins"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
+)
+
+// This file applies the rule of package liveness to producers, their links and our connections to them.
+// It has the only two places in which a pull is declared stalled: peer.checkLiveness and conn.stall.
+
+// watches are a peer's.
+type watches struct {
+	beats     liveness.Beats
+	watch     liveness.Watch // reset by a message on the link, or by payload on any connection
+	linkWatch liveness.Watch // reset by the link alone
+	spare     spare
+}
+
+func (p *peer) startWatches() {
+	p.watch, p.linkWatch = liveness.NewWatch(&p.beats), liveness.NewWatch(&p.beats)
+}
+
+// LinkAlive handles a sign of life on a link: it has connected, or bytes have arrived on it.
+func (s *Side) LinkAlive(link uint64) {
+	switch p := s.links[link]; {
+	case p == nil:
+	case link == p.spare.link:
+		p.spare.watch.Reset() // not the peer's watch, since the kernel of a frozen peer accepts connections too
+	default:
+		p.watch.Reset()
+		p.linkWatch.Reset()
+		p.dropSpare()
+	}
+}
+
+// payloadArrived is a sign of life of both the connection and its peer.
+func (c *conn) payloadArrived() {
+	c.watch.Reset()
+	c.peer.watch.Reset()
+}
+
+// ForgetSilences gives every peer and connection its whole patience again, for a stall time that has
+// just been shortened.
+func (s *Side) ForgetSilences() {
+	for _, p := range core.Sorted(s.peers) {
+		p.watch.Reset()
+		p.interval = min(p.interval, s.heartbeat())
+		s.clock.Set(&p.heartbeat, p.interval)
+	}
+	for _, k := range s.carriers {
+		for _, c := range k.conns {
+			c.watch.Reset()
+		}
+	}
+}
+
+// checkLiveness counts one heartbeat. If neither a message nor payload has come from the peer for the stall
+// time, it fails the peer's errands, and removes the peer unless one was spared.
+//
+// An errand is spared if it has had no answer yet and joined less than half a stall time ago. The peer's
+// name may just have moved to another machine, which made its ticket and which a spare link will find.
+func (p *peer) checkLiveness() (overdue bool) {
+	p.beats.Beat(p.interval)
+	stall := p.side.cfg.Stall
+	if !p.watch.Overdue(stall) {
+		return false
+	}
+	f := core.Failf(core.Stalled, "nothing came from %s for %s: it is frozen or cut off", p, stall)
+	if p.producer == nil {
+		f = core.Failf(core.PeerLost, "%s did not answer our hello within %s", p, stall)
+	}
+	var longestSpared time.Duration
+	p.failErrands(f, func(e *errand) bool {
+		waited := p.side.clock.Now() - e.joinedAt
+		spared := e.in(contacting) && waited < stall/2
+		if spared {
+			longestSpared = max(longestSpared, waited)
+		}
+		return !spared
+	})
+	if p.watch.ForgiveAllBut(longestSpared); len(p.errands) == 0 {
+		p.remove()
+	}
+	return true
+}
+
+// CheckConnections acts on each of p's connections that owes a sign of life and is overdue. That is the
+// timeout of both dials and reads.
+func (s *Side) CheckConnections(p *plugins.Plugin) {
+	for _, c := range core.Sorted(s.carrier(p).conns) {
+		if owes := !c.open || len(c.reads) > 0; owes && !c.hungUp() && c.watch.Overdue(c.patience()) {
+			c.onOverdue()
+		}
+	}
+}
+
+func (c *conn) patience() time.Duration {
+	switch s := c.peer.side; {
+	case c.obsolete: // some backends would take a minute to notice that the other end is dead
+		return s.plugins.ShortPatience()
+	case !c.open: // a dial also takes a few round trips, as the hello did
+		return s.cfg.Stall + 2*c.peer.helloTime
+	default:
+		return s.cfg.Stall
+	}
+}
+
+func (c *conn) onOverdue() {
+	switch {
+	case c.obsolete: // when each read has stopped, read.diagnose decides whether it starts over
+		for _, r := range core.Sorted(c.reads) {
+			if r.err == nil {
+				r.err = &pluginpb.Error{Kind: pluginpb.Error_KIND_PEER_GONE, Message: "the read made no more progress"}
+			}
+			r.cancel()
+		}
+	case !c.open:
+		c.dialFailed(fmt.Sprintf("no connection within %s", c.watch.Silence()), false)
+	case c.peer.linkCrowdedOut():
+		// The peer may have told us that this connection's plugin was replaced, in a message that is stuck
+		// behind the payload of another connection. Wait for the link to clear.
+		c.watch.ForgiveAllBut(c.peer.side.cfg.Stall / 2)
+	default:
+		c.stall()
+	}
+}
+
+// stall fails every errand that is being read on the connection or queues for it. They fail together so
+// that one frozen peer costs one fence at most.
+func (c *conn) stall() {
+	f := core.Failf(core.Stalled, "no byte came from %s over %s for %s", c.peer, c.carrier.Name, c.peer.side.cfg.Stall)
+	c.close()
+	if !c.peer.removed() && !c.complained {
+		c.checkTheirPlugin(true, func() {})
+	}
+	for _, r := range core.Sorted(c.reads) {
+		r.errand.owner.fail(f)
+	}
+	for _, e := range c.queue {
+		if e.queuedOn == c {
+			e.owner.fail(f)
+		}
+	}
+}
+
+// linkPatience is the silence after which a link has left at least one of our heartbeats unanswered.
+func (s *Side) linkPatience() time.Duration { return 2 * s.heartbeat() }
+
+// linkCrowdedOut reports whether the peer's payload keeps arriving while its link is overdue. On a slow
+// network, payload can leave no room for messages.
+func (p *peer) linkCrowdedOut() bool {
+	patience := p.side.linkPatience()
+	return p.linkWatch.Overdue(patience) && !p.watch.Overdue(patience)
+}
+
+// helloCrowdedOut is asked about a link that has ended before its welcome, which usually means a refusal.
+// It reports whether the producer more likely timed the link out, because payload left no room for our
+// hello: payload is still arriving, and the link lasted far longer than a refusal takes.
+func (p *peer) helloCrowdedOut() bool {
+	for _, k := range p.side.carriers {
+		for _, c := range k.conns {
+			if c.peer == p && len(c.reads) > 0 && c.rate > 0 {
+				return p.side.clock.Now()-p.connectedAt >= p.side.cfg.Stall/2
+			}
+		}
+	}
+	return false
+}

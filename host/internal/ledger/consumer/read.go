@@ -1,0 +1,170 @@
+package consumer
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/overload"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/plugins"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
+)
+
+// A read is a plan that has been sent to a plugin. Only our own plugins write to our arena, so a
+// pull's blocks are safe once all of its reads have stopped. A read stops in one of two ways: its
+// own final reply (Side.OnDone), or the end of its plugin (Side.PluginEnded). Nothing else may call
+// finish, and until then the errand neither ends nor is read again.
+type read struct {
+	id     uint64
+	errand *errand
+	conn   *conn
+
+	landed    int           // bytes, as far as the plugin has said
+	firstAt   time.Duration // since when it has been the first of its lane: see package overload
+	afterIdle bool          // conn.wasIdle was set when it began
+
+	cancelled bool
+	grace     core.Timer      // fences the plugin if it does not answer the cancel
+	err       *pluginpb.Error // why it failed, which may be known before it has stopped
+}
+
+func (c *conn) startRead(e *errand) {
+	e.transport = c.carrier.Name
+	if e.bytes == 0 {
+		e.finishRound()
+		return
+	}
+	if !e.moveTo(reading) {
+		return
+	}
+	if len(c.reads) == 0 {
+		c.watch.Reset()
+		c.pace, c.rate = overload.Pace{}, 0
+	}
+	c.used += c.cost(e)
+	r := &read{id: c.peer.side.clock.NewID(), errand: e, conn: c, afterIdle: c.wasIdle}
+	e.read, c.reads[r.id], c.carrier.reads[r.id] = r, r, r
+	copies := e.owner.plan()
+	c.carrier.Send(&pluginpb.Command{Kind: &pluginpb.Command_Read{Read: &pluginpb.Read{Id: r.id, Conn: c.id, Plan: copies.Proto()}}})
+}
+
+func (e *errand) finishRound() {
+	if e.moveTo(copied) {
+		e.owner.onCopied()
+	}
+}
+
+// land records how many of the read's bytes have landed in all.
+func (r *read) land(bytes uint64) {
+	if more := int(min(bytes, uint64(r.errand.bytes))) - r.landed; more > 0 {
+		r.landed += more
+		r.conn.pace.Add(more)
+		r.conn.wasIdle = false
+	}
+}
+
+// cancel asks the plugin to stop the read, and fences the plugin if it does not answer in time.
+func (r *read) cancel() {
+	if r.cancelled {
+		return
+	}
+	c := r.conn
+	r.cancelled = true
+	r.grace.Fire = func() {
+		c.carrier.Fence(plugins.Fence{Deliberate: true, Reason: fmt.Sprintf("a cancelled read from %s did not stop within %s", c.peer, plugins.CancelGrace)})
+	}
+	c.peer.side.clock.Set(&r.grace, plugins.CancelGrace)
+	c.carrier.Send(&pluginpb.Command{Kind: &pluginpb.Command_Cancel{Cancel: &pluginpb.Cancel{Id: r.id}}})
+}
+
+// OnDone handles a plugin's reply to a read.
+func (s *Side) OnDone(p *plugins.Plugin, m *pluginpb.Done) {
+	r, err := s.carrier(p).reads[m.GetId()], m.GetError()
+	if r == nil || r.err.GetNotStopped() {
+		s.io.LateCompletion()
+		return
+	}
+	c := r.conn
+	if err.GetNotStopped() {
+		r.err = err
+		p.Fence(plugins.Fence{Deliberate: true, Reason: fmt.Sprintf("it could not stop a read from %s", c.peer)})
+		return
+	}
+	if r.err == nil || err == nil { // if we cancelled it for a reason of our own, keep that reason
+		r.err = err
+	}
+	if err == nil {
+		c.payloadArrived()
+		r.land(uint64(r.errand.bytes))
+	} else if !r.cancelled || err.Kind != pluginpb.Error_KIND_CANCELLED {
+		c.unroute() // the connection may be broken, so the next read gets a new one
+	}
+
+	switch goesOn := r.finish(core.Failure{}); {
+	case !goesOn:
+		if err == nil {
+			s.io.LateCompletion() // it finished as it was being cancelled
+		}
+	case err != nil:
+		r.diagnose()
+	default:
+		r.errand.finishRound()
+	}
+}
+
+// finish records that the read has stopped, or with unfenced that it never will. It reports whether the
+// errand goes on, which it does unless its owner has failed.
+func (r *read) finish(unfenced core.Failure) (goesOn bool) {
+	c, e := r.conn, r.errand
+	c.peer.side.clock.Stop(&r.grace)
+	delete(c.reads, r.id)
+	delete(c.carrier.reads, r.id)
+	c.hangUpIfUnused()
+	c.wasIdle = c.wasIdle || len(c.reads) == 0
+	c.used -= c.cost(e)
+	if e.read = nil; e.owner.failed() {
+		e.owner.onStopped(unfenced)
+	}
+	c.dequeue()
+	return !e.owner.failed()
+}
+
+// diagnose decides what follows a failed read, after asking the producer about its plugin. The read starts
+// over without using up an attempt if nothing was really broken:
+//
+//   - the plugin at either end was replaced;
+//   - the producer fenced its plugin deliberately, because of some other read;
+//   - or the connection was lost while it was idle. Middleboxes cause that, and few backends notice it
+//     before their next read.
+func (r *read) diagnose() {
+	e, c, ours := r.errand, r.conn, r.conn.carrier.Plugin
+	if ours.Replaced() {
+		e.start()
+		return
+	}
+	if !e.moveTo(diagnosing) {
+		return
+	}
+	lost := r.err.Kind == pluginpb.Error_KIND_PEER_GONE
+	lostWhileIdle := lost && r.afterIdle && r.landed == 0
+	damaged := r.err.Kind == pluginpb.Error_KIND_CORRUPT // by the network, so the peer's plugin is not to blame
+	c.checkTheirPlugin(!lostWhileIdle && !damaged, func() {
+		name, words := ours.Name, safelog.Text(r.err.Message)
+		switch {
+		case !e.in(diagnosing): // its owner has failed meanwhile
+		case ours.Replaced(), c.theirPluginEnded() && c.peer.transport(name).GetCrashedEpoch() < c.theirEpoch:
+			e.start()
+		case c.theirPluginEnded():
+			e.retry(ours, core.Failf(core.PeerLost, "the %s plugin of %s died during the read: %s", name, c.peer, words))
+		case lostWhileIdle:
+			e.start()
+		case damaged:
+			e.retry(ours, core.Failf(core.Corrupt, "%s failed to read from %s: %s", name, c.peer, words))
+		case lost:
+			e.retry(ours, core.Failf(core.PeerLost, "%s lost its connection to %s: %s", name, c.peer, words))
+		default:
+			e.retry(ours, core.Failf(core.TransportError, "%s failed to read from %s: %s", name, c.peer, words))
+		}
+	})
+}
