@@ -11,14 +11,15 @@ import mmap
 import os
 import socket
 import time
-from collections.abc import Iterator
+import urllib.parse
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ._lifeline import close_in_forks
+from ._socket import MAX_ADDRESS, PatientSocket, connect
 from ._types import Arena, Event, Refused, StartError
 
-_MAX_ADDRESS = 107  # Bytes in the path that a unix socket is bound or connected to.
-_MAX_SOCKET = _MAX_ADDRESS - len(".arena")
+_MAX_SOCKET = MAX_ADDRESS - len(".arena")
 
 
 class Unreachable(Exception):
@@ -35,36 +36,42 @@ class _Attachment(NamedTuple):
 class API:
     """Makes calls from any thread, each on a connection that no other is using.
 
-    Connections are kept for the next call. One that the sidecar has closed meanwhile is no news about
-    the sidecar, so a call that it provably never read is made again on a new one.
+    Connections are kept for the next call. A healthy sidecar may close one, as it does if this process
+    stands still in mid-call. So a call is made once more on a new connection, if that is safe.
     """
 
     def __init__(self, path: str, timeout: float) -> None:
         self.path = os.path.abspath(path)  # The engine may change its folder.
         self.timeout = timeout
         self._attachment: _Attachment | None = None
-        self._idle: collections.deque[socket.socket] = collections.deque()
-        self._pid = os.getpid()
+        self._idle: collections.deque[PatientSocket] = collections.deque()
 
     def call(
-        self, method: str, target: str, arena: Arena | None = None, body: object = None, wait: float = 0
+        self,
+        method: str,
+        target: str,
+        arena: Arena | None = None,
+        body: object = None,
+        wait: float = 0,
+        wanted: Callable[[], bool] | None = None,
     ) -> Any:
-        """Returns the decoded answer, or raises Refused or Unreachable."""
-        if self._pid != os.getpid():  # A forked child would read its parent's answers.
-            self._close_idle()
-            self._pid = os.getpid()
+        """Returns the decoded answer, or raises Refused or Unreachable.
+
+        The sidecar may take `wait` seconds longer than usual, unless `wanted` turns false meanwhile.
+        """
         opened = 0
         while True:
-            # A connection of its own costs a waiting call nothing, and shows that the socket is still there.
+            # A call that waits gets a new connection. That costs it nothing, and shows that the sidecar's
+            # socket file is still there.
             sock = None if wait else self._take_idle()
             if not sock:
                 sock, opened = self._open(wait), opened + 1
+            sock.wanted = wanted
             try:
                 answer = self._call_on(sock, method, target, arena, body)
             except BaseException as error:
                 sock.close()
-                # The sidecar closes even a new one if this process stalls before it sends.
-                if opened < 2 and isinstance(error, Unreachable) and _was_unread(error.__cause__):
+                if opened < 2 and isinstance(error, Unreachable) and _may_repeat(method, error.__cause__):
                     continue
                 raise
             if wait:
@@ -73,12 +80,12 @@ class API:
                 self._idle.append(sock)
             return answer
 
-    def _take_idle(self) -> socket.socket | None:
+    def _take_idle(self) -> PatientSocket | None:
         try:
             sock = self._idle.pop()
         except IndexError:
             return None
-        sock.settimeout(self.timeout)
+        sock.patience = self.timeout
         return sock
 
     def _close_idle(self) -> None:
@@ -86,9 +93,9 @@ class API:
             while True:
                 self._idle.pop().close()
 
-    def _open(self, wait: float = 0) -> socket.socket:
+    def _open(self, wait: float = 0) -> PatientSocket:
         try:
-            return _connect(self.path, self.timeout + wait)
+            return connect(self.path, self.timeout + wait)
         except OSError as error:
             raise Unreachable(f"{self.path}: {error}") from error
 
@@ -119,10 +126,12 @@ class API:
             raise Unreachable(f"{self.path}: {error}") from unsent or error
         raise Refused(code, message.removeprefix(f"{code}: "))
 
-    def events(self, arena: Arena, after: int, wait: float) -> tuple[list[Event], int]:
+    def events(
+        self, arena: Arena, after: int, wait: float, wanted: Callable[[], bool] | None = None
+    ) -> tuple[list[Event], int]:
         """Acknowledges the events up to `after`, and returns later ones with the last one's number."""
         target = f"/v1/events?after={after}&wait_ms={round(wait * 1000)}"
-        batch = self.call("GET", target, arena, wait=wait)["events"] or []
+        batch = self.call("GET", target, arena, wait=wait, wanted=wanted)["events"] or []
         return [_event(e) for e in batch], batch[-1]["seq"] if batch else after
 
     def map_arena(self) -> Arena:
@@ -131,7 +140,7 @@ class API:
         path = self.path + ".arena"
         descriptors: list[int] = []
         try:
-            with _connect(path, self.timeout) as sock:
+            with connect(path, self.timeout) as sock:
                 line, descriptors, _, _ = socket.recv_fds(sock, 1024, 1, socket.MSG_CMSG_CLOEXEC)
             if line and not descriptors:
                 raise Refused("conflict", line.decode().strip().removeprefix("conflict: "))
@@ -148,7 +157,7 @@ class API:
 
     def _attach(self, arena: Arena) -> None:
         if self._attachment and self._attachment.incarnation == arena.incarnation:
-            return  # It was silent for a while, and we never left.
+            return  # The same sidecar has woken up, and we are still attached to it.
         self.detach()
         lifeline = self._open()
         close_in_forks(lifeline)
@@ -169,7 +178,7 @@ class API:
 
     def is_listening(self) -> bool:
         try:
-            _connect(self.path, self.timeout).close()
+            connect(self.path, self.timeout).close()
         except (OSError, Refused):
             return False
         return True
@@ -189,9 +198,21 @@ class API:
         return False
 
 
-def _was_unread(cause: BaseException | None) -> bool:
-    """A unix socket gives these errors only if its other end was closed with our bytes unread."""
-    return isinstance(cause, OSError) and cause.errno in (errno.EPIPE, errno.ECONNRESET)
+def _may_repeat(method: str, cause: BaseException | None) -> bool:
+    """Reports whether a call whose connection was closed can be made again without taking effect twice."""
+    # A unix socket gives these errors only if its other end was closed with our bytes unread.
+    unread = isinstance(cause, OSError) and cause.errno in (errno.EPIPE, errno.ECONNRESET)
+    return unread or (method == "GET" and not isinstance(cause, socket.timeout))
+
+
+def is_lost(error: Exception) -> bool:
+    """Reports whether a call's error shows that the sidecar which it was meant for is gone or frozen."""
+    return not isinstance(error, Refused) or error.code == "restarted"
+
+
+def segment(id: str) -> str:
+    """Quotes an id for a path. Its dots are escaped too, so that ".." is not taken for a step."""
+    return urllib.parse.quote(id, safe="").replace(".", "%2E")
 
 
 def check_socket(path: str) -> str:
@@ -200,39 +221,6 @@ def check_socket(path: str) -> str:
     if size > _MAX_SOCKET:
         raise StartError(f"socket has {size} bytes, and Linux allows {_MAX_SOCKET}: choose a shorter path")
     return path
-
-
-def _connect(path: str, timeout: float) -> socket.socket:
-    try:
-        sock = socket.socket(socket.AF_UNIX)
-    except OSError as error:  # A shortage of our own, which says nothing about the sidecar.
-        raise Refused("busy", f"this process cannot open a socket: {error}") from error
-    try:
-        sock.settimeout(timeout)
-        with _address(path) as address:
-            sock.connect(address)
-    except BaseException:
-        sock.close()
-        raise
-    return sock
-
-
-@contextlib.contextmanager
-def _address(path: str) -> Iterator[str]:
-    """Yields a name for a socket that is short enough to connect to, however deep its folder is."""
-    if len(os.fsencode(path)) <= _MAX_ADDRESS:
-        yield path
-        return
-    try:
-        descriptor = os.open(path, os.O_PATH)
-    except OSError as error:
-        if error.errno in (errno.EMFILE, errno.ENFILE):
-            raise Refused("busy", f"this process cannot open a socket: {error}") from error
-        raise
-    try:
-        yield f"/proc/self/fd/{descriptor}"
-    finally:
-        os.close(descriptor)
 
 
 def _event(fields: dict[str, Any]) -> Event:

@@ -36,7 +36,7 @@ def _extent(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def lost_pull(id: str, fields: Mapping[str, Any], block_sizes: Mapping[str, int]) -> Event:
-    """Returns the event that a pull gets if its sidecar is lost, but for the code and cause."""
+    """Returns the event that a pull gets if its sidecar is lost. The code and the cause are added then."""
     if "groups" not in fields:
         return Event(id, "pull", ok=False, invalid_blocks=_written(fields, block_sizes.get(_DEFAULT_GROUP)))
     groups = {name: _written(extent, block_sizes.get(name)) for name, extent in fields["groups"].items()}
@@ -44,7 +44,7 @@ def lost_pull(id: str, fields: Mapping[str, Any], block_sizes: Mapping[str, int]
 
 
 def _written(extent: Mapping[str, Any], block_size: int | None) -> tuple[int, ...]:
-    """Picks the blocks that a pull covers, or all if that is not known."""
+    """Returns the blocks that a pull writes, or all of its blocks if the block size is not known."""
     blocks, skip, tokens = extent.get("blocks", []), extent.get("skip_tokens", 0), extent.get("tokens")
     if tokens == skip:
         return ()

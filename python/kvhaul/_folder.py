@@ -16,7 +16,10 @@ _PREFIX = "kvhaul-engine-"
 
 
 class Folder:
-    """Is locked while it is in use, so one that a killed engine left is known, and removed by the next."""
+    """A temporary folder that is locked while it is in use.
+
+    An unlocked one must have been left by an engine that was killed, so the next engine removes it.
+    """
 
     def __init__(self) -> None:
         failures = []

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 from . import _programs
@@ -22,6 +22,8 @@ from ._api import API, Unreachable, check_socket
 from ._folder import Folder
 from ._lifeline import close_in_forks
 from ._log import QueuedLog, records
+from ._orphans import reap_session
+from ._sidecar import Closing
 from ._types import Arena, Refused, StartError
 
 # The sidecar bounds its own start and reports the cause. This only catches one that is stuck,
@@ -33,8 +35,11 @@ _DEFAULT_BLOCK_SIZE = 16
 _PINNING_VARIABLES = ("GOMP_CPU_AFFINITY", "KMP_AFFINITY", "OMP_PLACES", "OMP_PROC_BIND")
 
 
-class Sidecar:
-    """Starts one config's sidecar, as often as it is asked to."""
+class StartedSidecar:
+    """A sidecar that is our child. We kill it when it is lost, and start the next with the same config."""
+
+    is_ours = True
+    max_pause = 5.0
 
     def __init__(self, config: Mapping[str, Any], program: str, timeout: float, log: logging.Logger) -> None:
         found = _programs.find(program)
@@ -45,7 +50,9 @@ class Sidecar:
             )
         self._program = os.path.abspath(found)
         self._config = _copy(config)
-        self._port = ""  # The one that it got, if it asked for any.
+        self._port = (
+            ""  # The side channel's. If the config asks for any free port, replacements get this one.
+        )
         self._reconfiguring = threading.Lock()
         self._log = QueuedLog(log)
         self._cwd = os.getcwd()
@@ -62,9 +69,9 @@ class Sidecar:
         sizes = {group["name"]: group.get("block_size", _DEFAULT_BLOCK_SIZE) for group in groups}
         return {name: size for name, size in sizes.items() if isinstance(size, int)}
 
-    def start(self, closing: threading.Event) -> Arena:
-        """Returns the arena of a sidecar that is ready, or raises StartError and leaves none running."""
-        if not self._folder.exists():  # Old temporary files get swept away.
+    def connect(self, wanted: Callable[[], bool]) -> Arena:
+        """Starts a sidecar and returns its arena once it is ready. If that fails, none is left running."""
+        if not self._folder.exists():  # Systems sweep old temporary files away.
             self._folder = Folder()
             if not self._socket:
                 self.api.path = os.path.join(self._folder.path, "api")
@@ -74,23 +81,51 @@ class Sidecar:
             self._process = process = self._spawn()
         except OSError as error:
             raise StartError(f"cannot run {self._program}: {error}") from error
+        try:
+            return self._await_ready(process, wanted)
+        except BaseException:
+            self._kill()
+            raise
+
+    def _await_ready(self, process: subprocess.Popen[bytes], wanted: Callable[[], bool]) -> Arena:
         last_lines: collections.deque[str] = collections.deque(maxlen=20)
         relay = threading.Thread(target=self._relay, args=(process.stderr, last_lines), daemon=True)
-        relay.start()
+        try:
+            relay.start()
+        except RuntimeError as error:
+            if process.stderr:
+                process.stderr.close()
+            raise StartError(f"cannot start a thread for the sidecar's log: {error}") from error
         deadline = time.monotonic() + _START_SECONDS
-        while process.poll() is None and time.monotonic() < deadline and not closing.wait(0.01):
+        while process.poll() is None and time.monotonic() < deadline and wanted():
+            time.sleep(0.01)
             with contextlib.suppress(Unreachable, Refused):
                 arena = self.api.map_arena()
                 self._port = self.api.call("GET", "/v1/status")["address"].rpartition(":")[2]
                 return arena
-        how = self.kill() or "was not ready in time"
+        how = self._kill() or "was not ready in time"
         relay.join(_EXIT_SECONDS)
         raise StartError(f"the kvhaul sidecar {how}:\n" + "\n".join(last_lines))
 
-    def kill(self) -> str:
+    def give_up(self, arena: Arena, symptom: str) -> Refused:
+        return Refused("sidecar_lost", f"the sidecar {self._kill() or f'was killed: {symptom}'}")
+
+    def wind_down(self, closing: Closing, drain: bool) -> str:
+        if drain and self._process:
+            self._process.terminate()  # It serves its live requests for up to `timeouts.drain`, and exits.
+            closing.deliver_while_draining()
+        # An event gives blocks back, so `shutdown` needs proof that the plugins have been stopped.
+        return "shutdown" if self._stop() else "sidecar_lost"
+
+    def release(self) -> None:
+        self._stop()
+        self.api.detach()
+        self._folder.remove()
+        self._log.flush()
+
+    def _kill(self) -> str:
         """Makes sure that the sidecar is dead. If it had ended by itself, says how."""
-        process, self._process = self._process, None
-        if not process:
+        if not (process := self._process):
             return ""
         how = ""
         try:
@@ -101,29 +136,20 @@ class Sidecar:
                 process.wait(_EXIT_SECONDS)
         if process.stdin:
             process.stdin.close()
+        self._process = None
+        reap_session(process.pid, _EXIT_SECONDS)
         return how
 
-    def drain(self) -> None:
-        """Tells the sidecar to serve its live requests for up to `timeouts.drain`, and then exit."""
-        if process := self._process:
-            process.terminate()
-
-    def stop(self) -> bool:
+    def _stop(self) -> bool:
         """Ends the sidecar, and reports whether it exited in order, having stopped its plugins."""
-        process = self._process
-        if not process:
+        if not (process := self._process):
             return True
         if process.stdin:
             process.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_EXIT_SECONDS)
-        self.kill()
+        self._kill()
         return process.returncode == 0
-
-    def close(self) -> None:
-        self.stop()
-        self._folder.remove()
-        self._log.flush()
 
     @contextlib.contextmanager
     def reconfigured(self, config: Mapping[str, Any] | None) -> Iterator[None]:
@@ -143,7 +169,7 @@ class Sidecar:
     def _write_config(self, config: Mapping[str, Any]) -> str:
         config = {**config, "socket": config.get("socket") or self._socket or self.api.path}
         host, _, port = str(config.get("listen", "")).rpartition(":")
-        if port == "0" and self._port:  # Others know it by now.
+        if port == "0" and self._port:  # Routers and tickets have that port by now.
             config["listen"] = f"{host}:{self._port}"
         path = os.path.join(self._folder.path, "config.json")
         with tempfile.NamedTemporaryFile("w", dir=self._folder.path, delete=False) as file:

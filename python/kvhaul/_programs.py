@@ -10,7 +10,7 @@ _CARRIED = os.path.join(os.path.dirname(__file__), "bin", "kvhaul")
 
 
 def find(program: str) -> str | None:
-    """Ours goes before one on PATH, since it is of the same version as this package."""
+    """Prefers the wheel's own program to one on PATH, since it has the same version as this package."""
     return (program == "kvhaul" and shutil.which(_CARRIED)) or shutil.which(program)
 
 

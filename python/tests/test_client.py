@@ -184,8 +184,8 @@ class Ids(ClientCase):
 
         def stalled():
             """Waits until the sidecar gives up on the connection."""
-            sock = _api._connect(api.path, TIMEOUT)
-            while sock.recv(4096):
+            sock = _api.connect(api.path, TIMEOUT)
+            while sock.recv_into(bytearray(4096)):
                 pass
             return sock
 
@@ -468,8 +468,8 @@ class RunningOutOfDescriptors(ClientCase):
         client = self.start()
         self.offer(client, "r")
         with contextlib.ExitStack() as shortage:
-            with client._lock:  # The event is fetched meanwhile, but not acknowledged.
-                client.cancel("r")
+            with client._ledger.turn(["r"]):  # The event is fetched meanwhile, but not acknowledged.
+                client._api.call("DELETE", "/v1/requests/r", client.arena())
                 self.assertEqual(client.events(0.2), [])
                 shortage.enter_context(no_descriptors(client))
             self.assertEqual(client.events(0.2), [])

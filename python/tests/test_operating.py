@@ -1,13 +1,12 @@
 """Reloading, restarting a plugin, draining and listing requests, against real sidecars."""
 
-import os
 import socket
 import threading
 import unittest
-from unittest import mock
 
 import kvhaul
 from kvhaul._api import API
+from kvhaul._socket import PatientSocket
 from tests.support import PROGRAM, TIMEOUT, frozen, kill, plugin_pid, sidecar_pid, wait_for
 
 CONFIG = {
@@ -16,6 +15,11 @@ CONFIG = {
     "timeouts": {"start": "60s", "stall": "60s", "pull": "60s"},
     "cache": {"model": "m", "dtype": "uint8", "layers": 1, "kv_heads": 1, "head_size": 4, "blocks": 4},
 }
+
+
+def socketpair():
+    ours, theirs = socket.socketpair()
+    return PatientSocket(fileno=ours.detach()), theirs
 
 
 class Operating(unittest.TestCase):
@@ -86,7 +90,7 @@ class Operating(unittest.TestCase):
     def test_a_kept_connection_that_the_sidecar_has_closed_costs_nothing(self):
         arena = self.producer.arena()
         for unread in (False, True):
-            ours, theirs = socket.socketpair()
+            ours, theirs = socketpair()
             closing = threading.Thread(target=lambda s=theirs: (s.recv(1), s.close()))
             closing.start() if unread else theirs.close()
             api = API(self.producer._api.path, TIMEOUT)
@@ -96,22 +100,13 @@ class Operating(unittest.TestCase):
             api.detach()
 
     def test_a_connection_whose_answer_was_its_last_is_not_kept(self):
-        api, (ours, theirs) = API(self.producer._api.path, TIMEOUT), socket.socketpair()
+        api, (ours, theirs) = API(self.producer._api.path, TIMEOUT), socketpair()
         self.addCleanup(api.detach)
         with theirs:
             api._idle.append(ours)
             theirs.sendall(b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 2\r\n\r\n{}")
             self.assertEqual(api.call("GET", "/v1/status"), {})
         self.assertIn("incarnation", api.call("GET", "/v1/status"))
-
-    def test_a_forked_child_shares_no_connection_with_its_parent(self):
-        api = API(self.producer._api.path, TIMEOUT)
-        self.addCleanup(api.detach)
-        api.call("GET", "/v1/status")
-        (inherited,) = api._idle
-        with mock.patch("os.getpid", return_value=os.getpid() + 1):
-            api.call("GET", "/v1/status")
-        self.assertEqual(inherited.fileno(), -1)
 
     def test_drain_and_undo(self):
         self.producer.drain()

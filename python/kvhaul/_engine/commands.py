@@ -26,7 +26,9 @@ class Stage(Command):
 
     request_id: str
     run: int
-    """It changes if the request starts over. Its earlier blocks may then have been reused in mid-copy."""
+    """Changes when the engine starts the request over. What was staged before is then void, since its blocks
+    may have been reused in mid-copy.
+    """
     spans: Spans
     blocks: Tables
     tokens: int
@@ -57,7 +59,9 @@ class Grow(Command):
     blocks: Tables
     tokens: int
     last: bool
-    """The last brings windows and states too, and completes the offer. The others end on whole blocks."""
+    """Whether this completes the offer. Only then are windows and states copied. Every earlier Grow ends at a
+    block's end.
+    """
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,13 @@ class Mark(NamedTuple):
     """The work that a copy must come after."""
 
     stream: Any
-    """An event behind all that the engine's thread has begun on its current stream."""
+    """A device event that follows all the work that the engine's thread has put on its current stream."""
     other: Any
-    """An event of the engine's for work on another stream, or None. It may be of a device's own type,
-    such as torch.cuda.Event, which torch.Stream.wait_event takes and silently does not wait for."""
+    """A device event that the engine gave us for work on another stream, or None.
+
+    It is waited for with `synchronize`. It may be of a device's own type, such as torch.cuda.Event, and
+    torch.Stream.wait_event accepts those but silently does not wait for them.
+    """
 
 
 class Copier:
@@ -101,7 +104,8 @@ class DeviceCopier(Copier):
                 time.sleep(_POLL_SECONDS)
 
     def _pin(self, arena: Arena | None) -> None:
-        # CUDA would report a refusal again, as the failure of that thread's next kernel.
+        # This runs on a throwaway thread. If CUDA refuses to pin, it reports that error a second time, as the
+        # failure of the same thread's next kernel.
         with concurrent.futures.ThreadPoolExecutor(1) as apart, contextlib.suppress(RuntimeError):
             apart.submit(self._replace_pinned, arena)  # It is refused while the interpreter exits.
 
@@ -110,7 +114,8 @@ class DeviceCopier(Copier):
             torch.accelerator.set_stream(self._stream)
             if arena:
                 self._seen.add(arena)
-            if self._device.type != "cuda":  # ROCm is that too. No other has a call for this.
+            # ROCm counts as "cuda". No other device has a call to pin memory.
+            if self._device.type != "cuda":
                 return
             runtime, old, self._pinned = torch.cuda.cudart(), self._pinned, None
             if old is not None:

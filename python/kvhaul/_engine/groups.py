@@ -23,9 +23,11 @@ class Group:
     """None in a pipeline stage that has no layer of the group."""
 
     def part(self, span: Span, start: int = 0, end: int | None = None) -> dict[str, Any] | None:
-        """Returns this group's entry, if any, in an offer or a pull of the tokens from `start` to `end`.
+        """Returns this group's entry in an offer or a pull of the tokens from `start` to `end`, if it has
+        one.
 
-        A window or a state is all in the last part, which has no `end`. A span with no slots moves nothing.
+        Only the last part of a transfer has no `end`, and a window or a state moves wholly in that part. For
+        a span with no slots, the entry moves nothing.
         """
         if self.lane.reach is not None:
             if end is not None:
@@ -44,7 +46,10 @@ class Group:
     def store(
         self, memory: memoryview, span: Span, tables: Tables, start: int = 0, end: int | None = None
     ) -> None:
-        """Copies the blocks that are whole at token `end` and were not at `start`, or all the rest."""
+        """Copies to the pool the blocks that become full between the tokens `start` and `end`.
+
+        Without an `end`, it copies all that are left.
+        """
         due = self._due(span, start, end)
         if self.staging and span.slots[due]:
             self.staging.store(memory, [table[due] for table in tables], span.slots[due])

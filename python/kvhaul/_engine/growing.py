@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .. import Arena, Refused
-from .commands import Grow, Open
+from .commands import Command, Grow, Open
 from .outgoing import Lending
 from .parts import Parts
 
+if TYPE_CHECKING:
+    from .copier import Mark
+
 
 class Growing(Lending):
-    """All its parts are open from the start, and each is completed as soon as its tokens are staged."""
+    """An offer that is made before its prompt is computed.
+
+    All its parts are opened at the start, and each is completed as soon as its tokens are staged.
+    """
 
     _arena: Arena
     _tokens = 0
 
-    def open(self, command: Open) -> None:
+    def run(self, command: Command, mark: Mark) -> None:
+        if isinstance(command, Open):
+            self._open(command)
+        elif isinstance(command, Grow):
+            self._grow(command, mark)
+        else:
+            super().run(command, mark)
+
+    def _open(self, command: Open) -> None:
         self.parts = Parts(self._client, self.id, "offer", command.cuts)
         try:
             self._arena = self._client.arena()
@@ -28,7 +42,7 @@ class Growing(Lending):
         except Refused as error:
             self.parts.refuse(error)
 
-    def grow(self, grow: Grow, mark: Any) -> None:
+    def _grow(self, grow: Grow, mark: Mark) -> None:
         staged, self._tokens, self._holds_blocks = self._tokens, grow.tokens, grow.last
         for number, (first, following) in enumerate(self.parts.bounds):
             start, end = max(first, staged), following

@@ -3,15 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import time
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from .. import Arena, Event, Refused
-from .commands import Claim, Follow, Pull
+from .commands import Claim, Command, Follow, Hold, Pull, Release
 from .lanes import Span, Spans
 from .parts import Parts
 from .transfer import Context, Transfer
+
+if TYPE_CHECKING:
+    from .copier import Mark
+
+
+class _State(enum.Enum):
+    HOLDING = enum.auto()
+    """The request is queued in the engine. A Pull, Release or Cancel is still to come."""
+    RELEASING = enum.auto()
+    """No token is needed. We pull none, which frees the producer."""
+    LOADING = enum.auto()
+    """The parts are being pulled and copied to the engine's blocks, and the engine waits for that."""
+    STOPPING = enum.auto()
+    """The load has been cancelled. The engine waits to hear that no copy touches its blocks any more."""
+    CANCELLED = enum.auto()
+    """The engine waits for nothing. The sidecar's requests have yet to end."""
+
+
+class _Load(NamedTuple):
+    pull: Pull
+    mark: Mark
 
 
 class Incoming(Transfer):
@@ -24,16 +46,43 @@ class Incoming(Transfer):
         super().__init__(context, claim.id, claim.request_id)
         self.parts = Parts(self._client, claim.id, "pull", claim.cuts)
         self._tickets = claim.tickets
-        self._queued = True  # Whether a Pull, Release or Cancel is still to come.
-        self._pull: Pull | None = None
-        self._waited_for = False  # Whether the engine has yet to hear that the load is over.
-        self._cancelled = False
-        self._mark: Any = None
+        self._state = _State.HOLDING
+        self._load: _Load | None = None  # Set from the Pull on. The transfer has slots from then on too.
         self._arena: Arena | None = None
         self._spans: Spans = {}
-        self._asked = self._loading = 0  # Numbers of parts.
+        self._unasked = list(range(len(self.parts.bounds)))  # The parts that have no pull in the sidecar yet.
+        self._uncopied = list(self.parts.bounds)  # The bounds of those whose copy has not been queued.
 
-    def hold(self) -> None:
+    def run(self, command: Command, mark: Mark) -> None:
+        if isinstance(command, Hold):
+            self._hold()
+        elif isinstance(command, Pull):
+            self._load = _Load(command, mark)
+            self._begin(_State.LOADING, command.spans)
+        elif isinstance(command, Release):
+            self._begin(_State.RELEASING, {lane: Span(1, 1, []) for lane in self._context.groups.lanes})
+        else:
+            super().run(command, mark)
+
+    def cancel(self) -> None:
+        engine_waits = self._state in (_State.LOADING, _State.STOPPING)
+        self._state = _State.STOPPING if engine_waits else _State.CANCELLED
+        self.parts.cancel()
+
+    def advance(self) -> None:
+        if self._arena and not self.parts.failure:
+            self._ask(self._arena)
+            if self._load and self._state is _State.LOADING:
+                self._copy_landed(self._load, self._arena)
+        if self._copies or self._state is _State.HOLDING:
+            return
+        if self._state is _State.STOPPING:
+            self._context.results.received.add(self.request_id)
+            self._state = _State.CANCELLED
+        if event := self.parts.event:
+            self._finish(event)
+
+    def _hold(self) -> None:
         try:
             for number in range(len(self.parts.bounds)):
                 tickets = self.parts.tickets(number, self._tickets)
@@ -41,83 +90,67 @@ class Incoming(Transfer):
         except Refused as error:  # The lease may still last until the pull.
             self._log.warning("cannot hold the lease of %s: %s", self.request_id, error)
 
-    def pull(self, pull: Pull, mark: Any) -> None:
-        self._pull, self._mark, self._waited_for = pull, mark, True
-        self._begin(pull.spans)
-
-    def release(self) -> None:
-        self._begin({lane: Span(1, 1, []) for lane in self._context.groups.lanes})
-
-    def cancel(self) -> None:
-        self._queued, self._cancelled = False, True
-        self.parts.cancel()
-
-    def advance(self) -> None:
-        if self._arena and not self.parts.failure:
-            self._ask(self._arena)
-            if self._pull and not self._cancelled and self._loading < self.parts.landed:
-                self._load(self._pull, self._arena)
-        if self._copies or self._queued:
-            return
-        event = self.parts.event
-        if self._waited_for and (event or self._cancelled):
-            self._waited_for = False
-            self._report(None if self._cancelled else event)
-        if event and event.ok and self._cancelled:  # All had landed, but need not have been loaded.
-            event = dataclasses.replace(event, ok=False, code="cancelled", cause="the engine cancelled it")
-        if event and self._pull:
-            self._end(event)
-        elif event:
-            del self._context.transfers[self.id]
-
-    def _begin(self, spans: Spans) -> None:
-        self._queued, self._spans, self._began = False, spans, time.monotonic()
+    def _begin(self, state: _State, spans: Spans) -> None:
+        self._state, self._spans, self._began = state, spans, time.monotonic()
         try:
             self._arena = self._client.arena()
         except Refused as error:
             self.parts.refuse(error)
 
     def _ask(self, arena: Arena) -> None:
-        """Two pulls cannot write one block, so a part that begins within one waits for those before it."""
+        """Starts the parts' pulls. A part that begins in mid-block waits for those before it to land,
+        since the sidecar does not let two pulls write to one block.
+        """
         sizes = [lane.block_size for lane in self._spans if lane.reach is None]
-        timeout = self._pull.timeout if isinstance(self._pull, Follow) else None
-        for start, end in self.parts.bounds[self._asked :]:
-            if self.parts.landed < self._asked and any(start % size for size in sizes):
+        timeout = self._load.pull.timeout if self._load and isinstance(self._load.pull, Follow) else None
+        while self._unasked:
+            start, end = self.parts.bounds[number := self._unasked[0]]
+            if self.parts.landed < number and any(start % size for size in sizes):
                 return
-            tickets = self.parts.tickets(self._asked, self._tickets)
+            del self._unasked[0]
+            tickets = self.parts.tickets(number, self._tickets)
             groups = self._context.groups.part(self._spans, start, end)
             call = functools.partial(
                 self._client.pull, tickets=tickets, arena=arena, groups=groups, timeout=timeout
             )
             try:
-                self.parts.request(self._asked, call)
+                self.parts.request(number, call)
             except Refused as error:
                 self.parts.refuse(error)
-            self._asked += 1
 
-    def _load(self, pull: Pull, arena: Arena) -> None:
-        start, end = self.parts.bounds[self._loading][0], self.parts.bounds[self.parts.landed - 1][1]
-        self._loading = self.parts.landed
+    def _copy_landed(self, load: _Load, arena: Arena) -> None:
+        """Queues one copy to the engine's blocks for all the parts that have landed since the last."""
+        due = [bounds for bounds in self.parts.bounds[: self.parts.landed] if bounds in self._uncopied]
+        if not due:
+            return
+        del self._uncopied[: len(due)]
 
-        def load() -> None:
-            if not self._cancelled and not self.parts.failure:
-                self._context.groups.load(arena, pull.spans, pull.blocks, start, end)
+        def copy() -> None:
+            if self._state is _State.LOADING and not self.parts.failure:
+                self._context.groups.load(arena, load.pull.spans, load.pull.blocks, due[0][0], due[-1][1])
 
-        self._copy(arena, self._mark, load, lambda error: self.parts.refuse(error) if error else None)
+        self._copy(arena, load.mark, copy, lambda error: self.parts.refuse(error) if error else None)
 
-    def _report(self, event: Event | None) -> None:
-        """Tells the engine that the load is over. There is no event if the engine has cancelled it."""
+    def _finish(self, event: Event) -> None:
+        """No copy is running, and nothing is left in the sidecar."""
         results = self._context.results
-        results.received.add(self.request_id)
-        if event:
+        if self._state is _State.LOADING:
             self._explain(event)
-        if event and not event.ok:
-            (results.missed if event.code == "lease_expired" else results.failed).add(self.request_id)
+            results.received.add(self.request_id)
+            if not event.ok:
+                (results.missed if event.code == "lease_expired" else results.failed).add(self.request_id)
+        elif self._state is _State.CANCELLED and event.ok:  # It all landed, but may not have been copied.
+            event = dataclasses.replace(event, ok=False, code="cancelled", cause="the engine cancelled it")
+        if self._load:
+            self._end(event)
+        else:
+            del self._context.transfers[self.id]
 
     def _explain(self, event: Event) -> None:
+        follows = self._load and isinstance(self._load.pull, Follow)  # Such an engine cannot recompute.
         if event.ok:
             self._log.debug("pulled %d bytes for %s over %s", event.bytes, self.request_id, event.transport)
-        elif event.code == "lease_expired" and not isinstance(self._pull, Follow):
+        elif event.code == "lease_expired" and not follows:
             self._log.info("recomputing %s: %s: %s", self.request_id, event.code, event.cause)
         else:
             self._log.warning("the pull of %s failed: %s: %s", self.request_id, event.code, event.cause)

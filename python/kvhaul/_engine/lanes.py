@@ -1,4 +1,4 @@
-"""Which of a request's tokens a layer needs, and where they are in the pool."""
+"""Lanes say which of a request's tokens a layer needs, and spans where those are in the pool."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Lane:
-    """The layers that keep the same tokens in blocks of the same size. They use the same slots."""
+    """A class of layers that keep the same tokens, in blocks of the same size. They share their slots.
+
+    A slot is the room for one block in the staging pool.
+    """
 
     name: str
     block_size: int

@@ -41,11 +41,11 @@ class _Tensor(NamedTuple):
     shape: list[int]
     size: int
     read: Callable[[int, int, int], bytes]
-    """Takes its file's descriptor, an offset in the tensor and a length."""
+    """Returns some of its bytes, given its file's descriptor, an offset in the tensor and a length."""
 
 
 def format_of(traits: Mapping[str, object]) -> str:
-    """Writes what else two servers must agree on."""
+    """Returns a cache's `format`: the traits, beyond its shape, on which two servers must agree."""
     return " ".join(f"{name}={value}" for name, value in traits.items() if value)
 
 

@@ -19,11 +19,16 @@ class Origin:
     weights: str = ""
     """A hash of the weights in memory, unless they are still those that the server started with."""
     sharding: str = ""
-    """How the ranks share and pack those weights. Only if that is the same are their hashes."""
+    """A hash of how the ranks share and pack those weights. Servers can compare `weights` only if this is
+    equal.
+    """
     weights_sum: str = ""
     """A weaker hash, which most models have the same in any sharding."""
     vouched: bool = False
-    """Whether `version` was given to exactly these weights. It then stands for them where hashes cannot."""
+    """Whether `version` was set together with exactly these weights.
+
+    An equal version is then evidence of equal weights, where the hashes cannot be compared.
+    """
     adapter: str = ""
     """A hash of the request's LoRA adapter."""
     media: str = ""
@@ -46,7 +51,7 @@ class Origin:
         return cls(**fields)
 
     def difference(self, theirs: Origin) -> str:
-        """Says why a prefill server's KV, computed under `theirs`, is not what we would compute, if so."""
+        """Says why KV that was computed under `theirs` is not what we would compute. Returns "" if it is."""
         if self.doubt or theirs.doubt:
             return self.doubt or f"at the prefill server {theirs.doubt!r}"
         if self.version != theirs.version:
@@ -62,7 +67,8 @@ class Origin:
                 "here and not at the prefill server" if self.weights else "at the prefill server and not here"
             )
             return f"the weights have been replaced {where}"
-        # Any two of these explain why the same weights have other hashes.
+        # The hashes differ, but the weights may still be the same ones, sharded differently. No one of these
+        # signs proves that, so we ask for two.
         signs = (
             self.sharding != theirs.sharding,
             self.weights_sum == theirs.weights_sum,

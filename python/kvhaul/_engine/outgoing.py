@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import logging
 import time
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .. import Arena, Refused
-from .commands import Offer, Stage
+from .commands import Command, Offer, Stage
 from .parts import Parts
 from .transfer import Context, Transfer
+
+if TYPE_CHECKING:
+    from .copier import Mark
 
 
 class _Staged(NamedTuple):
@@ -20,7 +23,9 @@ class _Staged(NamedTuple):
 
 
 class Lending(Transfer):
-    """Gives the engine its blocks back after the last copy, and the slots when the offer ends."""
+    """What both kinds of offer share. The engine gets its blocks back after the last copy to the pool, and
+    the slots are freed when the offer ends.
+    """
 
     def __init__(self, context: Context, id: str, request_id: str) -> None:
         super().__init__(context, id, request_id)
@@ -44,17 +49,27 @@ class Lending(Transfer):
 
 
 class Outgoing(Lending):
+    """An offer that is made once the whole prompt is computed. Earlier chunks may be staged before that."""
+
     _staged: _Staged | None = None  # Only the copier's thread uses this.
 
-    def stage(self, stage: Stage, mark: Any) -> None:
-        """A failure does no harm yet, since the next copy then starts over."""
+    def run(self, command: Command, mark: Mark) -> None:
+        if isinstance(command, Offer):
+            self._offer(command, mark)
+        elif isinstance(command, Stage):
+            self._stage(command, mark)
+        else:
+            super().run(command, mark)
+
+    def _stage(self, stage: Stage, mark: Mark) -> None:
+        """Failures are ignored here, since the next copy then starts over from the first token."""
         try:
             arena = self._client.arena()
         except Refused:
             return
         self._copy(arena, mark, functools.partial(self._store, stage, arena, stage.tokens), lambda _: None)
 
-    def offer(self, offer: Offer, mark: Any) -> None:
+    def _offer(self, offer: Offer, mark: Mark) -> None:
         self.request_id, self._began, self._holds_blocks = offer.request_id, time.monotonic(), True
         self.parts = Parts(self._client, self.id, "offer", offer.cuts)
         try:

@@ -15,7 +15,8 @@ from .lanes import Cuts, Lane
 
 _MAX_PARTS = 8
 _LEAST_TOKENS = 512
-_ALIGNMENT = 256  # Parts that share none of the consumer's blocks can all be pulled at once.
+# Cuts at multiples of this rarely split a consumer's block, so that all parts can be pulled at once.
+_ALIGNMENT = 256
 
 
 def cut(tokens: int, lanes: Iterable[Lane]) -> Cuts:
@@ -38,7 +39,7 @@ class Parts:
     def __init__(self, client: Client, id: str, op: str, cuts: Cuts) -> None:
         self._client, self._id, self._op = client, id, op
         self.bounds = list(zip((0, *cuts), (*cuts, None)))
-        """Each part's first token, and that of the next."""
+        """For each part, its first token and the first token of the next part, which is None for the last."""
         self.failure: Event | None = None
         self._refused = False
         self._live: set[int] = set()
@@ -83,7 +84,8 @@ class Parts:
             self._done[number] = event
         elif not self.failure:
             self._fail(event)
-        elif self._refused and event.code != "cancelled":  # A hold had just failed: that was the cause.
+        # Our call was refused because this part's hold had just failed, so report the hold's failure.
+        elif self._refused and event.code != "cancelled":
             self.failure, self._refused = event, False
 
     @property
@@ -93,7 +95,7 @@ class Parts:
 
     @property
     def event(self) -> Event | None:
-        """How the whole has ended, once nothing of it is left in the sidecar."""
+        """The outcome of the whole transfer. It is None while any of its requests is live in the sidecar."""
         if self.failure or self.landed < len(self.bounds):
             return None if self._live else self.failure
         largest = max(self._done.values(), key=lambda event: event.bytes)

@@ -36,9 +36,9 @@ class Pool:
         )
 
     def take(self, id: str, tokens: int, cached: int = 0) -> Spans:
-        """Returns slots for the blocks past `cached` that are needed after `tokens`. There must be room.
+        """Takes slots for the tokens from `cached` up to `tokens`, as far as each lane needs them.
 
-        They are the lowest free ones, since neighbours are copied together.
+        There must be room. It takes the lowest free slots, since neighbours can be copied together.
         """
         spans = self._taken[id] = {}
         for lane, free in self._free.items():

@@ -112,7 +112,9 @@ def _dotted(series: Series) -> str:
 
 
 def _has(owner: Any, name: str) -> bool:
-    """Of a class, this also finds the fields of its instances: those that it declares or a method sets."""
+    """Like `hasattr`, but for a class it also finds the fields of its instances: those that it declares, and
+    those that one of its methods sets.
+    """
     if hasattr(owner, name):
         return True
     for kind in getattr(owner, "__mro__", ()):

@@ -23,7 +23,9 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Results:
-    """What the engine has yet to collect. It counts reports, so each is made exactly once."""
+    """What the engine has yet to collect. Each report must be made exactly once, since the engine counts them
+    to know when all its workers are done.
+    """
 
     sent: set[str] = field(default_factory=set)
     """Requests whose engine blocks an offer no longer needs."""

@@ -14,7 +14,7 @@ from .lanes import Tables
 
 # The memory that is kept for copies on a device other than the host, by all groups together.
 _BATCH_BYTES = 64 << 20
-# Small blocks in runs of so many are copied half as fast again by range as by index.
+# For runs of at least this many consecutive blocks, a copy by range is 1.5 times as fast as one by index.
 _LONG_RUN = 32
 
 # torch copies by index one element at a time, so the bytes are viewed as the widest elements that fit.
@@ -74,7 +74,8 @@ class Staging:
 
         self._buffer: torch.Tensor | None = None
         if not on_host:
-            # Allocated once, because a vLLM that has been promised a load cannot be told that it failed.
+            # Allocated now, because running out of memory later would fail a load, which vLLM cannot recover
+            # from.
             fitting = _BATCH_BYTES // (groups * self._slot_bytes)
             self._batch: int = max(1, min(fitting, blocks))
             self._buffer = torch.empty((self._batch, *self._slot), dtype=self._element, device=self.device)
@@ -87,7 +88,11 @@ class Staging:
     def load(
         self, memory: memoryview, slots: list[int], blocks: Tables, skip: int = 0, tokens: int = 0
     ) -> None:
-        """Writes zeros before `skip` and after `tokens`, where the slots hold some earlier request's."""
+        """Copies slots to blocks.
+
+        The tokens before `skip` in the first slot and after `tokens` in the last were not pulled, and hold an
+        earlier request's KV. They are zeroed first.
+        """
         pool = self._pool(memory)
         if unfilled := skip % self._block_size:
             self._kv_first(pool)[slots[0], :, :, :, :unfilled] = 0
@@ -101,7 +106,8 @@ class Staging:
                 raise ValueError(f"{len(blocks[table])} blocks do not match {len(slots)} slots")
         numbers = numpy.array([blocks[table] for table in self._tables], numpy.int64)
         way = self._directly if self._buffer is None else self._through_buffer
-        with torch.inference_mode():  # In which an engine may have made its cache.
+        # An engine may have made its cache in this mode, and only this mode may then write to it.
+        with torch.inference_mode():
             way(pool, numbers, slots, storing)
 
     def _directly(self, pool: Any, numbers: Any, slots: list[int], storing: bool) -> None:

@@ -6,15 +6,16 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .. import Arena, Client, Event
+from .commands import Command
 from .groups import Groups
 from .parts import Parts
 from .results import Outcome, Results
 
 if TYPE_CHECKING:
-    from .copier import Copied, Copier
+    from .copier import Copied, Copier, Mark
 
 
 @dataclass
@@ -30,7 +31,8 @@ class Context:
     results: Results = field(default_factory=Results)
     transfers: dict[str, Transfer] = field(default_factory=dict)
     fenced: set[str] = field(default_factory=set)
-    """Transfers whose blocks the engine has taken back, and whose Cancel is still on its way."""
+    """Transfers that must start no more copies, because the engine has taken their blocks back. Each is here
+    only until its Cancel has reached the transfers' thread."""
 
 
 class Transfer:
@@ -48,6 +50,10 @@ class Transfer:
         self._staging_seconds = 0.0
         self._copies = 0
 
+    def run(self, command: Command, mark: Mark) -> None:
+        """Carries out any command but a Cancel. Copies that it begins come after `mark`."""
+        raise TypeError(f"{type(self).__name__} {self.id} cannot carry out {type(command).__name__}")
+
     def cancel(self) -> None:
         self.parts.cancel()
 
@@ -55,7 +61,7 @@ class Transfer:
         raise NotImplementedError
 
     def _copy(
-        self, arena: Arena, mark: Any, copy: Callable[[], None], then: Callable[[Exception | None], None]
+        self, arena: Arena, mark: Mark, copy: Callable[[], None], then: Callable[[Exception | None], None]
     ) -> None:
         def unless_fenced() -> None:
             if self.id in self._context.fenced:

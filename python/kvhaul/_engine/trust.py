@@ -1,4 +1,4 @@
-"""The sidecars' secrets and networks, for what a connector tells another server apart from them."""
+"""Reads the sidecar's secrets and allowed networks, for messages that connectors exchange directly."""
 
 from __future__ import annotations
 

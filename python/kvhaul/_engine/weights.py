@@ -88,18 +88,23 @@ class Weights:
     """One server's, as they bear on its KV."""
 
     def __init__(self, read: Callable[[], Sequence[Shard]], version: str, named: bool) -> None:
-        """`read` returns every rank's shard. They are `named` if the cache's model tells the first ones."""
+        """`read` returns every rank's shard. `named` says whether the cache's `model` identifies the weights
+        that the server started with, which it does not if they were streamed.
+        """
         self.salt = ""
-        """Set while the engine's prefix cache may hold KV of earlier weights, which would be handed over as
-        the present ones'. A request that has it in its cache key finds none of that."""
+        """Is added to a request's cache key, so that it finds nothing that was cached under earlier weights.
+
+        Such KV would be handed over as if the present weights had made it. The salt is empty while the prefix
+        cache cannot hold any.
+        """
         self._salts, self._cache_is_empty = itertools.count(1), True
         self._read, self._stale = read, not named
         self._first: str | None = None if named else ""
-        # A version that streamed weights start with is taken as one that has just come with them.
+        # For streamed weights, we treat the starting version as if it had just been set together with them.
         self._origin = Origin(_short(version) if named else NO_VERSION)
         self._unread_version = self._overtaken = False
-        self._labelled = ""  # The weights that were there when the present version came.
-        self._label_is_new = False  # Whether those differ from the ones that the version before came with.
+        self._labelled = ""  # The hash of the weights at the time when the present version was set.
+        self._label_is_new = False  # Whether the weights had changed since the version before was set.
 
     def cache_used(self) -> None:
         self._cache_is_empty = False
@@ -114,10 +119,14 @@ class Weights:
 
     def after_change(self) -> None:
         self._stale, self._overtaken = True, self._unread_version
-        self._first = self._first or ""  # If they were not noted, it is now too late.
+        # If the starting weights have not been hashed yet, they never can be.
+        self._first = self._first or ""
 
     def version_came_unread(self) -> None:
-        """For a version that is set while the weights cannot be read. A further change voids its word."""
+        """Notes that a version was set while the weights cannot be read, as during a sleep.
+
+        If they change again before they are read, that version no longer vouches for them.
+        """
         self._unread_version, self._overtaken = True, False
 
     def origin(self, version: str) -> Origin:
@@ -155,7 +164,7 @@ def _exact(shards: Sequence[Shard]) -> str:
 
 
 def _sum(shards: Sequence[Shard]) -> str:
-    """Ranks with equal sums are taken to have copies of one part."""
+    """Hashes each tensor's sum over all ranks. Ranks with equal sums count once, as copies of one part."""
     parts = collections.defaultdict(set)
     for shard in shards:
         for name, total in shard.sums.items():

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import Client
-from .commands import Cancel, Claim, Command, Grow, Hold, Offer, Open, Pull, Release, Stage
+from .commands import Cancel, Claim, Command, Open, Stage
 from .groups import Group, Groups
 from .growing import Growing
 from .incoming import Incoming
@@ -18,10 +18,10 @@ from .outgoing import Outgoing
 from .parts import Parts
 from .results import Results
 from .serial import Serial
-from .transfer import Context
+from .transfer import Context, Transfer
 
 if TYPE_CHECKING:
-    from .copier import Copier
+    from .copier import Copier, Mark
 
 
 class Worker:
@@ -41,7 +41,9 @@ class Worker:
         client._watch(functools.partial(self._post, self._take_events))
 
     def run(self, commands: Sequence[Command], after: Any = None) -> None:
-        """Their copies come after what the engine has begun on its current stream, and the event `after`."""
+        """Queues commands. Their copies wait for the work that is on the engine's current stream by now,
+        and for the device event `after`.
+        """
         if commands:
             mark = self._copier.mark(after)
             for command in commands:
@@ -49,7 +51,7 @@ class Worker:
 
     def cancel(self, id: str) -> None:
         """Runs a Cancel. Unlike the other methods, it may be called from any thread."""
-        self._post(functools.partial(self._run, Cancel(id), None))
+        self._post(functools.partial(self._cancel, id))
 
     def fence(self, id: str) -> None:
         """Cancels a transfer, and returns once no copy can touch its blocks. It waits for no sidecar."""
@@ -99,35 +101,26 @@ class Worker:
 
     # The rest runs on the transfers' thread.
 
-    def _run(self, command: Command, mark: Any) -> None:
-        transfers = self._context.transfers
-        if command.id not in transfers:
-            if isinstance(command, Stage):
-                transfers[command.id] = Outgoing(self._context, command.id, command.request_id)
-            elif isinstance(command, Open):
-                transfers[command.id] = Growing(self._context, command.id, command.request_id)
-            elif isinstance(command, Claim):
-                transfers[command.id] = Incoming(self._context, command)
-            else:
-                return
-        transfer: Any = transfers[command.id]
-        if isinstance(command, Offer):
-            transfer.offer(command, mark)
-        elif isinstance(command, Stage):
-            transfer.stage(command, mark)
-        elif isinstance(command, Open):
-            transfer.open(command)
-        elif isinstance(command, Grow):
-            transfer.grow(command, mark)
-        elif isinstance(command, Hold):
-            transfer.hold()
-        elif isinstance(command, Pull):
-            transfer.pull(command, mark)
-        elif isinstance(command, Release):
-            transfer.release()
-        elif isinstance(command, Cancel):
+    def _run(self, command: Command, mark: Mark) -> None:
+        if isinstance(command, Cancel):
+            self._cancel(command.id)
+        elif transfer := self._context.transfers.get(command.id) or self._begin(command):
+            self._context.transfers[command.id] = transfer
+            transfer.run(command, mark)
+            transfer.advance()
+
+    def _begin(self, command: Command) -> Transfer | None:
+        """Returns None for a Grow, whose offer has ended already if we do not have it."""
+        if isinstance(command, Stage):
+            return Outgoing(self._context, command.id, command.request_id)
+        if isinstance(command, Open):
+            return Growing(self._context, command.id, command.request_id)
+        return Incoming(self._context, command) if isinstance(command, Claim) else None
+
+    def _cancel(self, id: str) -> None:
+        if transfer := self._context.transfers.get(id):
             transfer.cancel()
-        transfer.advance()
+            transfer.advance()
 
     def _take_events(self) -> None:
         for event in self._client.events():
@@ -141,4 +134,4 @@ class Worker:
     def _give_up_pulls(self) -> None:
         for transfer in list(self._context.transfers.values()):
             if isinstance(transfer, Incoming):
-                self._run(Cancel(transfer.id), None)
+                self._cancel(transfer.id)

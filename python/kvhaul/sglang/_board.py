@@ -27,7 +27,8 @@ _MAX_RANKS = 1024
 _MAX_NOTE_BYTES = 4096
 # A rank that comes this late to a room that has failed is left to its own deadline.
 _REMEMBERED_SECONDS = 60
-# For so long a request's other half may be on its way, whatever else has the same number.
+# If a prefill and a decode request have the same room number but different prompts, we wait this long before
+# we fail them. Each may yet be joined by its true other half.
 _GRACE_SECONDS = 2
 
 
@@ -59,7 +60,7 @@ class Board:
         self._count = 0
         self._lines: dict[int, set[Line]] = {worker: set() for worker in range(workers)}
         self._lost: dict[int, str] = {}
-        """What became of each of those ranks that had a line and has none."""
+        """For each prefill rank that has lost its last line: the cause."""
         loop = start_loop()
         listening = asyncio.start_server(self._serve, host, port, backlog=4096)
         self.server = asyncio.run_coroutine_threadsafe(listening, loop).result()

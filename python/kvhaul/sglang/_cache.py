@@ -69,9 +69,9 @@ class Cache:
         ]
 
     def pack(self, row: int, outdated: bool) -> None:
-        """Puts the first token and what comes with it, such as its log probabilities, in one piece.
+        """Copies the first token and what comes with it, such as its log probabilities, into one row.
 
-        `outdated` is whether the weights have changed since the request's offer was opened.
+        `outdated` says whether the weights have changed since the request's offer was opened.
         """
         trailer = numpy.full(_TRAILER_BYTES, outdated, numpy.uint8)
         numpy.concatenate([*(field[row] for field in self._fields), trailer], out=self._packed[row])
@@ -85,7 +85,11 @@ class Cache:
 
     @staticmethod
     def needed(spans: Spans) -> Spans:
-        """Leaves out what precedes a window in its first page. A producer with smaller pages lacks it."""
+        """Trims each span to the tokens that its lane needs.
+
+        A window may begin in the middle of a page, and a producer with smaller pages no longer has the tokens
+        before it.
+        """
         return {
             lane: dataclasses.replace(span, skip=max(span.skip, lane.first_needed(span.tokens)))
             for lane, span in spans.items()

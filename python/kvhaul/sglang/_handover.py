@@ -21,7 +21,7 @@ import json
 import logging
 import secrets
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 from sglang.srt.disaggregation.base.conn import BaseKVReceiver, BaseKVSender, KVPoll, KVTransferMetric
@@ -35,10 +35,8 @@ from .._engine.lanes import Lane, Spans, Tables
 from .._engine.origin import Origin
 from .._engine.results import Outcome
 from . import _prefills
+from ._manager import Manager
 from ._seats import Address, Seat
-
-if TYPE_CHECKING:
-    from ._manager import Manager
 
 log = logging.getLogger("sglang.kvhaul")
 
@@ -168,7 +166,9 @@ class Handover:
 
 
 class Sender(Handover, BaseKVSender):
-    """It succeeds once all is in the pool, so that the engine's pages do not wait for the network."""
+    """The prefill side. It reports success once all KV is in the pool, so that the engine can reuse its pages
+    without waiting for the network.
+    """
 
     _next_send_wait_event: Any = None  # SGLang sets this while a forward pass may still write the pages.
     _opened = False
@@ -237,7 +237,9 @@ class Sender(Handover, BaseKVSender):
 
 
 class Receiver(Handover, BaseKVReceiver):
-    """It keeps its slots until SGLang takes the request over, since it may have to start again."""
+    """The decode side. It keeps its slots until SGLang takes the request over, because until then a change of
+    weights can make it start again.
+    """
 
     _theirs = Origin()
     _landed = False
@@ -245,7 +247,7 @@ class Receiver(Handover, BaseKVReceiver):
     _asking = False  # Whether the prefill server is still to be asked for the request.
 
     def ask_for_prefill(self) -> None:
-        """For a request that the router will not send to the prefill server again."""
+        """Has the prefill server asked to compute the request again, which the router will not do for us."""
         if obstacle := _prefills.obstacle(self._request):
             self.fail(f"the request must be prefilled again for new weights, and cannot be: {obstacle}")
         self._asking = True
@@ -331,7 +333,9 @@ def _hash(*values: object) -> str:
 
 
 def _digest(request: Any) -> str:
-    """Images are in it through their placeholder tokens, which SGLang makes from their hashes."""
+    """Hashes the prompt. That covers images too, since SGLang makes their placeholder tokens from their
+    hashes.
+    """
     tokens = [*request.origin_input_ids, *request.output_ids[:-1]]  # A retracted request has some output.
     rows = [tokens, request.token_type_ids or (), *(request.input_embeds or ())]
     digest = hashlib.sha256(

@@ -62,7 +62,7 @@ def full_pages(args: Any) -> Pages:
 
 
 def window_pages(args: Any) -> tuple[Pages, int]:
-    """Also returns how many of a request's last tokens they keep."""
+    """Returns the pool of the sliding window, and how many of a request's last tokens it keeps."""
     whole = args.kvhaul_storage._allocator.get_kvcache()
     if type(whole) is not SWAKVPool:
         raise Unsupported(f"a sliding window in the cache {type(whole).__name__}")
@@ -134,7 +134,10 @@ def _begin_receiver(entry: Any, *_: Any) -> None:
 
 
 def _stop_failed_chunks(_: None, scheduler: Any) -> None:
-    """SGLang does not poll between chunks, and would compute the whole of a prompt that nobody wants."""
+    """Aborts a chunked prefill whose handover has failed.
+
+    SGLang does not poll between chunks, and would compute the whole of a prompt that nobody wants.
+    """
     request = scheduler.chunked_req
     if request and isinstance(sender := request.disagg_kv_sender, Sender):
         groups = scheduler.attn_cp_cpu_group, scheduler.attn_tp_cpu_group
@@ -147,7 +150,9 @@ def _stop_failed_chunks(_: None, scheduler: Any) -> None:
 
 
 def _wait_for_transfers(_: None, scheduler: Any) -> None:
-    """While its requests only wait, the scheduler would spin, and keep the interpreter from the copies."""
+    """Sleeps briefly while the scheduler's requests only wait. It would otherwise spin, and hold the
+    interpreter's lock that the copies need.
+    """
     if (manager := _manager(scheduler)).handovers:
         manager.poll(_IDLE_SECONDS)
 

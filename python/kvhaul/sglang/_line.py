@@ -55,7 +55,7 @@ class Line:
         self.patience = patience
         self._reader, self._writer = reader, writer
         self._terms, self._dialed = terms, dialed
-        self._accepted = terms.secrets  # Once the other end has shown one, that alone.
+        self._accepted = terms.secrets  # Narrowed to one secret as soon as the other end has used it.
         self._nonces = ""
         self._sent, self._received = itertools.count(), itertools.count()
         self._silence = 0.0
@@ -125,7 +125,8 @@ class Line:
                 self.send({})
             began = time.monotonic()
             await asyncio.sleep(BEAT_SECONDS)
-            self._silence += min(time.monotonic() - began, 2 * BEAT_SECONDS)  # More was our own pause.
+            # Any longer time was a pause of our own.
+            self._silence += min(time.monotonic() - began, 2 * BEAT_SECONDS)
         self.end(f"has been silent for {self.patience:g} s")
 
 

@@ -6,7 +6,7 @@ import logging
 import os
 import time
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from sglang.srt import runtime_context as options
 from sglang.srt.arg_groups.model_override_base import model_config_of
@@ -15,9 +15,11 @@ from sglang.srt.utils.network import NetworkAddress
 
 from .. import Client
 from .._engine.copier import copier_for
+from .._engine.lanes import Spans
 from .._engine.origin import Origin
 from .._engine.pool import Pool
 from .._engine.release import Release
+from .._engine.results import Outcome
 from .._engine.weights import Weights
 from .._engine.worker import Worker
 from . import _interface, _limits, _model
@@ -26,14 +28,30 @@ from ._prefills import Prefills
 from ._seats import Seats
 from ._settings import Settings
 
-if TYPE_CHECKING:
-    from ._handover import Handover
-
 log = logging.getLogger("sglang.kvhaul")
 
 
+class Tenant(Protocol):
+    """What the manager needs of a request that uses its pool and its worker: a Handover."""
+
+    id: str
+    tokens: int
+    cached: int
+    waiting_since: float
+    staged: bool
+    """The manager sets this once all of an offer's tokens are in the pool."""
+
+    def on_slots(self, spans: Spans) -> None: ...
+
+    def on_end(self, outcome: Outcome) -> None: ...
+
+    def fail(self, cause: str) -> None: ...
+
+
 class _AnyPrefill(dict[str, Any]):
-    """SGLang asks which data-parallel rank has a request. Whichever it is comes to the room."""
+    """Tells SGLang that every prefill server has one data-parallel rank, so that it never asks which rank has
+    a request. We need not know: whichever rank has it comes to the room.
+    """
 
     def get(self, *_: Any) -> Any:
         return types.SimpleNamespace(dp_size=1)
@@ -79,10 +97,11 @@ class Manager(BaseKVManager):
         self.worker = Worker(client, cache.groups, copier_for(cache.device, client.arena(), log), log)
         log.info("kvhaul pairs with servers of the model %r, at %s", geometry["model"], self.worker.address)
 
-        self.handovers: dict[str, Handover] = {}
-        """Those that the engine or the worker still has."""
-        self.waiting: dict[str, Handover] = {}
-        """Those that wait for slots. All ranks serve them in this order, or they could deadlock."""
+        self.handovers: dict[str, Tenant] = {}
+        """The requests that the engine or the worker still has."""
+        self.waiting: dict[str, Tenant] = {}
+        """The requests that wait for slots. All ranks must serve them in this order, or they could deadlock.
+        """
         self.weights_are_named = _model.is_named(settings)
         self.origin = Origin(doubt="the server is starting")
         """The hooks of _internals.py keep this up to date, on all ranks in the same step."""
@@ -96,7 +115,9 @@ class Manager(BaseKVManager):
         self.seats.attend(self.board)
 
     def submit_prefill_recompute(self, receiver: Any, payload: dict[str, Any]) -> None:
-        """The receiver has asked already, since it gets no pages until the prefill server has the request."""
+        """Does nothing. SGLang calls this once the request has its pages, but it gets none until the prefill
+        server has it too. So the receiver has had to ask for the prefill already.
+        """
 
     def poll(self, timeout: float = 0) -> None:
         self.worker.poll(timeout)

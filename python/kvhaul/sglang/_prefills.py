@@ -23,7 +23,11 @@ def obstacle(request: Any) -> str:
 
 
 def body_of(request: Any) -> dict[str, Any]:
-    """SGLang's own body is for a request that has its first token. Any other needs that sampled as asked."""
+    """Returns the body of a /generate call that prefills the request again.
+
+    SGLang's own body is for a request that has its first token already. For any other, the prefill server
+    must sample that token, so the user's sampling parameters are added.
+    """
     body: dict[str, Any] = request.build_rebootstrap_payload()
     body["rid"] = secrets.token_hex(16)  # The prefill server may still have the first under its id.
     if not request.output_ids:

@@ -26,7 +26,9 @@ class Seat:
     """Called on that thread."""
     notes: list[Message] = field(default_factory=list)
     server: Address | None = None
-    """The prefill server's HTTP address, in its own words: `board` is a client's, and may be a relay."""
+    """The prefill server's HTTP address, as that server gave it. `board` will not do for this, since it comes
+    from the request and may be a relay.
+    """
     met: bool = False
     cause: str = ""
     number: int = field(default_factory=lambda: next(_numbers))

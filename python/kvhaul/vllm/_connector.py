@@ -111,7 +111,10 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
 
     @property
     def supports_divergent_local_hybrid_hits(self) -> bool:
-        """A pull brings the state, so vLLM may count as cached what only the attention layers have."""
+        """Lets vLLM count tokens as cached even if only the attention layers have them, and no state.
+
+        That is right here because a pull always brings the whole state.
+        """
         return [lane.reach for lane in self._pool.sizes if not lane.is_state] == [None]
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
@@ -152,8 +155,9 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         if not (pull := self._scheduler.allocated(request, tables, num_external_tokens)):
             return
         for table, lane in enumerate(self._lanes):
-            # A producer with smaller blocks has freed the start of the window's first block here.
-            # This request does not need it, but a shorter one that found the block cached would.
+            # The window begins in the middle of a block, and a producer with smaller blocks no longer has
+            # that block's first tokens. This request does not need them. But a shorter request that found the
+            # block in the prefix cache would, so the block must stay out of that cache.
             if (skip := pull.spans[lane].skip) % lane.block_size:
                 _internals.keep_out_of_prefix_cache(
                     self._kv_cache_manager, request, table, lane.blocks_for(skip)
@@ -243,7 +247,9 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
-        """This comes before the step's forward pass, where start_load_kv may come after it."""
+        """Starts the step's commands. vLLM calls this before the forward pass, but `start_load_kv` perhaps
+        only after it.
+        """
         super().bind_connector_metadata(connector_metadata)
         self._idle = connector_metadata.idle
         if self._worker:

@@ -113,7 +113,11 @@ def assemble(pieces: Sequence[Piece], stages: Sequence[Sequence[Member]], stage:
 
 
 def _named(members: Sequence[Member]) -> dict[str, list[Member]]:
-    """Kinds of the same name are numbered. A draft model's are apart, so that the others' names stay."""
+    """Sorts members into groups, and names those.
+
+    Different kinds with the same name are numbered. A draft model's groups get a prefix instead, so that
+    adding a draft does not change the other groups' names.
+    """
     kinds = collections.defaultdict(list)
     for member in members:
         kinds[member.kind].append(member)

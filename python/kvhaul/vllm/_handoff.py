@@ -172,7 +172,10 @@ def sample_of(request: Request) -> tuple[str, int] | None:
 
 
 def reaches_router(request: Request) -> bool:
-    """Reports whether vLLM will return this request's parameters: of a list of prompts, the first's."""
+    """Reports whether vLLM will return this request's parameters to the router.
+
+    For a list of prompts, it returns only those of the first.
+    """
     whole = request.sampling_params and request.sampling_params.output_kind.name == "FINAL_ONLY"
     return not (whole and LATER_PROMPT_ID.fullmatch(request.request_id))
 

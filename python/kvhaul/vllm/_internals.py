@@ -24,8 +24,9 @@ if TYPE_CHECKING:
 
 # Requests.
 
-# vLLM splits what a client sent into requests that only their ids relate. A sample's begins with
-# its number. A prompt's ends with its number, and then with 8 random digits unless that is turned off.
+# vLLM splits a call with several samples or prompts into separate requests, and only their ids show that they
+# belong together. A sample's id begins with its number. A prompt's id ends with its number, followed by 8
+# random digits unless those are turned off.
 SAMPLE_ID = re.compile(r"(?P<number>\d{1,9})_(?P<parent>.*)", re.DOTALL)
 LATER_PROMPT_ID = re.compile(r"(\d+_)?cmpl-.*-[1-9]\d{0,6}(-[0-9a-f]{8})?", re.DOTALL)
 
@@ -116,7 +117,10 @@ def _read_shard(worker: Any) -> Shard:
 
 
 def _packed_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """vLLM's CPU kernels keep a linear layer's weights to themselves. This gets every 64th column."""
+    """Yields samples of the weights that vLLM's CPU kernels have packed away, where torch cannot see them.
+
+    It recovers every 64th column by running the layer on one-hot inputs.
+    """
     import torch
 
     for name, layer in model.named_modules():
@@ -228,7 +232,9 @@ def _extend_scheduler() -> None:
     def void_and_reset(
         self: Any, reset_running_requests: bool = False, *arguments: Any, **options: Any
     ) -> Any:
-        """vLLM takes the running requests' blocks back, and fails if one whose load is over still has any."""
+        """Gives up our loads first. vLLM's reset frees the blocks of running requests, and then fails if a
+        request that has only finished loading still has some.
+        """
         if (listener := _listener(self)) and reset_running_requests:
             listener.on_void()
         if (emptied := reset(self, reset_running_requests, *arguments, **options)) and listener:
@@ -248,7 +254,10 @@ def _extend_scheduler() -> None:
 
 @functools.cache
 def skip_checksums_of_missed_loads(report: type[Any]) -> None:
-    """A load whose offer was gone wrote nothing. Checked, it would fail where it should be computed."""
+    """Keeps vLLM from checking the checksums of a load whose offer was gone.
+
+    That load wrote nothing, so the check would fail the request. It should be computed instead.
+    """
     from vllm.distributed.kv_transfer.kv_checksum.scheduler import KVChecksumScheduler
 
     verify = KVChecksumScheduler.update_from_output
@@ -335,9 +344,11 @@ class Component(NamedTuple):
 
 
 def components_before_0_36(config: VllmConfig, layer: str, in_all: Callable[[int], int]) -> list[Component]:
-    """Those specs have the states' shapes but not their meaning, so this goes by the layer's base class.
+    """Finds the components of a layer's state on vLLM before 0.36. Returns none for an unknown layer.
 
-    `in_all` counts a Mamba2 layer's B and C projections from this rank's. Returns none for an unknown layer.
+    The specs of those releases have the states' shapes but not their meaning, so this goes by the layer's
+    base class. `in_all` is given the number of a Mamba2 layer's B and C projections on this rank, and returns
+    the number on all ranks together.
     """
     module = config.compilation_config.static_forward_context[layer]
     states = list(module.kv_cache)

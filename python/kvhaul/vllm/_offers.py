@@ -17,8 +17,8 @@ from ._handoff import Handoff, sample_of
 if TYPE_CHECKING:
     from vllm.v1.request import Request
 
-# An idle engine hears from its workers only if it keeps running empty steps. It does so for this
-# long after an offer, which is when most end. Any longer would hold up a shutdown as well.
+# An idle engine hears from its workers only if it keeps running empty steps. We have it do so for this long
+# after each offer, since most offers end by then. A longer time would also delay a shutdown.
 _WATCH_SECONDS = 2.0
 
 
@@ -29,9 +29,9 @@ class Offering:
     family: str
     tokens: int
     samples: int = 0
-    """Those that have not finished."""
+    """How many of its samples have not finished."""
     numbers: set[int] = field(default_factory=set)
-    """Those of all the samples that came to this engine."""
+    """The numbers of all the samples that came to this engine."""
     id: str = ""
     spans: Spans = field(default_factory=dict)
     """Set while it has slots."""
@@ -46,7 +46,10 @@ class Offering:
 
     @property
     def has_rivals(self) -> bool:
-        """Whether samples are missing. Other data-parallel engines then offer too, and only one is read."""
+        """Whether some of the prompt's samples went to other data-parallel engines.
+
+        Those engines then make offers too, and the decoder reads only one of them.
+        """
         return bool(self.numbers) and len(self.numbers) <= max(1, *self.numbers)
 
 
@@ -58,7 +61,8 @@ class Offers:
         self._live: dict[str, Offering] = {}
         self._last_made = 0.0
         self._withdrawn = ""
-        self._abandoned: set[str] = set()  # Those that were never made, and whose early copies may still run.
+        # Offers that were given up before they were made, and whose early copies may still be running.
+        self._abandoned: set[str] = set()
 
     def join(self, request: Request, tokens: int) -> Offering:
         sample = sample_of(request)
@@ -128,5 +132,7 @@ class Offers:
     def _drop_if_unused(self, offering: Offering) -> None:
         if offering.is_unused:
             del self._families[offering.family]
-            if not offering.stager:  # Else a copy may be writing the slots, until the workers report its end.
+            # Otherwise a copy may be writing to the slots, and they are freed when the workers report its
+            # end.
+            if not offering.stager:
                 self._pool.give_back(offering.id)

@@ -40,7 +40,8 @@ class Origins:
         self._origin = Origin(NO_VERSION)
         self._adapters: dict[int, _Adapter] = {}
         self._adapter_changed = False
-        # By what vLLM's prefix cache knows an adapter by: its last content, and how often that has changed.
+        # For each adapter, under the key that vLLM's prefix cache uses for it: its last content, and how
+        # often that has changed.
         self._histories: dict[object, tuple[str, int]] = {}
 
     def refresh(self) -> bool:
@@ -60,7 +61,11 @@ class Origins:
         return origin
 
     def salt(self, request: Request) -> str:
-        """Is set if the prefix cache may hold KV of earlier weights, or of another adapter of its name."""
+        """Returns what to add to the request's cache salt, or "".
+
+        A salt is needed if the prefix cache may hold KV of earlier weights, or of an earlier adapter with the
+        same name.
+        """
         lora = request.lora_request
         _, changes = self._histories.get(lora and _internals.cache_key_of_adapter(lora), ("", 0))
         return self.weights.salt + (f"kvhaul-adapter-{changes}" if changes else "")
@@ -98,7 +103,7 @@ class Origins:
 
     def _adapter(self, lora: Any) -> dict[str, Any]:
         if not self.has_adapter(lora.lora_int_id) or (lora.load_inplace and self._doubt(lora)):
-            self.adapter_loaded(lora)  # The workers will, when they run the request.
+            self.adapter_loaded(lora)  # The workers will load it when they run the request.
         if doubt := self._doubt(lora):
             return {
                 "doubt": f"it is not known which adapter the workers have under the request's name: {doubt}"
@@ -106,7 +111,11 @@ class Origins:
         return {"adapter": self._adapters[lora.lora_int_id].content}
 
     def _doubt(self, lora: Any) -> str:
-        """A worker that has evicted an adapter reads it again, from the request's path as it is then."""
+        """Says why we cannot be sure which adapter the workers will use, or returns "".
+
+        A worker that has evicted an adapter reads it again from the request's path, whose files may have
+        changed by then.
+        """
         adapter = self._adapters[lora.lora_int_id]
         if not adapter.content:
             return "its files cannot be read"

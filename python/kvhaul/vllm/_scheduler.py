@@ -33,7 +33,7 @@ log = logging.getLogger("vllm.kvhaul")  # Under vLLM's logger, to share its hand
 
 class Load(enum.Enum):
     NONE = enum.auto()
-    """There is none, or the request has begun to run on what it brought."""
+    """No load was begun, or the request has begun to run on what was loaded."""
     RUNNING = enum.auto()
     UNWANTED = enum.auto()
     """It is running, and the request must start over when it ends."""
@@ -60,7 +60,7 @@ class Progress:
     """What has been added to its cache salt."""
     load: Load = Load.NONE
     origin: Origin | None = None
-    """What held when the request last got blocks, to load or to compute."""
+    """The weights and adapter at the time when the request last got blocks, to load or to compute."""
     refused: bool = False
 
 
@@ -80,7 +80,7 @@ class Scheduler:
         """`lanes` has the lane of each of vLLM's block tables."""
         self.addresses: list[str] = []
         self.offers = Offers(pool)
-        self.outcomes: list[Outcome] = []  # Of the transfers that were asked for and never begun.
+        self.outcomes: list[Outcome] = []  # Transfers that were asked for and never begun.
         self.checksummed: bool = _interface.since(0, 36) and config.kv_transfer_config.enable_kv_checksum
         self.origins = Origins(config, settings)
         self._config, self._cache, self._trust = config, cache, settings.trust()
@@ -199,9 +199,10 @@ class Scheduler:
                 self._ended_everywhere(id)
 
     def unloaded(self, missed: set[str], received: set[str]) -> list[Request]:
-        """Takes the requests for which a worker found no offer, and those whose load has ended on all.
+        """Returns the requests that finished loading but must be recomputed.
 
-        Returns the ones that have ended and must start over.
+        `missed` has the requests for which some worker found no offer, and `received` those whose load has
+        now ended on all workers.
         """
         for id in missed & self._requests.keys():
             self._requests[id].load = Load.UNWANTED
@@ -221,7 +222,9 @@ class Scheduler:
         return self._give_up(outdated, "other_weights", "the weights or its adapter changed during its load")
 
     def keep_off_outdated_prefixes(self) -> None:
-        """What the prefix cache has from earlier weights would be offered as the present ones' KV."""
+        """Salts the requests that have not begun, so that they do not hit KV that earlier weights left in the
+        prefix cache. That KV would be offered as if the present weights had made it.
+        """
         for progress in self._requests.values():
             request = progress.request
             if not request.num_computed_tokens and (salt := self.origins.salt(request)) not in (
@@ -240,14 +243,19 @@ class Scheduler:
         return self._give_up(begun, "cache_reset", "vLLM has reset its cache")
 
     def needs_steps(self) -> bool:
-        """An idle or paused engine hears from its workers only while this holds. A pause waits for it."""
+        """Reports whether vLLM should keep running empty steps, without which we would not hear from the
+        workers. A pause of the engine waits until this is false.
+        """
         if self.origins.engine and self.origins.engine.is_asleep:
             return False
         loading = any(each.load in (Load.RUNNING, Load.UNWANTED) for each in self._requests.values())
         return bool(self._commands) or loading or self.offers.may_end_soon()
 
     def stage(self, running: Iterable[str], blocks_of: Callable[[str], Sequence[list[int]]]) -> None:
-        """Has what earlier steps computed copied behind this step's work. Fellow samples have the same KV."""
+        """Has the chunks that earlier steps computed copied to the pool while this step runs.
+
+        Samples of one prompt have the same KV, so only one of them is staged.
+        """
         for id in running:
             progress = self._requests.get(id)
             if not (progress and (offering := progress.offering) and offering.spans) or offering.handoff:
@@ -272,7 +280,7 @@ class Scheduler:
             self._give_up([progress], "other_weights", difference)
 
     def _give_up(self, requests: Iterable[Progress], code: str, cause: str) -> list[Request]:
-        """Has these requests computed. Returns those that have loaded KV already, and must start over."""
+        """Makes vLLM compute these requests. Returns those that have loaded KV already, and must start over."""
         loaded = []
         for progress in requests:
             log.warning("recomputing %s: %s", progress.request.request_id, cause)
@@ -346,7 +354,11 @@ class Scheduler:
         return True
 
     def _tables(self, blocks: Sequence[list[int]], spans: Spans) -> Tables:
-        """Picks the spans' blocks from a request's tables. Should one be the null block, the copy fails."""
+        """Picks the spans' blocks from a request's tables.
+
+        It leaves out vLLM's null block, number 0. A span that needs one then has too few blocks, and its copy
+        fails.
+        """
         return [
             list(filter(None, table[spans[lane].skip // lane.block_size :][: len(spans[lane].slots)]))
             for lane, table in zip(self._lanes, blocks)

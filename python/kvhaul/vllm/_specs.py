@@ -120,7 +120,8 @@ def _table(group: Any) -> Table:
     if unknown := {keeper, *(type(spec).__name__ for spec in every)} - {*_KEEPS, "AttentionSpec"}:
         raise Unsupported(f"caches of the kind {', '.join(sorted(unknown))}")
     _interface.check_fields(group, rule, *every)
-    # Only some rules have these flags. One that is renamed and set is a new field, and has been refused.
+    # Only some rules have these flags, so a missing one is no error. If a release renames one and it is set,
+    # `check_fields` above has refused it as a new field.
     for flag in ("bounded_replay", "rebuilt_by_replay"):
         if getattr(rule, flag, False):
             raise Unsupported(f"caches with {flag}")
