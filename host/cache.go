@@ -37,7 +37,8 @@ type Cache struct {
 	// KVHeads, and neighbouring ranks hold the same head. The default is 1.
 	TPSize int `yaml:"tp_size"`
 	TPRank int `yaml:"tp_rank"`
-	// PPSize is the number of pipeline stages, by default 1. More need Groups, for their LayerRange.
+	// PPSize is the number of pipeline stages, by default 1. With more than one the cache must list Groups, since
+	// only a group can say which layers a stage has.
 	PPSize int `yaml:"pp_size"`
 	PPRank int `yaml:"pp_rank"`
 	// Groups takes the place of DType, Layers, KVHeads, HeadSize, Blocks, BlockSize, MLA and Order,
@@ -56,11 +57,11 @@ type Group struct {
 	DType string `yaml:"dtype"`
 	// Layers counts the whole model's layers in this group.
 	Layers int `yaml:"layers"`
-	// LayerRange is this stage's first layer of those, and one past its last. The two may be equal.
-	// Nil stands for all of them.
+	// LayerRange says which of those layers this stage has: the first, and one past the last. The two are equal if
+	// it has none. Nil stands for all of them.
 	LayerRange []int `yaml:"layer_range,omitempty"`
 	KVHeads    int   `yaml:"kv_heads"`
-	// Vectors is how many each head has for a token: 2 for K and V, which is the default, or 1.
+	// Vectors is the number of vectors that each head has for a token: 2 for K and V, which is the default, or 1.
 	Vectors   int      `yaml:"vectors" zero:"refused"`
 	HeadSize  int      `yaml:"head_size"`
 	Blocks    int      `yaml:"blocks"`

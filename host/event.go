@@ -29,7 +29,7 @@ type Event struct {
 	Bytes int
 	// InvalidBlocks are the blocks that a failed pull was to write. Their contents are undefined.
 	InvalidBlocks []int
-	// InvalidGroups takes its place if the pull named groups, and has an entry for each of them.
+	// InvalidGroups is set instead of InvalidBlocks if the pull named groups, and has an entry for each of them.
 	InvalidGroups map[string][]int
 
 	// Peers are the addresses of a pull's producers, and Times says where its time went.
@@ -88,9 +88,9 @@ const (
 	maxPageBytes = 8 << 20
 )
 
-// Events is Next for a caller that may lose an answer. It acknowledges the events numbered up to
-// after, then waits for later ones. Those come again until they are acknowledged. If ctx has ended
-// it still acknowledges, and still returns the events that are there, or the oldest of very many.
+// Events is like Next, for a caller that may lose an answer, as over a network. It acknowledges the events
+// numbered up to after, then waits for later ones. Those are returned again until they are acknowledged. A ctx
+// that has ended only prevents the wait. If very many events are waiting, it returns the oldest.
 func (h *Host) Events(ctx context.Context, after uint64) (page []Event, err error) {
 	h.driver.Step(func(l *ledger.Ledger) { err = l.Book.Acknowledge(h.caller, after) })
 	if err != nil {

@@ -57,7 +57,8 @@ type TransportStatus struct {
 type PeerStatus struct {
 	Address string `json:"address"`
 	Name    string `json:"name"`
-	// Transport is the one last used, and Detail says why any that are preferred were not.
+	// Transport is the one last used. If that is not the first in the order of preference, Detail says why the
+	// others were passed over.
 	Transport string `json:"transport"`
 	Detail    string `json:"detail,omitempty"`
 }

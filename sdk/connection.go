@@ -29,7 +29,7 @@ type connection struct {
 	workers int
 }
 
-// A read is one command of the host's. Its peer's lock guards it.
+// A read is one Read command from the host. Its connection's lock guards it.
 type read struct {
 	id         uint64
 	connection *connection
@@ -39,7 +39,7 @@ type read struct {
 	rest       plan.Plan    // what no worker has taken yet
 	slice      int          // the most that a worker takes at a time
 	size       int          // of the whole plan
-	turn       int          // the connection's turns when it arrived or was last served
+	turn       int          // the value of connection.turns when it arrived or last got a slice
 	running    int          // slices inside Conn.Read
 	err        error
 	over       bool // its reply has been decided
@@ -104,7 +104,8 @@ func (c *connection) start(command *pluginpb.Read) error {
 	}
 	limits := c.session.limits
 	r := &read{id: command.Id, connection: c, rest: checked, size: checked.Bytes, turn: c.turns, slice: limits.SliceBytes}
-	if c.workers == 0 { // on a busy connection, more slices would only mean more turns to wait for
+	// Smaller slices only help if workers are free. On a busy connection they would mean more turns to wait for.
+	if c.workers == 0 {
 		r.slice = sliceBytes(checked.Bytes, limits)
 	}
 	r.ctx, r.stop = context.WithCancel(c.ctx)
@@ -118,8 +119,8 @@ func (c *connection) start(command *pluginpb.Read) error {
 	return nil
 }
 
-// sliceBytes returns slices small enough that all workers share a read of that size, as long as
-// each share takes longer than waking a thread for it.
+// sliceBytes returns a slice size that spreads a read of the given size over all workers. Slices are at least 512
+// KiB, since a smaller one is copied in less time than it takes to wake a thread.
 func sliceBytes(size int, limits Limits) int {
 	const least = 512 << 10
 	shares := (size-1)/limits.Parallel/least + 1
@@ -167,15 +168,17 @@ func (c *connection) next() (r *read, slice plan.Plan) {
 	return r, slice
 }
 
-// whoseTurn returns an index into the queue. Reads that shared a busy link equally would all finish
-// last, so they go in order of arrival. The oldest takes turns only with the first that may pass it,
-// with the first that may pass that one, and so on: a small read does not wait for a large one, and
-// no number of small ones stops it.
+// whoseTurn returns the index of the read that gets the next slice.
+//
+// Reads go in order of arrival, because if they shared a busy link equally, all would finish last. The exception
+// is a read that is much smaller (see plan.Passes). So the candidates are the oldest read, the first that is much
+// smaller than that, the first that is much smaller again, and so on. They take turns. A small read thus never
+// waits for a large one, and no number of small ones can stop a large one.
 func (c *connection) whoseTurn() (index int) {
 	last := c.queue[0]
 	for i, r := range c.queue {
 		if last.size <= last.slice {
-			break // it is gone after one turn
+			break // it needs only one turn, so no later read need pass it
 		}
 		if plan.Passes(r.size, last.size) {
 			if last = r; r.turn < c.queue[index].turn {
@@ -188,8 +191,9 @@ func (c *connection) whoseTurn() (index int) {
 
 func (c *connection) cancel(r *read) { c.update(r, 0, context.Canceled) }
 
-// update records a change in r's running slices and perhaps an error, and answers the host when
-// r is over. That is only once no slice of it is running, unless the plugin has to be killed anyway.
+// update records that slices of r have started or stopped, perhaps with an error. It answers the host once r is
+// over, which is when none of its slices is running or left. After ErrNotStopped it answers at once, since the
+// host has to kill the plugin anyway.
 func (c *connection) update(r *read, running int, err error) {
 	c.mu.Lock()
 	r.running += running

@@ -9,17 +9,17 @@ import (
 
 func ExampleOptions_Decode() {
 	settings := struct {
-		Lanes   int           `option:"lanes"`
+		Rails   int           `option:"rails"`
 		Timeout time.Duration `option:"timeout"`
-	}{Lanes: 2, Timeout: time.Second}
+	}{Rails: 2, Timeout: time.Second}
 
 	// A plugin gets its options as Env.Options.
-	err := sdk.NewOptions(map[string]string{"lanes": "8"}).Decode(&settings)
+	err := sdk.NewOptions(map[string]string{"rails": "8"}).Decode(&settings)
 	fmt.Println(settings, err)
-	fmt.Println(sdk.NewOptions(map[string]string{"lane": "8"}).Decode(&settings))
+	fmt.Println(sdk.NewOptions(map[string]string{"rail": "8"}).Decode(&settings))
 	// Output:
 	// {8 1s} <nil>
-	// unknown option "lane" (the options are lanes, timeout)
+	// unknown option "rail" (the options are rails, timeout)
 }
 
 // This loop is all that the Read of a transport does if it can map its peer's memory.

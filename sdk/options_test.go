@@ -13,7 +13,7 @@ import (
 type everyOption struct {
 	Device  string            `option:"device"`
 	Fast    bool              `option:"fast"`
-	Lanes   int               `option:"lanes"`
+	Rails   int               `option:"rails"`
 	Wait    time.Duration     `option:"wait"`
 	Ports   []string          `option:"ports"`
 	Params  map[string]string `option:"params"`
@@ -21,17 +21,17 @@ type everyOption struct {
 }
 
 func defaultOptions() everyOption {
-	return everyOption{Device: "eth0", Lanes: 2, Wait: time.Second, Ports: []string{"p0"}, Params: map[string]string{"old": "1"}}
+	return everyOption{Device: "eth0", Rails: 2, Wait: time.Second, Ports: []string{"p0"}, Params: map[string]string{"old": "1"}}
 }
 
 func TestOptionsReplaceDefaults(t *testing.T) {
 	got := defaultOptions()
 	shared := got.Params
 	require.NoError(t, sdk.NewOptions(map[string]string{
-		"device": "", "fast": "True", "lanes": "-3", "wait": "1m30s", "ports": " a, b,,", "params": `{"new": "2"}`,
+		"device": "", "fast": "True", "rails": "-3", "wait": "1m30s", "ports": " a, b,,", "params": `{"new": "2"}`,
 	}).Decode(&got))
 	assert.Equal(t, everyOption{
-		Fast: true, Lanes: -3, Wait: 90 * time.Second, Ports: []string{"a", "b"}, Params: map[string]string{"new": "2"},
+		Fast: true, Rails: -3, Wait: 90 * time.Second, Ports: []string{"a", "b"}, Params: map[string]string{"new": "2"},
 	}, got)
 	assert.Equal(t, defaultOptions().Params, shared, "the default's map was changed")
 }
@@ -46,12 +46,12 @@ func TestNoOptionsKeepDefaults(t *testing.T) {
 
 func TestBadOptionsAreAllNamed(t *testing.T) {
 	err := sdk.NewOptions(map[string]string{
-		"fast": "maybe", "lanes": "2.5", "wait": "5", "params": "a=b", "Private": "1", "device": "ib0",
+		"fast": "maybe", "rails": "2.5", "wait": "5", "params": "a=b", "Private": "1", "device": "ib0",
 	}).Decode(new(everyOption))
-	assert.EqualError(t, err, `unknown option "Private" (the options are device, fast, lanes, params, ports, wait); `+
+	assert.EqualError(t, err, `unknown option "Private" (the options are device, fast, params, ports, rails, wait); `+
 		`option fast is "maybe", and must be true or false; `+
-		`option lanes is "2.5", and must be a whole number; `+
 		`option params is "a=b", and must be a map, such as {"key": "value"}; `+
+		`option rails is "2.5", and must be a whole number; `+
 		`option wait is "5", and must be a duration with a unit, such as 5s`)
 
 	err = sdk.NewOptions(map[string]string{"x": "1"}).Decode(&struct{}{})
@@ -60,7 +60,7 @@ func TestBadOptionsAreAllNamed(t *testing.T) {
 
 func TestABadTargetFailsWithNoOptionGiven(t *testing.T) {
 	var unexported struct {
-		lanes int `option:"lanes"`
+		rails int `option:"rails"`
 	}
 	var unsupported struct {
 		Port uint16 `option:"port"`
@@ -73,7 +73,7 @@ func TestABadTargetFailsWithNoOptionGiven(t *testing.T) {
 		{everyOption{}, "needs a pointer to a struct"},
 		{(*everyOption)(nil), "needs a pointer to a struct"},
 		{new(int), "needs a pointer to a struct"},
-		{&unexported, "unexported field lanes"},
+		{&unexported, "unexported field rails"},
 		{&unsupported, "field Port of type uint16"},
 	} {
 		assert.ErrorContains(t, sdk.NewOptions(nil).Decode(c.into), c.says)

@@ -25,7 +25,7 @@ func (s *session) pong(ping *pluginpb.Ping) *pluginpb.Pong {
 	if c, ok := s.transport.(Counter); ok {
 		pong.Counters = map[string]uint64{}
 		for name, count := range c.Counters() {
-			pong.Counters[safelog.Text(name)] = count // a name that is not UTF-8 would end the session
+			pong.Counters[safelog.Text(name)] = count // gRPC would end the session over a name that is not UTF-8
 		}
 	}
 	if h, ok := s.transport.(HealthChecker); ok {

@@ -58,7 +58,7 @@ func Serve(p Plugin) {
 			"name it under transports in a config, or test it with `kvhaul conform %s`.\n", p.Name, p.Version, os.Args[0])
 		os.Exit(2)
 	}
-	signal.Ignore(syscall.SIGHUP) // one that is sent to every kvhaul process is meant for the host
+	signal.Ignore(syscall.SIGHUP) // `pkill -HUP kvhaul` reaches us too, and is meant to reload the host
 	go func() {
 		_, _ = io.Copy(io.Discard, os.Stdin) // an error too means that the host is gone
 		os.Exit(1)
@@ -120,7 +120,8 @@ func (s *server) Open(ctx context.Context, req *pluginpb.OpenRequest) (*pluginpb
 		BindHost: req.BindHost, AdvertiseHost: req.AdvertiseHost,
 	})
 	if err != nil {
-		// Only the text goes on: a wrapped gRPC status would pass for our own connection's.
+		// Pass on only the text. If the error wrapped a gRPC status, the host would take that for the state of its
+		// connection to us.
 		return nil, errors.New(err.Error())
 	}
 	if !options.decoded {

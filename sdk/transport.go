@@ -88,16 +88,16 @@ type Describer interface {
 	Describe() string
 }
 
-// A Counter is a Transport with counts of its own for the host's metrics, such as retransmissions.
-// Counters is called as Describe is. It returns a map that the transport does not use again, with
-// at most 32 names in the plugin's life, of up to 128 bytes each, and counts that never fall.
+// A Counter is a Transport with counts of its own for the host's metrics, such as retransmissions. Counters is
+// called a few times a second, and must not block. It returns a new map each time. Counts must never fall. A
+// plugin may use 32 names in its life, of up to 128 bytes each.
 type Counter interface {
 	Counters() map[string]uint64
 }
 
-// A HealthChecker is a Transport that can tell when only a new process will work, as after the loss
-// of its device. Health is called as Describe is. Upon an error the host logs it, restarts the
-// plugin and runs its reads again. A peer's fault is no reason for one.
+// A HealthChecker is a Transport that can tell when only a new process will work, as after the loss of its device.
+// Health is called a few times a second, and must not block. Upon an error the host logs it, restarts the plugin
+// and runs its reads again. Do not return an error for a peer's fault.
 type HealthChecker interface {
 	Health() error
 }

@@ -15,7 +15,7 @@ import (
 // Each of the messages that a small pull takes, in four processes, would wait that long.
 type yielder struct {
 	skipUntil time.Time
-	taken     int // consecutive yields in which another thread ran
+	taken     int // how many yields in a row have let another thread run
 	hasMoved  bool
 }
 
@@ -36,21 +36,27 @@ func (y *yielder) yield() {
 		return
 	}
 	_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // it cannot fail
-	took := time.Since(began)
+	// In a virtual machine Linux often wakes two workers on one core, and leaves them there for
+	// 10 ms beside an idle one. A worker moves only once, in case every core is busy.
+	if shared := y.record(began, time.Since(began)); shared && !y.hasMoved {
+		if y.hasMoved = mayMove(); y.hasMoved {
+			leaveCore()
+		}
+	}
+}
+
+// record takes how long a yield lasted, and reports whether the worker seems to share its core.
+func (y *yielder) record(began time.Time, took time.Duration) (shared bool) {
 	if took > longYield {
 		y.skipUntil = began.Add(skipFactor * took)
 	}
 	if y.taken++; took < emptyYield {
 		y.taken = 0
 	}
-	// In a virtual machine Linux often wakes two workers on one core, and leaves them there for
-	// 10 ms beside an idle one. A worker moves only once, in case every core is busy.
-	if y.taken == sharedAfter && !y.hasMoved {
+	if shared = y.taken == sharedAfter; shared {
 		y.taken = 0
-		if y.hasMoved = mayMove(); y.hasMoved {
-			leaveCore()
-		}
 	}
+	return shared
 }
 
 var lastMove atomic.Pointer[time.Time]
@@ -66,14 +72,20 @@ func mayMove() bool {
 func leaveCore() {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	var core uint32
 	var allowed unix.CPUSet
-	if _, _, errno := unix.RawSyscall(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&core)), 0, 0); errno != 0 || unix.SchedGetaffinity(0, &allowed) != nil {
+	core, ok := currentCore()
+	if !ok || unix.SchedGetaffinity(0, &allowed) != nil {
 		return
 	}
 	others := allowed
-	others.Clear(int(core))
+	others.Clear(core)
 	if unix.SchedSetaffinity(0, &others) == nil {
 		_ = unix.SchedSetaffinity(0, &allowed) // it holds the set that was just accepted
 	}
+}
+
+func currentCore() (core int, ok bool) {
+	var number uint32
+	_, _, errno := unix.RawSyscall(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&number)), 0, 0)
+	return int(number), errno == 0
 }

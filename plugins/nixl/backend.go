@@ -17,7 +17,8 @@ const (
 	backendLibfabric = "LIBFABRIC"
 )
 
-// libfabricAgents is how many agents one LIBFABRIC agent can ever load, itself included. It frees no slot.
+// libfabricAgents is how many agents one LIBFABRIC agent can load in its whole life, itself included. Unloading
+// one does not make room for another.
 const libfabricAgents = 256
 
 func (t *transport) startBackend(agent *capi.Agent) error {
@@ -49,8 +50,9 @@ func (t *transport) startBackend(agent *capi.Agent) error {
 // answers the handshake of each name once, and a second would wait for a minute and fail.
 func (o options) loadsOnce() bool { return o.Backend == backendLibfabric }
 
-// checkCanLoad is for a backend that loadsOnce. If the agent cannot be loaded, it also has the plugin
-// ask for a restart, which brings a new name and new slots. The caller holds t.mu.
+// checkCanLoad returns an error if the agent cannot be loaded, with a backend that loads each peer only once. It
+// then also has the plugin ask for a restart, after which we have a new name and can load every peer again. The
+// caller holds t.mu.
 func (t *transport) checkCanLoad(agent string) (err error) {
 	switch {
 	case t.loaded[agent]:

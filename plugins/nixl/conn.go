@@ -11,10 +11,11 @@ import (
 // quietTime is longer than the pauses between the reads of one pull.
 const quietTime = 2 * time.Millisecond
 
-// A conn outlasts its peer's connection, if that is lost while no read is running.
+// A conn reconnects by itself if its connection is lost while no read is running.
 //
-// UCX does not connect again, and notices the loss only under a transfer. Were that a read of the
-// cache, the host would have to fence the plugin and fail the pull. So probes go first.
+// UCX does not reconnect, and notices the loss only during a transfer. If that transfer were a read of the cache,
+// the host would have to fence the plugin and fail the pull. So after a pause, a read is preceded by probes of one
+// byte.
 type conn struct {
 	t       *transport
 	addr    address
@@ -62,7 +63,8 @@ func (c *conn) begin(ctx context.Context) (*peer, error) {
 	return c.peer, nil
 }
 
-// answers probes twice. Over shared memory, the probe under which UCX notices the loss still succeeds.
+// answers probes the peer twice. One probe is not enough, because over shared memory the probe during which UCX
+// notices a loss still succeeds.
 func (p *peer) answers(ctx context.Context) bool {
 	for range 2 {
 		if p.probe(ctx) != nil {

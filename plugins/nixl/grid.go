@@ -43,9 +43,9 @@ func (g *grid) locate(s sdk.Segment) (to, from, cells int) {
 	return to, from, cells
 }
 
-// demand decides when a grid pays: once the segments that it would have served
-// have cost as much as it takes to prepare. So a single small pull prepares
-// nothing, and no sequence of reads spends more on grids than on going without.
+// A demand decides when preparing a grid pays. That is once the segments which the grid would have served have
+// cost as much extra time as preparing it takes. So a single small pull prepares nothing, and no sequence of reads
+// spends more time on grids than they save.
 type demand struct {
 	mu     sync.Mutex
 	missed map[int]int // segments, by the largest cell that they are made of
@@ -79,8 +79,8 @@ func gcd(a, b int) int {
 	return a
 }
 
-// prepareIfDue counts a finished window, and prepares the grid that it makes due.
-// Reads work without one, so a failure is not theirs.
+// prepareIfDue counts a finished window, and prepares a grid if one now pays. It ignores a failure to do so, since
+// reads work without a grid.
 func (p *peer) prepareIfDue(ctx context.Context, w *window) {
 	if len(w.offGrid) == 0 {
 		return

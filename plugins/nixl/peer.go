@@ -21,13 +21,13 @@ type peer struct {
 	regions   []region
 	conns     int // guarded by t.mu
 	firstRead atomic.Pointer[time.Time]
-	failed    atomic.Bool // a dial or a read has
+	failed    atomic.Bool // a dial or a read has failed
 
-	// mu is held for reading from the making of a transfer until it is posted.
-	// Transfers and lists point into the metadata, so it keeps them apart from a
-	// dial that loads the same name again after NIXL has dropped it.
+	// mu is held for reading from the making of a transfer until it is posted. Transfers and lists point into the
+	// peer's metadata. A dial holds mu for writing while it replaces that metadata, which it does if NIXL has
+	// dropped the peer.
 	mu       sync.RWMutex
-	replaced bool // by such a dial
+	replaced bool // such a dial has replaced this peer's metadata
 	grid     *grid
 
 	demand demand

@@ -50,7 +50,7 @@ func (p *peer) readWindow(ctx context.Context, w *window, plan sdk.Plan) error {
 	err := w.post()
 	p.mu.RUnlock()
 	if err == nil {
-		err = w.wait(ctx, cancelGrace)
+		err = w.wait(ctx, p.t.cancelGrace)
 	}
 	posted := w.release()
 	if err != nil {
@@ -78,11 +78,11 @@ func (p *peer) classify(err error, posted bool) error {
 	return err
 }
 
-// disconnectStops reports whether a disconnect is the end of all writes from
-// that peer. It is where UCX stores the bytes itself: it stops receiving for an
-// endpoint in the step in which it fails it, and holds its worker's lock for that
-// step, which releasing the transfer and the metadata then takes. A device,
-// though, drains its queues in its own time.
+// disconnectStops reports whether a disconnect means that no more bytes from that peer can land.
+//
+// That is so where UCX stores the bytes itself. It fails an endpoint and stops receiving for it in one step, under
+// its worker's lock. We take that lock afterwards, when we release the transfer and the metadata. It is not so for
+// a device, which drains its queues in its own time.
 func (t *transport) disconnectStops() bool {
 	routes := t.ucx.seenRoutes()
 	return t.oneWorker && len(routes) > 0 &&

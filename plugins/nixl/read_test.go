@@ -24,6 +24,9 @@ func (s *side) startRead(ctx context.Context, conn sdk.Conn) <-chan error {
 	return result
 }
 
+// makeQuiet makes it seem that the last read was long ago, so that the next one probes first.
+func makeQuiet(c sdk.Conn) { c.(*conn).lastRead = time.Time{} }
+
 func TestReadsGoInWindows(t *testing.T) {
 	source, reader := open(t, nil, nil), open(t, map[string]string{"window": "16"}, nil)
 	conn := reader.dial(t, source)
@@ -68,15 +71,14 @@ func TestListsArePreparedOnceTheyPay(t *testing.T) {
 func TestCancelWaitsForWhatIsInFlight(t *testing.T) {
 	source, reader := open(t, nil, nil), open(t, nil, nil)
 	conn := reader.dial(t, source)
+	reader.cancelGrace = time.Hour
 	reader.faults.Set(nixltest.Late)
 	ctx, cancel := context.WithCancel(t.Context())
 	result := reader.startRead(ctx, conn)
 	cancel()
 	reader.faults.Set(nixltest.None)
-	// Only a machine that stalls for the whole grace gets the other answer.
-	if err := <-result; !errors.Is(err, sdk.ErrNotStopped) {
-		nixltest.RequireSame(t, source.arena[:4096], reader.arena[:4096])
-	}
+	require.NotErrorIs(t, <-result, sdk.ErrNotStopped)
+	nixltest.RequireSame(t, source.arena[:4096], reader.arena[:4096])
 	reader.read(t, conn, source, shuffled(8, 1024))
 }
 
@@ -125,7 +127,7 @@ func TestDisconnect(t *testing.T) {
 			require.ErrorIs(t, err, sdk.ErrPeerGone)
 			require.NotErrorIs(t, err, sdk.ErrNotStopped, "nothing was posted")
 
-			time.Sleep(2 * quietTime)
+			makeQuiet(conn)
 			require.NoError(t, conn.Read(t.Context(), onePage))
 			reader.read(t, bystander, other, shuffled(8, 1024))
 		})

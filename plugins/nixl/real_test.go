@@ -17,6 +17,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
+	"github.com/kvhaul/kvhaul/plugins/nixl"
 	"github.com/kvhaul/kvhaul/plugins/nixl/internal/nixltest"
 	"github.com/kvhaul/kvhaul/sdk/conformance"
 )
@@ -126,10 +127,11 @@ func TestRealConnectionResetBetweenPulls(t *testing.T) {
 	reader, err := os.FindProcess(c.plugin(t).PID)
 	require.NoError(t, err)
 	c.pullOK(t, p, 100)
+	lastRead := time.Now()
 	if err := rig.Reset(source, reader); err != nil {
 		t.Skipf("this test needs TCP connections between the plugins that it can reset: %v", err)
 	}
-	time.Sleep(10 * time.Millisecond) // the plugin probes only after a pause
+	nixltest.Eventually(t, "the plugin to probe before its next read", func() bool { return time.Since(lastRead) > nixl.QuietTime })
 	c.pullOK(t, p, 100)
 	assert.Equal(t, reader.Pid, c.plugin(t).PID)
 }

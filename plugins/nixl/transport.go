@@ -47,8 +47,9 @@ type transport struct {
 	// a dial that is given up needs no fence, and it is never unmapped.
 	scratch capi.Span
 
-	oneWorker bool
-	driving   sync.Mutex
+	oneWorker   bool
+	cancelGrace time.Duration
+	driving     sync.Mutex
 
 	mu    sync.Mutex
 	peers map[string]*peer // by agent name
@@ -68,7 +69,7 @@ func openTransport(ctx context.Context, env sdk.Env) (sdk.Transport, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &transport{options: o, oneWorker: o.oneWorker(), log: env.Logger, closing: make(chan struct{})}
+	t := &transport{options: o, oneWorker: o.oneWorker(), cancelGrace: cancelGrace, log: env.Logger, closing: make(chan struct{})}
 	t.peers, t.loaded = map[string]*peer{}, map[string]bool{}
 	if err := t.load(env.BindHost); err != nil {
 		return nil, err

@@ -28,8 +28,8 @@ func ucxEnvironment(o options, bindHost string, gpu bool, getenv func(string) st
 	// NIXL connects with its agent locked, so a blocking connect to a host that
 	// drops packets would hold up the reads from every other peer.
 	byDefault("UCX_TCP_CONN_NB", "y")
-	// UCX patches mmap and its kin to keep a cache of registrations. That is most
-	// of a start, and so of a fence, and of no use to memory registered once.
+	// UCX patches mmap and its kin to keep a cache of registrations. That patching takes most of a start, and so
+	// of the recovery from a fence. The cache is of no use to us, since we register memory only once.
 	byDefault("UCX_MEM_EVENTS", "n")
 
 	if len(o.Devices) > 0 {

@@ -90,7 +90,7 @@ func (u *ucxLog) passOn(line string) {
 		return
 	}
 	if m[2] == "unused environment variable: UCX_TCP_CONN_NB" || strings.Contains(m[2], "UCX_WARN_UNUSED_ENV_VARS") {
-		return // we set that one, in case UCX picks TCP
+		return // UCX says that a variable is unused. We set that one ourselves, in case it picks TCP.
 	}
 	u.log.Warn("UCX: " + m[2])
 	u.mu.Lock()

@@ -28,7 +28,7 @@ type window struct {
 
 	to, from      []int32
 	local, remote []capi.Span
-	offGrid       []sdk.Segment // those of the rest that another grid might serve
+	offGrid       []sdk.Segment // those that go by address, and that a grid with another cell size might serve
 
 	transfers []*capi.Transfer // all that were posted
 	pending   []*capi.Transfer // those not seen to finish
@@ -115,9 +115,9 @@ func (w *window) wait(ctx context.Context, grace time.Duration) error {
 	return nil
 }
 
-// drive makes a call that has UCX's worker move data, and so may close a dead
-// peer's endpoint under a post. With a single worker such calls would take turns
-// anyway, on a lock that spins, so keeping them apart costs nothing.
+// drive makes a call in which UCX's worker moves data. Such a call may close a dead peer's endpoint while another
+// call is posting to it, so they must not overlap. With a single worker they would take turns anyway, on a spin
+// lock, so our lock costs nothing.
 func (t *transport) drive(call func() (done bool, err error)) (done bool, err error) {
 	if t.oneWorker {
 		t.driving.Lock()

@@ -45,7 +45,8 @@ func (t *transport) Dial(ctx context.Context, data []byte) (sdk.Conn, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", sdk.ErrUnreachable, err)
 	}
-	// Connections are bounded by the host, which hangs up on idle peers just before it dials others.
+	// If we are out of descriptors, wait a moment: the host hangs up on idle peers just before it dials new ones,
+	// so some are probably being freed.
 	for began := time.Now(); ; time.Sleep(redialPause) {
 		c, err := t.dial(ctx, peer)
 		if !gate.Exhausted(err) {

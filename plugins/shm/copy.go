@@ -9,8 +9,8 @@ import (
 const (
 	// minStream is the shortest segment that is worth a non-temporal copy.
 	minStream = 256
-	// A short segment is over before the processor's own prefetcher has noticed it. So each copy
-	// waits for lookahead others, while up to prefetchBytes of it are fetched.
+	// The processor's own prefetcher is too slow to help with short segments. So we prefetch up to prefetchBytes
+	// of each segment, and copy it only lookahead segments later.
 	lookahead     = 8
 	prefetchBytes = 512
 )

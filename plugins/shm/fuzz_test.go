@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/kvhaul/kvhaul/internal/testing/transporttest"
 	"github.com/kvhaul/kvhaul/sdk/gate"
 )
 
@@ -41,12 +42,12 @@ func FuzzGrant(f *testing.F) {
 		_, _, err := producer.WriteMsgUnix(body, unix.UnixRights(slices.Repeat([]int{fd}, int(count))...), nil)
 		require.NoError(t, err)
 
-		before := descriptors(t)
+		before := transporttest.Descriptors(t)
 		files, err := receiveGrant(consumer)
 		valid := slices.Equal(body, []byte{version}) && count >= 1 && count <= maxRegions
 		require.Equal(t, valid, err == nil, "the error is %v", err)
 		closeAll(files)
-		require.Equal(t, before, descriptors(t))
+		require.Equal(t, before, transporttest.Descriptors(t))
 	})
 }
 

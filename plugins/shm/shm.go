@@ -69,7 +69,8 @@ func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
 	return t, nil
 }
 
-// serve grants a proven peer our regions, and keeps the socket open for as long as we live.
+// serve sends our regions to a peer that has proven the key. It then keeps the socket open, so that the peer
+// notices when this process ends.
 func (t *transport) serve(c *net.UnixConn) {
 	if c.SetWriteDeadline(time.Now().Add(grantTimeout)) == nil && sendGrant(c, t.regions) == nil {
 		awaitEnd(c)

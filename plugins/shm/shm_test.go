@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/kvhaul/kvhaul/internal/testing/transporttest"
 	"github.com/kvhaul/kvhaul/sdk"
 	"github.com/kvhaul/kvhaul/sdk/gate"
 )
@@ -27,10 +28,10 @@ func TestReadCopiesExactlyThePlan(t *testing.T) {
 			const size = 2 << 20
 			producer, consumer := start(t, size, nil), start(t, size, map[string]string{"non_temporal": nonTemporal})
 			require.Equal(t, canStream && nonTemporal == "true", consumer.NonTemporal)
-			c := connect(t, consumer, producer.Address())
+			c := transporttest.Connect(t, consumer, producer.Address())
 			r := rand.New(rand.NewPCG(1, 2))
 			for _, longest := range []int{70, 600, 5000, 200_000} {
-				requireRead(t, c, consumer, producer, scattered(r, size, longest)...)
+				transporttest.RequireRead(t, c, consumer.arena(), producer.arena(), transporttest.Scattered(r, size, longest)...)
 			}
 		})
 	}
@@ -92,14 +93,14 @@ func mappedArenas(t *testing.T) int {
 func TestADeadPeersArenaIsLetGoBeforeClose(t *testing.T) {
 	producer, consumer := start(t, 8<<20, nil), start(t, 8<<20, nil)
 	before := mappedArenas(t)
-	c := connect(t, consumer, producer.Address())
+	c := transporttest.Connect(t, consumer, producer.Address())
 	require.Equal(t, before+1, mappedArenas(t))
 
 	// Reads are under way when the peer goes, and must end in an error and not in a fault.
 	failed := make(chan error)
 	go func() {
 		var err error
-		for deadline := time.Now().Add(waitTimeout); err == nil && time.Now().Before(deadline); {
+		for deadline := time.Now().Add(transporttest.WaitLimit); err == nil && time.Now().Before(deadline); {
 			err = c.Read(t.Context(), sdk.NewPlan(sdk.Segment{Len: 8 << 20}))
 		}
 		failed <- err
@@ -111,19 +112,19 @@ func TestADeadPeersArenaIsLetGoBeforeClose(t *testing.T) {
 
 func TestConnectionsLeaveNothingBehind(t *testing.T) {
 	producer, consumer := start(t, 4096, nil), start(t, 4096, nil)
-	files, arenas := descriptors(t), mappedArenas(t)
+	files, arenas := transporttest.Descriptors(t), mappedArenas(t)
 	for range 50 {
 		c, err := consumer.Dial(t.Context(), producer.Address())
 		require.NoError(t, err)
 		require.NoError(t, c.Close())
 	}
 	require.Equal(t, arenas, mappedArenas(t))
-	require.Eventually(t, func() bool { return descriptors(t) <= files }, waitTimeout, tick)
+	require.Eventually(t, func() bool { return transporttest.Descriptors(t) <= files }, transporttest.WaitLimit, transporttest.Tick)
 }
 
 func TestAPlanBeyondTheGrantIsAnError(t *testing.T) {
 	producer, consumer := start(t, 4096, nil), start(t, 8192, nil)
-	err := connect(t, consumer, producer.Address()).Read(t.Context(), sdk.NewPlan(sdk.Segment{Src: 1, Len: 4096}))
+	err := transporttest.Connect(t, consumer, producer.Address()).Read(t.Context(), sdk.NewPlan(sdk.Segment{Src: 1, Len: 4096}))
 	require.ErrorContains(t, err, "byte 4097 of a peer's arena of 4096")
 }
 
@@ -131,19 +132,19 @@ func TestAStrangerGetsNoDescriptor(t *testing.T) {
 	c, err := net.Dial("unix", start(t, 4096, nil).address.Socket)
 	require.NoError(t, err)
 	defer c.Close()
-	require.NoError(t, c.SetDeadline(time.Now().Add(waitTimeout)))
+	require.NoError(t, c.SetDeadline(time.Now().Add(transporttest.WaitLimit)))
 	require.ErrorIs(t, gate.NewKey().Answer(c), gate.ErrWrongKey)
 	_, err = receiveGrant(c.(*net.UnixConn))
 	require.ErrorIs(t, err, io.EOF)
 }
 
 func TestNoiseAfterTheGrantEndsTheConnection(t *testing.T) {
-	c := connect(t, start(t, 4096, nil), start(t, 4096, nil).Address())
+	c := transporttest.Connect(t, start(t, 4096, nil), start(t, 4096, nil).Address())
 	_, err := c.(*conn).socket.Write([]byte("noise"))
 	require.NoError(t, err)
 	require.Eventually(t, func() bool {
 		return errors.Is(c.Read(t.Context(), sdk.NewPlan(sdk.Segment{Len: 1})), sdk.ErrPeerGone)
-	}, waitTimeout, tick)
+	}, transporttest.WaitLimit, transporttest.Tick)
 }
 
 // fake listens as a producer does, and leaves what follows the proof to serve.

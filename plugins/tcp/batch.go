@@ -15,8 +15,8 @@ const (
 	// Pieces shorter than this, on average, cost the kernel more than an extra copy costs us.
 	// They go through a buffer that stays in the core's cache.
 	packBelow = 1024
-	// A short piece is over before the processor's own prefetcher has noticed it, so it is
-	// fetched this many pieces ahead.
+	// The processor's own prefetcher is too slow to help with short pieces, so we prefetch each this many pieces
+	// before we copy it.
 	lookahead = 8
 )
 
@@ -29,7 +29,7 @@ var (
 type batch struct {
 	socket  *socket
 	sending bool
-	pipes   pipes // nil once a pipe has been asked for
+	pipes   pipes // where to get a pipe from; nil after the first attempt, whether or not that got one
 	pipe    *pipe
 	sealer  *sealer // set if it sends on an encrypted stream
 	opener  *opener // set if it receives from one
@@ -76,7 +76,8 @@ func receive(s *stream, arena []byte, plan sdk.Plan) error {
 	return b.move(arena, plan)
 }
 
-// move joins segments that are neighbours on this side, whatever they are on the other.
+// move sends or receives all of the plan's segments. It joins those that are neighbours in our arena, whether or
+// not they are in the peer's.
 func (b *batch) move(arena []byte, plan sdk.Plan) error {
 	start, end := 0, 0
 	for s := range plan.Segments() {

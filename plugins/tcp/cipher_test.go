@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/kvhaul/kvhaul/internal/testing/transporttest"
 	"github.com/kvhaul/kvhaul/sdk"
 )
 
@@ -68,12 +69,12 @@ func (p tap) before(t *testing.T, producer *transport) []byte {
 func TestAnEncryptedReadOfAnyShapeIsExact(t *testing.T) {
 	const size = 3 << 20
 	producer, consumer := start(t, size, encrypted), start(t, size, encrypted)
-	c, r := connect(t, consumer, producer.Address()), rand.New(rand.NewPCG(1, 2))
+	c, r := transporttest.Connect(t, consumer, producer.Address()), rand.New(rand.NewPCG(1, 2))
 	for _, longest := range []int{3, 300, 2 * ownRecord, 3 * maxPlaintext} {
-		requireRead(t, c, consumer, producer, scattered(r, min(size, 5000*longest), longest)...)
+		transporttest.RequireRead(t, c, consumer.arena(), producer.arena(), transporttest.Scattered(r, min(size, 5000*longest), longest)...)
 	}
 	for _, length := range []int{1, maxPlaintext - headerSize, maxPlaintext, maxPlaintext + 1, recordBuffer, size} {
-		requireRead(t, c, consumer, producer, sdk.Segment{Len: length})
+		transporttest.RequireRead(t, c, consumer.arena(), producer.arena(), sdk.Segment{Len: length})
 	}
 }
 
@@ -94,11 +95,11 @@ func TestOneSideIsEnoughToEncrypt(t *testing.T) {
 				return b
 			}}.before(t, producer)
 			for range 2 {
-				requireRead(t, connect(t, consumer, address), consumer, producer, sdk.Segment{Len: 4096})
+				transporttest.RequireRead(t, transporttest.Connect(t, consumer, address), consumer.arena(), producer.arena(), sdk.Segment{Len: 4096})
 			}
 			mu.Lock()
 			defer mu.Unlock()
-			assert.Equal(t, c.clear, bytes.Contains(captures[0], producer.regions[0].Data[2000:2016]))
+			assert.Equal(t, c.clear, bytes.Contains(captures[0], producer.arena()[2000:2016]))
 			assert.Equal(t, c.clear, bytes.Contains(captures[0], captures[1][2000:2016]), "two streams have the same key")
 		})
 	}
@@ -117,8 +118,8 @@ func TestDamageIsReadAgain(t *testing.T) {
 		for _, p := range []tap{{up: flip}, {down: flip}} {
 			t.Run("", func(t *testing.T) {
 				consumer := start(t, 1<<18, encrypted)
-				clear(consumer.regions[0].Data)
-				requireRead(t, connect(t, consumer, p.before(t, producer)), consumer, producer, sdk.Segment{Len: 1 << 18})
+				clear(consumer.arena())
+				transporttest.RequireRead(t, transporttest.Connect(t, consumer, p.before(t, producer)), consumer.arena(), producer.arena(), sdk.Segment{Len: 1 << 18})
 				if p.down != nil && at > 1000 {
 					assert.Equal(t, uint64(1), consumer.Counters()["damaged_records"])
 				}
@@ -138,7 +139,7 @@ func TestDamageThatGoesOnIsCorrupt(t *testing.T) {
 	}
 	for place, p := range map[int64]tap{95: {up: flip}, 1000: {down: flip}} {
 		at.Store(place)
-		err := connect(t, consumer, p.before(t, producer)).Read(t.Context(), sdk.NewPlan(sdk.Segment{Len: 4096}))
+		err := transporttest.Connect(t, consumer, p.before(t, producer)).Read(t.Context(), sdk.NewPlan(sdk.Segment{Len: 4096}))
 		require.ErrorIs(t, err, sdk.ErrCorrupt)
 	}
 }

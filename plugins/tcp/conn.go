@@ -22,7 +22,7 @@ type conn struct {
 	*transport
 	peer      address
 	endpoints []*endpoint
-	handOver  chan *stream // from a read that is done with it to one that could not dial its own
+	handOver  chan *stream // Passes a stream from a read that is done with it to a read that could not dial its own.
 
 	ctx     context.Context // of the probes
 	cancel  context.CancelFunc
@@ -95,7 +95,7 @@ func (c *conn) Read(ctx context.Context, plan sdk.Plan) error {
 			}
 		}
 		if landed == 0 && s.waited {
-			c.closeIdle(s.endpoint) // whatever ended this one while it was idle has ended them too
+			c.closeIdle(s.endpoint) // whatever broke this stream while it was idle has probably broken the other idle ones
 		}
 		s, plan = replacement, plan.After(landed)
 	}
@@ -136,7 +136,7 @@ func (c *conn) fetch(s *stream, plan sdk.Plan) error {
 	return err
 }
 
-// noteDamage warns of the first damaged record, and then of ever fewer.
+// noteDamage counts a damaged record, and logs a warning when the count reaches 1, 2, 4, 8 and so on.
 func (t *transport) noteDamage(e *endpoint) {
 	if n := t.damaged.Add(1); n&(n-1) == 0 {
 		t.log.Warn("a device on the way from "+e.address+" changes bytes, so they are read again", "records", n)

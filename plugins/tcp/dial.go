@@ -26,9 +26,9 @@ func (f dialFailures) Error() string {
 
 func (f dialFailures) Unwrap() []error { return f }
 
-// connect returns a new stream to whichever endpoint answers first, which is the given one unless
-// that is slow or fails. The others that are trusted follow after a head start, and those in doubt
-// after minPatience. From then on a stream from handOver will do as well.
+// connect returns a new stream to whichever endpoint answers first. It begins with only the given one. If that is
+// slow or fails, it also dials the others: the trusted ones after headStart, and those in doubt after minPatience.
+// From then on it will also take a stream from handOver.
 func (c *conn) connect(ctx context.Context, first *endpoint, handOver <-chan *stream) (*stream, error) {
 	type result struct {
 		stream *stream

@@ -10,7 +10,8 @@ import (
 	"time"
 )
 
-// firstRequestGrace keeps a new stream from giving way before it has been of any use.
+// firstRequestGrace is how long a new stream is safe from being closed for lack of descriptors, so that it gets to
+// carry at least one read.
 const firstRequestGrace = time.Second
 
 // serve answers one stream's requests until it ends or breaks the protocol. An idle stream has no
@@ -38,7 +39,8 @@ func (t *transport) serve(c net.Conn) {
 	}
 }
 
-// await waits for a request to begin, and starts its timeout. Until then the stream may have to give way to others.
+// await waits for the first byte of a request, and then starts its timeout. While it waits, the pool may close the
+// stream to free a descriptor.
 func (t *transport) await(s *socket, in *bufio.Reader, unused bool) error {
 	if unused && s.SetDeadline(time.Now().Add(firstRequestGrace)) == nil {
 		_, _ = in.Peek(1) // a failure shows again below

@@ -1,15 +1,18 @@
 package tcp
 
 import (
+	"bufio"
 	"io"
 	"net"
 	"os"
 	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/kvhaul/kvhaul/internal/testing/transporttest"
 	"github.com/kvhaul/kvhaul/sdk"
 	"github.com/kvhaul/kvhaul/sdk/gate"
 )
@@ -19,7 +22,7 @@ func rawStream(t *testing.T, producer *transport, key gate.Key) (net.Conn, error
 	c, err := net.Dial("tcp", producer.address.Endpoints[0])
 	require.NoError(t, err)
 	t.Cleanup(func() { c.Close() })
-	require.NoError(t, c.SetDeadline(time.Now().Add(waitTimeout)))
+	require.NoError(t, c.SetDeadline(time.Now().Add(transporttest.WaitLimit)))
 	return c, key.Answer(c)
 }
 
@@ -28,7 +31,7 @@ func sent(t *testing.T, producer *transport, message []byte) net.Conn {
 	c, err := options{}.handshake(t.Context(), gate.Key(producer.address.Key), producer.address.Endpoints[0])
 	require.NoError(t, err)
 	t.Cleanup(func() { c.Close() })
-	require.NoError(t, c.SetDeadline(time.Now().Add(waitTimeout)))
+	require.NoError(t, c.SetDeadline(time.Now().Add(transporttest.WaitLimit)))
 	_, err = c.Write(message)
 	require.NoError(t, err)
 	return c
@@ -76,16 +79,22 @@ func TestABadRequestEndsTheStream(t *testing.T) {
 }
 
 func TestTheFirstRequestMayBeLate(t *testing.T) {
-	c := sent(t, start(t, 4096, nil), nil)
-	time.Sleep(firstRequestGrace * 3 / 2) // as on a crowded link
-	_, err := c.Write(request(t, sdk.Segment{Len: 100}))
-	require.NoError(t, err)
-	require.NoError(t, readAnswer(c, 100))
+	producer := start(t, 4096, nil)
+	message := request(t, sdk.Segment{Len: 100})
+	synctest.Test(t, func(t *testing.T) {
+		ours, theirs := net.Pipe()
+		time.AfterFunc(firstRequestGrace*3/2, func() { _, _ = theirs.Write(message) }) // as on a crowded link
+		in := bufio.NewReader(ours)
+		require.NoError(t, producer.await(&socket{Conn: ours}, in, true))
+		plan, err := readRequest(in, producer.regions)
+		require.NoError(t, err)
+		require.Equal(t, 100, plan.Bytes())
+	})
 }
 
 // freeze asks for more than the sockets' buffers hold, and reads only the header.
 func freeze(t *testing.T, producer *transport) net.Conn {
-	size := len(producer.regions[0].Data)
+	size := len(producer.arena())
 	c := sent(t, producer, request(t, slices.Repeat([]sdk.Segment{{Len: size}}, maxData/size)...))
 	require.NoError(t, readAnswer(c, maxData))
 	return c
@@ -93,18 +102,18 @@ func freeze(t *testing.T, producer *transport) net.Conn {
 
 func TestFrozenReadersHoldUpNobodyAndLeaveNothingWhenTheyDie(t *testing.T) {
 	producer, consumer := start(t, 1<<20, map[string]string{"timeout": "1h"}), start(t, 1<<20, nil)
-	before := descriptors(t)
+	before := transporttest.Descriptors(t)
 	var frozen []io.Closer
 	for range maxPipes + 2 {
 		frozen = append(frozen, freeze(t, producer))
 	}
 	c, err := consumer.Dial(t.Context(), producer.Address())
 	require.NoError(t, err)
-	requireRead(t, c, consumer, producer, sdk.Segment{Len: 1 << 20})
+	transporttest.RequireRead(t, c, consumer.arena(), producer.arena(), sdk.Segment{Len: 1 << 20})
 	for _, reader := range append(frozen, c) {
 		require.NoError(t, reader.Close())
 	}
-	require.Eventually(t, func() bool { return descriptors(t) <= before }, waitTimeout, tick)
+	require.Eventually(t, func() bool { return transporttest.Descriptors(t) <= before }, transporttest.WaitLimit, transporttest.Tick)
 }
 
 // The reader takes a MiB in several times the timeout.
@@ -124,7 +133,7 @@ func TestASlowReaderIsNotDropped(t *testing.T) {
 
 func TestAFrozenReaderIsDropped(t *testing.T) {
 	producer := start(t, 1<<20, map[string]string{"timeout": "1s"})
-	before := descriptors(t)
+	before := transporttest.Descriptors(t)
 	freeze(t, producer)
-	require.Eventually(t, func() bool { return descriptors(t) <= before+1 }, waitTimeout, tick, "only the reader's end is left")
+	require.Eventually(t, func() bool { return transporttest.Descriptors(t) <= before+1 }, transporttest.WaitLimit, transporttest.Tick, "only the reader's end is left")
 }

@@ -76,8 +76,9 @@ func (s *socket) sendHeader(header []byte) error {
 	return cmp.Or(err, os.NewSyscallError("sendmsg", failure))
 }
 
-// send sends all of pieces, through p unless that is nil. It waits for as long as the reader takes
-// bytes, which it must ask the kernel: a full socket is writable only after a third of it has drained.
+// send sends all of pieces, through p unless that is nil. It gives up only if the reader takes no byte for
+// sendTimeout. To know that it has to ask the kernel, since a full socket becomes writable again only after a
+// third of it has drained.
 func (s *socket) send(pieces []unix.Iovec, p *pipe) error {
 	const looks = 4 // in each sendTimeout
 	s.trap, s.left, s.pipe, s.piped, s.err = unix.SYS_WRITEV, pieces, p, 0, nil

@@ -21,7 +21,7 @@ type stream struct {
 	*socket
 	endpoint *endpoint
 	watchdog *watchdog
-	waited   bool        // it has been idle, so it may have ended unnoticed
+	waited   bool        // it has been idle, so it may have been broken without our noticing
 	resume   func() bool // takes it back from the pool
 
 	ctx      context.Context // of the read that holds it
@@ -49,8 +49,8 @@ func (s *stream) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// acquire returns an idle stream, a new one, or one that another read hands over. It fails only when
-// no other read holds a stream, since those may work where new ones cannot be had.
+// acquire returns an idle stream, a new one, or one that another read hands over. If dialing fails while other
+// reads hold streams, it waits for one of those, since they may still work.
 func (c *conn) acquire(ctx context.Context) (*stream, error) {
 	s, e := c.takeIdle(c.pool.Short())
 	if s != nil {
@@ -88,8 +88,9 @@ func (c *conn) acquire(ctx context.Context) (*stream, error) {
 	}
 }
 
-// takeIdle returns an idle stream to an endpoint that is least in use, or with anyEndpoint to any.
-// If there is none it returns the endpoint to dial, whose dialing it has raised.
+// takeIdle returns an idle stream to one of the least used endpoints or, with anyEndpoint, to any. If there is
+// none, it returns the endpoint to dial instead. It has then added 1 to that endpoint's dialing, which the caller
+// must undo.
 func (c *conn) takeIdle(anyEndpoint bool) (*stream, *endpoint) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/kvhaul/kvhaul/internal/testing/transporttest"
 	"github.com/kvhaul/kvhaul/sdk"
 )
 
@@ -30,13 +31,13 @@ func endpointsUsed(t *testing.T, c *conn) map[string]int {
 func TestStreamsAreSpreadOverTheInterfacesThatAnswer(t *testing.T) {
 	producer := start(t, 4096, map[string]string{"interfaces": "lo,127.0.0.2"})
 	consumer := start(t, 4096, map[string]string{"streams": "4"})
-	c := connect(t, consumer, producer.Address()).(*conn)
+	c := transporttest.Connect(t, consumer, producer.Address()).(*conn)
 	require.Eventually(t, func() bool {
 		return maps.Equal(map[string]int{"127.0.0.1": 2, "127.0.0.2": 2}, endpointsUsed(t, c))
-	}, waitTimeout, tick)
+	}, transporttest.WaitLimit, transporttest.Tick)
 
 	require.NoError(t, producer.servers[0].Close())
-	c = connect(t, consumer, producer.Address()).(*conn)
+	c = transporttest.Connect(t, consumer, producer.Address()).(*conn)
 	require.Equal(t, map[string]int{"127.0.0.2": 4}, endpointsUsed(t, c))
 	for range c.Streams {
 		s, _ := c.takeIdle(false)
@@ -56,7 +57,7 @@ func TestAReadGoesOnWhereItsStreamEnded(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			producer, consumer := start(t, size, nil), start(t, size, map[string]string{"streams": "1"})
 			var streams atomic.Int32
-			c := connect(t, consumer, fake(t, func(c net.Conn) {
+			c := transporttest.Connect(t, consumer, fake(t, func(c net.Conn) {
 				defer end(c.(*socket).Conn.(*net.TCPConn))
 				streams.Add(1)
 				plan, err := readRequest(c, producer.regions)
@@ -65,13 +66,13 @@ func TestAReadGoesOnWhereItsStreamEnded(t *testing.T) {
 				}
 				answer := appendHeader(nil, kindData, plan.Bytes())
 				for s := range plan.Segments() {
-					answer = append(answer, producer.regions[0].Data[s.Src:][:s.Len]...)
+					answer = append(answer, producer.arena()[s.Src:][:s.Len]...)
 				}
 				_, _ = io.CopyN(c, bytes.NewReader(answer), 700_001)
 			}))
 			r := rand.New(rand.NewPCG(5, 6))
 			for _, longest := range []int{200, 10_000} {
-				requireRead(t, c, consumer, producer, scattered(r, size, longest)...)
+				transporttest.RequireRead(t, c, consumer.arena(), producer.arena(), transporttest.Scattered(r, size, longest)...)
 			}
 			assert.Greater(t, streams.Load(), int32(4))
 		})
@@ -80,17 +81,17 @@ func TestAReadGoesOnWhereItsStreamEnded(t *testing.T) {
 
 func TestAnIdleStreamGivesWayAndIsDialedAgain(t *testing.T) {
 	producer, consumer := start(t, 4096, nil), start(t, 4096, nil)
-	c := connect(t, consumer, producer.Address())
-	requireRead(t, c, consumer, producer, sdk.Segment{Len: 100})
+	c := transporttest.Connect(t, consumer, producer.Address())
+	transporttest.RequireRead(t, c, consumer.arena(), producer.arena(), sdk.Segment{Len: 100})
 
 	// A full pool closes its oldest stream for each one that is added.
-	before := descriptors(t)
+	before := transporttest.Descriptors(t)
 	require.Eventually(t, func() bool {
 		for range producer.pool.Limit()/2 + 1 {
 			producer.pool.Idle(io.NopCloser(nil), true)
 		}
-		return descriptors(t) < before
-	}, waitTimeout, tick)
+		return transporttest.Descriptors(t) < before
+	}, transporttest.WaitLimit, transporttest.Tick)
 
-	requireRead(t, c, consumer, producer, sdk.Segment{Src: 200, Len: 100})
+	transporttest.RequireRead(t, c, consumer.arena(), producer.arena(), sdk.Segment{Src: 200, Len: 100})
 }

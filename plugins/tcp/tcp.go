@@ -116,7 +116,7 @@ func open(_ context.Context, env sdk.Env) (sdk.Transport, error) {
 		if err != nil {
 			return nil, errors.Join(fmt.Errorf("option interfaces: %w", err), t.Close())
 		}
-		// Loopback is no surprise where the host itself is reached that way.
+		// Do not warn of what the host's own address has too, such as loopback.
 		if why := caveat(ip); why != "" && why != caveat(env.BindHost) {
 			t.log.Warn("option interfaces has " + ip + ", which " + why)
 		}

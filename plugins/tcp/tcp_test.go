@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/kvhaul/kvhaul/internal/testing/transporttest"
 	"github.com/kvhaul/kvhaul/sdk"
 	"github.com/kvhaul/kvhaul/sdk/gate"
 )
@@ -26,10 +27,10 @@ func TestReadCopiesExactlyThePlan(t *testing.T) {
 func testRead(t *testing.T, options map[string]string) {
 	const size = 4 << 20
 	producer, consumer := start(t, size, options), start(t, size, nil)
-	c := connect(t, consumer, producer.Address())
+	c := transporttest.Connect(t, consumer, producer.Address())
 	r := rand.New(rand.NewPCG(1, 2))
 	for _, longest := range []int{200, 2 * packBelow, 5000, 10_000, 2 * batchBytes} {
-		requireRead(t, c, consumer, producer, scattered(r, size, longest)...)
+		transporttest.RequireRead(t, c, consumer.arena(), producer.arena(), transporttest.Scattered(r, size, longest)...)
 	}
 
 	// Neighbours on one side only are joined there, so the two sides' batches differ.
@@ -38,8 +39,8 @@ func testRead(t *testing.T, options map[string]string) {
 		spread = append(spread, sdk.Segment{Src: at, Dst: 2 * at, Len: 512})
 		gathered = append(gathered, sdk.Segment{Src: 2 * at, Dst: at, Len: 512})
 	}
-	requireRead(t, c, consumer, producer, spread...)
-	requireRead(t, c, consumer, producer, gathered...)
+	transporttest.RequireRead(t, c, consumer.arena(), producer.arena(), spread...)
+	transporttest.RequireRead(t, c, consumer.arena(), producer.arena(), gathered...)
 }
 
 func TestOptionsAreChecked(t *testing.T) {
@@ -63,7 +64,7 @@ func TestIPv6(t *testing.T) {
 	}
 	l.Close()
 	producer, consumer := start(t, 4096, map[string]string{"interfaces": "::1"}), start(t, 4096, nil)
-	requireRead(t, connect(t, consumer, producer.Address()), consumer, producer, sdk.Segment{Src: 5, Len: 100})
+	transporttest.RequireRead(t, transporttest.Connect(t, consumer, producer.Address()), consumer.arena(), producer.arena(), sdk.Segment{Src: 5, Len: 100})
 }
 
 func TestDialErrors(t *testing.T) {
@@ -86,7 +87,7 @@ func TestDialErrors(t *testing.T) {
 
 func TestADeadPeerIsGone(t *testing.T) {
 	producer, consumer := start(t, 4096, nil), start(t, 4096, map[string]string{"streams": "1"})
-	c := connect(t, consumer, producer.Address())
+	c := transporttest.Connect(t, consumer, producer.Address())
 	require.NoError(t, producer.Close())
 	for range 2 { // on the stream that was open, and on a new one
 		require.ErrorIs(t, c.Read(t.Context(), sdk.NewPlan(sdk.Segment{Len: 1})), sdk.ErrPeerGone)
@@ -95,13 +96,13 @@ func TestADeadPeerIsGone(t *testing.T) {
 
 func TestARefusalIsExplainedAndWritesNothing(t *testing.T) {
 	producer, consumer := start(t, 4096, nil), start(t, 8192, map[string]string{"streams": "1"})
-	c := connect(t, consumer, producer.Address())
-	before := bytes.Clone(consumer.regions[0].Data)
+	c := transporttest.Connect(t, consumer, producer.Address())
+	before := bytes.Clone(consumer.arena())
 	err := c.Read(t.Context(), sdk.NewPlan(sdk.Segment{Src: 1, Len: 4096}))
 	require.ErrorContains(t, err, "byte 4097")
 	require.NotErrorIs(t, err, sdk.ErrPeerGone)
-	require.Equal(t, before, consumer.regions[0].Data)
-	requireRead(t, c, consumer, producer, sdk.Segment{Len: 4096})
+	require.Equal(t, before, consumer.arena())
+	transporttest.RequireRead(t, c, consumer.arena(), producer.arena(), sdk.Segment{Len: 4096})
 }
 
 // fake listens as a producer does, and leaves what follows the proof to serve.
@@ -122,7 +123,7 @@ func TestAReadGetsNoneOfACancelledReadsBytes(t *testing.T) {
 	defer cancel()
 	returned := make(chan struct{})
 	var streams atomic.Int32
-	c := connect(t, consumer, fake(t, func(c net.Conn) {
+	c := transporttest.Connect(t, consumer, fake(t, func(c net.Conn) {
 		if streams.Add(1) == 1 {
 			// The whole answer comes late, and would pass for the next read's.
 			_, err := readRequest(c, producer.regions)
@@ -136,7 +137,7 @@ func TestAReadGetsNoneOfACancelledReadsBytes(t *testing.T) {
 	err := c.Read(ctx, sdk.NewPlan(sdk.Segment{Len: size}))
 	close(returned)
 	require.ErrorIs(t, err, context.Canceled)
-	requireRead(t, c, consumer, producer, sdk.Segment{Src: 2000, Dst: 2000, Len: size})
+	transporttest.RequireRead(t, c, consumer.arena(), producer.arena(), sdk.Segment{Src: 2000, Dst: 2000, Len: size})
 }
 
 func TestABadAnswerFailsTheRead(t *testing.T) {
@@ -150,7 +151,7 @@ func TestABadAnswerFailsTheRead(t *testing.T) {
 		"a long refusal": {appendMessage(nil, kindRefusal, []byte(strings.Repeat("x", maxRefusal+1))), errProtocol},
 		"no data":        {appendHeader(nil, kindData, 100), sdk.ErrPeerGone},
 	} {
-		conn := connect(t, consumer, fake(t, func(peer net.Conn) {
+		conn := transporttest.Connect(t, consumer, fake(t, func(peer net.Conn) {
 			_, _ = readRequest(peer, consumer.regions)
 			_, _ = peer.Write(c.answer)
 		}))
@@ -179,7 +180,7 @@ func TestDialGivesUpOnASilentPeer(t *testing.T) {
 }
 
 func TestScatterAndItsPortableTwinAgree(t *testing.T) {
-	packed := start(t, 1<<20, nil).regions[0].Data
+	packed := start(t, 1<<20, nil).arena()
 	want := make([]byte, len(packed))
 	got := [2][]byte{make([]byte, len(packed)), make([]byte, len(packed))}
 	var pieces [2][][]byte

@@ -17,11 +17,11 @@ func ExampleTest() {
 // Settings that change how bytes move are each worth a run.
 func ExampleTest_settings() {
 	TestConformance := func(t *testing.T) {
-		for _, lanes := range []string{"1", "8"} {
-			t.Run("lanes="+lanes, func(t *testing.T) {
+		for _, rails := range []string{"1", "8"} {
+			t.Run("rails="+rails, func(t *testing.T) {
 				conformance.Test(t, conformance.Plugin{
 					Path:    "bin/kvhaul-plugin-acme",
-					Options: map[string]string{"lanes": lanes},
+					Options: map[string]string{"rails": rails},
 					Env:     map[string]string{"ACME_LOG": "debug"},
 				})
 			})

@@ -17,9 +17,9 @@ const (
 	turnAwayAfter = 500 * time.Millisecond
 )
 
-// relieve follows an accept that got no descriptor, which has been so since the given time. It frees
-// one for a connection that waits, or in the end tells that connection why it is not served.
-// It reports false if none waits: Linux refuses an accept before it looks.
+// relieve is called when an accept has failed for lack of descriptors, as it has since the given time. If a
+// connection is waiting, it frees a descriptor for it, or after a while tells it why it is not served. It reports
+// whether one was waiting: Linux fails an accept for lack of a descriptor even if none is.
 func (s *Server) relieve(since time.Time) (waiting bool) {
 	switch {
 	case !s.awaitConnection(0):

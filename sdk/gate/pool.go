@@ -30,12 +30,12 @@ type Pool struct {
 	mu     sync.Mutex
 	idle   list.List // of *idler, oldest first
 	warned time.Time
-	spare  *os.File // closed to accept a peer that is to be turned away
+	spare  *os.File // Held in reserve. Closing it frees a descriptor with which a peer can be told that we have none.
 }
 
 type idler struct {
 	conn    io.Closer
-	element *list.Element // nil once it has given way
+	element *list.Element // nil once the pool has closed it
 }
 
 // NewPool returns a pool of the process's present limit. It calls warn, which may be nil and takes
@@ -49,9 +49,8 @@ func NewPool(warn func(message string, args ...any)) *Pool {
 // Limit returns how many descriptors the process may have open.
 func (p *Pool) Limit() int { return p.limit }
 
-// Idle lets the pool close c, until resume is called. That must be done once, and reports whether
-// c is still open. A connection is willing if its dialer dials again after losing it. The pool
-// closes no other.
+// Idle lets the pool close c, until resume is called. resume must be called once, and reports whether c is still
+// open. Set willing only if the dialer of c dials again after losing it: without willing, the pool leaves c alone.
 func (p *Pool) Idle(c io.Closer, willing bool) (resume func() bool) {
 	if !willing {
 		return func() bool { return true }
@@ -135,7 +134,7 @@ func (p *Pool) maxUnproven() int {
 	return min(max(p.limit/4/int(p.servers.Load()), 1), maxUnproven)
 }
 
-// keepSpare reports whether the pool has its spare descriptor, which it keeps while it has servers.
+// keepSpare opens the spare descriptor if the pool has servers and no spare. It reports whether there is one now.
 func (p *Pool) keepSpare() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -21,9 +21,9 @@ func TestAPluginsDeathFailsItsPullsAndNothingElse(t *testing.T) {
 	each(t, []faulty.Fault{killed, signalled, faulty.Segfault, faulty.Panic, faulty.Exit}, func(t *testing.T, death faulty.Fault) {
 		other := open(t, "other")
 		victim, faults := paused(t, "tcp")
-		ownOffer, held := victim.offer(), victim.hold(other.offer())
-		offer := other.offer()
-		pull := victim.pull(offer).inMidRead()
+		ownOffer, held := victim.StartOffer(), victim.StartHold(other.StartOffer())
+		offer := other.StartOffer()
+		pull := victim.StartPull(offer).InMidRead()
 
 		switch death {
 		case killed:
@@ -33,14 +33,14 @@ func TestAPluginsDeathFailsItsPullsAndNothingElse(t *testing.T) {
 		default:
 			faults.Set(death)
 		}
-		pull.failsAs(host.CodePluginCrashed, causes[death])
-		require.ElementsMatch(t, pull.blocks, pull.event.InvalidBlocks)
-		offer.failsAs(host.CodeAbandoned, "plugin_crashed")
+		pull.FailsAs(host.CodePluginCrashed, causes[death])
+		require.ElementsMatch(t, pull.Blocks, pull.Event.InvalidBlocks)
+		offer.FailsAs(host.CodeAbandoned, "plugin_crashed")
 
 		faults.Set(faulty.None)
-		held.pull().endsOK()
-		other.pull(ownOffer).endsOK()
-		ownOffer.endsOK()
+		held.Pull().EndsOK()
+		other.StartPull(ownOffer).EndsOK()
+		ownOffer.EndsOK()
 	})
 }
 
@@ -48,17 +48,17 @@ func TestReadersOfADeadPluginFindItsSuccessor(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
 		producer := open(t, "producer", on(transport))
 		consumer, faults := paused(t, transport)
-		spare := producer.offer()
-		pull := consumer.pull(producer.offer()).inMidRead()
+		spare := producer.StartOffer()
+		pull := consumer.StartPull(producer.StartOffer()).InMidRead()
 
 		plugin := producer.plugin()
 		require.NoError(t, plugin.Kill())
 		awaitExit(t, plugin)
 		faults.Set(faulty.None)
-		if transport != "shm" || !pull.wait().OK() { // shared memory may outlast its plugin
-			pull.failsAs(host.CodePeerLost, "plugin of producer .* died")
+		if transport != "shm" || !pull.Wait().OK() { // shared memory may outlast its plugin
+			pull.FailsAs(host.CodePeerLost, "plugin of producer .* died")
 		}
-		consumer.pull(spare).endsOK()
+		consumer.StartPull(spare).EndsOK()
 	})
 }
 
@@ -66,15 +66,15 @@ func TestFurtherAttemptsHideACrash(t *testing.T) {
 	each(t, []string{"producer", "consumer"}, func(t *testing.T, side string) {
 		producer := open(t, "producer")
 		consumer, faults := paused(t, "tcp", with(func(c *host.Config) { c.Attempts = 2 }))
-		offer := producer.offer()
-		pull := consumer.pull(offer).inMidRead()
+		offer := producer.StartOffer()
+		pull := consumer.StartPull(offer).InMidRead()
 
 		plugin := map[string]*node{"producer": producer, "consumer": consumer}[side].plugin()
 		require.NoError(t, plugin.Kill())
 		awaitExit(t, plugin)
 		faults.Set(faulty.None)
-		pull.endsOK()
-		offer.endsOK()
+		pull.EndsOK()
+		offer.EndsOK()
 	})
 }
 
@@ -92,7 +92,7 @@ func TestAPluginThatCannotStartIsRetriedUntilItIsRepaired(t *testing.T) {
 	status := consumer.Status().Transports[0]
 	require.Equal(t, "down", status.State)
 	require.Contains(t, status.Detail, faulty.ErrorText)
-	consumer.pull(producer.offer()).failsAs(host.CodeNoTransport, faulty.ErrorText)
+	consumer.StartPull(producer.StartOffer()).FailsAs(host.CodeNoTransport, faulty.ErrorText)
 
 	faults.Set(faulty.None)
 	consumer.pluginAfter(plugin)

@@ -10,6 +10,7 @@ import (
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
 	"github.com/kvhaul/kvhaul/internal/testing/faulty"
+	"github.com/kvhaul/kvhaul/internal/testing/hosttest"
 	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
@@ -18,12 +19,12 @@ func TestAFrozenPluginIsFencedBeforeItsPullsEnd(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
 		producer := open(t, "producer", on(transport))
 		consumer, faults := paused(t, transport, briefStall)
-		pull := consumer.pull(producer.offer()).inMidRead()
+		pull := consumer.StartPull(producer.StartOffer()).InMidRead()
 
 		plugin := consumer.plugin()
 		rig.Freeze(plugin)
 		faults.Set(faulty.None)
-		pull.failsAs(host.CodePluginCrashed, "answered no ping")
+		pull.FailsAs(host.CodePluginCrashed, "answered no ping")
 		require.False(t, procfs.Runs(plugin.Pid), "a SIGCONT could still make it write")
 		rig.Thaw(plugin)
 		works(producer, consumer)
@@ -37,7 +38,7 @@ func TestAReadThatNeverReturnsIsFenced(t *testing.T) {
 	plugin := consumer.plugin()
 	faults.Set(faulty.Hang)
 
-	consumer.pull(producer.offer()).failsAs(host.CodeStalled, "no byte came")
+	consumer.StartPull(producer.StartOffer()).FailsAs(host.CodeStalled, "no byte came")
 	require.False(t, procfs.Runs(plugin.Pid))
 	faults.Set(faulty.None)
 	works(producer, consumer)
@@ -48,10 +49,10 @@ func TestASlowReadIsNotAStall(t *testing.T) {
 	producer := open(t, "producer")
 	consumer, faults := paused(t, "tcp", briefStall)
 	faults.Set(faulty.Slow)
-	long := newPrompt()
-	long.tokens = 512 // 64 slices of 50 ms
+	long := hosttest.NewPrompt()
+	long.Tokens = 512 // 64 slices of 50 ms
 
-	consumer.pull(producer.offerOf(long)).endsOK()
+	consumer.StartPull(producer.OfferOf(long)).EndsOK()
 }
 
 func TestAPluginThatKeepsWritingIsFencedBeforeTheEvent(t *testing.T) {
@@ -72,13 +73,13 @@ func TestAPluginThatKeepsWritingIsFencedBeforeTheEvent(t *testing.T) {
 			faults.Set(faulty.None) // these last for the plugin's life, and are not for its successor
 		}
 
-		pull := consumer.pull(producer.offer())
+		pull := consumer.StartPull(producer.StartOffer())
 		if fault == faulty.Scribble {
 			// Only Scribble writes zeros, and by then the plugin ignores a cancel.
 			testkit.Eventually(t, "the plugin scribbles", func() bool { return bytes.Contains(consumer.Arena(), make([]byte, 64)) })
-			pull.cancel()
+			pull.Cancel()
 		}
-		pull.failsAs(endings[fault].code, endings[fault].cause)
+		pull.FailsAs(endings[fault].code, endings[fault].cause)
 		require.False(t, procfs.Runs(plugin.Pid), "the event came while the plugin could write")
 
 		faults.Set(faulty.None)
@@ -92,33 +93,33 @@ func TestAFenceSparesTheBystandersOnBothSides(t *testing.T) {
 	fenced, faults := paused(t, "tcp")
 	reader, readerFaults := paused(t, "tcp")
 
-	culprit := fenced.pull(source.offer()).inMidRead()
-	ownPull := fenced.pull(open(t, "other").offer()).inMidRead()
-	readersPull := reader.pull(fenced.offer()).inMidRead()
+	culprit := fenced.StartPull(source.StartOffer()).InMidRead()
+	ownPull := fenced.StartPull(open(t, "other").StartOffer()).InMidRead()
+	readersPull := reader.StartPull(fenced.StartOffer()).InMidRead()
 
 	plugin := fenced.plugin()
 	rig.Freeze(plugin)
 	faults.Set(faulty.None)
-	culprit.cancel()
-	culprit.failsAs(host.CodeCancelled, "cancel")
+	culprit.Cancel()
+	culprit.FailsAs(host.CodeCancelled, "cancel")
 	require.False(t, procfs.Runs(plugin.Pid))
 
 	readerFaults.Set(faulty.None)
-	ownPull.endsOK()
-	readersPull.endsOK()
+	ownPull.EndsOK()
+	readersPull.EndsOK()
 }
 
 func TestClosingFencesAReadThatWillNotStop(t *testing.T) {
 	t.Parallel()
 	producer := open(t, "producer")
 	consumer, _ := paused(t, "tcp", with(func(c *host.Config) { c.Timeouts.Drain = time.Millisecond }))
-	offer := producer.offer()
-	pull := consumer.pull(offer).inMidRead()
+	offer := producer.StartOffer()
+	pull := consumer.StartPull(offer).InMidRead()
 	plugin := consumer.plugin()
 	rig.Freeze(plugin)
 
 	consumer.embedded.Drain(t.Context())
 	require.False(t, procfs.Runs(plugin.Pid))
-	pull.failsAs(host.CodeShutdown, ".")
-	offer.failsAs(host.CodeAbandoned, "shutdown")
+	pull.FailsAs(host.CodeShutdown, ".")
+	offer.FailsAs(host.CodeAbandoned, "shutdown")
 }

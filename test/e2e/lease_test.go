@@ -11,6 +11,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/testing/faulty"
+	"github.com/kvhaul/kvhaul/internal/testing/hosttest"
 	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
@@ -22,10 +23,10 @@ func TestACancelThatRacesTheFinishGivesOneEvent(t *testing.T) {
 		delay, endings := 100*time.Microsecond, map[bool]int{}
 		for began := time.Now(); min(endings[true], endings[false]) < 75; {
 			require.Less(t, time.Since(began), 2*waitLimit, "the cancels never met the finish: %v", endings)
-			p := newPrompt()
-			p.id = "used again"
-			offer := producer.offerOf(p)
-			pull := consumer.pull(offer)
+			p := hosttest.NewPrompt()
+			p.ID = "used again"
+			offer := producer.OfferOf(p)
+			pull := consumer.StartPull(offer)
 			cancelled, other, othersCode := offer, pull, host.CodeLeaseExpired
 			if side == "pull" {
 				cancelled, other, othersCode = pull, offer, host.CodeAbandoned
@@ -34,12 +35,12 @@ func TestACancelThatRacesTheFinishGivesOneEvent(t *testing.T) {
 			if pause := unix.NsecToTimespec(int64(rand.N(2 * delay))); delay > 10*time.Microsecond {
 				_ = unix.Nanosleep(&pause, nil) // an early wake is as good
 			}
-			cancelled.cancel()
-			require.Contains(t, []host.Code{"", host.CodeCancelled}, cancelled.wait().Code)
-			require.Contains(t, []host.Code{"", othersCode}, other.wait().Code)
-			require.False(t, pull.event.OK() && !offer.event.OK(), "the pull ended ok on a lease that did not hold")
+			cancelled.Cancel()
+			require.Contains(t, []host.Code{"", host.CodeCancelled}, cancelled.Wait().Code)
+			require.Contains(t, []host.Code{"", othersCode}, other.Wait().Code)
+			require.False(t, pull.Event.OK() && !offer.Event.OK(), "the pull ended ok on a lease that did not hold")
 
-			if endings[cancelled.event.OK()]++; cancelled.event.OK() {
+			if endings[cancelled.Event.OK()]++; cancelled.Event.OK() {
 				delay -= delay / 8
 			} else {
 				delay += delay / 7
@@ -53,13 +54,13 @@ func TestAPullFromAnOfferCancelledInMidReadIsNeverOK(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
 		producer := open(t, "producer", on(transport))
 		consumer, faults := paused(t, transport)
-		offer := producer.offer()
-		pull := consumer.pull(offer).inMidRead()
+		offer := producer.StartOffer()
+		pull := consumer.StartPull(offer).InMidRead()
 
-		offer.cancel()
-		offer.failsAs(host.CodeCancelled, "cancel") // and its blocks have been overwritten
+		offer.Cancel()
+		offer.FailsAs(host.CodeCancelled, "cancel") // and its blocks have been overwritten
 		faults.Set(faulty.None)
-		pull.failsAs(host.CodeLeaseExpired, "before the pull was confirmed")
+		pull.FailsAs(host.CodeLeaseExpired, "before the pull was confirmed")
 		works(producer, consumer)
 	})
 }
@@ -68,31 +69,31 @@ func TestAPullWhoseLeaseExpiresInMidReadIsNeverOK(t *testing.T) {
 	t.Parallel()
 	faults := faulty.New(t, "tcp", faulty.Pause)
 	producer, consumer := open(t, "producer", briefLease), spawn(t, "consumer", onFaulty(faults))
-	offer := producer.offer()
-	pull := consumer.pull(offer).inMidRead()
+	offer := producer.StartOffer()
+	pull := consumer.StartPull(offer).InMidRead()
 
 	rig.Freeze(consumer.sidecar.Process)
-	offer.failsAs(host.CodeLeaseExpired, "renewed")
+	offer.FailsAs(host.CodeLeaseExpired, "renewed")
 	faults.Set(faulty.None)
-	testkit.Eventually(t, "the plugin has read the overwritten blocks", func() bool { return consumer.layout.Progress(consumer.Arena(), pull.place) == 1 })
+	testkit.Eventually(t, "the plugin has read the overwritten blocks", func() bool { return consumer.Layout.Progress(consumer.Arena(), pull.Place) == 1 })
 	rig.Thaw(consumer.sidecar.Process)
-	pull.failsAs(host.CodeLeaseExpired, "before the pull was confirmed")
+	pull.FailsAs(host.CodeLeaseExpired, "before the pull was confirmed")
 	works(producer, consumer)
 }
 
 func TestAHoldKeepsALeaseThatWouldHaveExpired(t *testing.T) {
 	t.Parallel()
 	producer, consumer := open(t, "producer", briefLease), open(t, "consumer")
-	kept := producer.offer()
-	hold := consumer.hold(kept)
+	kept := producer.StartOffer()
+	hold := consumer.StartHold(kept)
 
-	var lapsed *request
+	var lapsed *hosttest.Request
 	for range 2 { // lease times, both after the hold began
-		lapsed = producer.offer().failsAs(host.CodeLeaseExpired, "no consumer claimed")
+		lapsed = producer.StartOffer().FailsAs(host.CodeLeaseExpired, "no consumer claimed")
 	}
-	require.False(t, consumer.pull(lapsed).failsAs(host.CodeLeaseExpired, "no lease").written)
-	hold.pull().endsOK()
-	kept.endsOK()
+	require.False(t, consumer.StartPull(lapsed).FailsAs(host.CodeLeaseExpired, "no lease").Written)
+	hold.Pull().EndsOK()
+	kept.EndsOK()
 }
 
 func TestAConsumerThatGivesUpFreesTheProducerAtOnce(t *testing.T) {
@@ -100,16 +101,16 @@ func TestAConsumerThatGivesUpFreesTheProducerAtOnce(t *testing.T) {
 	producer := open(t, "producer")
 	consumer, faults := paused(t, "tcp")
 
-	for _, start := range []func(*request) *request{
-		func(offer *request) *request { return consumer.pull(offer) }, // before the first hello
-		func(offer *request) *request { return consumer.hold(offer) },
-		func(offer *request) *request { return consumer.pull(offer).inMidRead() },
+	for _, start := range []func(*hosttest.Request) *hosttest.Request{
+		func(offer *hosttest.Request) *hosttest.Request { return consumer.StartPull(offer) }, // before the first hello
+		func(offer *hosttest.Request) *hosttest.Request { return consumer.StartHold(offer) },
+		func(offer *hosttest.Request) *hosttest.Request { return consumer.StartPull(offer).InMidRead() },
 	} {
-		offer := producer.offer()
+		offer := producer.StartOffer()
 		pull := start(offer)
-		pull.cancel()
-		pull.failsAs(host.CodeCancelled, "cancel")
-		offer.failsAs(host.CodeAbandoned, "consumer gave up: cancelled")
+		pull.Cancel()
+		pull.FailsAs(host.CodeCancelled, "cancel")
+		offer.FailsAs(host.CodeAbandoned, "consumer gave up: cancelled")
 	}
 	faults.Set(faulty.None)
 	works(producer, consumer)
@@ -118,22 +119,22 @@ func TestAConsumerThatGivesUpFreesTheProducerAtOnce(t *testing.T) {
 func TestAConsumerThatHasTheWholePrefixFreesTheProducer(t *testing.T) {
 	t.Parallel()
 	producer, consumer := open(t, "producer"), open(t, "consumer")
-	offer := producer.offer()
-	nothing := offer.prompt
-	nothing.skip = nothing.tokens
+	offer := producer.StartOffer()
+	nothing := offer.Prompt
+	nothing.Skip = nothing.Tokens
 
-	require.Zero(t, consumer.pullOf(nothing, offer.tickets...).endsOK().event.Bytes)
-	offer.endsOK()
+	require.Zero(t, consumer.PullOf(nothing, offer.Tickets...).EndsOK().Event.Bytes)
+	offer.EndsOK()
 }
 
 func TestADeadConsumersLeaseExpires(t *testing.T) {
 	t.Parallel()
 	producer, consumer := open(t, "producer", briefLease), spawn(t, "consumer", onFaulty(faulty.New(t, "tcp", faulty.Pause)))
-	offer := producer.offer()
-	consumer.pull(offer).inMidRead()
+	offer := producer.StartOffer()
+	consumer.StartPull(offer).InMidRead()
 
 	consumer.sidecar.Kill()
-	offer.failsAs(host.CodeLeaseExpired, "renewed")
+	offer.FailsAs(host.CodeLeaseExpired, "renewed")
 	works(producer, open(t, "another"))
 }
 
@@ -141,19 +142,19 @@ func TestAForgedOrUsedTicketDoesNotDisturbTheFirstReader(t *testing.T) {
 	t.Parallel()
 	producer, other := open(t, "producer"), open(t, "other")
 	consumer, faults := paused(t, "tcp")
-	offer := producer.offer()
-	first := consumer.pull(offer).inMidRead()
+	offer := producer.StartOffer()
+	first := consumer.StartPull(offer).InMidRead()
 
-	forged := offer.tickets[0]
+	forged := offer.Tickets[0]
 	forged.Key = strings.Repeat("0", len(forged.Key))
 	for _, thief := range []*node{consumer, other} {
-		for _, ticket := range []host.Ticket{forged, offer.tickets[0]} {
-			require.False(t, thief.pullOf(newPrompt(), ticket).failsAs(host.CodeLeaseExpired, "no lease").written)
+		for _, ticket := range []host.Ticket{forged, offer.Tickets[0]} {
+			require.False(t, thief.PullOf(hosttest.NewPrompt(), ticket).FailsAs(host.CodeLeaseExpired, "no lease").Written)
 		}
 	}
-	offer.isLive()
+	offer.IsLive()
 	faults.Set(faulty.None)
-	first.endsOK()
-	offer.endsOK()
-	consumer.pull(offer).failsAs(host.CodeLeaseExpired, "no lease")
+	first.EndsOK()
+	offer.EndsOK()
+	consumer.StartPull(offer).FailsAs(host.CodeLeaseExpired, "no lease")
 }

@@ -16,38 +16,23 @@ import (
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
 	"github.com/kvhaul/kvhaul/internal/testing/faulty"
+	"github.com/kvhaul/kvhaul/internal/testing/hosttest"
 	"github.com/kvhaul/kvhaul/internal/testing/testkit"
-	"github.com/kvhaul/kvhaul/internal/tools/pattern"
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
 
-// calls is the part of host.Host that a sidecar has too.
-type calls interface {
-	Arena() []byte
-	Offer(host.Offer) (host.Ticket, error)
-	Hold(host.Hold) error
-	Pull(host.Pull) error
-	Cancel(id string)
-	Next(context.Context) (host.Event, error)
-	Status() host.Status
-}
-
-// A node is a host and its engine. Its blocks hold poison unless a request owns them.
+// A node is a host, embedded or a sidecar, with an engine that takes its events as they come.
 type node struct {
-	calls
+	hosttest.Calls
+	*hosttest.Engine
 	t       testing.TB
 	config  host.Config
-	layout  *pattern.Layout
 	log     func() string
 	pumping sync.WaitGroup
 
 	// One of these is set.
 	embedded *host.Host
 	sidecar  *rig.Host
-
-	mu   sync.Mutex
-	free []int
-	live map[string]*request
 }
 
 var nodes atomic.Uint64
@@ -59,15 +44,15 @@ func open(t testing.TB, name string, options ...option) *node {
 	config.Logger = hclog.New(&hclog.LoggerOptions{Output: log})
 	h, err := host.Open(t.Context(), config)
 	require.NoError(t, err)
-	n := &node{calls: h, t: t, config: config, log: log.String, embedded: h}
+	n := &node{Calls: h, t: t, config: config, log: log.String, embedded: h}
 	n.run()
 
 	t.Cleanup(func() {
 		plugins := h.Status().Transports
 		h.Drain(t.Context()) // which has ended by now
 		n.pumping.Wait()
-		assert.Empty(t, n.live, "requests of %s had no event", name)
-		n.checkPoison()
+		n.CheckIdle()
+		n.CheckPoison()
 		assert.NoError(t, h.Close())
 		for _, p := range plugins {
 			assert.False(t, p.PID != 0 && procfs.Runs(p.PID), "a plugin of %s outlived it", name)
@@ -87,12 +72,11 @@ func paused(t testing.TB, transport string, options ...option) (*node, *faulty.P
 
 // run poisons the arena and starts to take the host's events.
 func (n *node) run() {
-	var err error
-	n.layout, err = rig.Layout(n.config.Cache)
+	layout, err := rig.Layout(n.config.Cache)
 	require.NoError(n.t, err)
-	n.layout = n.layout.WithPoison(byte(1 + nodes.Add(1)%255)) // unlike its peers', and never the zeros that the faulty plugin writes
-	n.free, n.live = rand.Perm(n.config.Cache.Blocks), map[string]*request{}
-	n.layout.Poison(n.Arena(), n.layout.Whole(n.free))
+	layout = layout.WithPoison(byte(1 + nodes.Add(1)%255)) // unlike its peers', and never the zeros that the faulty plugin writes
+	n.Engine = hosttest.NewEngine(n.t, n.config.Name, n.Calls, layout, n.config.Cache.BlockSize, rand.Perm(n.config.Cache.Blocks))
+	n.Poison()
 
 	n.pumping.Go(func() {
 		for {
@@ -100,14 +84,9 @@ func (n *node) run() {
 			if err != nil {
 				return
 			}
-			n.end(e)
+			n.End(e)
 		}
 	})
-}
-
-// checkPoison checks the blocks that no request owns, once the host gives no more events.
-func (n *node) checkPoison() {
-	assert.NoError(n.t, n.layout.VerifyPoison(n.Arena(), n.layout.Whole(n.free)), "a byte of %s was written that no live request owned", n.config.Name)
 }
 
 // plugin returns the host's first plugin, once that is ready.
@@ -143,4 +122,17 @@ func (n *node) count(metric string) (sum int) {
 	}
 	require.FailNow(n.t, "there is no metric "+metric)
 	return 0
+}
+
+// works moves a new request, which must succeed at the first try.
+func works(producer, consumer *node) {
+	consumer.t.Helper()
+	offer := producer.StartOffer()
+	consumer.StartPull(offer).EndsOK()
+	offer.EndsOK()
+}
+
+func awaitExit(t testing.TB, p *os.Process) {
+	t.Helper()
+	testkit.Eventually(t, "the process has ended", func() bool { return !procfs.Runs(p.Pid) })
 }

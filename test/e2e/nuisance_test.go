@@ -12,6 +12,7 @@ import (
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/plugin/procfs"
 	"github.com/kvhaul/kvhaul/internal/testing/faulty"
+	"github.com/kvhaul/kvhaul/internal/testing/hosttest"
 	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 )
 
@@ -52,7 +53,7 @@ func TestAPluginsChildIsFencedWithIt(t *testing.T) {
 	require.Len(t, children, 1)
 
 	faults.Set(faulty.Exit)
-	consumer.pull(producer.offer()).failsAs(host.CodePluginCrashed, "exit status 0")
+	consumer.StartPull(producer.StartOffer()).FailsAs(host.CodePluginCrashed, "exit status 0")
 	require.False(t, procfs.Runs(children[0]), "a process that holds the arena outlived the event")
 	faults.Set(faulty.None)
 	works(producer, consumer)
@@ -62,11 +63,11 @@ func TestAnswersToNoLiveReadAreCountedAndDropped(t *testing.T) {
 	t.Parallel()
 	producer, consumer := open(t, "producer"), open(t, "consumer", onFaulty(faulty.New(t, "tcp", faulty.StaleAnswers)))
 	for range 3 {
-		again := newPrompt()
-		again.id = "used again"
-		offer := producer.offerOf(again)
-		consumer.pull(offer).endsOK()
-		offer.endsOK()
+		again := hosttest.NewPrompt()
+		again.ID = "used again"
+		offer := producer.OfferOf(again)
+		consumer.StartPull(offer).EndsOK()
+		offer.EndsOK()
 	}
 	require.Equal(t, 6, consumer.count("kvhaul_late_completions_total"))
 }
@@ -85,7 +86,7 @@ func TestAHundredThousandFailuresAreAFewLinesAndACounter(t *testing.T) {
 	const rounds, each = 20, 5000
 	began := time.Now()
 	stranger := open(t, "stranger", with(func(c *host.Config) { c.Cache.Model = "another" }))
-	tickets := stranger.offer().tickets
+	tickets := stranger.StartOffer().Tickets
 	config, log := configOf(t, "consumer"), &testkit.Transcript{}
 	config.Logger = hclog.New(&hclog.LoggerOptions{Output: log})
 	h, err := host.Open(t.Context(), config)

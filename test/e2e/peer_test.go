@@ -22,15 +22,15 @@ func TestAProducersDeathFailsOnlyItsOwnPulls(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
 		victim, healthy := spawn(t, "victim", on(transport)), open(t, "healthy", on(transport))
 		consumer, faults := paused(t, transport)
-		lost, held := consumer.pull(victim.offer()).inMidRead(), consumer.hold(victim.offer())
-		spared := consumer.pull(healthy.offer()).inMidRead()
+		lost, held := consumer.StartPull(victim.StartOffer()).InMidRead(), consumer.StartHold(victim.StartOffer())
+		spared := consumer.StartPull(healthy.StartOffer()).InMidRead()
 
 		// The paused backend notices nothing, and no timeout is near: the side channel must tell.
 		victim.sidecar.Kill()
-		lost.failsAs(host.CodePeerLost, "victim")
-		held.failsAs(host.CodePeerLost, victim.sidecar.Address)
+		lost.FailsAs(host.CodePeerLost, "victim")
+		held.FailsAs(host.CodePeerLost, victim.sidecar.Address)
 		faults.Set(faulty.None)
-		spared.endsOK()
+		spared.EndsOK()
 		works(healthy, consumer)
 	})
 }
@@ -39,15 +39,15 @@ func TestAProducersDeathFencesABackendThatCannotStop(t *testing.T) {
 	t.Parallel()
 	victim, healthy := spawn(t, "victim"), open(t, "healthy")
 	consumer, faults := paused(t, "tcp")
-	lost, spared := consumer.pull(victim.offer()).inMidRead(), consumer.pull(healthy.offer()).inMidRead()
+	lost, spared := consumer.StartPull(victim.StartOffer()).InMidRead(), consumer.StartPull(healthy.StartOffer()).InMidRead()
 	plugin := consumer.plugin()
 	rig.Freeze(plugin)
 	faults.Set(faulty.None)
 
 	victim.sidecar.Kill()
-	lost.failsAs(host.CodePeerLost, "victim")
+	lost.FailsAs(host.CodePeerLost, "victim")
 	require.False(t, procfs.Runs(plugin.Pid))
-	spared.endsOK()
+	spared.EndsOK()
 }
 
 func TestAFailedHelloWritesNothingAndLeavesNoPeer(t *testing.T) {
@@ -55,13 +55,13 @@ func TestAFailedHelloWritesNothingAndLeavesNoPeer(t *testing.T) {
 	stranger := open(t, "stranger", with(func(c *host.Config) { c.Cache.DType, c.Cache.BlockSize = "float16", 32 }))
 	consumer := open(t, "consumer")
 
-	offer := stranger.offer()
-	pull := consumer.pull(offer).failsAs(host.CodeIncompatible, `dtype is "bfloat16" here and "float16" there`)
-	require.False(t, pull.written)
-	require.Empty(t, pull.event.Transport)
-	require.ElementsMatch(t, pull.blocks, pull.event.InvalidBlocks)
+	offer := stranger.StartOffer()
+	pull := consumer.StartPull(offer).FailsAs(host.CodeIncompatible, `dtype is "bfloat16" here and "float16" there`)
+	require.False(t, pull.Written)
+	require.Empty(t, pull.Event.Transport)
+	require.ElementsMatch(t, pull.Blocks, pull.Event.InvalidBlocks)
 	require.Empty(t, consumer.Status().Peers)
-	offer.failsAs(host.CodeAbandoned, "incompatible")
+	offer.FailsAs(host.CodeAbandoned, "incompatible")
 	works(open(t, "producer"), consumer)
 }
 
@@ -69,15 +69,15 @@ func TestARestartedPeersOldTicketsFailAndItsNewOnesWork(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
 		producer, consumer := spawn(t, "producer", on(transport)), open(t, "consumer", on(transport))
 		works(producer, consumer)
-		old := producer.offer()
+		old := producer.StartOffer()
 		producer.killWhole()
 		producer = producer.respawn(with(func(c *host.Config) {
 			c.Cache.BlockSize, c.Cache.Blocks, c.Cache.Order = 8, 50, []string{"block", "head", "layer", "kv", "token"}
 		}))
 
-		stale, fresh := consumer.pull(old), consumer.pull(producer.offer())
-		require.False(t, stale.failsAs(host.CodePeerLost, "restarted").written)
-		fresh.endsOK()
+		stale, fresh := consumer.StartPull(old), consumer.StartPull(producer.StartOffer())
+		require.False(t, stale.FailsAs(host.CodePeerLost, "restarted").Written)
+		fresh.EndsOK()
 	})
 }
 
@@ -85,14 +85,14 @@ func TestAFrozenPeerStallsOnlyItsOwnPulls(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
 		frozen, healthy := spawn(t, "frozen", on(transport)), open(t, "healthy", on(transport))
 		consumer, faults := paused(t, transport, briefStall)
-		pull := consumer.pull(frozen.offer()).inMidRead()
+		pull := consumer.StartPull(frozen.StartOffer()).InMidRead()
 
 		plugin := frozen.plugin()
 		rig.Freeze(frozen.sidecar.Process)
 		rig.Freeze(plugin)
 		faults.Set(faulty.None)
-		tradeUntil(pull.ended, healthy, consumer)
-		pull.failsAs(host.CodeStalled, "frozen")
+		tradeUntil(pull.Ended, healthy, consumer)
+		pull.FailsAs(host.CodeStalled, "frozen")
 
 		rig.Thaw(plugin)
 		rig.Thaw(frozen.sidecar.Process)
@@ -121,7 +121,7 @@ func TestPeersThatComeAndGoLeaveNothing(t *testing.T) {
 	visit := func(i int) {
 		t.Run(fmt.Sprint(i), func(t *testing.T) {
 			producer := spawn(t, "producer", on(transports[i%2]), with(func(c *host.Config) { c.Cache.Blocks = 8 }))
-			consumer.pull(producer.offer()).endsOK()
+			consumer.StartPull(producer.StartOffer()).EndsOK()
 		}) // at whose end the producer is killed
 	}
 	held := func() (counts []int) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host"
 	"github.com/kvhaul/kvhaul/internal/testing/faulty"
+	"github.com/kvhaul/kvhaul/internal/testing/hosttest"
 )
 
 func rank(index, of int) option {
@@ -25,9 +26,9 @@ func openRanks(t *testing.T, name string, size int, options ...option) (ranks []
 }
 
 // offerAll offers p on every rank.
-func offerAll(ranks []*node, p prompt) (offers []*request) {
+func offerAll(ranks []*node, p hosttest.Prompt) (offers []*hosttest.Request) {
 	for _, n := range ranks {
-		offers = append(offers, n.offerOf(p))
+		offers = append(offers, n.OfferOf(p))
 	}
 	return offers
 }
@@ -67,21 +68,21 @@ func TestPullsAcrossTensorParallelSizes(t *testing.T) {
 
 		// Nothing skipped; a cached prefix at the consumer; an offer that itself starts late.
 		for _, skip := range []struct{ offered, pulled int }{{0, 0}, {0, 53}, {37, 37}, {32, 72}} {
-			p := newPrompt()
-			p.skip = skip.offered
+			p := hosttest.NewPrompt()
+			p.Skip = skip.offered
 			offers := offerAll(producers, p)
-			p.skip = skip.pulled
-			var pulls []*request
+			p.Skip = skip.pulled
+			var pulls []*hosttest.Request
 			for _, n := range consumers {
-				tickets := ticketsOf(offers)
+				tickets := hosttest.TicketsOf(offers)
 				rand.Shuffle(len(tickets), func(i, j int) { tickets[i], tickets[j] = tickets[j], tickets[i] })
-				pulls = append(pulls, n.pullOf(p, tickets...))
+				pulls = append(pulls, n.PullOf(p, tickets...))
 			}
 			for _, pull := range pulls {
-				require.Equal(t, r.transport, pull.endsOK().event.Transport)
+				require.Equal(t, r.transport, pull.EndsOK().Event.Transport)
 			}
 			for _, offer := range offers {
-				offer.endsOK()
+				offer.EndsOK()
 			}
 		}
 	})
@@ -90,31 +91,32 @@ func TestPullsAcrossTensorParallelSizes(t *testing.T) {
 func TestEachSourceMayUseAnotherTransport(t *testing.T) {
 	t.Parallel()
 	producers := []*node{open(t, "near", rank(0, 2), on("shm")), open(t, "far", rank(1, 2), on("tcp"))}
-	pull := open(t, "consumer", on("shm", "tcp")).pull(offerAll(producers, newPrompt())...)
-	require.Equal(t, "shm,tcp", pull.endsOK().event.Transport)
+	pull := open(t, "consumer", on("shm", "tcp")).StartPull(offerAll(producers, hosttest.NewPrompt())...)
+	require.Equal(t, "shm,tcp", pull.EndsOK().Event.Transport)
 }
 
 func TestAReplicaThatNobodyReadsIsReleasedAtOnce(t *testing.T) {
 	t.Parallel()
 	mla := with(func(c *host.Config) { c.Cache.KVHeads, c.Cache.MLA = 1, true })
 	consumer, faults := paused(t, "tcp", mla)
-	offers := offerAll(openRanks(t, "producer", 2, mla), newPrompt())
+	offers := offerAll(openRanks(t, "producer", 2, mla), hosttest.NewPrompt())
 
-	pull := consumer.pull(offers...).inMidRead()
-	offers[1].endsOK()
-	offers[0].isLive()
+	pull := consumer.StartPull(offers...).InMidRead()
+	offers[1].EndsOK()
+	offers[0].IsLive()
 	faults.Set(faulty.None)
-	pull.endsOK()
-	offers[0].endsOK()
+	pull.EndsOK()
+	offers[0].EndsOK()
 }
 
 func TestAnOfferLastsUntilEveryRankHasRead(t *testing.T) {
 	t.Parallel()
-	offer, consumers := open(t, "producer").offer(), openRanks(t, "consumer", 2)
-	consumers[0].pull(offer).endsOK()
-	require.Equal(t, 1, offer.node.Status().Live.Offers)
-	consumers[1].pull(offer).endsOK()
-	offer.endsOK()
+	producer, consumers := open(t, "producer"), openRanks(t, "consumer", 2)
+	offer := producer.StartOffer()
+	consumers[0].StartPull(offer).EndsOK()
+	require.Equal(t, 1, producer.Status().Live.Offers)
+	consumers[1].StartPull(offer).EndsOK()
+	offer.EndsOK()
 }
 
 func TestTicketsThatAreNotOneWholeProducerAreIncompatible(t *testing.T) {
@@ -127,28 +129,28 @@ func TestTicketsThatAreNotOneWholeProducerAreIncompatible(t *testing.T) {
 		`two tickets are from rank 0.*ranks \[1\]`: {ranks[0], twin},
 		"mix two producers":                        {ranks[0], unlike},
 	} {
-		offers := offerAll(offerers, newPrompt())
-		require.False(t, consumer.pull(offers...).failsAs(host.CodeIncompatible, cause).written)
+		offers := offerAll(offerers, hosttest.NewPrompt())
+		require.False(t, consumer.StartPull(offers...).FailsAs(host.CodeIncompatible, cause).Written)
 		for _, offer := range offers {
-			offer.failsAs(host.CodeAbandoned, "incompatible")
+			offer.FailsAs(host.CodeAbandoned, "incompatible")
 		}
 	}
-	offer := ranks[0].offer()
-	consumer.pull(offer, offer).failsAs(host.CodeIncompatible, "same rank")
-	offer.failsAs(host.CodeAbandoned, "incompatible")
-	consumer.pull(offerAll(ranks, newPrompt())...).endsOK()
+	offer := ranks[0].StartOffer()
+	consumer.StartPull(offer, offer).FailsAs(host.CodeIncompatible, "same rank")
+	offer.FailsAs(host.CodeAbandoned, "incompatible")
+	consumer.StartPull(offerAll(ranks, hosttest.NewPrompt())...).EndsOK()
 }
 
 func TestAPullOfTokensThatWereNotOfferedIsIncompatible(t *testing.T) {
 	t.Parallel()
 	producer, consumer := open(t, "producer"), open(t, "consumer")
 	for _, asked := range []struct{ skip, tokens int }{{39, 100}, {40, 101}} {
-		p := newPrompt()
-		p.skip = 40
-		offer := producer.offerOf(p)
-		p.skip, p.tokens = asked.skip, asked.tokens
-		require.False(t, consumer.pullOf(p, offer.tickets...).failsAs(host.CodeIncompatible, "offers 40 to 100").written)
-		offer.failsAs(host.CodeAbandoned, "incompatible")
+		p := hosttest.NewPrompt()
+		p.Skip = 40
+		offer := producer.OfferOf(p)
+		p.Skip, p.Tokens = asked.skip, asked.tokens
+		require.False(t, consumer.PullOf(p, offer.Tickets...).FailsAs(host.CodeIncompatible, "offers 40 to 100").Written)
+		offer.FailsAs(host.CodeAbandoned, "incompatible")
 	}
 }
 
@@ -156,38 +158,38 @@ func TestOneRanksDeathFailsThePullOnceAndReleasesTheOthers(t *testing.T) {
 	each(t, transports, func(t *testing.T, transport string) {
 		ranks := []*node{open(t, "healthy", on(transport), rank(0, 2)), spawn(t, "victim", on(transport), rank(1, 2))}
 		consumer, faults := paused(t, transport)
-		offers := offerAll(ranks, newPrompt())
-		pull := consumer.pull(offers...).inMidRead()
+		offers := offerAll(ranks, hosttest.NewPrompt())
+		pull := consumer.StartPull(offers...).InMidRead()
 
 		ranks[1].killWhole()
-		pull.failsAs(host.CodePeerLost, "victim")
-		offers[0].failsAs(host.CodeAbandoned, "peer_lost")
+		pull.FailsAs(host.CodePeerLost, "victim")
+		offers[0].FailsAs(host.CodeAbandoned, "peer_lost")
 
 		// A read from the healthy rank that had not been stopped would now go on, into poison.
 		faults.Set(faulty.None)
 		ranks[1] = ranks[1].respawn()
-		consumer.pull(offerAll(ranks, newPrompt())...).endsOK()
+		consumer.StartPull(offerAll(ranks, hosttest.NewPrompt())...).EndsOK()
 	})
 }
 
 func TestAClaimMayComeBeforeItsOffer(t *testing.T) {
 	t.Parallel()
 	producer, consumer := open(t, "producer"), open(t, "consumer")
-	early := newPrompt()
-	early.key = strings.Repeat("5a", 16)
-	pull := consumer.pullOf(early, host.Ticket{Address: producer.Status().Address, Key: early.key})
+	early := hosttest.NewPrompt()
+	early.Key = strings.Repeat("5a", 16)
+	pull := consumer.PullOf(early, host.Ticket{Address: producer.Status().Address, Key: early.Key})
 
 	works(producer, consumer) // over the same link, so the early claim has arrived
-	pull.isLive()
-	offer := producer.offerOf(early)
-	pull.endsOK()
-	offer.endsOK()
+	pull.IsLive()
+	offer := producer.OfferOf(early)
+	pull.EndsOK()
+	offer.EndsOK()
 }
 
 func TestAClaimWaitsOnlyTheStallTimeForItsOffer(t *testing.T) {
 	t.Parallel()
 	ticket := host.Ticket{Address: open(t, "producer").Status().Address, Key: strings.Repeat("5a", 16)}
-	open(t, "consumer", briefStall).pullOf(newPrompt(), ticket).failsAs(host.CodeLeaseExpired, "never offered")
+	open(t, "consumer", briefStall).PullOf(hosttest.NewPrompt(), ticket).FailsAs(host.CodeLeaseExpired, "never offered")
 }
 
 func TestAFlippedBitIsCorruptIfEitherSideAsksForChecksums(t *testing.T) {
@@ -196,9 +198,9 @@ func TestAFlippedBitIsCorruptIfEitherSideAsksForChecksums(t *testing.T) {
 		options[asker] = append(options[asker], checksum)
 		producer, consumer := open(t, "producer", options["producer"]...), open(t, "consumer", options["consumer"]...)
 
-		offer := producer.offer()
-		consumer.pull(offer).failsAs(host.CodeCorrupt, "checksum")
-		offer.failsAs(host.CodeCorrupt, "checksum")
+		offer := producer.StartOffer()
+		consumer.StartPull(offer).FailsAs(host.CodeCorrupt, "checksum")
+		offer.FailsAs(host.CodeCorrupt, "checksum")
 		works(producer, consumer)
 	})
 }

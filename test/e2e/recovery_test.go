@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/host"
+	"github.com/kvhaul/kvhaul/internal/testing/hosttest"
 	"github.com/kvhaul/kvhaul/internal/tools/pattern"
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
@@ -87,7 +88,7 @@ func (p pair) crashAndRecover() (toEvent, toOK time.Duration) {
 // prepare fills and offers some blocks, and returns the pull of them into others.
 func (p pair) prepare(id string, from, to []int) (host.Pull, pattern.Request) {
 	source, target := p.layout.Whole(from), p.layout.Whole(to)
-	source.Seed = seeds.Add(1)
+	source.Seed = hosttest.NewPrompt().Seed
 	target.Seed = source.Seed
 	p.layout.Fill(p.producer.Arena(), source)
 	p.layout.Poison(p.consumer.Arena(), target)

@@ -1,17 +1,12 @@
 package e2e
 
 import (
-	"context"
 	"path/filepath"
 	"testing"
 
-	"github.com/stretchr/testify/require"
-
 	"github.com/kvhaul/kvhaul/host"
-	"github.com/kvhaul/kvhaul/internal/sidecar/api"
 	"github.com/kvhaul/kvhaul/internal/testing/hosttest"
 	"github.com/kvhaul/kvhaul/internal/testing/testbin"
-	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
 
 // spawn starts a host as a process of its own, until the end of the test.
@@ -34,12 +29,12 @@ func (n *node) respawn(options ...option) *node {
 func spawnIn(t testing.TB, dir string, config host.Config) *node {
 	t.Helper()
 	h := hosttest.Start(t, testbin.Build(t, "cmd/kvhaul"), dir, config)
-	n := &node{calls: sidecarCalls{h, t}, t: t, config: config, log: h.Log, sidecar: h}
+	n := &node{Calls: hosttest.Over(t, h), t: t, config: config, log: h.Log, sidecar: h}
 	n.run()
 	t.Cleanup(func() {
 		h.Kill()
 		n.pumping.Wait()
-		n.checkPoison()
+		n.CheckPoison()
 	})
 	return n
 }
@@ -49,41 +44,4 @@ func (n *node) killWhole() {
 	plugin := n.plugin()
 	n.sidecar.Kill()
 	awaitExit(n.t, plugin)
-}
-
-type sidecarCalls struct {
-	*rig.Host
-	t testing.TB
-}
-
-func (s sidecarCalls) Offer(o host.Offer) (host.Ticket, error) {
-	return s.Host.Offer(s.t.Context(), api.Offer{ID: o.ID, Blocks: o.Blocks, Tokens: o.Tokens, SkipTokens: o.SkipTokens, Key: o.Key})
-}
-
-func (s sidecarCalls) Hold(h host.Hold) error {
-	return s.Host.Hold(s.t.Context(), api.Hold{ID: h.ID, Tickets: h.Tickets})
-}
-
-func (s sidecarCalls) Pull(p host.Pull) error {
-	return s.Host.Pull(s.t.Context(), api.Pull{ID: p.ID, Tickets: p.Tickets, Blocks: p.Blocks, Tokens: &p.Tokens, SkipTokens: p.SkipTokens})
-}
-
-func (s sidecarCalls) Cancel(id string) { require.NoError(s.t, s.Host.Cancel(s.t.Context(), id)) }
-
-func (s sidecarCalls) Status() host.Status {
-	status, err := s.Host.Status(s.t.Context())
-	require.NoError(s.t, err)
-	return status
-}
-
-func (s sidecarCalls) Next(context.Context) (host.Event, error) {
-	e, ok := <-s.Endings()
-	if !ok {
-		return host.Event{}, host.ErrShutdown
-	}
-	event := host.Event{ID: e.ID, Op: e.Op, Code: host.Code(e.Code), Cause: e.Cause, Transport: e.Transport, InvalidBlocks: e.InvalidBlocks}
-	if e.Bytes != nil {
-		event.Bytes = *e.Bytes
-	}
-	return event, nil
 }

@@ -104,7 +104,7 @@ func TestStalledBodiesDelayNobody(t *testing.T) {
 	}
 }
 
-func TestStalledBodiesGiveWayWhenMemoryIsShort(t *testing.T) {
+func TestLargeBodiesPastTheLimitAreRefused(t *testing.T) {
 	t.Parallel()
 	const size = 16 << 20
 	n := start(t, only("tcp"))
@@ -113,12 +113,13 @@ func TestStalledBodiesGiveWayWhenMemoryIsShort(t *testing.T) {
 	for range 30 {
 		stalled = append(stalled, n.connect("unix", n.files.Socket, request[:len(request)-1]))
 	}
-	assert.Equal(t, http.StatusCreated, statusOf(n.connect("unix", n.files.Socket, n.paddedOffer("large", size))))
+	n.offer("small")
 	assert.Less(t, peakMiB(t, n.Process.Pid), 300)
+	assert.Equal(t, http.StatusTooManyRequests, statusOf(stalled[3]), "the limit is three such bodies")
 
-	dropped := stalled[len(stalled)-3]  // the budget holds three such bodies
-	_, _ = io.WriteString(dropped, " ") // the answer tells
-	assert.Equal(t, http.StatusTooManyRequests, statusOf(dropped))
+	_, _ = io.WriteString(stalled[0], " ") // the answer tells
+	assert.Equal(t, http.StatusCreated, statusOf(stalled[0]))
+	assert.Equal(t, http.StatusCreated, statusOf(n.connect("unix", n.files.Socket, n.paddedOffer("large", size))))
 }
 
 // A list of zeros is the body that takes most memory to decode.

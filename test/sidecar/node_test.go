@@ -229,26 +229,31 @@ func (n *node) fill(id string) {
 	layout(n.t).Fill(n.Arena(), pattern.Request{Seed: seed(id), Blocks: sourceBlocks, Tokens: tokens})
 }
 
+// engine returns one that has only those blocks. Tests here take events by themselves.
+func (n *node) engine(blocks []int) *hosttest.Engine {
+	return hosttest.NewEngine(n.t, "the sidecar", hosttest.Over(n.t, n.Host), layout(n.t), 16, blocks)
+}
+
+func prompt(id string) hosttest.Prompt {
+	return hosttest.Prompt{ID: id, Seed: seed(id), Tokens: tokens}
+}
+
 func (n *node) offer(id string) api.Ticket {
 	n.t.Helper()
-	n.fill(id)
-	ticket, err := n.Offer(n.t.Context(), api.Offer{ID: id, Blocks: sourceBlocks, Tokens: tokens})
-	require.NoError(n.t, err)
-	return ticket
+	return n.engine(sourceBlocks).OfferOf(prompt(id)).Tickets[0]
 }
 
 // pull returns the pull's event. If that is ok, the offered bytes and no others have been written.
 func (n *node) pull(id string, ticket api.Ticket) api.Event {
 	n.t.Helper()
 	pattern.PoisonAll(n.Arena())
+	engine := n.engine(targetBlocks)
+	engine.Reserve(prompt(id))
 	require.NoError(n.t, n.Pull(n.t.Context(), api.Pull{ID: id, Tickets: []api.Ticket{ticket}, Blocks: targetBlocks}))
 	event := n.event()
 	require.Equal(n.t, id, event.ID)
 	if event.OK() {
-		l, written := layout(n.t), pattern.Request{Seed: seed(id), Blocks: targetBlocks, Tokens: tokens}
-		require.NoError(n.t, l.Verify(n.Arena(), written))
-		require.Equal(n.t, new(l.Bytes(written)), event.Bytes)
-		l.Poison(n.Arena(), written)
+		engine.End(hosttest.HostEvent(event))
 		require.True(n.t, n.untouched(), "a byte outside the request was written")
 	}
 	return event

@@ -60,13 +60,19 @@ func TestTheStallTimeDoesNotRunWhileAnOfferIsAwaited(t *testing.T) {
 	settings := object{"timeouts": object{"stall": stall.String(), "pull": "1m"}}
 	producer, consumer := start(t, settings), start(t, settings)
 	early := api.Ticket{Address: producer.status().Address, Key: strings.Repeat("a", 32)}
+	// A hold for an offer that never comes, and with no wait of its own, fails after the stall time.
+	awaitStallTime := func() {
+		never := api.Ticket{Address: early.Address, Key: strings.Repeat("b", 32)}
+		require.NoError(t, consumer.Hold(t.Context(), api.Hold{ID: "control", Tickets: []api.Ticket{never}}))
+		require.Equal(t, "control", consumer.event().ID)
+	}
 	require.NoError(t, consumer.Hold(t.Context(), api.Hold{ID: "r", Tickets: []api.Ticket{early}}))
 	require.NoError(t, consumer.Pull(t.Context(), api.Pull{ID: "r", Tickets: []api.Ticket{early}, Blocks: targetBlocks, OfferWaitMS: 60_000}))
-	time.Sleep(stall * 3 / 2)
+	awaitStallTime()
 	_, err := producer.Offer(t.Context(), api.Offer{ID: "r", Key: early.Key, Open: true})
 	require.NoError(t, err)
 	producer.grow(7)
-	time.Sleep(stall * 3 / 2)
+	awaitStallTime()
 	producer.grow(tokens)
 	event := consumer.event()
 	assert.True(t, event.OK() && consumer.holds(tokens), "%+v", event)

@@ -25,9 +25,9 @@ type Problem struct {
 	Key, Message string
 }
 
-// Load reads the YAML or JSON file at path on top of base, applies withDefaults and runs check on the
-// result. It returns the problems of both reading and checking, in the order of the file. The fixed
-// keys are base's alone.
+// Load reads the YAML or JSON file at path on top of base, applies withDefaults and runs check on the result. It
+// returns the problems of both reading and checking, in the order of the file. The file may not set the keys
+// listed in fixed.
 func Load[C any](path string, base C, withDefaults func(C) C, check func(C) []Problem, fixed ...string) (C, []Problem) {
 	var zero C
 	root, err := document.Read(path)

@@ -15,9 +15,9 @@ const maxValues = 100_000
 
 // A decoder fills a struct from a YAML tree, and goes on after an error.
 //
-// The struct starts with its defaults, so the decoder can see which fields have one. For those it
-// rejects a 0 or an empty list, which the default would silently replace. The entries of a list start
-// without theirs, so there a number that has a default is tagged zero:"refused".
+// The struct starts with its defaults, so the decoder can see which fields have one. For those it rejects a 0 or
+// an empty list, because the default would later replace that without a word. The entries of a list start without
+// defaults, so their fields that must not be 0 are tagged zero:"refused".
 type decoder struct {
 	defaults reflect.Value // the config of an empty file
 	problems []Problem
@@ -68,7 +68,9 @@ func (d *decoder) section(key string, n *yaml.Node, into reflect.Value) {
 				value.SetInt(1)
 			}
 			if key == "" && value.Kind() == reflect.Slice && d.defaults.FieldByIndex(field.Index).IsZero() {
-				value.SetZero() // what it holds is an underlying file's, so [] is no attempt to get past a default
+				// The value comes from the file under this overlay, and is no default. So an empty list may
+				// replace it.
+				value.SetZero()
 			}
 			d.value(inner, e.value, value)
 		} else {
@@ -87,7 +89,8 @@ func (d *decoder) list(key string, n *yaml.Node, into reflect.Value) {
 		return
 	}
 	into.SetZero()
-	if len(n.Content) == 0 && into.Type().Elem().Kind() == reflect.Int { // an empty range, where nil is a whole one
+	// Keep an empty list of numbers apart from a missing one: for layer_range, nil means all layers.
+	if len(n.Content) == 0 && into.Type().Elem().Kind() == reflect.Int {
 		into.Set(reflect.ValueOf([]int{}))
 	}
 	for i, item := range n.Content {

@@ -73,7 +73,7 @@ func parseDuration(key, word string) (d time.Duration, want string) {
 	case err != nil:
 		return 0, "a duration with a unit, such as 500ms, 30s, 10m or 1h30m"
 	case d == 0 && key == "timeouts.drain":
-		return time.Nanosecond, "" // no wait at all: 0 would be replaced by the default
+		return time.Nanosecond, "" // the user wants no wait, but a 0 would be replaced by the default
 	case d == 0:
 		return 0, "more than 0, such as 30s: no wait is without a deadline"
 	}

@@ -11,8 +11,8 @@ import (
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
-// Await calls done under the lock, now and after each event, until it returns true. If no more
-// events can come, it returns core.ErrShutdown.
+// Await calls done under the lock, now and after each event, until it returns true. If the host has been drained,
+// so that no more events can come, it returns core.ErrShutdown.
 func (d *Driver) Await(ctx context.Context, done func(*ledger.Ledger) bool) (err error) {
 	for {
 		var event <-chan struct{}

@@ -9,7 +9,7 @@ import (
 const (
 	// minSpread is the fewest bytes that are worth more than one core.
 	minSpread = 1 << 20
-	// maxPiece bounds how long the scheduler cannot interrupt a checksum.
+	// maxPiece is the most that is summed in one call of assembly code, which Go's scheduler cannot interrupt.
 	maxPiece = 1 << 20
 )
 
@@ -49,14 +49,15 @@ func Checksum(ctx context.Context, arena []byte, selections []Selection, spread 
 	return sum, nil
 }
 
-// sumTogether fills sums for the planes from first on. Every plane has its pieces at the same offsets.
+// sumTogether sums several planes in one pass, starting with plane first. That works because every plane has its
+// pieces at the same offsets.
 func (s Selection) sumTogether(arena []byte, first int, sums []uint32) {
 	g := s.group
 	var bases [crc.Ways]int
 	for i := range sums {
 		bases[i] = (first+i)/g.Vectors*g.stride[layerAxis] + (first+i)%g.Vectors*g.stride[kvAxis]
 	}
-	var running [crc.Ways]uint32 // not in sums, whose cache line another core writes
+	var running [crc.Ways]uint32 // a local copy, since another core writes to the cache line of sums
 	var start, end int
 	flush := func() {
 		var pieces [crc.Ways][]byte

@@ -30,7 +30,7 @@ type Spec struct {
 // A Geometry is a valid Spec, laid out: its groups follow each other in the arena.
 type Geometry struct {
 	Model, Format string
-	Rank, Stage   Rank // in its stage, and of its stage in the pipeline
+	Rank, Stage   Rank // this rank's place in its stage, and that stage's place in the pipeline
 	Groups        []*Group
 
 	byName map[string]*Group

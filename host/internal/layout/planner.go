@@ -55,35 +55,36 @@ func (s Selection) Bytes() int {
 	return max(s.span.End-s.span.Skip, 0) * s.layers.Len() * s.heads.Len() * s.group.Vectors * s.group.vector
 }
 
-// A cursor walks through a request's tokens without dividing, which would take most of the time.
+// A cursor walks through a request's tokens. It counts its way from block to block, since a division for each step
+// would take most of the planner's time.
 type cursor struct {
-	g      *Group
-	blocks []uint32 // from the present one on
-	slot   int
-	base   int // the offset of the first layer and head
+	g        *Group
+	blocks   []uint32 // from the present one on
+	position int
+	base     int // the offset of the first layer and head
 }
 
 // cursor starts at the first token of a selection that has one.
 func (s Selection) cursor() cursor {
 	g, token := s.group, s.span.Skip
 	return cursor{
-		g: g, blocks: s.table.Blocks[token/g.BlockSize-s.table.Skip/g.BlockSize:], slot: token % g.BlockSize,
+		g: g, blocks: s.table.Blocks[token/g.BlockSize-s.table.Skip/g.BlockSize:], position: token % g.BlockSize,
 		base: g.Offset + (s.layers.First-g.layers.First)*g.stride[layerAxis] + (s.heads.First-g.heads.First)*g.stride[headAxis],
 	}
 }
 
 // offset returns where the vector of the present token lies, in the first layer's keys.
 func (c *cursor) offset() int {
-	return int(c.blocks[0])*c.g.stride[blockAxis] + c.slot*c.g.stride[tokenAxis] + c.base
+	return int(c.blocks[0])*c.g.stride[blockAxis] + c.position*c.g.stride[tokenAxis] + c.base
 }
 
 // left returns how many tokens the present block still has.
-func (c *cursor) left() int { return c.g.BlockSize - c.slot }
+func (c *cursor) left() int { return c.g.BlockSize - c.position }
 
 // advance moves on by at most left tokens.
 func (c *cursor) advance(tokens int) {
-	if c.slot += tokens; c.slot == c.g.BlockSize {
-		c.blocks, c.slot = c.blocks[1:], 0
+	if c.position += tokens; c.position == c.g.BlockSize {
+		c.blocks, c.position = c.blocks[1:], 0
 	}
 }
 

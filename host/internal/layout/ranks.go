@@ -42,8 +42,8 @@ type Overlap struct {
 	layers, heads Range
 }
 
-// Overlaps returns all that a consumer rank reads from a compatible producer rank, in the order of
-// the producer's groups. Both ends of a lease compute this on their own, so it may never change.
+// Overlaps returns all that a consumer rank reads from a compatible producer rank, in the order of the producer's
+// groups. Both ends of a lease compute this on their own, so a change to it needs a new protocol number.
 func Overlaps(producer, consumer *Geometry) (all []Overlap) {
 	for _, src := range producer.Groups {
 		if dst := consumer.Group(src.Name); dst != nil {
@@ -56,9 +56,10 @@ func Overlaps(producer, consumer *Geometry) (all []Overlap) {
 	return all
 }
 
-// Settlers returns the ranks of a consumer's stage that have a share in a producer rank's lease:
-// those that hold heads to read from it or, if none does, the one that releases it. They have a
-// share in every stage, since a producer knows the layers only of those stages that have called.
+// Settlers returns the ranks of a consumer's stage that have a share in a producer rank's lease. Those are the
+// ranks that need some of its heads. If none does, one rank is named to release the lease. They have a share in
+// every stage of the consumer, because the producer cannot know which layers a stage has before that stage has
+// said hello.
 func Settlers(producer *Geometry, consumers int) []int {
 	var ranks []int
 	for c := range consumers {
@@ -115,7 +116,7 @@ func WholeProducer(ranks []*Geometry) (stages []*Geometry, err error) {
 	return stages, nil
 }
 
-// sameLayout returns an error unless another rank of the same stage has each of g's groups as g does.
+// sameLayout returns an error unless other, which is another rank of the same stage, has the same groups as g.
 func sameLayout(g, other *Geometry) error {
 	for _, a := range g.Groups {
 		b := other.Group(a.Name)

@@ -76,7 +76,7 @@ func New(state func() State) *Metrics {
 		queue: prometheus.NewHistogram(prometheus.HistogramOpts{
 			Name: "kvhaul_queue_seconds", Help: "From the call of a pull that ended ok to its first read.", Buckets: seconds}),
 	}
-	// A series that starts at 0 shows its first increase.
+	// Every series starts at 0, or Prometheus would not see its first event as an increase.
 	for _, op := range []string{"offer", "pull"} {
 		m.requests.WithLabelValues(op, "ok", "")
 		for _, code := range core.Codes(op) {
@@ -100,7 +100,8 @@ func (m *Metrics) AddTransport(name string) {
 // maxOwnName is the longest name of a plugin's counter.
 const maxOwnName = 128
 
-// AddOwn adds to one of a plugin's own counters, unless its name is too long or one too many.
+// AddOwn adds to a counter that a plugin reports. It ignores a name that is too long, and new names once the
+// plugin has used up its number.
 func (m *Metrics) AddOwn(transport, name string, more uint64) (added bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -11,7 +11,7 @@ import (
 	"github.com/kvhaul/kvhaul/sdk/gate"
 )
 
-// explain adds to a failed dial what its error hides.
+// explain adds the likely cause to the error of a failed dial.
 func (t *Trust) explain(address string, err error) error {
 	if bad, ok := errors.AsType[tls.RecordHeaderError](err); ok && strings.HasPrefix(gate.ErrTurnedAway.Error(), string(bad.RecordHeader[:])) {
 		return fmt.Errorf("%w, so raise `ulimit -n` there", gate.ErrTurnedAway)
@@ -30,7 +30,7 @@ func (t *Trust) explain(address string, err error) error {
 			"has the same name: the producer should advertise a routable address)", err)
 	case to.IsLoopback() && notLiteral != nil:
 		return fmt.Errorf("%w (that name is loopback on this machine: if the producer is on another, see /etc/hosts here)", err)
-	case to.IsLoopback() && t.secret: // without one, no peer is on another machine
+	case to.IsLoopback() && t.secret: // a host without a secret has no remote peers, so loopback is no surprise there
 		return fmt.Errorf("%w (that address is loopback: a producer on another machine must listen on and advertise a routable one)", err)
 	}
 	return err

@@ -62,7 +62,8 @@ func (c *servedConn) Close() error {
 	return c.NetConn().Close()
 }
 
-// RemoteAddr carries the connection along, because the address is all of it that gRPC shows to a handler.
+// RemoteAddr returns an address that also holds the connection. gRPC shows a handler only the address, so this is
+// how connOf gets the connection back.
 func (c *servedConn) RemoteAddr() net.Addr { return connAddr{c.Conn.RemoteAddr(), c.Conn} }
 
 type connAddr struct {

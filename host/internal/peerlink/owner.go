@@ -30,7 +30,8 @@ func checkOwner(c net.Conn) error {
 	return nil
 }
 
-// knowsTCP reports whether the kernel has sock_diag for TCP. Without, it finds no socket, not even one of our own.
+// knowsTCP reports whether the kernel can look up TCP sockets through sock_diag. It finds out by looking up a
+// socket of our own.
 func knowsTCP() bool {
 	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	if err != nil {
@@ -96,7 +97,9 @@ func ownerOf(local, remote *net.TCPAddr) (uid uint32, err error) {
 	case reply.Type != unix.SOCK_DIAG_BY_FAMILY:
 		return 0, os.NewSyscallError("sock_diag", unix.Errno(-int32(binary.NativeEndian.Uint32(answer[unix.NLMSG_HDRLEN:]))))
 	case reply.Inode == 0 || reply.ID.RemotePort != request.ID.RemotePort:
-		return 0, unix.ENOENT // a closed socket shows as root's, and a listener may stand in for one that is gone
+		// Neither answer is about our connection: a closed socket is shown as root's, and for one that is gone the
+		// kernel may return the listener on its port.
+		return 0, unix.ENOENT
 	}
 	return reply.UID, nil
 }

@@ -28,7 +28,7 @@ type Consumer struct {
 	ID      uint64
 	replies *outbox.Outbox[*peerpb.Reply]
 	socket  net.Conn
-	key     string // the public one that it proved
+	key     string // the public key whose secret it has proven to know
 }
 
 // Reply queues a message.

@@ -91,7 +91,7 @@ func (t *Trust) Equal(other *Trust) bool {
 	return slices.Equal(t.keys, other.keys) && slices.Equal(t.networks, other.networks)
 }
 
-// Drops reports whether t refuses a secret that earlier accepted.
+// Drops reports whether t refuses a secret that the earlier Trust accepted.
 func (t *Trust) Drops(earlier *Trust) bool {
 	return slices.ContainsFunc(earlier.keys, func(key string) bool { return !slices.Contains(t.keys, key) })
 }
@@ -120,8 +120,9 @@ func (t *Trust) dial(ctx context.Context, address string, alive func()) (*dialed
 	}
 	alive()
 	conn := &dialedConn{Conn: tls.Client(&watchedConn{Conn: socket, alive: alive}, t.tls), socket: socket}
-	// In TLS 1.3 the producer judges our key after our handshake is over. It can differ from ours only
-	// if we accept several, so only then is its first byte worth waiting for.
+	// In TLS 1.3 the producer checks our key only after our side of the handshake is over. If we accept just one
+	// key, the producer has shown that same key, and so will accept ours. If we accept several it may refuse us,
+	// so we wait for its first byte to find out.
 	if err = conn.HandshakeContext(ctx); err == nil && len(t.keys) > 1 {
 		err = conn.awaitVerdict(ctx)
 	}
@@ -175,7 +176,8 @@ func (t *Trust) accept(c net.Conn) (net.Conn, error) {
 	err := authenticated.Handshake() // the gate has set a deadline
 	if err == nil && !t.secret {
 		if err = checkOwner(c); errors.Is(err, ErrUnauthorized) {
-			// The other end can find the same, and say so, only while ours is open.
+			// The other end is making the same check on us. It needs our socket to stay open for that, or it could
+			// not tell its operator why it was refused.
 			_, _ = io.CopyN(io.Discard, c, 1)
 		}
 	}

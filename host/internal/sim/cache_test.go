@@ -67,8 +67,8 @@ type extent struct {
 	blocks []int // from token 0; nil until they are allocated
 }
 
-// slots calls visit with the place and the right value of each of a request's vectors.
-func (q *request) slots(visit func(slot int, value uint32)) {
+// vectors calls visit with the index and the right value of each of a request's vectors.
+func (q *request) vectors(visit func(index int, value uint32)) {
 	rank := q.host.node.cache.Rank
 	for _, e := range q.extents {
 		g, first := e.group, e.group.LayerRange[0]
@@ -86,8 +86,8 @@ func (q *request) slots(visit func(slot int, value uint32)) {
 			for k := range g.Vectors {
 				for token := e.span.Skip; token < e.span.End; token++ {
 					for head := range sizes["head"] {
-						slot := g.Offset/vector + layer*layers + k*kvs + e.blocks[token/g.BlockSize]*blocks + token%g.BlockSize*tokens + head*heads
-						visit(slot, uint32(q.number<<24|name<<20|(first+layer)<<17|k<<16|token<<8|(rank.Index*g.KVHeads/rank.Size+head)))
+						index := g.Offset/vector + layer*layers + k*kvs + e.blocks[token/g.BlockSize]*blocks + token%g.BlockSize*tokens + head*heads
+						visit(index, uint32(q.number<<24|name<<20|(first+layer)<<17|k<<16|token<<8|(rank.Index*g.KVHeads/rank.Size+head)))
 					}
 				}
 			}
@@ -95,8 +95,8 @@ func (q *request) slots(visit func(slot int, value uint32)) {
 	}
 }
 
-func (h *host) put(slot int, value uint32) {
-	binary.LittleEndian.PutUint32(h.arena[slot*vector:], value)
+func (h *host) put(index int, value uint32) {
+	binary.LittleEndian.PutUint32(h.arena[index*vector:], value)
 }
 
 // allocate gives q a block table for each extent, unless too few blocks are free.

@@ -9,7 +9,7 @@
 // which prints the run as a transcript. These are checked as they happen:
 //
 //  1. A request has one event, in time.
-//  2. A pull that ends ok holds the producer's values, and a plugin writes only to the slots of
+//  2. A pull that ends ok holds the producer's values, and a plugin writes only to the vectors of
 //     the pull that it reads for.
 //  3. Nothing is written for a pull after its event.
 //  4. A failure is explained by a fault in something that the request depended on, and once the

@@ -227,7 +227,7 @@ func (q *request) part(steps int, was ...extent) *request {
 	if steps == 0 {
 		part.extents = q.extents
 	}
-	part.slots(q.host.put)
+	part.vectors(q.host.put)
 	return &part
 }
 
@@ -280,7 +280,7 @@ func (h *host) pull(q *request) {
 		}
 		return
 	}
-	q.slots(func(slot int, _ uint32) { h.owners[slot] = q })
+	q.vectors(func(index int, _ uint32) { h.owners[index] = q })
 	h.pulled = append(h.pulled, q)
 	asked, timeout := q.asked(h.chance(2)), longTimeout
 	switch {
@@ -321,7 +321,7 @@ func (h *host) takeEvents() {
 		if e.Code == core.Unfenced {
 			h.quarantined += e.Blocks()
 		} else if q.allocated {
-			q.slots(func(slot int, _ uint32) { h.put(slot, 0xdeadbeef) })
+			q.vectors(func(index int, _ uint32) { h.put(index, 0xdeadbeef) })
 			h.release(q)
 		}
 		h.mustRunAfter(h.upTo(10*ms), func() { h.step(func(l *ledger.Ledger) { h.acknowledge(e.Seq, q) }) })

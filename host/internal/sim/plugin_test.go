@@ -132,7 +132,7 @@ func (h *host) newRead(m *pluginpb.Read) *read {
 	}
 	r := &read{id: m.Id, conn: m.Conn, rest: rest, size: rest.Bytes, slice: max(rest.Bytes/(1+h.IntN(4))&^(vector-1), vector)}
 	if r.request = h.owners[rest.Runs[0].Dst/vector]; r.request == nil || r.request.ended {
-		h.violated("%s started a read into slots that no live pull has", h.node)
+		h.violated("%s started a read into vectors that no live pull has", h.node)
 	}
 	r.request.reads++
 	return r

@@ -29,9 +29,9 @@ func (h *host) checkWrite(q *request, at, length int) {
 	if q.ended && q.code != core.Unfenced {
 		h.violated("promise 3: a plugin wrote for %s after its event", q)
 	}
-	for slot := at / vector; slot < (at+length)/vector; slot++ {
-		if h.owners[slot] != q {
-			h.violated("promise 2: a plugin wrote outside the slots of %s", q)
+	for index := at / vector; index < (at+length)/vector; index++ {
+		if h.owners[index] != q {
+			h.violated("promise 2: a plugin wrote outside the vectors of %s", q)
 		}
 	}
 }
@@ -88,8 +88,8 @@ func (h *host) checkInvalid(q *request, e core.Event) {
 // checkPulled checks promise 2 for a pull that ended ok.
 func (h *host) checkPulled(q *request, e core.Event) {
 	bytes := 0
-	q.slots(func(slot int, want uint32) {
-		if got := binary.LittleEndian.Uint32(h.arena[slot*vector:]); got != want {
+	q.vectors(func(index int, want uint32) {
+		if got := binary.LittleEndian.Uint32(h.arena[index*vector:]); got != want {
 			h.violated("promise 2: %s ended ok with %08x in place of %08x", q, got, want)
 		}
 		bytes += vector

@@ -1,4 +1,4 @@
-package tcp
+package transporttest
 
 import (
 	"fmt"
@@ -12,13 +12,13 @@ import (
 )
 
 // BenchmarkRead shows that a slice's allocations do not grow with its segments.
-func BenchmarkRead(b *testing.B) {
-	producer, consumer := start(b, 2*sliceBytes, nil), start(b, 2*sliceBytes, nil)
-	c := connect(b, consumer, producer.Address())
+func BenchmarkRead(b *testing.B, p sdk.Plugin, sliceBytes int) {
+	producer, consumer := Open(b, p, 2*sliceBytes, nil), Open(b, p, 2*sliceBytes, nil)
+	c := Connect(b, consumer, producer.Address())
 	for _, count := range []int{64, 512, 4096} {
 		b.Run(fmt.Sprintf("segments=%d", count), func(b *testing.B) {
-			slice := strided(b, count, producer.regions)
-			b.SetBytes(sliceBytes)
+			slice := strided(b, count, sliceBytes)
+			b.SetBytes(int64(sliceBytes))
 			b.ReportAllocs()
 			for b.Loop() {
 				if err := c.Read(b.Context(), slice); err != nil {
@@ -30,21 +30,21 @@ func BenchmarkRead(b *testing.B) {
 }
 
 // strided returns a slice of count segments in the form that the planner gives it: one run in a loop.
-func strided(b *testing.B, count int, regions []sdk.Region) sdk.Plan {
+func strided(b *testing.B, count, sliceBytes int) sdk.Plan {
 	size := sliceBytes / count
 	p := plan.Plan{Shapes: []plan.Shape{{{Count: count, Src: 2 * size, Dst: 2 * size}}}}
 	p.Add(plan.Run{Len: size})
 	encoded, err := proto.Marshal(p.Proto())
 	require.NoError(b, err)
-	slice, err := sdk.DecodePlan(encoded, regions)
+	slice, err := sdk.DecodePlan(encoded, []sdk.Region{{Data: make([]byte, 2*sliceBytes)}})
 	require.NoError(b, err)
 	return slice
 }
 
 // BenchmarkSmallRead shows what a read costs apart from its bytes.
-func BenchmarkSmallRead(b *testing.B) {
-	producer, consumer := start(b, 4096, nil), start(b, 4096, nil)
-	c, slice := connect(b, consumer, producer.Address()), sdk.NewPlan(sdk.Segment{Len: 4096})
+func BenchmarkSmallRead(b *testing.B, p sdk.Plugin) {
+	producer, consumer := Open(b, p, 4096, nil), Open(b, p, 4096, nil)
+	c, slice := Connect(b, consumer, producer.Address()), sdk.NewPlan(sdk.Segment{Len: 4096})
 	b.ReportAllocs()
 	for b.Loop() {
 		if err := c.Read(b.Context(), slice); err != nil {

@@ -72,7 +72,7 @@ func (c *consumer) listen() {
 }
 
 func (c *consumer) runRound(ctx context.Context, r round, withSmall bool) (o roundResult, err error) {
-	lanes, small, err := c.prepare(ctx, r, withSmall)
+	tracks, small, err := c.prepare(ctx, r, withSmall)
 	if err != nil {
 		return o, err
 	}
@@ -83,11 +83,11 @@ func (c *consumer) runRound(ctx context.Context, r round, withSmall bool) (o rou
 
 	var large, background errgroup.Group
 	began := time.Now()
-	for _, lane := range lanes {
-		o.pulls = append(o.pulls, lane...)
-		large.Go(func() error { return c.runLane(ctx, lane, 0) })
+	for _, track := range tracks {
+		o.pulls = append(o.pulls, track...)
+		large.Go(func() error { return c.runTrack(ctx, track, 0) })
 	}
-	background.Go(func() error { return c.runLane(ctx, small, smallPullGap) })
+	background.Go(func() error { return c.runTrack(ctx, small, smallPullGap) })
 	err = large.Wait()
 	o.took = time.Since(began)
 	if err := errors.Join(err, background.Wait()); err != nil {
@@ -111,7 +111,7 @@ func (c *consumer) runRound(ctx context.Context, r round, withSmall bool) (o rou
 
 // prepare has the producer fill and offer a round, and finds blocks for it here. Every part has
 // contents of its own, so nothing that is left from an earlier round can pass for it.
-func (c *consumer) prepare(ctx context.Context, r round, withSmall bool) (lanes [][]*pull, small []*pull, err error) {
+func (c *consumer) prepare(ctx context.Context, r round, withSmall bool) (tracks [][]*pull, small []*pull, err error) {
 	c.engine.shuffle()
 	var all []*pull
 	var orders []Order
@@ -121,10 +121,10 @@ func (c *consumer) prepare(ctx context.Context, r round, withSmall bool) (lanes 
 		all = append(all, &pull{index: p.index, tokens: c.engine.place(order)})
 		return all[len(all)-1]
 	}
-	lanes = make([][]*pull, len(r))
-	for i, lane := range r {
-		for _, p := range lane {
-			lanes[i] = append(lanes[i], add(p, i%c.Peers))
+	tracks = make([][]*pull, len(r))
+	for i, track := range r {
+		for _, p := range track {
+			tracks[i] = append(tracks[i], add(p, i%c.Peers))
 		}
 	}
 	for withSmall && len(small) < smallPulls {
@@ -138,11 +138,11 @@ func (c *consumer) prepare(ctx context.Context, r round, withSmall bool) (lanes 
 	for i, p := range all {
 		p.tickets = tickets[i]
 	}
-	return lanes, small, nil
+	return tracks, small, nil
 }
 
-func (c *consumer) runLane(ctx context.Context, lane []*pull, gap time.Duration) error {
-	for _, p := range lane {
+func (c *consumer) runTrack(ctx context.Context, track []*pull, gap time.Duration) error {
+	for _, p := range track {
 		time.Sleep(gap)
 		if err := c.pull(ctx, p); err != nil {
 			return fmt.Errorf("request %d: %w", p.index+1, err)

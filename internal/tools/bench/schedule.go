@@ -4,10 +4,10 @@ package bench
 const maxRoundParts = 4096
 
 // A round is as much as the arenas hold at once. It is filled, then moved and timed, then verified.
-// Its lanes run side by side, and each moves its parts one after another.
+// Its tracks run side by side, and each moves its parts one after another.
 type round [][]part
 
-// A part is one pull: a request, or a stretch of one that is too large for a lane.
+// A part is one pull: a request, or a stretch of one that is too large for a track.
 type part struct {
 	Request
 	index int  // of the request
@@ -23,41 +23,41 @@ func (r Request) entries(blockSize int) int {
 	return (r.Tokens-1)/blockSize - r.offered().Skip/blockSize + 1
 }
 
-// schedule assigns requests to rounds. In a round, each lane holds up to laneParts parts, in
-// laneUnits units of unit tokens.
-func schedule(requests []Request, lanes, laneParts, laneUnits, unit int) (rounds []round) {
-	rest := make([]*part, lanes) // what each lane has left of its request
+// schedule assigns requests to rounds. In a round, each track holds up to trackParts parts, in
+// trackUnits units of unit tokens.
+func schedule(requests []Request, tracks, trackParts, trackUnits, unit int) (rounds []round) {
+	rest := make([]*part, tracks) // what each track has left of its request
 	next := 0
 	for {
-		r, free, parts := make(round, lanes), make([]int, lanes), 0
-		for lane := range free {
-			free[lane] = laneUnits
+		r, free, parts := make(round, tracks), make([]int, tracks), 0
+		for track := range free {
+			free[track] = trackUnits
 		}
 		// Lanes take turns, so that a few requests do not all end up in the first.
-		for placed := true; placed && parts+lanes <= maxRoundParts; {
+		for placed := true; placed && parts+tracks <= maxRoundParts; {
 			placed = false
-			for lane := range lanes {
-				if len(r[lane]) == laneParts {
+			for track := range tracks {
+				if len(r[track]) == trackParts {
 					continue
 				}
-				if rest[lane] == nil && next < len(requests) && free[lane] > 0 {
-					rest[lane] = &part{Request: requests[next], index: next}
+				if rest[track] == nil && next < len(requests) && free[track] > 0 {
+					rest[track] = &part{Request: requests[next], index: next}
 					next++
 				}
-				if rest[lane] == nil {
+				if rest[track] == nil {
 					continue
 				}
-				p := *rest[lane]
-				p.Tokens = min(p.Tokens, (p.Skip/unit+laneUnits)*unit)
-				if p.entries(unit) > free[lane] {
+				p := *rest[track]
+				p.Tokens = min(p.Tokens, (p.Skip/unit+trackUnits)*unit)
+				if p.entries(unit) > free[track] {
 					continue
 				}
-				p.last = p.Tokens == rest[lane].Tokens
-				r[lane] = append(r[lane], p)
-				free[lane] -= p.entries(unit)
+				p.last = p.Tokens == rest[track].Tokens
+				r[track] = append(r[track], p)
+				free[track] -= p.entries(unit)
 				parts, placed = parts+1, true
-				if rest[lane].Skip = p.Tokens; p.last {
-					rest[lane] = nil
+				if rest[track].Skip = p.Tokens; p.last {
+					rest[track] = nil
 				}
 			}
 		}

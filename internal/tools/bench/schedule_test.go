@@ -11,7 +11,7 @@ import (
 func TestAScheduleMovesEveryTokenOnceAndFitsItsLanes(t *testing.T) {
 	for seed := range uint64(300) {
 		r := rand.New(rand.NewPCG(seed, 0))
-		lanes, laneParts, laneUnits, unit := 1+r.IntN(5), 1+r.IntN(10), 1+r.IntN(8), 1+r.IntN(48)
+		tracks, trackParts, trackUnits, unit := 1+r.IntN(5), 1+r.IntN(10), 1+r.IntN(8), 1+r.IntN(48)
 		requests := make([]Request, 1+r.IntN(20))
 		for i := range requests {
 			tokens := 1 + r.IntN(500)
@@ -19,11 +19,11 @@ func TestAScheduleMovesEveryTokenOnceAndFitsItsLanes(t *testing.T) {
 		}
 
 		moved := make([]Request, len(requests))
-		for _, round := range schedule(requests, lanes, laneParts, laneUnits, unit) {
-			for _, lane := range round {
-				require.LessOrEqual(t, len(lane), laneParts, "seed %d", seed)
+		for _, round := range schedule(requests, tracks, trackParts, trackUnits, unit) {
+			for _, track := range round {
+				require.LessOrEqual(t, len(track), trackParts, "seed %d", seed)
 				units := 0
-				for _, p := range lane {
+				for _, p := range track {
 					units += p.entries(unit)
 					require.Equal(t, p.Tokens == requests[p.index].Tokens, p.last, "seed %d", seed)
 					if moved[p.index].Tokens == 0 {
@@ -33,7 +33,7 @@ func TestAScheduleMovesEveryTokenOnceAndFitsItsLanes(t *testing.T) {
 					require.Equal(t, moved[p.index].Tokens, p.Skip, "seed %d", seed)
 					moved[p.index].Tokens = p.Tokens
 				}
-				require.LessOrEqual(t, units, laneUnits, "seed %d", seed)
+				require.LessOrEqual(t, units, trackUnits, "seed %d", seed)
 			}
 		}
 		require.Equal(t, requests, moved, "seed %d", seed)

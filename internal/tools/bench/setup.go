@@ -58,20 +58,20 @@ func newSetup(o Options) (*setup, error) {
 		largest = max(largest, r.entries(unit)*unitBytes+stateBytes)
 	}
 	size := cmp.Or(o.ArenaBytes, min(max(2*o.Concurrency*largest, minArena)+spare*unitBytes, DefaultArena))
-	lanesPerPeer := (o.Concurrency + o.Peers - 1) / o.Peers
-	laneBytes := (size - spare*unitBytes) / (lanesPerPeer * o.Peers)
-	laneParts := maxRoundParts
+	tracksPerPeer := (o.Concurrency + o.Peers - 1) / o.Peers
+	trackBytes := (size - spare*unitBytes) / (tracksPerPeer * o.Peers)
+	trackParts := maxRoundParts
 	if stateBytes > 0 { // then any part may need a state
-		laneParts = max(laneBytes/largest, 1)
+		trackParts = max(trackBytes/largest, 1)
 	}
-	laneUnits := (laneBytes - laneParts*stateBytes) / unitBytes
-	if laneUnits < 1 {
+	trackUnits := (trackBytes - trackParts*stateBytes) / unitBytes
+	if trackUnits < 1 {
 		return nil, fmt.Errorf("an arena of %s is too small for this run: give --arena at least %s",
-			arena.Size(size), arena.Size(lanesPerPeer*o.Peers*(unitBytes+stateBytes)+spare*unitBytes))
+			arena.Size(size), arena.Size(tracksPerPeer*o.Peers*(unitBytes+stateBytes)+spare*unitBytes))
 	}
-	s.producer = o.cache(o.Producer, (lanesPerPeer*laneUnits+spare)*unit, lanesPerPeer*laneParts)
-	s.consumer = o.cache(o.Consumer, (o.Concurrency*laneUnits+spare)*unit, o.Concurrency*laneParts)
-	s.rounds = schedule(o.Requests, o.Concurrency, laneParts, laneUnits, unit)
+	s.producer = o.cache(o.Producer, (tracksPerPeer*trackUnits+spare)*unit, tracksPerPeer*trackParts)
+	s.consumer = o.cache(o.Consumer, (o.Concurrency*trackUnits+spare)*unit, o.Concurrency*trackParts)
+	s.rounds = schedule(o.Requests, o.Concurrency, trackParts, trackUnits, unit)
 	if s.bytes(s.rounds...) == 0 {
 		return nil, fmt.Errorf("the %d requests have no token to move", len(o.Requests))
 	}
@@ -93,8 +93,8 @@ func (o Options) sizesOf(side Side) (s sizes, _ error) {
 // bytes returns what the rounds write, leaving out any small pulls.
 func (s *setup) bytes(rounds ...round) (n int) {
 	for _, r := range rounds {
-		for _, lane := range r {
-			for _, p := range lane {
+		for _, track := range r {
+			for _, p := range track {
 				n += (p.Tokens - p.Skip) * s.tokenBytes
 				if p.last {
 					n += s.stateBytes

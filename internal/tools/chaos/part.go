@@ -188,7 +188,7 @@ func (l *part) eventListsItsBlocks() bool {
 	})
 }
 
-// verify checks that a pull wrote its tokens, and no other slot of its blocks.
+// verify checks that a pull wrote its tokens, and no other part of its blocks.
 func (t table) verify() error {
 	whole := t.layout.Whole(t.tokens.Blocks)
 	before, after := whole, whole

@@ -132,7 +132,7 @@ func (l *Layout) Bytes(r Request) int {
 // BlocksFor returns how many blocks hold that many tokens.
 func (l *Layout) BlocksFor(tokens int) int { return (tokens + l.blockSize - 1) / l.blockSize }
 
-// Whole returns a request that covers every slot of the blocks.
+// Whole returns a request that covers every token of the blocks.
 func (l *Layout) Whole(blocks []int) Request {
 	return Request{Blocks: blocks, Tokens: len(blocks) * l.blockSize}
 }

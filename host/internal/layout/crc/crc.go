@@ -22,7 +22,8 @@ func updatePortably(sums *[Ways]uint32, pieces *[Ways][]byte, from int) {
 // one is the polynomial 1. A CRC has its lowest power in the highest bit.
 const one = 1 << 31
 
-// Join returns the sum of a message with the sum head, followed by messages of length bytes each.
+// Join returns the sum of a concatenation of messages. head is the sum of the first, and sums are those of the
+// others, which have length bytes each.
 func Join(head uint32, sums []uint32, length int) uint32 {
 	// To append a byte multiplies what came before by x⁸.
 	shift := uint32(one)

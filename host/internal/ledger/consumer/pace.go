@@ -36,10 +36,10 @@ func (s *Side) shedOverload(k *carrier) {
 		if c.rate == 0 {
 			continue
 		}
-		lanes := overload.Lanes(c.jobs())
-		late, gain := overload.InTheWay(lanes, c.rate*boost)
+		tiers := overload.Tiers(c.jobs())
+		late, gain := overload.InTheWay(tiers, c.rate*boost)
 		excess, overloaded = append(excess, late...), overloaded || gain
-		running := c.firsts(lanes)
+		running := c.firsts(tiers)
 		c.peer.report(running)
 		for _, j := range running {
 			first := *j
@@ -84,17 +84,17 @@ func (s *source) job(landed int) *overload.Job {
 
 func (s *source) timeLeft() time.Duration { return s.pull.Deadline.At() - s.pull.side.clock.Now() }
 
-// firsts returns the jobs that the connection is serving now, which are the first of each lane.
-func (c *conn) firsts(lanes []overload.Lane) (firsts []*overload.Job) {
+// firsts returns the jobs that the connection is serving now, which are the first of each tier.
+func (c *conn) firsts(tiers []overload.Tier) (firsts []*overload.Job) {
 	now := c.peer.side.clock.Now()
-	lanes = slices.DeleteFunc(lanes, func(lane overload.Lane) bool { return lane.Jobs[0].GiveWay == nil })
-	for _, lane := range lanes {
-		j := lane.Jobs[0]
+	tiers = slices.DeleteFunc(tiers, func(tier overload.Tier) bool { return tier.Jobs[0].GiveWay == nil })
+	for _, tier := range tiers {
+		j := tier.Jobs[0]
 		r := c.peer.errands[j.Claim].read
 		if r.firstAt == 0 {
 			r.firstAt = now
 		}
-		j.Rate, j.Behind, j.Running = c.rate/float64(len(lanes)), lane.Left-j.Left, (now - r.firstAt).Seconds()
+		j.Rate, j.Behind, j.Running = c.rate/float64(len(tiers)), tier.Left-j.Left, (now - r.firstAt).Seconds()
 		firsts = append(firsts, j)
 	}
 	return firsts

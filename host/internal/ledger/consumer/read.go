@@ -21,7 +21,7 @@ type read struct {
 	conn   *conn
 
 	landed    int           // bytes, as far as the plugin has said
-	firstAt   time.Duration // since when it has been the first of its lane: see package overload
+	firstAt   time.Duration // since when it has been the first of its tier: see package overload
 	afterIdle bool          // conn.wasIdle was set when it began
 
 	cancelled bool

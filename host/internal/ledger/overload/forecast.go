@@ -22,9 +22,9 @@ type Job struct {
 	Size, Left float64
 	TimeLeft   float64 // until its deadline
 
-	// These are set for a job that is the first of its lane.
+	// These are set for a job that is the first of its tier.
 	Rate    float64
-	Behind  float64 // the bytes left of the other jobs in its lane
+	Behind  float64 // the bytes left of the other jobs in its tier
 	Running float64 // for how long it has been the first
 
 	// GiveWay fails the job's pull. This package only looks at whether it is set: it is nil for a job
@@ -34,34 +34,34 @@ type Job struct {
 
 func (j *Job) late() bool { return j.Left > j.Rate*j.TimeLeft }
 
-// A Lane is a queue of reads on one connection, which are served one after the other. A read that is much
-// smaller than the first of every lane begins a new one. Lanes share the connection equally.
-type Lane struct {
+// A Tier is a queue of reads on one connection, which are served one after the other. A read that is much
+// smaller than the first of every tier begins a new one. Tiers share the connection equally.
+type Tier struct {
 	Jobs []*Job
 	Left float64
 }
 
-// Lanes divides a connection's jobs, given in order of arrival, as its plugin does.
-func Lanes(jobs []*Job) (lanes []Lane) {
+// Tiers divides a connection's jobs, given in order of arrival, as its plugin does.
+func Tiers(jobs []*Job) (tiers []Tier) {
 	for _, j := range jobs {
-		i := slices.IndexFunc(lanes, func(l Lane) bool { return !plan.Passes(int(j.Size), int(l.Jobs[0].Size)) })
+		i := slices.IndexFunc(tiers, func(l Tier) bool { return !plan.Passes(int(j.Size), int(l.Jobs[0].Size)) })
 		if i < 0 {
-			i, lanes = len(lanes), append(lanes, Lane{})
+			i, tiers = len(tiers), append(tiers, Tier{})
 		}
-		lanes[i].Jobs, lanes[i].Left = append(lanes[i].Jobs, j), lanes[i].Left+j.Left
+		tiers[i].Jobs, tiers[i].Left = append(tiers[i].Jobs, j), tiers[i].Left+j.Left
 	}
-	return lanes
+	return tiers
 }
 
 // InTheWay returns the jobs that should leave a connection with the given rate: they are at or near the
-// front of a lane, will be late, and would make a job behind them late too. overloaded reports whether
+// front of a tier, will be late, and would make a job behind them late too. overloaded reports whether
 // there is any such job, even one that is still too far back to be returned.
-func InTheWay(lanes []Lane, rate float64) (excess []*Job, overloaded bool) {
-	for i, ours := range lanes {
-		// timeFor returns how long this lane needs for so many bytes, while the other lanes take their shares.
+func InTheWay(tiers []Tier, rate float64) (excess []*Job, overloaded bool) {
+	for i, ours := range tiers {
+		// timeFor returns how long this tier needs for so many bytes, while the other tiers take their shares.
 		timeFor := func(bytes float64) float64 {
 			all := bytes
-			for k, other := range lanes {
+			for k, other := range tiers {
 				if k != i {
 					all += min(bytes, other.Left)
 				}

@@ -21,7 +21,7 @@ func rowsOf(jobs []*Job) (rows []int) {
 	return rows
 }
 
-func TestALateReadLeavesItsLaneOnlyForOneThatGains(t *testing.T) {
+func TestALateReadLeavesItsTierOnlyForOneThatGains(t *testing.T) {
 	for name, c := range map[string]struct {
 		jobs []*Job
 		want []int
@@ -34,7 +34,7 @@ func TestALateReadLeavesItsLaneOnlyForOneThatGains(t *testing.T) {
 		"a small one does not wait":    {jobs([4]float64{1, 100, 12}, [4]float64{2, 4, 2}, [4]float64{3, 100, 30}), nil},
 		"small ones have half the way": {jobs([4]float64{1, 1000, 500}, [4]float64{2, 100, 15}, [4]float64{3, 100, 30}), []int{1}},
 	} {
-		excess, _ := InTheWay(Lanes(c.jobs), 10)
+		excess, _ := InTheWay(Tiers(c.jobs), 10)
 		assert.Equal(t, c.want, rowsOf(excess), name)
 	}
 }

@@ -16,8 +16,8 @@ import (
 const (
 	// reportLife is how long a report counts. The next one is due well before that.
 	reportLife = 3 * plugins.MaxPingInterval
-	// maxReported bounds one report, which has a reading for each lane of a connection. Real ones are
-	// shorter, since the reads of each lane are at most a quarter of the size of those in the lane before.
+	// maxReported bounds one report, which has a reading for each tier of a connection. Real ones are
+	// shorter, since the reads of each tier are at most a quarter of the size of those in the tier before.
 	maxReported = 32
 )
 
