@@ -193,7 +193,7 @@ class Client:
         A sidecar that this client started may be given a whole new `config`, which then also holds for
         its replacements. The arena stays, and no request fails. This waits for any new plugin to start.
         """
-        self._refuse_in_fork()
+        self.arena()  # While there is none, this refuses at once instead of waiting for a start.
         with self._sidecar.reconfigured(config):
             self._operate("POST", "/v1/reload")
 
@@ -255,7 +255,9 @@ class Client:
                     if self._life.running() is not current:
                         raise Unreachable("the sidecar was lost during the call")
                     self._ledger.open(if_lost)
-            except (Unreachable, KeyboardInterrupt):
+            except Refused:
+                raise
+            except BaseException:  # No answer, or the likes of KeyboardInterrupt.
                 self._cancels.add([id])  # The sidecar may have a request that the ledger does not.
                 raise
         return answer

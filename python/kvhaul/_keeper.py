@@ -24,20 +24,21 @@ _MAX_SURPRISES = 5  # So many unexpected exceptions in a row, and the sidecar is
 
 
 class Keeper:
-    """Only this thread starts, kills and stops sidecars. Other threads ask for that through `life`.
+    """Only this thread kills, replaces and stops sidecars. Other threads ask for that through `life`.
 
     When a sidecar dies or leaves a call unanswered, whichever thread notices sets the state to LOSING.
     This thread then:
 
     1. gives the sidecar up, which kills one that the client started;
-    2. fails all outstanding requests, as `sidecar_lost`, or as `unfenced` if it may still be running;
+    2. fails all outstanding requests, as `sidecar_lost`, or as `unfenced` if it is an attached one that
+       may only be frozen;
     3. connects to the next, with growing pauses, until that works or the client closes.
 
     No request is sent again. The next sidecar has a new, empty arena.
     """
 
     def __init__(self, sidecar: Sidecar, arena: Arena, log: logging.Logger) -> None:
-        # The client's only lock. It is reentrant, and a wait releases it wholly, so a signal handler can
+        # This guards `life` and `ledger`. It is reentrant, and a wait releases it wholly, so a signal handler can
         # wait for this thread whatever it has interrupted.
         self.changed = threading.Condition(threading.RLock())
         self.life, self.ledger = Life(self.changed, arena), Ledger(self.changed)
@@ -101,15 +102,14 @@ class Keeper:
             events, last = self._api.events(arena, self._acknowledged, _POLL_SECONDS, wanted)
             if not events:
                 return
-            if not self._running():  # No id will be used again, so the next poll may acknowledge these.
+            with self.ledger.turn([event.id for event in events], _POLL_SECONDS) as ours:
+                if self._running():
+                    if not ours:
+                        return  # The next poll fetches them again.
+                    self._acknowledge(arena, last)  # First, so that whoever takes an event may reuse its id.
+                # While closing, no id is reused, and a signal handler may have interrupted a turn for good.
                 self.ledger.end(events)
                 self._acknowledged = last
-                return
-            with self.ledger.turn([event.id for event in events], _POLL_SECONDS) as ours:
-                if ours:  # Otherwise the next poll fetches them again.
-                    self._acknowledge(arena, last)  # First, so that whoever takes an event may reuse its id.
-                    self.ledger.end(events)
-                    self._acknowledged = last
         except (Unreachable, Refused) as error:
             if isinstance(error, Refused) and error.code == "busy":
                 self.life.pause(_BRIEFLY)

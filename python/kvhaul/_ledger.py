@@ -35,8 +35,8 @@ class Ledger:
             yield ours
         finally:
             if ours:
+                self._in_call.difference_update(ids)  # First, since a wait for the lock can be interrupted.
                 with self._changed:
-                    self._in_call.difference_update(ids)
                     self._changed.notify_all()
 
     def open(self, if_lost: Event) -> None:

@@ -71,6 +71,15 @@ class StartedSidecar:
 
     def connect(self, wanted: Callable[[], bool]) -> Arena:
         """Starts a sidecar and returns its arena once it is ready. If that fails, none is left running."""
+        while not self._reconfiguring.acquire(timeout=0.1):  # It must not read a config that is on trial.
+            if not wanted():
+                raise StartError("the client is closing")
+        try:
+            return self._start(wanted)
+        finally:
+            self._reconfiguring.release()
+
+    def _start(self, wanted: Callable[[], bool]) -> Arena:
         if not self._folder.exists():  # Systems sweep old temporary files away.
             self._folder = Folder()
             if not self._socket:
@@ -124,7 +133,7 @@ class StartedSidecar:
         self._log.flush()
 
     def _kill(self) -> str:
-        """Makes sure that the sidecar is dead. If it had ended by itself, says how."""
+        """Kills the sidecar, and waits a few seconds for its end. If it had ended by itself, says how."""
         if not (process := self._process):
             return ""
         how = ""

@@ -57,7 +57,7 @@ class StartError(Error):
 
 
 class Refused(Error):
-    """A call was not accepted, so no event will follow it."""
+    """A call was not accepted, so it has no event of its own. A hold whose pull is refused still has one."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(code, message)

@@ -50,7 +50,8 @@ func New(cfg core.Config, io IO) *Ledger {
 	return l
 }
 
-// Configure changes the settings. Deadlines that are already running stay as they are.
+// Configure changes the settings. Requests and leases keep the deadlines that they have. Silences are
+// judged by the new stall time at once.
 func (l *Ledger) Configure(s core.Settings) {
 	old := l.Config.Settings
 	if l.Config.Settings = s; s.Terms() == old.Terms() {

@@ -280,7 +280,7 @@ class Scheduler:
             self._give_up([progress], "other_weights", difference)
 
     def _give_up(self, requests: Iterable[Progress], code: str, cause: str) -> list[Request]:
-        """Makes vLLM compute these requests. Returns those that have loaded KV already, and must start over."""
+        """Makes vLLM compute these requests. Returns those that have loaded KV, and must start over."""
         loaded = []
         for progress in requests:
             log.warning("recomputing %s: %s", progress.request.request_id, cause)

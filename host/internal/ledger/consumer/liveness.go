@@ -11,12 +11,12 @@ import (
 )
 
 // This file applies the rule of package liveness to producers, their links and our connections to them.
-// It has the only two places in which a pull is declared stalled: peer.checkLiveness and conn.stall.
+// It has the only two places in which a pull is declared stalled: peer.beatAndFailIfOverdue and conn.stall.
 
 // watches are a peer's.
 type watches struct {
 	beats     liveness.Beats
-	watch     liveness.Watch // reset by a message on the link, or by payload on any connection
+	watch     liveness.Watch // reset when the link connects or brings bytes, and by payload on any connection
 	linkWatch liveness.Watch // reset by the link alone
 	spare     spare
 }
@@ -30,7 +30,7 @@ func (s *Side) LinkAlive(link uint64) {
 	switch p := s.links[link]; {
 	case p == nil:
 	case link == p.spare.link:
-		p.spare.watch.Reset() // not the peer's watch, since the kernel of a frozen peer accepts connections too
+		p.spare.watch.Reset() // not the peer's, or one spare after another would keep a frozen peer alive
 	default:
 		p.watch.Reset()
 		p.linkWatch.Reset()
@@ -59,12 +59,12 @@ func (s *Side) ForgetSilences() {
 	}
 }
 
-// checkLiveness counts one heartbeat. If neither a message nor payload has come from the peer for the stall
-// time, it fails the peer's errands, and removes the peer unless one was spared.
+// beatAndFailIfOverdue counts one heartbeat. If neither a message nor payload has come from the peer for the stall
+// time, it fails the peer's errands, and removes the peer unless one was exempt.
 //
-// An errand is spared if it has had no answer yet and joined less than half a stall time ago. The peer's
+// An errand is exempt if it has had no answer yet and joined less than half a stall time ago. The peer's
 // name may just have moved to another machine, which made its ticket and which a spare link will find.
-func (p *peer) checkLiveness() (overdue bool) {
+func (p *peer) beatAndFailIfOverdue() (overdue bool) {
 	p.beats.Beat(p.interval)
 	stall := p.side.cfg.Stall
 	if !p.watch.Overdue(stall) {
@@ -74,16 +74,16 @@ func (p *peer) checkLiveness() (overdue bool) {
 	if p.producer == nil {
 		f = core.Failf(core.PeerLost, "%s did not answer our hello within %s", p, stall)
 	}
-	var longestSpared time.Duration
+	var longestWait time.Duration
 	p.failErrands(f, func(e *errand) bool {
 		waited := p.side.clock.Now() - e.joinedAt
-		spared := e.in(contacting) && waited < stall/2
-		if spared {
-			longestSpared = max(longestSpared, waited)
+		exempt := e.in(contacting) && waited < stall/2
+		if exempt {
+			longestWait = max(longestWait, waited)
 		}
-		return !spared
+		return !exempt
 	})
-	if p.watch.ForgiveAllBut(longestSpared); len(p.errands) == 0 {
+	if p.watch.ForgiveAllBut(longestWait); len(p.errands) == 0 {
 		p.remove()
 	}
 	return true

@@ -258,7 +258,7 @@ func (p *peer) onHeartbeat() {
 	s.clock.Set(&p.heartbeat, p.interval)
 	p.sinceRenew += p.interval
 	p.reconnected = false
-	if overdue := p.checkLiveness(); !overdue && p.idle() {
+	if overdue := p.beatAndFailIfOverdue(); !overdue && p.idle() {
 		s.removeIdlePeers(len(s.peers)-s.peerLimit(), (*peer).idle)
 	}
 	if p.removed() {

@@ -7,7 +7,7 @@
 //	party         sign of life          patience          when it is overdue
 //	our plugin    a pong                the stall time*   it is fenced
 //	connection    payload               the stall time*   its pulls fail as stalled, or its dial fails
-//	producer      a message or payload  the stall time    its pulls fail as stalled
+//	producer      a message or payload  the stall time    its pulls fail as stalled (peer_lost if it never answered)
 //	its link      any byte              two heartbeats    a spare link is opened
 //	spare link    any byte              one heartbeat     it is replaced
 //	consumer      a message             the stall time    its link is closed
@@ -17,9 +17,9 @@
 //
 // The first four are timed in [Beats], which leave out the time in which we could not have heard:
 //
-//   - While the host itself is frozen, no heartbeat fires, so it blames nobody when it resumes.
-//   - While our plugin owes a pong, the time counts against the plugin and not against its connections.
-//     A frozen plugin is thus not mistaken for a stalled peer.
+//   - For all four: while the host itself is frozen, no heartbeat fires, so it blames nobody when it resumes.
+//   - For connections: while our plugin owes a pong, the time counts against the plugin and not against
+//     them. A frozen plugin is thus not mistaken for a stalled peer.
 //
 // The last two are timed by the ledger's clock, since replacing a link by mistake fails no request.
 //
