@@ -70,6 +70,7 @@ const (
 	CodeCorrupt        Code = core.Corrupt        // the checksums differ
 	CodeTransportError Code = core.TransportError // any other error of the backend
 	CodeUnfenced       Code = core.Unfenced       // the plugin could not be killed: never reuse these blocks
+	CodeBusy           Code = core.Busy           // too many claims wait for their offers at the producer
 )
 
 // Next waits for the next event and acknowledges it, which frees its id. Each event goes to one

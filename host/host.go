@@ -29,6 +29,7 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 	"github.com/kvhaul/kvhaul/host/internal/peerlink"
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
+	"github.com/kvhaul/kvhaul/internal/memory/quota"
 	"github.com/kvhaul/kvhaul/internal/reach"
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
@@ -55,6 +56,9 @@ func Open(ctx context.Context, cfg Config) (*Host, error) {
 	if cfg.Logger == nil {
 		cfg.Logger = hclog.Default().Named("kvhaul")
 	}
+	if err := quota.CheckTasks(len(cfg.Transports)); err != nil {
+		return nil, err
+	}
 	log := safelog.NewQueued(cfg.Logger)
 	trust, err := cfg.trust()
 	if err != nil {
@@ -72,7 +76,7 @@ func Open(ctx context.Context, cfg Config) (*Host, error) {
 	for _, warning := range h.warnings { // such addresses do serve peers on this machine
 		log.Warn(warning, "fix", "for peers on other machines, listen on and advertise a routable address")
 	}
-	if h.arena, err = arena.New(geometry.Bytes()); err != nil {
+	if h.arena, err = arena.NewLeaving(geometry.Bytes(), memoryBeside(geometry, len(cfg.Transports))); err != nil {
 		return nil, errors.Join(err, listener.Close())
 	}
 	if h.arena.HugeErr != nil {
@@ -80,13 +84,23 @@ func Open(ctx context.Context, cfg Config) (*Host, error) {
 	}
 
 	h.driver, err = driver.Start(ctx, driver.Config{
-		Settings: h.settings(cfg, trust), Incarnation: h.incarnation, Cache: geometry, Arena: h.arena, Logger: log,
+		Settings: h.settings(cfg, trust), Incarnation: h.incarnation, Address: h.address, Cache: geometry, Arena: h.arena, Logger: log,
 	}, listener)
 	if err != nil {
 		return nil, err
 	}
 	h.close = sync.OnceValue(h.driver.Close)
 	return h, nil
+}
+
+// memoryBeside returns the least that a host needs beside its arena, with few requests.
+func memoryBeside(cache *layout.Geometry, plugins int) int {
+	const process = 16 << 20
+	bytes := (1 + plugins) * process
+	for _, g := range cache.Groups {
+		bytes += g.Blocks * core.BytesPerBlock
+	}
+	return bytes
 }
 
 func listen(ctx context.Context, trust *peerlink.Trust, address string) (net.Listener, error) {

@@ -40,7 +40,7 @@ func (mainTB) Fatalf(format string, args ...any) { log.Fatalf(format, args...) }
 // waitTimeout bounds a wait that should take milliseconds, on a machine that may be very busy.
 const waitTimeout = time.Minute
 
-func smallConfig(t *testing.T) host.Config {
+func smallConfig(t testing.TB) host.Config {
 	return host.Config{
 		Listen: "127.0.0.1:0", Logger: hclog.NewNullLogger(),
 		Cache:      host.Cache{Model: "m", DType: "int8", Layers: 1, KVHeads: 1, HeadSize: 4, Blocks: 64, MLA: true},
@@ -49,14 +49,14 @@ func smallConfig(t *testing.T) host.Config {
 	}
 }
 
-func openHost(t *testing.T, cfg host.Config) *host.Host {
+func openHost(t testing.TB, cfg host.Config) *host.Host {
 	h, err := host.Open(t.Context(), cfg)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, h.Close()) })
 	return h
 }
 
-func nextEvent(t *testing.T, h *host.Host) host.Event {
+func nextEvent(t testing.TB, h *host.Host) host.Event {
 	ctx, cancel := context.WithTimeout(t.Context(), waitTimeout)
 	defer cancel()
 	e, err := h.Next(ctx)

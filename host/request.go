@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math"
 	"regexp"
+	"slices"
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
@@ -53,6 +54,7 @@ type Ticket struct {
 type Extent struct {
 	Blocks             []int
 	Tokens, SkipTokens int
+	FirstBlock         int
 }
 
 // An Offer lends a request's blocks to a consumer, until the offer's event.
@@ -64,7 +66,10 @@ type Offer struct {
 	Blocks []int
 	// The tokens from SkipTokens up to Tokens are offered.
 	Tokens, SkipTokens int
-	// Groups, by name, takes the place of those three fields. Some group must have a token.
+	// FirstBlock is only for [Host.Extend]. Blocks then begins with this entry of the table, and leaves out
+	// the earlier ones, which must be offered already.
+	FirstBlock int
+	// Groups, by name, takes the place of those four fields. Some group must have a token.
 	Groups map[string]Extent
 	// Key is for an engine that must write the ticket before it offers: 32 to 256 random hex
 	// digits. If it is empty the host picks one.
@@ -131,7 +136,7 @@ func (h *Host) Offer(o Offer) (Ticket, error) {
 		o.Key = randomHex()
 	}
 	extents, err := o.extents()
-	if err := cmp.Or(checkID(o.ID), checkKey(o.Key), err); err != nil {
+	if err := cmp.Or(checkID(o.ID), checkKey(o.Key), err, checkWhole(extents)); err != nil {
 		return Ticket{}, err
 	}
 	h.driver.Step(func(l *ledger.Ledger) { err = l.Producer.Offer(h.caller, o.ID, o.Key, extents, o.Open) })
@@ -154,10 +159,10 @@ func (h *Host) Extend(o Offer) error {
 }
 
 func (o Offer) extents() ([]core.Extent, error) {
-	if o.Open && o.Groups == nil && len(o.Blocks) == 0 && o.Tokens == 0 && o.SkipTokens == 0 {
+	if o.Open && o.Groups == nil && len(o.Blocks) == 0 && o.Tokens == 0 && o.SkipTokens == 0 && o.FirstBlock == 0 {
 		return nil, nil // an empty open offer names no group, so it suits a cache with groups too
 	}
-	return extents(Extent{o.Blocks, o.Tokens, o.SkipTokens}, o.Groups)
+	return extents(Extent{o.Blocks, o.Tokens, o.SkipTokens, o.FirstBlock}, o.Groups)
 }
 
 // Hold claims a request's leases and keeps them alive until its Pull.
@@ -178,8 +183,8 @@ func (h *Host) Pull(r Pull) error {
 	if err != nil {
 		return err
 	}
-	extents, err := extents(Extent{r.Blocks, r.Tokens, r.SkipTokens}, r.Groups)
-	if err != nil {
+	extents, err := extents(Extent{Blocks: r.Blocks, Tokens: r.Tokens, SkipTokens: r.SkipTokens}, r.Groups)
+	if err := cmp.Or(err, checkWhole(extents)); err != nil {
 		return err
 	}
 	for i := range extents {
@@ -198,7 +203,7 @@ func extents(plain Extent, groups map[string]Extent) ([]core.Extent, error) {
 	if groups == nil {
 		return []core.Extent{plain.in("")}, nil
 	}
-	if len(plain.Blocks) > 0 || plain.Tokens != 0 || plain.SkipTokens != 0 {
+	if len(plain.Blocks) > 0 || plain.Tokens != 0 || plain.SkipTokens != 0 || plain.FirstBlock != 0 {
 		return nil, fmt.Errorf("%w: blocks, tokens and skip_tokens cannot stand beside groups: give them in each group", ErrInvalid)
 	}
 	if _, ok := groups[""]; ok {
@@ -211,8 +216,15 @@ func extents(plain Extent, groups map[string]Extent) ([]core.Extent, error) {
 	return all, nil
 }
 
+func checkWhole(extents []core.Extent) error {
+	if slices.ContainsFunc(extents, func(e core.Extent) bool { return e.FirstBlock != 0 }) {
+		return fmt.Errorf("%w: first_block is only for extending an open offer", ErrInvalid)
+	}
+	return nil
+}
+
 func (e Extent) in(group string) core.Extent {
-	return core.Extent{Group: group, Blocks: e.Blocks, Span: layout.Span{Skip: e.SkipTokens, End: e.Tokens}}
+	return core.Extent{Group: group, Blocks: e.Blocks, FirstBlock: e.FirstBlock, Span: layout.Span{Skip: e.SkipTokens, End: e.Tokens}}
 }
 
 // Cancel asks for a request to end soon. It does nothing if the id is unknown or has ended.
@@ -229,20 +241,16 @@ type ProbeError struct {
 
 func (e *ProbeError) Error() string { return string(e.Code) + ": " + e.Cause }
 
-// Probe contacts the host at address as a pull would, and returns the transport that connects to
-// it. If that host cannot be pulled from, the error is a *ProbeError.
+// Probe contacts the host at address as a pull would, and returns the first transport that carries payload
+// from it. That payload is no KV. If that host cannot be pulled from, the error is a *ProbeError.
+//
+// A transport whose plugin has no region for probes (see sdk.Plugin) only has to connect.
 func (h *Host) Probe(ctx context.Context, address string) (transport string, err error) {
 	if err := checkAddress(address); err != nil {
 		return "", err
 	}
-	type outcome struct {
-		transport string
-		core.Failure
-	}
-	ended := make(chan outcome, 1)
-	h.driver.Step(func(l *ledger.Ledger) {
-		err = l.Consumer.Probe(address, func(transport string, f core.Failure) { ended <- outcome{transport, f} })
-	})
+	ended := make(chan consumer.Outcome, 1)
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Consumer.Probe(address, func(o consumer.Outcome) { ended <- o }) })
 	if err != nil {
 		return "", err
 	}
@@ -251,7 +259,7 @@ func (h *Host) Probe(ctx context.Context, address string) (transport string, err
 		if o.Code != "" {
 			return "", &ProbeError{Code(o.Code), o.Cause}
 		}
-		return o.transport, nil
+		return o.Transport, nil
 	case <-h.driver.Done():
 		return "", ErrShutdown
 	case <-ctx.Done():

@@ -1,10 +1,10 @@
 package sdk
 
 import (
+	"container/list"
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -23,9 +23,9 @@ type connection struct {
 	working sync.WaitGroup
 
 	mu      sync.Mutex
-	conn    Conn    // set while reads may start
-	queue   []*read // those with slices left, oldest first
-	turns   int     // slices handed out so far
+	conn    Conn  // set while reads may start
+	queue   queue // the reads with slices left
+	turns   int   // slices handed out so far
 	workers int
 }
 
@@ -39,8 +39,9 @@ type read struct {
 	rest       plan.Plan    // what no worker has taken yet
 	slice      int          // the most that a worker takes at a time
 	size       int          // of the whole plan
-	turn       int          // the value of connection.turns when it arrived or last got a slice
-	running    int          // slices inside Conn.Read
+	queued     *list.Element
+	turn       int // the value of connection.turns when it arrived or last got a slice
+	running    int // slices inside Conn.Read
 	err        error
 	over       bool // its reply has been decided
 }
@@ -110,7 +111,7 @@ func (c *connection) start(command *pluginpb.Read) error {
 	}
 	r.ctx, r.stop = context.WithCancel(c.ctx)
 	c.session.reads.Store(r.id, r)
-	c.queue = append(c.queue, r)
+	c.queue.add(r)
 
 	for left := checked.Bytes; left > 0 && c.workers < limits.Parallel; left -= r.slice {
 		c.workers++
@@ -152,41 +153,17 @@ func (c *connection) work(conn Conn) {
 func (c *connection) next() (r *read, slice plan.Plan) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if len(c.queue) == 0 {
+	if r = c.queue.whoseTurn(); r == nil {
 		c.workers--
 		return nil, slice
 	}
-	i := c.whoseTurn()
-	r = c.queue[i]
 	if slice, r.rest = r.rest.Cut(r.slice); r.rest.Bytes == 0 {
-		copy(c.queue[1:], c.queue[:i]) // it is near the front, and the queue may be long
-		c.queue[0], c.queue = nil, c.queue[1:]
+		c.queue.remove(r)
 	}
 	c.turns++
 	r.turn = c.turns
 	r.running++
 	return r, slice
-}
-
-// whoseTurn returns the index of the read that gets the next slice.
-//
-// Reads go in order of arrival, because if they shared a busy link equally, all would finish last. The exception
-// is a read that is much smaller (see plan.Passes). So the candidates are the oldest read, the first that is much
-// smaller than that, the first that is much smaller again, and so on. They take turns. A small read thus never
-// waits for a large one, and no number of small ones can stop a large one.
-func (c *connection) whoseTurn() (index int) {
-	last := c.queue[0]
-	for i, r := range c.queue {
-		if last.size <= last.slice {
-			break // it needs only one turn, so no later read need pass it
-		}
-		if plan.Passes(r.size, last.size) {
-			if last = r; r.turn < c.queue[index].turn {
-				index = i
-			}
-		}
-	}
-	return index
 }
 
 func (c *connection) cancel(r *read) { c.update(r, 0, context.Canceled) }
@@ -204,7 +181,7 @@ func (c *connection) update(r *read, running int, err error) {
 		r.stop()
 		if r.rest.Bytes > 0 {
 			r.rest = plan.Plan{}
-			c.queue = slices.DeleteFunc(c.queue, func(q *read) bool { return q == r })
+			c.queue.remove(r)
 		}
 	case notStopped:
 		r.err = fmt.Errorf("%w; %w", r.err, err)

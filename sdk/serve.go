@@ -28,6 +28,11 @@ type Plugin struct {
 	// [ErrUnreachable], the host then takes the next transport without a warning.
 	LocalOnly bool
 
+	// AnyRegion declares that the transport serves all of [Env.Regions], and heeds [Plan.SrcRegion] and
+	// [Plan.DstRegion]. It is then given a small extra region, through which the host tests paths with payload
+	// while no request is at stake. Without it, the host can only dial, and has to risk a pull to learn more.
+	AnyRegion bool
+
 	// Open constructs the transport. It is called once, and ctx ends when it returns or the host
 	// gives up. The operator sees its error, so that should say what to try.
 	Open func(ctx context.Context, env Env) (Transport, error)
@@ -35,7 +40,8 @@ type Plugin struct {
 
 // Env is what a transport is constructed from.
 type Env struct {
-	// Regions is the engine's memory, by region number. Today there is one region.
+	// Regions is the memory to read from and into, by region number. The first is the engine's cache. See
+	// also Plugin.AnyRegion.
 	Regions []Region
 	Options *Options
 
@@ -114,6 +120,14 @@ func (s *server) Open(ctx context.Context, req *pluginpb.OpenRequest) (*pluginpb
 	if err != nil {
 		return nil, err
 	}
+	response := &pluginpb.OpenResponse{Name: s.plugin.Name, Version: s.plugin.Version, LocalOnly: s.plugin.LocalOnly}
+	if s.plugin.AnyRegion {
+		region, err := newProbeRegion()
+		if err != nil {
+			return nil, err
+		}
+		regions, response.ProbeBytes = append(regions, region), uint64(len(region.Data))
+	}
 	options := &Options{values: req.Options, portOffset: Port(req.PortOffset)}
 	t, err := s.plugin.Open(ctx, Env{
 		Regions: regions, Options: options, Logger: s.log,
@@ -132,10 +146,8 @@ func (s *server) Open(ctx context.Context, req *pluginpb.OpenRequest) (*pluginpb
 	s.session = newSession(t, regions, s.log)
 	s.session.strict = req.Strict
 	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + spareProcs)
-	return &pluginpb.OpenResponse{
-		Name: s.plugin.Name, Version: s.plugin.Version, LocalOnly: s.plugin.LocalOnly,
-		Address: t.Address(), Detail: s.session.describe(),
-	}, nil
+	response.Address, response.Detail = t.Address(), s.session.describe()
+	return response, nil
 }
 
 func (s *server) Session(stream pluginpb.Plugin_SessionServer) error {

@@ -4,6 +4,7 @@ import (
 	"syscall"
 
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
+	"github.com/kvhaul/kvhaul/internal/memory/quota"
 	"github.com/kvhaul/kvhaul/internal/plugin/plan"
 )
 
@@ -79,7 +80,7 @@ func checkEdges(r *rig) {
 func checkPast4GiB(r *rig) {
 	const size = 4*gib + 2*mib
 	pins := r.pinsMemory()
-	if free, where := arena.Available(); pins && free < 2*size+gib {
+	if free, where := quota.Memory(); pins && free < 2*size+gib {
 		r.skipf("the plugin makes whole regions resident, so this needs %s, and %s has %s", arena.Size(2*size+gib), where, arena.Size(free))
 	}
 

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
+	"github.com/kvhaul/kvhaul/internal/memory/quota"
 )
 
 const (
@@ -91,7 +92,7 @@ func (r *rig) sink(owner string, size int) *memory { return r.dense(owner, size,
 func (r *rig) dense(owner string, size, split int) *memory {
 	a, err := arena.New(size)
 	if err != nil {
-		free, where := arena.Available()
+		free, where := quota.Memory()
 		if free < size {
 			r.skipf("it needs another %s of memory, and %s has %s", arena.Size(size), where, arena.Size(free))
 		}

@@ -51,9 +51,11 @@ func toOffer(o api.Offer) (host.Offer, error) {
 		if e.Tokens == nil {
 			return host.Extent{}, invalidf("groups[%.80q].tokens is required", name)
 		}
-		return host.Extent{Blocks: e.Blocks, Tokens: *e.Tokens, SkipTokens: e.SkipTokens}, nil
+		return host.Extent{Blocks: e.Blocks, Tokens: *e.Tokens, SkipTokens: e.SkipTokens, FirstBlock: e.FirstBlock}, nil
 	})
-	return host.Offer{ID: o.ID, Blocks: o.Blocks, Tokens: o.Tokens, SkipTokens: o.SkipTokens, Groups: groups, Key: o.Key, Open: o.Open}, err
+	return host.Offer{
+		ID: o.ID, Blocks: o.Blocks, Tokens: o.Tokens, SkipTokens: o.SkipTokens, FirstBlock: o.FirstBlock, Groups: groups, Key: o.Key, Open: o.Open,
+	}, err
 }
 
 func (s *handler) hold(caller *host.Host, r *http.Request) (any, error) {
@@ -102,7 +104,7 @@ func extents(groups map[string]api.Extent, convert func(string, api.Extent) (hos
 }
 
 func toPull(_ string, e api.Extent) (host.Extent, error) {
-	out := host.Extent{Blocks: e.Blocks, Tokens: host.AllTokens, SkipTokens: e.SkipTokens}
+	out := host.Extent{Blocks: e.Blocks, Tokens: host.AllTokens, SkipTokens: e.SkipTokens, FirstBlock: e.FirstBlock}
 	switch {
 	case e.Tokens == nil:
 	case *e.Tokens == 0 && e.SkipTokens != 0:

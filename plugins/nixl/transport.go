@@ -60,7 +60,9 @@ type transport struct {
 }
 
 // Plugin returns the plugin for [sdk.Serve].
-func Plugin() sdk.Plugin { return sdk.Plugin{Name: "nixl", Version: "1.0.0", Open: openTransport} }
+func Plugin() sdk.Plugin {
+	return sdk.Plugin{Name: "nixl", Version: "1.0.0", AnyRegion: true, Open: openTransport}
+}
 
 // openTransport loads NIXL, registers the regions and serves them. It configures
 // UCX through the environment, which UCX reads once, so a process calls it once.

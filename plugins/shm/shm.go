@@ -29,7 +29,7 @@ const (
 
 // Plugin returns the transport, for [sdk.Serve].
 func Plugin() sdk.Plugin {
-	return sdk.Plugin{Name: "shm", Version: "1.0.0", LocalOnly: true, Open: open}
+	return sdk.Plugin{Name: "shm", Version: "1.0.0", LocalOnly: true, AnyRegion: true, Open: open}
 }
 
 type options struct {

@@ -50,7 +50,7 @@ func (t *transport) Dial(ctx context.Context, data []byte) (sdk.Conn, error) {
 	}
 	for _, e := range c.endpoints {
 		if e != first.endpoint {
-			c.doubt(e)
+			c.doubt(e, false)
 		}
 	}
 	c.release(first)
@@ -116,6 +116,9 @@ func (c *conn) attempt(ctx context.Context, s *stream, plan sdk.Plan, replaced i
 		return landed, nil, nil
 	}
 	c.discard(s)
+	if isAny(err, io.EOF, io.ErrUnexpectedEOF) {
+		err = fmt.Errorf("it closed the stream (%w)", err)
+	}
 	if err != nil {
 		err = fmt.Errorf("reading from %s: %w", s.endpoint.address, err)
 	}

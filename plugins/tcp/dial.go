@@ -26,10 +26,12 @@ func (f dialFailures) Error() string {
 
 func (f dialFailures) Unwrap() []error { return f }
 
-// connect returns a new stream to whichever endpoint answers first. It begins with only the given one. If that is
-// slow or fails, it also dials the others: the trusted ones after headStart, and those in doubt after minPatience.
-// From then on it will also take a stream from handOver.
-func (c *conn) connect(ctx context.Context, first *endpoint, handOver <-chan *stream) (*stream, error) {
+type dialFunc func(context.Context, *endpoint) (*stream, error)
+
+// connect returns a new stream to whichever endpoint dial finishes with first. It begins with only the given one.
+// If that is slow or fails, it also dials the others: the trusted ones after headStart, and those in doubt after
+// minPatience. From then on it will also take a stream from handOver.
+func (c *conn) connect(ctx context.Context, first *endpoint, dial dialFunc, handOver <-chan *stream) (*stream, error) {
 	type result struct {
 		stream *stream
 		err    error
@@ -51,7 +53,7 @@ func (c *conn) connect(ctx context.Context, first *endpoint, handOver <-chan *st
 			}
 			running++
 			go func() {
-				s, err := c.dial(ctx, e)
+				s, err := dial(ctx, e)
 				results <- result{s, err}
 			}()
 			return true
@@ -75,7 +77,7 @@ func (c *conn) connect(ctx context.Context, first *endpoint, handOver <-chan *st
 		case r := <-results:
 			if running--; r.err == nil {
 				if r.stream.endpoint != first {
-					c.doubt(first)
+					c.doubt(first, true)
 				}
 				return r.stream, nil
 			}

@@ -2,7 +2,6 @@ package tcp
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -34,17 +33,27 @@ func (e *endpoint) load() int {
 	return n
 }
 
-// doubt keeps reads off e, and dials it in the background until it answers.
-func (c *conn) doubt(e *endpoint) {
+func (c *conn) leastLoaded() *endpoint {
+	return slices.MinFunc(c.endpoints, func(a, b *endpoint) int { return a.load() - b.load() })
+}
+
+// patience returns how long a stream to the endpoint may be silent.
+func (e *endpoint) patience() time.Duration {
+	return min(max(2*time.Duration(e.handshake.Load()), minPatience), maxPatience)
+}
+
+// doubt keeps reads off e, and probes it in the background until it carries payload. The test is harder if the
+// endpoint has failed than if it is merely new.
+func (c *conn) doubt(e *endpoint, hasFailed bool) {
 	if e.doubted.Swap(true) {
 		return
 	}
 	c.closeIdle(e)
 	c.probing.Go(func() {
 		defer c.down.Delete(e)
-		for down := false; ; {
+		for down := false; ; hasFailed = true {
 			received := e.received.Load()
-			s, err := c.probe(e)
+			s, err := c.probe(e, hasFailed)
 			switch {
 			case err == nil:
 				if down {
@@ -68,23 +77,30 @@ func (c *conn) doubt(e *endpoint) {
 	})
 }
 
-func (c *conn) probe(e *endpoint) (*stream, error) {
+func (c *conn) probe(e *endpoint, hasFailed bool) (*stream, error) {
 	select {
 	case c.probes <- struct{}{}:
 		defer func() { <-c.probes }()
 	case <-c.ctx.Done():
 		return nil, c.ctx.Err()
 	}
-	ctx, cancel := context.WithTimeout(c.ctx, probeTimeout)
+	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()
-	s, err := c.dial(ctx, e)
-	if errors.Is(err, context.DeadlineExceeded) {
+	dialing := time.AfterFunc(probeTimeout, cancel)
+	defer dialing.Stop()
+	s, err := c.dialAndTest(ctx, e, func(s *stream) error {
+		if dialing.Stop(); hasFailed {
+			return s.endure()
+		}
+		return s.carry(maxZeros, probeTimeout)
+	})
+	if err != nil && ctx.Err() != nil {
 		err = fmt.Errorf("no answer within %s", probeTimeout)
 	}
 	return s, err
 }
 
-// describeDown names the addresses of peers that do not answer, or returns "".
+// describeDown names the addresses of peers that are down, or returns "".
 func (t *transport) describeDown() string {
 	const most = 8
 	var down []string

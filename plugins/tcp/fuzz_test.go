@@ -28,12 +28,16 @@ func FuzzRequest(f *testing.F) {
 	f.Add(request(f, sdk.Segment{Src: 10, Len: 100}, sdk.Segment{Src: 4000, Dst: 200, Len: 96}))
 	f.Add(request(f, sdk.Segment{Src: 4000, Len: 97}))
 	f.Add(appendHeader(nil, kindRead, maxRead))
+	f.Add(appendMessage(nil, kindZeros, []byte{0, 4, 0, 0}))
+	f.Add(appendMessage(nil, kindZeros, []byte{0, 4, 0, 1}))
 	regions := []sdk.Region{{Data: make([]byte, size)}}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		plan, err := readRequest(bytes.NewReader(data), regions)
+		o, err := readRequest(bytes.NewReader(data), regions)
 		if err != nil {
 			return
 		}
+		require.LessOrEqual(t, o.zeros, len(zeros))
+		plan := o.plan
 		require.Zero(t, plan.SrcRegion())
 		require.LessOrEqual(t, plan.Bytes(), maxData)
 		total := 0

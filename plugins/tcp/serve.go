@@ -64,9 +64,12 @@ func (t *transport) answer(s *socket, in *bufio.Reader) error {
 		defer records.release()
 		from = records
 	}
-	plan, err := readRequest(from, t.regions)
-	if err != nil {
+	switch r, err := readRequest(from, t.regions); {
+	case err != nil:
 		return err
+	case r.zeros > 0:
+		return s.sendMessage(kindData, zeros[:r.zeros])
+	default:
+		return send(s, t.regions[r.plan.SrcRegion()].Data, r.plan, t.pipes)
 	}
-	return send(s, t.regions[plan.SrcRegion()].Data, plan, t.pipes)
 }

@@ -86,9 +86,9 @@ func TestTheFirstRequestMayBeLate(t *testing.T) {
 		time.AfterFunc(firstRequestGrace*3/2, func() { _, _ = theirs.Write(message) }) // as on a crowded link
 		in := bufio.NewReader(ours)
 		require.NoError(t, producer.await(&socket{Conn: ours}, in, true))
-		plan, err := readRequest(in, producer.regions)
+		asked, err := readRequest(in, producer.regions)
 		require.NoError(t, err)
-		require.Equal(t, 100, plan.Bytes())
+		require.Equal(t, 100, asked.plan.Bytes())
 	})
 }
 

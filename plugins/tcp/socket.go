@@ -51,7 +51,7 @@ func newSocket(c net.Conn, k *ciphers) (*socket, error) {
 	return s, err
 }
 
-// sendMessage sends a request or a refusal.
+// sendMessage sends anything but the segments of a plan.
 func (s *socket) sendMessage(k kind, body []byte) error {
 	message := appendMessage(nil, k, body)
 	if s.ciphers != nil {

@@ -60,7 +60,7 @@ func (c *conn) acquire(ctx context.Context) (*stream, error) {
 	var err error
 	for began, resets := time.Now(), 0; ; {
 		if c.held() == 0 || err == nil && !c.pool.Short() {
-			if s, err = c.connect(ctx, e, c.handOver); err == nil {
+			if s, err = c.connect(ctx, e, c.dial, c.handOver); err == nil {
 				return s, nil
 			}
 			switch {
@@ -94,7 +94,7 @@ func (c *conn) acquire(ctx context.Context) (*stream, error) {
 func (c *conn) takeIdle(anyEndpoint bool) (*stream, *endpoint) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	best := slices.MinFunc(c.endpoints, func(a, b *endpoint) int { return a.load() - b.load() })
+	best := c.leastLoaded()
 	for {
 		i := slices.IndexFunc(c.idle, func(s *stream) bool { return anyEndpoint || s.endpoint.load() <= best.load() })
 		if i < 0 {

@@ -60,12 +60,16 @@ func TestAReadGoesOnWhereItsStreamEnded(t *testing.T) {
 			c := transporttest.Connect(t, consumer, fake(t, func(c net.Conn) {
 				defer end(c.(*socket).Conn.(*net.TCPConn))
 				streams.Add(1)
-				plan, err := readRequest(c, producer.regions)
+				asked, err := readRequest(c, producer.regions)
+				if asked.zeros > 0 { // a replacement is tested first
+					_, _ = c.Write(appendMessage(nil, kindData, zeros[:asked.zeros]))
+					asked, err = readRequest(c, producer.regions)
+				}
 				if err != nil {
 					return
 				}
-				answer := appendHeader(nil, kindData, plan.Bytes())
-				for s := range plan.Segments() {
+				answer := appendHeader(nil, kindData, asked.plan.Bytes())
+				for s := range asked.plan.Segments() {
 					answer = append(answer, producer.arena()[s.Src:][:s.Len]...)
 				}
 				_, _ = io.CopyN(c, bytes.NewReader(answer), 700_001)

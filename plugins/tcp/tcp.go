@@ -33,7 +33,9 @@ const (
 )
 
 // Plugin returns the transport, for [sdk.Serve].
-func Plugin() sdk.Plugin { return sdk.Plugin{Name: "tcp", Version: "2.0.0", Open: open} }
+func Plugin() sdk.Plugin {
+	return sdk.Plugin{Name: "tcp", Version: "2.0.0", AnyRegion: true, Open: open}
+}
 
 type options struct {
 	Streams         int           `option:"streams"`
@@ -84,7 +86,7 @@ type transport struct {
 	log     hclog.Logger
 	pool    *gate.Pool
 	probes  chan struct{} // a semaphore, so that dead addresses cannot use up the descriptors
-	down    sync.Map      // the *endpoint of each peer's address that does not answer
+	down    sync.Map      // the *endpoint of each peer's address that fails its probes
 	damaged atomic.Uint64 // records
 }
 

@@ -17,7 +17,7 @@ const (
 
 // A watchdog looks after a stream while it is being read, since neither a link that goes down nor a
 // middlebox that has forgotten the flow sends a word. When the stream falls silent, it dials another.
-// Only if that has been proven while the first still brought nothing is the first closed: a frozen
+// Only if that has carried payload while the first still brought nothing is the first closed: a frozen
 // peer or a slow link holds up both alike. A read that ends within the patience costs only a timer.
 type watchdog struct {
 	timer       *time.Timer
@@ -43,7 +43,7 @@ func (c *conn) newWatchdog(s *stream) *watchdog {
 // watch must be followed by unwatch. The patience doubles with each stream that was replaced in vain.
 func (s *stream) watch(replaced int) {
 	w := s.watchdog
-	w.patience = min(max(2*time.Duration(s.endpoint.handshake.Load()), minPatience), maxPatience) << min(replaced, 5)
+	w.patience = s.endpoint.patience() << min(replaced, 5)
 	w.timer.Reset(w.patience)
 }
 
@@ -65,11 +65,15 @@ func (c *conn) replace(ctx context.Context, s *stream, patience time.Duration) *
 		if silent++; oursNow != ours {
 			silent = 0
 		}
-		suspect := silent > 0 && (oursNow == 0 || allNow == all || silent >= crowdedPatience)
+		first, doubted := s.endpoint, s.endpoint.doubted.Load()
+		if doubted {
+			first = c.leastLoaded()
+		}
+		suspect := silent > 0 && (oursNow == 0 || allNow == all || doubted || silent >= crowdedPatience)
 		ours, all = oursNow, allNow
 		if suspect {
 			// After a failure the old stream is still the best hope.
-			if fresh, err := c.connect(ctx, s.endpoint, nil); err == nil && s.received.Load() == ours {
+			if fresh, err := c.connect(ctx, first, c.dialReplacement, nil); err == nil && s.received.Load() == ours {
 				s.Close()
 				return fresh
 			} else if err == nil {
@@ -82,4 +86,8 @@ func (c *conn) replace(ctx context.Context, s *stream, patience time.Duration) *
 			return nil
 		}
 	}
+}
+
+func (c *conn) dialReplacement(ctx context.Context, e *endpoint) (*stream, error) {
+	return c.dialAndTest(ctx, e, func(s *stream) error { return s.carry(replacementTest, probeTimeout) })
 }

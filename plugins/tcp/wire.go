@@ -22,7 +22,8 @@ type kind byte
 
 const (
 	kindRead    kind = 'r' // a request: an encoded plan
-	kindData    kind = 'd' // the plan's segments, end to end
+	kindZeros   kind = 'z' // a request: how many zeros to send, as a test of the link (32 bits, big-endian)
+	kindData    kind = 'd' // the plan's segments, end to end, or the zeros
 	kindRefusal kind = 'x' // a sentence, and then the end of the stream
 	kindDamaged kind = 'c' // nothing: the request was damaged, and the stream ends
 )
@@ -33,6 +34,9 @@ const (
 	maxData    = 64 << 20
 	maxRefusal = 1024
 )
+
+// maxZeros is the most that one request may ask for.
+const maxZeros = 256 << 10
 
 var errProtocol = errors.New("the other end broke the tcp plugin's protocol")
 
@@ -55,31 +59,45 @@ func readHeader(r io.Reader) (k kind, length int, err error) {
 	return kind(h[3]), int(binary.BigEndian.Uint32(h[4:])), nil
 }
 
-// readRequest returns a plan that lies within regions. A fault of the request's is an errProtocol.
-func readRequest(r io.Reader, regions []sdk.Region) (sdk.Plan, error) {
+// An order is what a request asks for: either a plan's segments or zeros.
+type order struct {
+	plan  sdk.Plan
+	zeros int
+}
+
+// readRequest returns an order whose plan lies within regions. A fault of the request's is an errProtocol.
+func readRequest(r io.Reader, regions []sdk.Region) (order, error) {
 	k, length, err := readHeader(r)
 	if err != nil {
-		return sdk.Plan{}, err
+		return order{}, err
 	}
-	if k != kindRead || length > maxRead {
-		return sdk.Plan{}, fmt.Errorf("%w: a request of kind %q and %d bytes", errProtocol, k, length)
+	if (k != kindRead || length > maxRead) && (k != kindZeros || length != 4) {
+		return order{}, fmt.Errorf("%w: a request of kind %q and %d bytes", errProtocol, k, length)
 	}
 	// The buffer grows with what arrives, not with what is announced.
 	body, err := io.ReadAll(io.LimitReader(r, int64(length)))
 	if err != nil {
-		return sdk.Plan{}, err
+		return order{}, err
 	}
 	if len(body) < length {
-		return sdk.Plan{}, io.ErrUnexpectedEOF
+		return order{}, io.ErrUnexpectedEOF
+	}
+	if k == kindZeros {
+		n := int(binary.BigEndian.Uint32(body))
+		return order{zeros: n}, checkSize(n, maxZeros)
 	}
 	plan, err := sdk.DecodePlan(body, regions)
 	if err != nil {
-		return sdk.Plan{}, fmt.Errorf("%w: %w", errProtocol, err)
+		return order{}, fmt.Errorf("%w: %w", errProtocol, err)
 	}
-	if plan.Bytes() == 0 || plan.Bytes() > maxData {
-		return sdk.Plan{}, fmt.Errorf("%w: a read of %d bytes, not from 1 to %d", errProtocol, plan.Bytes(), maxData)
+	return order{plan: plan}, checkSize(plan.Bytes(), maxData)
+}
+
+func checkSize(size, most int) error {
+	if size == 0 || size > most {
+		return fmt.Errorf("%w: a read of %d bytes, not from 1 to %d", errProtocol, size, most)
 	}
-	return plan, nil
+	return nil
 }
 
 // readAnswer returns nil if what follows on r is the data of a plan of the given size.

@@ -119,14 +119,16 @@ class Client:
         tokens: int | None = None,
         *,
         skip_tokens: int = 0,
+        first_block: int = 0,
         groups: Groups | None = None,
         open: bool = False,
     ) -> None:
         """Gives an open offer all its tokens so far, and completes it unless it is to stay `open`.
 
-        If the offer has ended, as when its consumer gave up, this is refused as `conflict`.
+        With `first_block`, `blocks` begins at that entry of the table, and leaves out what is offered
+        already. If the offer has ended, as when its consumer gave up, this is refused as `conflict`.
         """
-        body = {**request_fields(blocks, tokens, skip_tokens, groups), "open": open}
+        body = {**request_fields(blocks, tokens, skip_tokens, groups, first_block), "open": open}
         self._call("PUT", f"/v1/offers/{segment(id)}", self._current(arena), body)
 
     def hold(

@@ -15,10 +15,16 @@ _DEFAULT_GROUP = "kv"
 
 
 def request_fields(
-    blocks: Sequence[int] | None, tokens: int | None, skip_tokens: int, groups: Groups | None
+    blocks: Sequence[int] | None,
+    tokens: int | None,
+    skip_tokens: int,
+    groups: Groups | None,
+    first_block: int = 0,
 ) -> dict[str, Any]:
     """Returns the fields of an offer or a pull. Whether they go together is for the sidecar to say."""
-    fields = _extent({"blocks": blocks, "tokens": tokens, "skip_tokens": skip_tokens})
+    fields = _extent(
+        {"blocks": blocks, "tokens": tokens, "skip_tokens": skip_tokens, "first_block": first_block or None}
+    )
     if groups is not None:
         fields["groups"] = {name: _extent(extent) for name, extent in groups.items()}
     return fields
@@ -29,7 +35,7 @@ def _extent(given: Mapping[str, Any]) -> dict[str, Any]:
     extent = {name: value for name, value in given.items() if value is not None}
     if "blocks" in extent:
         extent["blocks"] = [operator.index(block) for block in extent["blocks"]]
-    for name in ("tokens", "skip_tokens"):
+    for name in ("tokens", "skip_tokens", "first_block"):
         if hasattr(extent.get(name), "__index__"):
             extent[name] = operator.index(extent[name])
     return extent

@@ -38,8 +38,8 @@ class Keeper:
     """
 
     def __init__(self, sidecar: Sidecar, arena: Arena, log: logging.Logger) -> None:
-        # This guards `life` and `ledger`. It is reentrant, and a wait releases it wholly, so a signal handler can
-        # wait for this thread whatever it has interrupted.
+        # This guards `life` and `ledger`. It is reentrant, and a wait releases it wholly, so a signal handler
+        # can wait for this thread whatever it has interrupted.
         self.changed = threading.Condition(threading.RLock())
         self.life, self.ledger = Life(self.changed, arena), Ledger(self.changed)
         self.cancels = Cancels(sidecar.api, self.ledger)

@@ -62,13 +62,8 @@ func (s *Server) awaitConnection(timeout time.Duration) (waiting bool) {
 	return true // for all that we can tell
 }
 
-// closeOverdue closes the oldest unproven connection, if it has had its grace.
 func (s *Server) closeOverdue() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	overdue := len(s.unproven) > 0 && time.Since(s.conns[s.unproven[0]]) >= proofGrace
-	if overdue {
-		s.closeOldestUnproven()
-	}
-	return overdue
+	return s.unproven.closeOverdue()
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"os"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -61,7 +62,7 @@ func echoServer(t *testing.T, test func(t *testing.T, l *pipeListener, key Key, 
 		test(t, l, key, &served)
 		require.NoError(t, s.Close())
 		assert.Empty(t, s.conns)
-		assert.Empty(t, s.unproven)
+		assert.Empty(t, s.unproven.all)
 	})
 }
 
@@ -163,6 +164,68 @@ func TestSilentStrangersPushOutOnlyEachOther(t *testing.T) {
 		assert.True(t, echoes(early))
 		assert.True(t, echoes(late))
 	})
+}
+
+func TestABurstOfSlowProofsIsLetIn(t *testing.T) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	var peers []net.Conn
+	for range maxUnproven + 20 { // they wait in the backlog
+		c, err := net.DialTimeout("tcp", l.Addr().String(), 10*time.Second)
+		require.NoError(t, err)
+		defer c.Close()
+		_, err = c.Write([]byte{1})
+		require.NoError(t, err)
+		peers = append(peers, c)
+	}
+	defer ServeFunc(l, func(c net.Conn) (net.Conn, error) {
+		time.Sleep(2 * silentGrace) // as a few hundred TLS handshakes do to each other
+		return c, nil
+	}, func(c net.Conn) { _, _ = io.CopyN(c, c, 1) }).Close()
+	for i, c := range peers {
+		_, err := c.Read(make([]byte, 1))
+		require.NoError(t, err, "peer %d", i)
+	}
+}
+
+func TestASilentConnectionIsKeptWhileProofsSucceed(t *testing.T) {
+	echoServer(t, func(t *testing.T, l *pipeListener, key Key, _ *atomic.Int32) {
+		var peers []net.Conn
+		for range maxUnproven {
+			peers = append(peers, l.connect())
+		}
+		for i := 1; i <= 4; i++ {
+			time.Sleep(silentGrace * 2 / 3)
+			require.NoError(t, key.Answer(peers[i]))
+			synctest.Wait()
+			peers = append(peers, l.connect())
+		}
+		l.connect() // there is no room for this one
+		synctest.Wait()
+		require.NoError(t, key.Answer(peers[0]))
+	})
+}
+
+func TestStrangersWhoBeginAProofCannotLockOutAPeer(t *testing.T) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	key, timedOut := NewKey(), new(atomic.Bool)
+	defer ServeFunc(l, func(c net.Conn) (net.Conn, error) {
+		_, err := key.Accept(c)
+		timedOut.CompareAndSwap(false, errors.Is(err, os.ErrDeadlineExceeded))
+		return c, err
+	}, func(net.Conn) {}).Close()
+	for range maxUnproven {
+		c, err := net.Dial("tcp", l.Addr().String())
+		require.NoError(t, err)
+		defer c.Close()
+		_, err = c.Write([]byte{0})
+		require.NoError(t, err)
+	}
+	c, err := key.Dial(t.Context(), "tcp", l.Addr().String())
+	require.NoError(t, err)
+	c.Close()
+	assert.False(t, timedOut.Load(), "the peer had to wait until a stranger's time was up")
 }
 
 func TestAFailedAcceptDoesNotEndTheServer(t *testing.T) {

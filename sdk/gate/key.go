@@ -111,6 +111,9 @@ func (k Key) DialSession(ctx context.Context, network, address string) (_ net.Co
 	}
 	if err != nil {
 		conn.Close()
+		if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+			err = fmt.Errorf("it closed the connection (%w)", err)
+		}
 		return nil, Key{}, fmt.Errorf("proving the key to %s: %w", address, err)
 	}
 	return conn, session, nil

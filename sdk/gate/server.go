@@ -3,22 +3,20 @@ package gate
 import (
 	"errors"
 	"net"
-	"slices"
 	"sync"
 	"time"
 )
 
-const (
-	proofTimeout = 5 * time.Second
-	maxUnproven  = 256
-	proofGrace   = 250 * time.Millisecond // keeps a burst of peers from closing each other's connections
-)
+const proofTimeout = 5 * time.Second
 
 // A Server accepts connections and serves those that prove themselves.
 //
-// A connection has 5 s for its proof. At most 256 are unproven at once, or fewer where the [Pool]
-// is small: one more closes the oldest once that has had 250 ms, so strangers who say nothing cannot
-// lock out a peer. A server that finds no descriptor for 500 ms sends those who wait [ErrTurnedAway].
+// A connection has 5 s for its proof. At most 256 are unproven at once, or fewer where the [Pool] is small,
+// and the rest wait in the listener's backlog. To let one of those in, an unproven connection is closed after
+// 2 s, or after 250 ms if it is silent and no other has proven itself in that time. So strangers cannot lock
+// out a peer, and a burst of peers do not close each other's connections.
+//
+// A server that finds no descriptor for 500 ms sends those who wait [ErrTurnedAway].
 type Server struct {
 	pool     *Pool
 	listener net.Listener
@@ -27,8 +25,8 @@ type Server struct {
 	running  sync.WaitGroup
 
 	mu       sync.Mutex
-	conns    map[net.Conn]time.Time // when each was admitted
-	unproven []net.Conn             // oldest first
+	conns    map[net.Conn]bool
+	unproven unproven
 	closed   bool
 }
 
@@ -54,7 +52,7 @@ func (p *Pool) Serve(l net.Listener, key Key, serve func(net.Conn)) *Server {
 
 // ServeFunc is [ServeFunc] for a server that takes its descriptors from p.
 func (p *Pool) ServeFunc(l net.Listener, prove func(net.Conn) (net.Conn, error), serve func(net.Conn)) *Server {
-	s := &Server{pool: p, listener: l, prove: prove, serve: serve, conns: map[net.Conn]time.Time{}}
+	s := &Server{pool: p, listener: l, prove: prove, serve: serve, conns: map[net.Conn]bool{}}
 	p.servers.Add(1)
 	p.keepSpare()
 	s.running.Go(func() {
@@ -120,8 +118,7 @@ func (s *Server) isClosed() bool {
 func (s *Server) admit(c net.Conn) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	most := s.pool.maxUnproven()
-	for len(s.unproven) >= most && time.Since(s.conns[s.unproven[0]]) < proofGrace {
+	for !s.closed && len(s.unproven.all) >= s.pool.maxUnproven() && !s.unproven.closeOverdue() {
 		s.mu.Unlock()
 		time.Sleep(time.Millisecond) // meanwhile the kernel's backlog holds the rest
 		s.mu.Lock()
@@ -129,17 +126,9 @@ func (s *Server) admit(c net.Conn) bool {
 	if s.closed {
 		return false
 	}
-	if len(s.unproven) >= most {
-		s.closeOldestUnproven()
-	}
-	s.unproven = append(s.unproven, c)
-	s.conns[c] = time.Now()
+	s.unproven.add(c)
+	s.conns[c] = true
 	return true
-}
-
-func (s *Server) closeOldestUnproven() {
-	s.unproven[0].Close()
-	s.unproven = slices.Delete(s.unproven, 0, 1)
 }
 
 func (s *Server) handle(c net.Conn) {
@@ -149,7 +138,7 @@ func (s *Server) handle(c net.Conn) {
 		proven, err = s.prove(c)
 	}
 	s.mu.Lock()
-	s.unproven = slices.DeleteFunc(s.unproven, func(u net.Conn) bool { return u == c })
+	s.unproven.remove(c, err == nil)
 	s.mu.Unlock()
 
 	if err == nil && c.SetDeadline(time.Time{}) == nil {

@@ -70,7 +70,7 @@ func TestASourceWhoseReadersAllFailIsRestarted(t *testing.T) {
 	producer.awaitLog("fencing the tcp plugin")
 }
 
-func TestABrokenReaderCostsItsSourceOneRestart(t *testing.T) {
+func TestABrokenReaderCostsItsSourceNothing(t *testing.T) {
 	t.Parallel()
 	producer := start(t, only("tcp"))
 	consumer, _ := startFaulty(t, faulty.Fail)
@@ -78,5 +78,5 @@ func TestABrokenReaderCostsItsSourceOneRestart(t *testing.T) {
 		assert.Equal(t, "transport_error", consumer.pull("r", producer.offer("r")).Code)
 		producer.event()
 	}
-	assert.Equal(t, 1, producer.status().Transports[0].Restarts)
+	assert.Zero(t, producer.status().Transports[0].Restarts)
 }

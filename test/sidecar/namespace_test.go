@@ -73,8 +73,8 @@ func TestTwoMachines(t *testing.T) {
 	}
 }
 
-// The limit is only written where the kernel would show it, in a mount that no other process sees.
-func TestArenaOverTheCgroupsLimit(t *testing.T) {
+// The limits are only written where the kernel would show them, in a mount that no other process sees.
+func TestACgroupsLimitsAreTooTight(t *testing.T) {
 	t.Parallel()
 	program(t)
 	if !testkit.Isolated(t) {
@@ -95,5 +95,29 @@ func TestArenaOverTheCgroupsLimit(t *testing.T) {
 	code, out, _ := n.run("doctor")
 	assert.Equal(t, 1, code)
 	assert.Regexp(t, `fail +memory .*96 MiB.*64 MiB`, out)
-	start(t, nil)
+
+	for want, cache := range map[string]object{
+		`needs 56 MiB .*its plugins 48 MiB more.* has 64 MiB`: {"blocks": 2389},
+		`needs 2 GiB .*its plugins 10 GiB more.* has 64 MiB`:  {"blocks": 1<<31 - 1, "dtype": "uint8", "layers": 1, "mla": true, "kv_heads": 1, "head_size": 1, "block_size": 1},
+		`cache.blocks is 2147483648.* 2147483647`:             {"blocks": 1 << 31},
+	} {
+		code, _, stderr := configure(t, object{"cache": cache}).run("serve")
+		assert.NotZero(t, code)
+		assert.Regexp(t, want, stderr)
+	}
+	running, other := start(t, nil), start(t, nil)
+
+	require.NoError(t, os.Mkdir("/sys/fs/cgroup/pids", 0o755))
+	for _, folder := range []string{"/sys/fs/cgroup", "/sys/fs/cgroup/pids"} {
+		require.NoError(t, os.WriteFile(folder+"/pids.max", []byte("100\n"), 0o644))
+		require.NoError(t, os.WriteFile(folder+"/pids.current", []byte("96\n"), 0o644))
+	}
+	const refusal = `need up to \d+ more tasks .*pids.max of cgroup .* leaves 4`
+	code, _, stderr = configure(t, nil).run("serve")
+	assert.Equal(t, 1, code)
+	assert.Regexp(t, refusal, stderr)
+	_, out, _ = configure(t, nil).run("doctor")
+	assert.Regexp(t, `fail +tasks .*`+refusal, out)
+	assert.Regexp(t, refusal, running.RestartTransport(t.Context(), "tcp"))
+	move(running, other, "it goes on")
 }

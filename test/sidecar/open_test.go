@@ -112,10 +112,17 @@ func TestAnOfferOnlyGrows(t *testing.T) {
 		"must stay the same":       {ID: "r", Blocks: []int{7, 4, 11}, Tokens: tokens},
 		"being written by a pull":  {ID: "r", Blocks: []int{7, 3, 50}, Tokens: tokens},
 		"another key":              {ID: "r", Blocks: sourceBlocks, Tokens: tokens, Key: strings.Repeat("c", 32)},
+		"have not been offered":    {ID: "r", Blocks: []int{}, FirstBlock: 3, Tokens: tokens},
+		"block 7 is listed twice":  {ID: "r", Blocks: []int{7}, FirstBlock: 2, Tokens: tokens},
+		"must be an index":         {ID: "r", Blocks: sourceBlocks, FirstBlock: -1, Tokens: tokens},
 		`no open offer "closed"`:   {ID: "closed", Blocks: []int{30}, Tokens: 2},
 	} {
 		assert.ErrorContains(t, producer.Extend(t.Context(), o), cause)
 	}
-	producer.grow(tokens)
+	_, err = producer.Offer(t.Context(), api.Offer{ID: "new", Blocks: []int{31}, FirstBlock: 1, Tokens: 20})
+	assert.ErrorContains(t, err, "only for extending")
+
+	producer.fill("r")
+	require.NoError(t, producer.Extend(t.Context(), api.Offer{ID: "r", Blocks: sourceBlocks[2:], FirstBlock: 2, Tokens: tokens}))
 	assert.True(t, consumer.event().OK() && consumer.holds(tokens))
 }

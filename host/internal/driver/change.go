@@ -13,6 +13,7 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 	"github.com/kvhaul/kvhaul/host/internal/ledger/plugins"
+	"github.com/kvhaul/kvhaul/internal/memory/quota"
 	"github.com/kvhaul/kvhaul/internal/plugin/launch"
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
@@ -84,6 +85,8 @@ type candidate struct {
 	keep    bool       // old stays in use
 	check   bool       // old stays, but its program must still be in place for a later restart
 
+	onTrial bool // it is new, and old is its own transport, which is in the ledger only for checkRemaining
+
 	process *launch.Plugin
 	err     error
 	vacancy *transport // stands in for old, which had to be stopped before the new plugin could start
@@ -137,18 +140,33 @@ func (c *candidate) failure() error { return fmt.Errorf("starting the %s plugin:
 
 // change starts the new plugins beside the old ones, and touches nothing until all have started.
 func (d *Driver) change(ctx context.Context, next Settings, candidates []*candidate) error {
+	starting := 0
+	for _, c := range candidates {
+		if !c.keep {
+			starting++
+		}
+	}
+	if err := quota.CheckTasks(starting); err != nil {
+		return err
+	}
 	err := startAll(ctx, candidates)
 	if err == nil {
 		err = d.checkSomeRuns(candidates)
 	}
-	for _, c := range candidates {
-		for err == nil && c.blocked() {
-			d.vacate(c)
-			c.process, c.err = launch.Start(ctx, c.Spec)
-			err = c.refusal()
+	makeWay := func(isNew bool) {
+		for _, c := range candidates {
+			for err == nil && c.blocked() && isNew == (c.old == nil) {
+				d.vacate(c)
+				c.process, c.err = launch.Start(ctx, c.Spec)
+				err = c.refusal()
+			}
 		}
 	}
-	if err == nil { // check again, since an optional plugin may have failed in the loop above
+	if makeWay(true); err == nil {
+		err = d.checkRemaining(ctx, candidates) // before any plugin that is in use is stopped
+	}
+	makeWay(false)
+	if err == nil { // check again, since an optional plugin may have failed in makeWay
 		err = cmp.Or(ctx.Err(), d.checkSomeRuns(candidates))
 	}
 	if err != nil {
@@ -212,6 +230,7 @@ func (d *Driver) vacate(c *candidate) {
 
 // undo stops the new plugins, and starts again those that made way for them.
 func (d *Driver) undo(candidates []*candidate) (err error) {
+	d.endTrials(candidates)
 	for _, c := range candidates {
 		if c.process != nil {
 			err = errors.Join(err, c.process.Stop())

@@ -33,10 +33,10 @@ import (
 // Config is what a driver needs. The caller has validated it.
 type Config struct {
 	Settings
-	Incarnation string
-	Cache       *layout.Geometry
-	Arena       *arena.Arena
-	Logger      safelog.Queued
+	Incarnation, Address string
+	Cache                *layout.Geometry
+	Arena                *arena.Arena
+	Logger               safelog.Queued
 }
 
 // Settings are what a reload may change.
@@ -109,7 +109,8 @@ func Start(ctx context.Context, cfg Config, listener net.Listener) (*Driver, err
 	d.Descriptors = gate.NewPool(func(message string, args ...any) { d.log.Log(hclog.Warn, message, args...) })
 	d.Metrics = metrics.New(d.metricsState)
 	d.ledger = ledger.New(core.Config{
-		Settings: cfg.Ledger, Incarnation: cfg.Incarnation, Cache: cfg.Cache, Window: consumer.DefaultWindow, Descriptors: d.Descriptors.Limit(),
+		Settings: cfg.Ledger, Incarnation: cfg.Incarnation, Address: cfg.Address, Cache: cfg.Cache,
+		Window: consumer.DefaultWindow, Descriptors: d.Descriptors.Limit(),
 	}, d)
 	d.timer = time.AfterFunc(math.MaxInt64, func() {
 		d.Step(func(*ledger.Ledger) { d.timerAt = 0 })

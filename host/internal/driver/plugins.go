@@ -106,7 +106,9 @@ func (t *transport) reportFirst() {
 func (t *transport) Up(p *launch.Plugin) {
 	t.driver.Step(func(l *ledger.Ledger) {
 		t.process = p
-		t.epoch = l.Plugins.Up(t.ID, plugins.Info{PID: p.PID(), Version: p.Version, Detail: p.Detail, Address: p.Address, LocalOnly: p.LocalOnly})
+		t.epoch = l.Plugins.Up(t.ID, plugins.Info{
+			PID: p.PID(), Version: p.Version, Detail: p.Detail, Address: p.Address, LocalOnly: p.LocalOnly, ProbeBytes: p.ProbeBytes,
+		})
 	})
 	t.driver.log.Log(hclog.Info, "the "+t.Name+" plugin is ready", "pid", p.PID(), "version", p.Version, "epoch", t.epoch)
 	t.lastFailure, t.counted = "", map[string]uint64{}

@@ -80,3 +80,25 @@ func (l *Ledger) BeginClosing() {
 func (l *Ledger) Retained() int {
 	return l.Core.Retained() + l.Plugins.Retained() + l.Producer.Retained() + l.Consumer.Retained()
 }
+
+// CheckRemaining probes whether the named transports would do for the peers that have been using others, as
+// our producers or as our consumers. It calls ended once, with a sentence for each peer that would be cut off.
+func (l *Ledger) CheckRemaining(transports []string, ended func(cutOff []string)) {
+	var cutOff []string
+	unanswered := 1 // until all have been asked
+	answered := func(whyNot string) {
+		if whyNot != "" {
+			cutOff = append(cutOff, whyNot)
+		}
+		if unanswered--; unanswered == 0 {
+			ended(cutOff)
+		}
+	}
+	expect := func() func(string) {
+		unanswered++
+		return answered
+	}
+	l.Producer.CheckRemaining(transports, expect)
+	l.Consumer.CheckRemaining(transports, expect)
+	answered("")
+}

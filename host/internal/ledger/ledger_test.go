@@ -288,7 +288,7 @@ func TestADialThatCrashesThePluginGivesWayToTheNextTransport(t *testing.T) {
 
 	w.ignoreDials = false
 	w.wait(6 * testStall)
-	require.NoError(t, w.Consumer.Probe(address, func(string, core.Failure) {}))
+	require.NoError(t, w.Consumer.Probe(address, func(consumer.Outcome) {}))
 	w.flush()
 	assert.Len(t, w.plugins[0].conns, 1, "it is tried again later")
 }

@@ -69,7 +69,7 @@ func loopbackOf(t testing.TB, groups []layout.GroupSpec, otherTransports ...stri
 	w := &loopback{checksumming: map[uint64]bool{}, links: map[uint64]bool{}}
 	w.Ledger = New(core.Config{
 		Settings:    core.Settings{Name: "self", Stall: testStall, Lease: testLease, Pull: time.Minute, Attempts: 1},
-		Incarnation: "i", Cache: g, Window: consumer.DefaultWindow,
+		Incarnation: "i", Address: address, Cache: g, Window: consumer.DefaultWindow,
 	}, w)
 	var order []plugins.Entry
 	for i, name := range append([]string{"t"}, otherTransports...) {

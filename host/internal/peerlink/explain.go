@@ -4,9 +4,12 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"strings"
+
+	"google.golang.org/grpc/status"
 
 	"github.com/kvhaul/kvhaul/sdk/gate"
 )
@@ -18,6 +21,10 @@ func (t *Trust) explain(address string, err error) error {
 	}
 	if gate.Exhausted(err) {
 		return fmt.Errorf("this host is out of file descriptors, so raise `ulimit -n` here: %w", err)
+	}
+	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		return errors.New("it accepted the connection, and closed it during the handshake: it may be ending, be no kvhaul host, " +
+			"or have waited in vain for packets that are too large for the MTU of the path")
 	}
 	failed, ok := errors.AsType[*net.OpError](err)
 	if !ok || failed.Op != "dial" || failed.Addr == nil || errors.Is(err, ErrUnauthorized) {
@@ -34,4 +41,13 @@ func (t *Trust) explain(address string, err error) error {
 		return fmt.Errorf("%w (that address is loopback: a producer on another machine must listen on and advertise a routable one)", err)
 	}
 	return err
+}
+
+// broken returns why gRPC says that a link has ended, in words that an operator can use.
+func broken(err error) error {
+	message := status.Convert(err).Message()
+	if strings.Contains(message, io.EOF.Error()) {
+		message = "the connection was closed at its end"
+	}
+	return errors.New(message)
 }

@@ -10,7 +10,6 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/status"
 
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 	"github.com/kvhaul/kvhaul/internal/plugin/outbox"
@@ -84,7 +83,7 @@ func (l *Link) Run(t *Trust, address string, alive func(), receive func(*peerpb.
 
 	stream, err := peerpb.NewPeerClient(client).Link(l.ctx)
 	if err != nil {
-		return errors.New(status.Convert(err).Message())
+		return broken(err)
 	}
 	sending.Go(func() {
 		if err := l.requests.Run(l.ctx, stream.Send); errors.Is(err, outbox.ErrFull) {
@@ -97,7 +96,7 @@ func (l *Link) Run(t *Trust, address string, alive func(), receive func(*peerpb.
 		if errors.Is(err, io.EOF) {
 			return errors.New("it closed the link")
 		} else if err != nil {
-			return errors.New(status.Convert(err).Message())
+			return broken(err)
 		}
 		receive(reply)
 	}

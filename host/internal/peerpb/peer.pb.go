@@ -87,6 +87,8 @@ const (
 	Claimed_VERDICT_UNNEEDED Claimed_Verdict = 2
 	// The ticket is from another incarnation.
 	Claimed_VERDICT_RESTARTED Claimed_Verdict = 3
+	// The claim would have to wait for its offer, and too many do.
+	Claimed_VERDICT_BUSY Claimed_Verdict = 4
 )
 
 // Enum value maps for Claimed_Verdict.
@@ -96,12 +98,14 @@ var (
 		1: "VERDICT_GRANTED",
 		2: "VERDICT_UNNEEDED",
 		3: "VERDICT_RESTARTED",
+		4: "VERDICT_BUSY",
 	}
 	Claimed_Verdict_value = map[string]int32{
 		"VERDICT_MISSING":   0,
 		"VERDICT_GRANTED":   1,
 		"VERDICT_UNNEEDED":  2,
 		"VERDICT_RESTARTED": 3,
+		"VERDICT_BUSY":      4,
 	}
 )
 
@@ -191,6 +195,7 @@ type Request struct {
 	//	*Request_Confirm
 	//	*Request_Abandon
 	//	*Request_Check
+	//	*Request_Probed
 	Kind          isRequest_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -287,6 +292,15 @@ func (x *Request) GetCheck() *Check {
 	return nil
 }
 
+func (x *Request) GetProbed() *Probed {
+	if x != nil {
+		if x, ok := x.Kind.(*Request_Probed); ok {
+			return x.Probed
+		}
+	}
+	return nil
+}
+
 type isRequest_Kind interface {
 	isRequest_Kind()
 }
@@ -315,6 +329,10 @@ type Request_Check struct {
 	Check *Check `protobuf:"bytes,6,opt,name=check,proto3,oneof"`
 }
 
+type Request_Probed struct {
+	Probed *Probed `protobuf:"bytes,7,opt,name=probed,proto3,oneof"`
+}
+
 func (*Request_Hello) isRequest_Kind() {}
 
 func (*Request_Claim) isRequest_Kind() {}
@@ -327,6 +345,8 @@ func (*Request_Abandon) isRequest_Kind() {}
 
 func (*Request_Check) isRequest_Kind() {}
 
+func (*Request_Probed) isRequest_Kind() {}
+
 type Reply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Kind:
@@ -337,6 +357,7 @@ type Reply struct {
 	//	*Reply_Confirmed
 	//	*Reply_Checked
 	//	*Reply_Transports
+	//	*Reply_Probe
 	Kind          isReply_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -433,6 +454,15 @@ func (x *Reply) GetTransports() *Transports {
 	return nil
 }
 
+func (x *Reply) GetProbe() *Probe {
+	if x != nil {
+		if x, ok := x.Kind.(*Reply_Probe); ok {
+			return x.Probe
+		}
+	}
+	return nil
+}
+
 type isReply_Kind interface {
 	isReply_Kind()
 }
@@ -462,6 +492,10 @@ type Reply_Transports struct {
 	Transports *Transports `protobuf:"bytes,6,opt,name=transports,proto3,oneof"`
 }
 
+type Reply_Probe struct {
+	Probe *Probe `protobuf:"bytes,7,opt,name=probe,proto3,oneof"`
+}
+
 func (*Reply_Welcome) isReply_Kind() {}
 
 func (*Reply_Claimed) isReply_Kind() {}
@@ -473,6 +507,8 @@ func (*Reply_Confirmed) isReply_Kind() {}
 func (*Reply_Checked) isReply_Kind() {}
 
 func (*Reply_Transports) isReply_Kind() {}
+
+func (*Reply_Probe) isReply_Kind() {}
 
 // Hosts of two protocols exchange no KV, and must still be able to say why and to free a lease. So
 // the service's name, Hello, Welcome's `hello`, Abandon and a Cache's ranks are alike in all protocols.
@@ -928,7 +964,9 @@ type Transport struct {
 	Address []byte `protobuf:"bytes,4,opt,name=address,proto3" json:"address,omitempty"`
 	// The last epoch that ended in a crash. Later ones that ended were fenced or replaced on
 	// purpose. One that has been replaced may still serve the reads that it has.
-	CrashedEpoch  uint64 `protobuf:"varint,5,opt,name=crashed_epoch,json=crashedEpoch,proto3" json:"crashed_epoch,omitempty"`
+	CrashedEpoch uint64 `protobuf:"varint,5,opt,name=crashed_epoch,json=crashedEpoch,proto3" json:"crashed_epoch,omitempty"`
+	// The size of the region that its plugin has for probes, which follows the cache's, or 0.
+	ProbeBytes    uint64 `protobuf:"varint,6,opt,name=probe_bytes,json=probeBytes,proto3" json:"probe_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -994,6 +1032,13 @@ func (x *Transport) GetAddress() []byte {
 func (x *Transport) GetCrashedEpoch() uint64 {
 	if x != nil {
 		return x.CrashedEpoch
+	}
+	return 0
+}
+
+func (x *Transport) GetProbeBytes() uint64 {
+	if x != nil {
+		return x.ProbeBytes
 	}
 	return 0
 }
@@ -1215,7 +1260,9 @@ type Table struct {
 	SkipTokens int64                  `protobuf:"varint,2,opt,name=skip_tokens,json=skipTokens,proto3" json:"skip_tokens,omitempty"`
 	Tokens     int64                  `protobuf:"varint,3,opt,name=tokens,proto3" json:"tokens,omitempty"`
 	// The block table, from the block that holds token `skip_tokens`.
-	Blocks        []uint32 `protobuf:"varint,4,rep,packed,name=blocks,proto3" json:"blocks,omitempty"`
+	Blocks []uint32 `protobuf:"varint,4,rep,packed,name=blocks,proto3" json:"blocks,omitempty"`
+	// When an open offer grows, so many blocks at the table's start are left out, having been sent before.
+	Omitted       uint32 `protobuf:"varint,5,opt,name=omitted,proto3" json:"omitted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1276,6 +1323,13 @@ func (x *Table) GetBlocks() []uint32 {
 		return x.Blocks
 	}
 	return nil
+}
+
+func (x *Table) GetOmitted() uint32 {
+	if x != nil {
+		return x.Omitted
+	}
+	return 0
 }
 
 // Renew keeps leases alive. With no refs it is the link's heartbeat.
@@ -1873,19 +1927,145 @@ func (x *Checked) GetTransports() *Transports {
 	return nil
 }
 
+// Probe asks a consumer to test its path to the producer, which sends this unasked.
+type Probe struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	// The transports that it may use.
+	Transports []string `protobuf:"bytes,2,rep,name=transports,proto3" json:"transports,omitempty"`
+	// Only a consumer that has been pulling over some other transport needs to.
+	OnlyIfUsingAnother bool `protobuf:"varint,3,opt,name=only_if_using_another,json=onlyIfUsingAnother,proto3" json:"only_if_using_another,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
+}
+
+func (x *Probe) Reset() {
+	*x = Probe{}
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Probe) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Probe) ProtoMessage() {}
+
+func (x *Probe) ProtoReflect() protoreflect.Message {
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Probe.ProtoReflect.Descriptor instead.
+func (*Probe) Descriptor() ([]byte, []int) {
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *Probe) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *Probe) GetTransports() []string {
+	if x != nil {
+		return x.Transports
+	}
+	return nil
+}
+
+func (x *Probe) GetOnlyIfUsingAnother() bool {
+	if x != nil {
+		return x.OnlyIfUsingAnother
+	}
+	return false
+}
+
+type Probed struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Why none of the transports reaches the producer. It is empty if one does, or if that is not known.
+	NoTransport string `protobuf:"bytes,2,opt,name=no_transport,json=noTransport,proto3" json:"no_transport,omitempty"`
+	// Payload has crossed.
+	Carried       bool `protobuf:"varint,3,opt,name=carried,proto3" json:"carried,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Probed) Reset() {
+	*x = Probed{}
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Probed) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Probed) ProtoMessage() {}
+
+func (x *Probed) ProtoReflect() protoreflect.Message {
+	mi := &file_kvhaul_peer_v1_peer_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Probed.ProtoReflect.Descriptor instead.
+func (*Probed) Descriptor() ([]byte, []int) {
+	return file_kvhaul_peer_v1_peer_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *Probed) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *Probed) GetNoTransport() string {
+	if x != nil {
+		return x.NoTransport
+	}
+	return ""
+}
+
+func (x *Probed) GetCarried() bool {
+	if x != nil {
+		return x.Carried
+	}
+	return false
+}
+
 var File_kvhaul_peer_v1_peer_proto protoreflect.FileDescriptor
 
 const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x19kvhaul/peer/v1/peer.proto\x12\x0ekvhaul.peer.v1\"\xb7\x02\n" +
+	"\x19kvhaul/peer/v1/peer.proto\x12\x0ekvhaul.peer.v1\"\xe9\x02\n" +
 	"\aRequest\x12-\n" +
 	"\x05hello\x18\x01 \x01(\v2\x15.kvhaul.peer.v1.HelloH\x00R\x05hello\x12-\n" +
 	"\x05claim\x18\x02 \x01(\v2\x15.kvhaul.peer.v1.ClaimH\x00R\x05claim\x12-\n" +
 	"\x05renew\x18\x03 \x01(\v2\x15.kvhaul.peer.v1.RenewH\x00R\x05renew\x123\n" +
 	"\aconfirm\x18\x04 \x01(\v2\x17.kvhaul.peer.v1.ConfirmH\x00R\aconfirm\x123\n" +
 	"\aabandon\x18\x05 \x01(\v2\x17.kvhaul.peer.v1.AbandonH\x00R\aabandon\x12-\n" +
-	"\x05check\x18\x06 \x01(\v2\x15.kvhaul.peer.v1.CheckH\x00R\x05checkB\x06\n" +
-	"\x04kind\"\xdc\x02\n" +
+	"\x05check\x18\x06 \x01(\v2\x15.kvhaul.peer.v1.CheckH\x00R\x05check\x120\n" +
+	"\x06probed\x18\a \x01(\v2\x16.kvhaul.peer.v1.ProbedH\x00R\x06probedB\x06\n" +
+	"\x04kind\"\x8b\x03\n" +
 	"\x05Reply\x123\n" +
 	"\awelcome\x18\x01 \x01(\v2\x17.kvhaul.peer.v1.WelcomeH\x00R\awelcome\x123\n" +
 	"\aclaimed\x18\x02 \x01(\v2\x17.kvhaul.peer.v1.ClaimedH\x00R\aclaimed\x123\n" +
@@ -1894,7 +2074,8 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"\achecked\x18\x05 \x01(\v2\x17.kvhaul.peer.v1.CheckedH\x00R\achecked\x12<\n" +
 	"\n" +
 	"transports\x18\x06 \x01(\v2\x1a.kvhaul.peer.v1.TransportsH\x00R\n" +
-	"transportsB\x06\n" +
+	"transports\x12-\n" +
+	"\x05probe\x18\a \x01(\v2\x15.kvhaul.peer.v1.ProbeH\x00R\x05probeB\x06\n" +
 	"\x04kind\"\xb1\x01\n" +
 	"\x05Hello\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
@@ -1938,13 +2119,15 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"Transports\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x04R\aversion\x12-\n" +
 	"\x04list\x18\x02 \x03(\v2\x19.kvhaul.peer.v1.TransportR\x04list\x12\x18\n" +
-	"\aclosing\x18\x03 \x01(\bR\aclosing\"\xe9\x01\n" +
+	"\aclosing\x18\x03 \x01(\bR\aclosing\"\x8a\x02\n" +
 	"\tTransport\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x125\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x1f.kvhaul.peer.v1.Transport.StateR\x05state\x12\x14\n" +
 	"\x05epoch\x18\x03 \x01(\x04R\x05epoch\x12\x18\n" +
 	"\aaddress\x18\x04 \x01(\fR\aaddress\x12#\n" +
-	"\rcrashed_epoch\x18\x05 \x01(\x04R\fcrashedEpoch\"<\n" +
+	"\rcrashed_epoch\x18\x05 \x01(\x04R\fcrashedEpoch\x12\x1f\n" +
+	"\vprobe_bytes\x18\x06 \x01(\x04R\n" +
+	"probeBytes\"<\n" +
 	"\x05State\x12\x12\n" +
 	"\x0eSTATE_STARTING\x10\x00\x12\x0f\n" +
 	"\vSTATE_READY\x10\x01\x12\x0e\n" +
@@ -1957,25 +2140,27 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"\x03ref\x18\x01 \x01(\v2\x13.kvhaul.peer.v1.RefR\x03ref\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x17\n" +
 	"\await_ns\x18\x03 \x01(\x03R\x06waitNs\x12\x14\n" +
-	"\x05lease\x18\x04 \x01(\x04R\x05lease\"\xb5\x02\n" +
+	"\x05lease\x18\x04 \x01(\x04R\x05lease\"\xc7\x02\n" +
 	"\aClaimed\x12\x14\n" +
 	"\x05claim\x18\x01 \x01(\x04R\x05claim\x129\n" +
 	"\averdict\x18\x02 \x01(\x0e2\x1f.kvhaul.peer.v1.Claimed.VerdictR\averdict\x12\x14\n" +
 	"\x05lease\x18\x03 \x01(\x04R\x05lease\x12-\n" +
 	"\x06tables\x18\a \x03(\v2\x15.kvhaul.peer.v1.TableR\x06tables\x12\x12\n" +
 	"\x04open\x18\b \x01(\bR\x04open\x12\x18\n" +
-	"\aversion\x18\t \x01(\x04R\aversion\"`\n" +
+	"\aversion\x18\t \x01(\x04R\aversion\"r\n" +
 	"\aVerdict\x12\x13\n" +
 	"\x0fVERDICT_MISSING\x10\x00\x12\x13\n" +
 	"\x0fVERDICT_GRANTED\x10\x01\x12\x14\n" +
 	"\x10VERDICT_UNNEEDED\x10\x02\x12\x15\n" +
-	"\x11VERDICT_RESTARTED\x10\x03J\x04\b\x04\x10\a\"n\n" +
+	"\x11VERDICT_RESTARTED\x10\x03\x12\x10\n" +
+	"\fVERDICT_BUSY\x10\x04J\x04\b\x04\x10\a\"\x88\x01\n" +
 	"\x05Table\x12\x14\n" +
 	"\x05group\x18\x01 \x01(\tR\x05group\x12\x1f\n" +
 	"\vskip_tokens\x18\x02 \x01(\x03R\n" +
 	"skipTokens\x12\x16\n" +
 	"\x06tokens\x18\x03 \x01(\x03R\x06tokens\x12\x16\n" +
-	"\x06blocks\x18\x04 \x03(\rR\x06blocks\"y\n" +
+	"\x06blocks\x18\x04 \x03(\rR\x06blocks\x12\x18\n" +
+	"\aomitted\x18\x05 \x01(\rR\aomitted\"y\n" +
 	"\x05Renew\x12'\n" +
 	"\x04refs\x18\x01 \x03(\v2\x13.kvhaul.peer.v1.RefR\x04refs\x12\x12\n" +
 	"\x04seen\x18\x02 \x01(\x04R\x04seen\x123\n" +
@@ -2026,7 +2211,17 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12:\n" +
 	"\n" +
 	"transports\x18\x02 \x01(\v2\x1a.kvhaul.peer.v1.TransportsR\n" +
-	"transports2B\n" +
+	"transports\"j\n" +
+	"\x05Probe\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x1e\n" +
+	"\n" +
+	"transports\x18\x02 \x03(\tR\n" +
+	"transports\x121\n" +
+	"\x15only_if_using_another\x18\x03 \x01(\bR\x12onlyIfUsingAnother\"U\n" +
+	"\x06Probed\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\x04R\x02id\x12!\n" +
+	"\fno_transport\x18\x02 \x01(\tR\vnoTransport\x12\x18\n" +
+	"\acarried\x18\x03 \x01(\bR\acarried2B\n" +
 	"\x04Peer\x12:\n" +
 	"\x04Link\x12\x17.kvhaul.peer.v1.Request\x1a\x15.kvhaul.peer.v1.Reply(\x010\x01B/Z-github.com/kvhaul/kvhaul/host/internal/peerpbb\x06proto3"
 
@@ -2043,7 +2238,7 @@ func file_kvhaul_peer_v1_peer_proto_rawDescGZIP() []byte {
 }
 
 var file_kvhaul_peer_v1_peer_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_kvhaul_peer_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_kvhaul_peer_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_kvhaul_peer_v1_peer_proto_goTypes = []any{
 	(Transport_State)(0),   // 0: kvhaul.peer.v1.Transport.State
 	(Claimed_Verdict)(0),   // 1: kvhaul.peer.v1.Claimed.Verdict
@@ -2069,6 +2264,8 @@ var file_kvhaul_peer_v1_peer_proto_goTypes = []any{
 	(*Abandon)(nil),        // 21: kvhaul.peer.v1.Abandon
 	(*Check)(nil),          // 22: kvhaul.peer.v1.Check
 	(*Checked)(nil),        // 23: kvhaul.peer.v1.Checked
+	(*Probe)(nil),          // 24: kvhaul.peer.v1.Probe
+	(*Probed)(nil),         // 25: kvhaul.peer.v1.Probed
 }
 var file_kvhaul_peer_v1_peer_proto_depIdxs = []int32{
 	5,  // 0: kvhaul.peer.v1.Request.hello:type_name -> kvhaul.peer.v1.Hello
@@ -2077,37 +2274,39 @@ var file_kvhaul_peer_v1_peer_proto_depIdxs = []int32{
 	18, // 3: kvhaul.peer.v1.Request.confirm:type_name -> kvhaul.peer.v1.Confirm
 	21, // 4: kvhaul.peer.v1.Request.abandon:type_name -> kvhaul.peer.v1.Abandon
 	22, // 5: kvhaul.peer.v1.Request.check:type_name -> kvhaul.peer.v1.Check
-	6,  // 6: kvhaul.peer.v1.Reply.welcome:type_name -> kvhaul.peer.v1.Welcome
-	13, // 7: kvhaul.peer.v1.Reply.claimed:type_name -> kvhaul.peer.v1.Claimed
-	17, // 8: kvhaul.peer.v1.Reply.renewed:type_name -> kvhaul.peer.v1.Renewed
-	20, // 9: kvhaul.peer.v1.Reply.confirmed:type_name -> kvhaul.peer.v1.Confirmed
-	23, // 10: kvhaul.peer.v1.Reply.checked:type_name -> kvhaul.peer.v1.Checked
-	9,  // 11: kvhaul.peer.v1.Reply.transports:type_name -> kvhaul.peer.v1.Transports
-	7,  // 12: kvhaul.peer.v1.Hello.cache:type_name -> kvhaul.peer.v1.Cache
-	5,  // 13: kvhaul.peer.v1.Welcome.hello:type_name -> kvhaul.peer.v1.Hello
-	9,  // 14: kvhaul.peer.v1.Welcome.transports:type_name -> kvhaul.peer.v1.Transports
-	8,  // 15: kvhaul.peer.v1.Cache.groups:type_name -> kvhaul.peer.v1.Group
-	10, // 16: kvhaul.peer.v1.Transports.list:type_name -> kvhaul.peer.v1.Transport
-	0,  // 17: kvhaul.peer.v1.Transport.state:type_name -> kvhaul.peer.v1.Transport.State
-	11, // 18: kvhaul.peer.v1.Claim.ref:type_name -> kvhaul.peer.v1.Ref
-	1,  // 19: kvhaul.peer.v1.Claimed.verdict:type_name -> kvhaul.peer.v1.Claimed.Verdict
-	14, // 20: kvhaul.peer.v1.Claimed.tables:type_name -> kvhaul.peer.v1.Table
-	11, // 21: kvhaul.peer.v1.Renew.refs:type_name -> kvhaul.peer.v1.Ref
-	16, // 22: kvhaul.peer.v1.Renew.readings:type_name -> kvhaul.peer.v1.Reading
-	9,  // 23: kvhaul.peer.v1.Renewed.transports:type_name -> kvhaul.peer.v1.Transports
-	11, // 24: kvhaul.peer.v1.Confirm.ref:type_name -> kvhaul.peer.v1.Ref
-	19, // 25: kvhaul.peer.v1.Confirm.checksum:type_name -> kvhaul.peer.v1.Checksum
-	14, // 26: kvhaul.peer.v1.Checksum.tables:type_name -> kvhaul.peer.v1.Table
-	2,  // 27: kvhaul.peer.v1.Confirmed.verdict:type_name -> kvhaul.peer.v1.Confirmed.Verdict
-	12, // 28: kvhaul.peer.v1.Abandon.claim:type_name -> kvhaul.peer.v1.Claim
-	9,  // 29: kvhaul.peer.v1.Checked.transports:type_name -> kvhaul.peer.v1.Transports
-	3,  // 30: kvhaul.peer.v1.Peer.Link:input_type -> kvhaul.peer.v1.Request
-	4,  // 31: kvhaul.peer.v1.Peer.Link:output_type -> kvhaul.peer.v1.Reply
-	31, // [31:32] is the sub-list for method output_type
-	30, // [30:31] is the sub-list for method input_type
-	30, // [30:30] is the sub-list for extension type_name
-	30, // [30:30] is the sub-list for extension extendee
-	0,  // [0:30] is the sub-list for field type_name
+	25, // 6: kvhaul.peer.v1.Request.probed:type_name -> kvhaul.peer.v1.Probed
+	6,  // 7: kvhaul.peer.v1.Reply.welcome:type_name -> kvhaul.peer.v1.Welcome
+	13, // 8: kvhaul.peer.v1.Reply.claimed:type_name -> kvhaul.peer.v1.Claimed
+	17, // 9: kvhaul.peer.v1.Reply.renewed:type_name -> kvhaul.peer.v1.Renewed
+	20, // 10: kvhaul.peer.v1.Reply.confirmed:type_name -> kvhaul.peer.v1.Confirmed
+	23, // 11: kvhaul.peer.v1.Reply.checked:type_name -> kvhaul.peer.v1.Checked
+	9,  // 12: kvhaul.peer.v1.Reply.transports:type_name -> kvhaul.peer.v1.Transports
+	24, // 13: kvhaul.peer.v1.Reply.probe:type_name -> kvhaul.peer.v1.Probe
+	7,  // 14: kvhaul.peer.v1.Hello.cache:type_name -> kvhaul.peer.v1.Cache
+	5,  // 15: kvhaul.peer.v1.Welcome.hello:type_name -> kvhaul.peer.v1.Hello
+	9,  // 16: kvhaul.peer.v1.Welcome.transports:type_name -> kvhaul.peer.v1.Transports
+	8,  // 17: kvhaul.peer.v1.Cache.groups:type_name -> kvhaul.peer.v1.Group
+	10, // 18: kvhaul.peer.v1.Transports.list:type_name -> kvhaul.peer.v1.Transport
+	0,  // 19: kvhaul.peer.v1.Transport.state:type_name -> kvhaul.peer.v1.Transport.State
+	11, // 20: kvhaul.peer.v1.Claim.ref:type_name -> kvhaul.peer.v1.Ref
+	1,  // 21: kvhaul.peer.v1.Claimed.verdict:type_name -> kvhaul.peer.v1.Claimed.Verdict
+	14, // 22: kvhaul.peer.v1.Claimed.tables:type_name -> kvhaul.peer.v1.Table
+	11, // 23: kvhaul.peer.v1.Renew.refs:type_name -> kvhaul.peer.v1.Ref
+	16, // 24: kvhaul.peer.v1.Renew.readings:type_name -> kvhaul.peer.v1.Reading
+	9,  // 25: kvhaul.peer.v1.Renewed.transports:type_name -> kvhaul.peer.v1.Transports
+	11, // 26: kvhaul.peer.v1.Confirm.ref:type_name -> kvhaul.peer.v1.Ref
+	19, // 27: kvhaul.peer.v1.Confirm.checksum:type_name -> kvhaul.peer.v1.Checksum
+	14, // 28: kvhaul.peer.v1.Checksum.tables:type_name -> kvhaul.peer.v1.Table
+	2,  // 29: kvhaul.peer.v1.Confirmed.verdict:type_name -> kvhaul.peer.v1.Confirmed.Verdict
+	12, // 30: kvhaul.peer.v1.Abandon.claim:type_name -> kvhaul.peer.v1.Claim
+	9,  // 31: kvhaul.peer.v1.Checked.transports:type_name -> kvhaul.peer.v1.Transports
+	3,  // 32: kvhaul.peer.v1.Peer.Link:input_type -> kvhaul.peer.v1.Request
+	4,  // 33: kvhaul.peer.v1.Peer.Link:output_type -> kvhaul.peer.v1.Reply
+	33, // [33:34] is the sub-list for method output_type
+	32, // [32:33] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_kvhaul_peer_v1_peer_proto_init() }
@@ -2122,6 +2321,7 @@ func file_kvhaul_peer_v1_peer_proto_init() {
 		(*Request_Confirm)(nil),
 		(*Request_Abandon)(nil),
 		(*Request_Check)(nil),
+		(*Request_Probed)(nil),
 	}
 	file_kvhaul_peer_v1_peer_proto_msgTypes[1].OneofWrappers = []any{
 		(*Reply_Welcome)(nil),
@@ -2130,6 +2330,7 @@ func file_kvhaul_peer_v1_peer_proto_init() {
 		(*Reply_Confirmed)(nil),
 		(*Reply_Checked)(nil),
 		(*Reply_Transports)(nil),
+		(*Reply_Probe)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -2137,7 +2338,7 @@ func file_kvhaul_peer_v1_peer_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kvhaul_peer_v1_peer_proto_rawDesc), len(file_kvhaul_peer_v1_peer_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   21,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

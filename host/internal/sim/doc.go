@@ -15,6 +15,6 @@
 //  4. A failure is explained by a fault in something that the request depended on, and once the
 //     faults are over every pull ends ok.
 //
-// At the end the ledgers must have forgotten everything. TestOverload uses the same model to count the
-// pulls that end ok when more is asked of one link than it can carry.
+// At the end the ledgers must have forgotten everything. Other tests set up scenes in the same
+// model: more is asked of one link than it can carry, or one path is broken for a long time.
 package sim

@@ -43,7 +43,7 @@ type request struct {
 	accepted, due, endedAt time.Duration
 	reads                  int
 	ended                  bool
-	code                   string
+	code, transport        string
 
 	orphaned bool // its engine has died
 
@@ -240,9 +240,18 @@ func (h *host) grow(q, sofar *request, steps int) {
 			if q.ended || q.orphaned {
 				return
 			}
-			sofar, q.open = q.part(steps-1, sofar.extents...), steps > 1
-			h.logf("%s grows to %v, open: %t", q, sofar.asked(false), q.open)
-			if err := l.Producer.Extend(h.caller, q.id, "", sofar.asked(false), q.open); err != nil {
+			before := sofar.extents
+			sofar, q.open = q.part(steps-1, before...), steps > 1
+			asked := sofar.asked(false)
+			for i, e := range before { // leave out some of the blocks that are offered already
+				if e.span.End > e.span.Skip {
+					a := &asked[i]
+					a.FirstBlock = h.IntN(e.span.End/e.group.BlockSize + 1)
+					a.Blocks = a.Blocks[a.FirstBlock:]
+				}
+			}
+			h.logf("%s grows to %v, open: %t", q, asked, q.open)
+			if err := l.Producer.Extend(h.caller, q.id, "", asked, q.open); err != nil {
 				h.violated("%s could not grow: %v", q, err)
 			}
 			h.grow(q, sofar, steps-1)
@@ -314,7 +323,7 @@ func (h *host) takeEvents() {
 		}
 		q := h.requests[i]
 		h.logf("%s ends: %s %s", q, e.Code, e.Cause)
-		q.ended, q.code, q.endedAt = true, e.Code, h.now
+		q.ended, q.code, q.transport, q.endedAt = true, e.Code, e.Transport, h.now
 		h.unfinished--
 		h.checkEvent(q, e)
 

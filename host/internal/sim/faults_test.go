@@ -32,11 +32,15 @@ const (
 	readsHang      faultKind = "reads hang"
 	readsFail      faultKind = "reads fail"
 	bitsFlip       faultKind = "bits flip"
+
+	// These lie between two nodes too, but only on the path of one transport. The side channel is sound.
+	firewalled faultKind = "firewalled" // its dials and reads are rejected
+	blackhole  faultKind = "blackhole"  // it connects, and carries no payload
 )
 
 var (
 	nodeFaults = []faultKind{pluginKilled, pluginKilled, pluginFrozen, unkillable, cannotStart, hostKilled, hostClosed, hostFrozen, engineKilled, nameMoved, slowLink, slowLink}
-	pairFaults = []faultKind{linksReset, linksForgotten, partitioned, lossy, readsHang, readsFail, bitsFlip}
+	pairFaults = []faultKind{linksReset, linksForgotten, partitioned, lossy, readsHang, readsFail, bitsFlip, firewalled, blackhole}
 )
 
 // A fault is active between from and until. It can explain failures up to effectsUntil.
@@ -44,6 +48,7 @@ type fault struct {
 	kind                      faultKind
 	a, b                      *node
 	from, until, effectsUntil time.Duration
+	transport                 int // of a fault on one transport's path
 
 	// Of a slow link.
 	rate    float64 // bytes a second
@@ -60,6 +65,13 @@ func (r *run) active(kind faultKind, a, b *node) *fault {
 		}
 	}
 	return nil
+}
+
+// blocks reports whether a fault of that kind acts now on the path between two plugins.
+func (r *run) blocks(kind faultKind, from, to *plugin) bool {
+	return slices.ContainsFunc(r.faults, func(f *fault) bool {
+		return f.kind == kind && r.now < f.until && f.transport == from.transport && f.between(from.host.node, to.host.node)
+	})
 }
 
 // affected reports whether a fault of these kinds has had effects on a node, or between two, since
@@ -81,7 +93,7 @@ func (r *run) injectFault() {
 		return
 	}
 	lasts := r.upTo(pick(r, []time.Duration{stall / 4, 2 * stall}))
-	if f.kind == slowLink {
+	if f.transport = p.transport; f.kind == slowLink || f.kind == firewalled || f.kind == blackhole {
 		lasts = r.upTo(4 * stall)
 	}
 	f.until = r.now + lasts
@@ -125,6 +137,10 @@ func (r *run) injectFault() {
 		r.boot(f.a)
 	case slowLink:
 		r.slowDown(f)
+	case firewalled, blackhole: // enough pulls to make a host complain
+		for range 6 {
+			r.mustRunAfter(r.upTo(lasts), func() { r.transfer(r.engineOf(f.a), r.engineOf(f.b)) })
+		}
 	case linksForgotten:
 		f.until, f.effectsUntil = r.now, r.now+stall
 		for _, l := range h.consumers {
@@ -151,4 +167,8 @@ func (r *run) restartOnceIdle(h *host, f *fault) {
 	f.effectsUntil = r.now + 700*ms
 	r.mustRunAfter(r.upTo(200*ms), func() { r.boot(h.node) })
 	r.mustRunAfter(700*ms, func() {})
+}
+
+func (r *run) engineOf(n *node) []*node {
+	return r.engines[slices.IndexFunc(r.engines, func(ranks []*node) bool { return slices.Contains(ranks, n) })]
 }

@@ -64,7 +64,7 @@ func (r *run) boot(n *node) {
 	}
 	h.engine = newEngine(h)
 	h.ledger = ledger.New(core.Config{
-		Settings: h.settings, Incarnation: h.incarnation, Cache: n.cache, Window: r.window, Descriptors: r.descriptors,
+		Settings: h.settings, Incarnation: h.incarnation, Address: n.address, Cache: n.cache, Window: r.window, Descriptors: r.descriptors,
 	}, h)
 	if n.host = h; r.chance(2) {
 		h.caller, _ = h.ledger.Book.Attach("an engine") // it is the first

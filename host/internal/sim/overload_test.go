@@ -1,14 +1,11 @@
 package sim
 
 import (
-	"fmt"
-	"math/rand/v2"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger/consumer"
 )
 
@@ -23,18 +20,11 @@ type crowd struct {
 
 // ok returns how many of the crowd's pulls end ok.
 func (c crowd) ok(seed uint64) (ok int, err error) {
-	const unit, tokens, bytes = 1400 * ms, 64, 64 * 2 * 6 * vector
-	r := &run{Rand: rand.New(rand.NewPCG(seed, 1)), outcomes: map[string]int{}, plain: true, orderly: true, attempts: 1, window: c.window}
+	const unit = 1400 * ms
+	r := newScene(seed, 1, c.window, backend{name: "a", counts: true})
 	defer r.catch(&err)
-	r.backends = []backend{{name: "a", counts: true}}
-	for i := range c.producers + c.consumers {
-		group := layout.GroupSpec{
-			Name: layout.DefaultGroup, DType: "float32", HeadSize: 1, Layers: 1, LayerRange: []int{0, 1}, KVHeads: 6, Vectors: 2,
-			Blocks: c.pulls, BlockSize: tokens, Order: layout.Axes,
-		}
-		r.nodes = append(r.nodes, r.newNode(fmt.Sprint("n", i), layout.Spec{Model: "m", TPSize: 1, PPSize: 1, Groups: []layout.GroupSpec{group}}))
-	}
-	f := &fault{kind: slowLink, a: r.nodes[0], until: time.Hour, effectsUntil: time.Hour, rate: bytes / unit.Seconds()}
+	r.addNodes(c.producers+c.consumers, c.pulls)
+	f := &fault{kind: slowLink, a: r.nodes[0], until: time.Hour, effectsUntil: time.Hour, rate: blockBytes / unit.Seconds()}
 	if c.consumers == 1 {
 		f.a = r.nodes[c.producers]
 	}
@@ -47,16 +37,7 @@ func (c crowd) ok(seed uint64) (ok int, err error) {
 	var all []*transfer
 	for i := range c.pulls {
 		from, to := r.nodes[i%c.producers], r.nodes[c.producers+i%c.consumers]
-		t := &transfer{
-			number: i, from: []*node{from}, to: []*node{to}, timeout: after(c.timeout),
-			offered: map[string]layout.Span{layout.DefaultGroup: {End: tokens}},
-			tickets: []consumer.Ticket{{Address: from.address, Key: fmt.Sprint("k", i)}},
-		}
-		all = append(all, t)
-		r.mustRunAfter(after(float64(i)*c.every)+r.upTo(20*ms), func() {
-			from.host.offer(t, t.tickets[0].Key)
-			to.host.consume(t, t.offered)
-		})
+		all = append(all, r.pullBlock(from, to, after(float64(i)*c.every)+r.upTo(20*ms), after(c.timeout)))
 	}
 	r.runUntilIdle()
 	for _, t := range all {

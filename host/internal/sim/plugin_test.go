@@ -18,6 +18,7 @@ type backend struct {
 	name   string
 	local  bool // it reaches only the same machine
 	counts bool // it reports bytes within a slice and for each read, and serves reads in order
+	probes bool // it has a region for probes
 	cancel cancelStyle
 	orphan orphanStyle
 }
@@ -60,9 +61,11 @@ type read struct {
 	from        *plugin
 	rest        plan.Plan
 	size, slice int
-	arrived     float64 // over a slow link, and not yet copied
-	request     *request
+	arrived     float64  // over a slow link, and not yet copied
+	request     *request // nil for a probe
 }
+
+const probeBytes = 4 * vector
 
 type segment struct{ Src, Dst, Len int }
 
@@ -81,7 +84,11 @@ func (h *host) launch(s *supervisor) {
 		default:
 			p := &plugin{host: h, supervisor: s, conns: map[uint64]*plugin{}, reads: map[uint64]*read{}}
 			s.plugin, h.listening = p, append(h.listening, p)
-			p.epoch = l.Plugins.Up(s.id, plugins.Info{Address: []byte(strconv.Itoa(len(h.listening) - 1))})
+			info := plugins.Info{Address: []byte(strconv.Itoa(len(h.listening) - 1))}
+			if h.backends[s.transport].probes {
+				info.ProbeBytes = probeBytes
+			}
+			p.epoch = l.Plugins.Up(s.id, info)
 		}
 	})
 }
@@ -112,6 +119,9 @@ func (h *host) Fence(id plugins.ID, f plugins.Fence) {
 	if f.Deliberate {
 		h.outcomes["deliberate fence"]++
 	}
+	if f.Unwell {
+		h.checkUnwell(h.supervisors[id].plugin)
+	}
 	h.supervisors[id].plugin.end(false)
 }
 
@@ -131,6 +141,10 @@ func (h *host) newRead(m *pluginpb.Read) *read {
 		h.violated("%s made a bad plan: %v", h.node, err)
 	}
 	r := &read{id: m.Id, conn: m.Conn, rest: rest, size: rest.Bytes, slice: max(rest.Bytes/(1+h.IntN(4))&^(vector-1), vector)}
+	if rest.SrcRegion != 0 && rest.DstRegion != 0 {
+		h.outcomes["probe with payload"]++
+		return r
+	}
 	if r.request = h.owners[rest.Runs[0].Dst/vector]; r.request == nil || r.request.ended {
 		h.violated("%s started a read into vectors that no live pull has", h.node)
 	}
@@ -183,7 +197,7 @@ func (p *plugin) dial(conn uint64, to *plugin) {
 			switch {
 			case h.backends[p.transport].local && h.node.machine != to.host.node.machine:
 				answer.Error = &pluginpb.Error{Kind: pluginpb.Error_KIND_UNREACHABLE, Message: "another machine"}
-			case to.dead:
+			case to.dead, h.blocks(firewalled, p, to):
 				answer.Error = &pluginpb.Error{Kind: pluginpb.Error_KIND_PEER_GONE, Message: "refused"}
 			case to.frozen:
 				h.after(100*ms, func() { p.dial(conn, to) })
@@ -215,14 +229,16 @@ func (p *plugin) advance(r *read, again func()) {
 	case hang != nil:
 		hang.effectsUntil = h.now + longTimeout // pulls that queue behind this read stall with it
 		return
-	case r.from.dead && b.orphan == fails:
+	case r.from.dead && b.orphan == fails, h.blocks(firewalled, p, r.from):
 		p.finish(r, &pluginpb.Error{Kind: pluginpb.Error_KIND_PEER_GONE, Message: "reset"})
 		return
-	case r.from.frozen && b.orphan != finishes, !r.from.dead && !r.from.frozen && !r.hasSlice() && h.slowBetween(h.node, source.node) != nil:
+	case h.blocks(blackhole, p, r.from), r.from.frozen && b.orphan != finishes, !r.from.dead && !r.from.frozen && !r.hasSlice() && h.slowBetween(h.node, source.node) != nil:
 		again()
 		return
 	case h.active(readsFail, h.node, source.node) != nil:
-		r.request.readFailed = true
+		if r.request != nil {
+			r.request.readFailed = true
+		}
 		if b.cancel == stops {
 			p.finish(r, &pluginpb.Error{Message: "it broke"})
 			return
@@ -232,13 +248,8 @@ func (p *plugin) advance(r *read, again func()) {
 
 	var slice plan.Plan
 	slice, r.rest = r.rest.Cut(r.slice)
-	for s := range plan.Segments[segment](slice) {
-		h.checkWrite(r.request, s.Dst, s.Len)
-		copy(h.arena[s.Dst:s.Dst+s.Len], source.arena[s.Src:])
-		if h.checksum && !r.request.flipped && h.active(bitsFlip, h.node, source.node) != nil {
-			h.arena[s.Dst] ^= 1
-			r.request.flipped = true
-		}
+	if r.request != nil {
+		h.write(r.request, slice, source)
 	}
 	r.arrived = max(r.arrived-float64(slice.Bytes), 0)
 	p.noteMoved(r)
@@ -246,6 +257,17 @@ func (p *plugin) advance(r *read, again func()) {
 		p.finish(r, nil)
 	} else {
 		again()
+	}
+}
+
+func (h *host) write(q *request, slice plan.Plan, source *host) {
+	for s := range plan.Segments[segment](slice) {
+		h.checkWrite(q, s.Dst, s.Len)
+		copy(h.arena[s.Dst:s.Dst+s.Len], source.arena[s.Src:])
+		if h.checksum && !q.flipped && h.active(bitsFlip, h.node, source.node) != nil {
+			h.arena[s.Dst] ^= 1
+			q.flipped = true
+		}
 	}
 }
 

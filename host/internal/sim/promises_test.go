@@ -59,7 +59,7 @@ func (h *host) checkEvent(q *request, e core.Event) {
 func (h *host) checkGaveWay(q *request, e core.Event) {
 	h.outcomes["gave way"]++
 	slow := slices.ContainsFunc(append(q.sources(), h.node), func(n *node) bool {
-		return h.affected(q.began, n, nil, slowLink) || h.affected(q.began, n, h.node, readsHang)
+		return h.affected(q.began, n, nil, slowLink) || h.affected(q.began, n, h.node, readsHang, blackhole)
 	})
 	rival := slices.ContainsFunc(h.pulled, func(o *request) bool {
 		// A read that does not stop delays the event.
@@ -67,6 +67,18 @@ func (h *host) checkGaveWay(q *request, e core.Event) {
 	})
 	if e.Code != core.Timeout || !slow && !q.shortTimeout || !rival {
 		h.violated("promise 4: %s failed needlessly, with a slow link: %t and a rival: %t: %s", q, slow, rival, e.Cause)
+	}
+}
+
+// checkUnwell checks promise 4 for a plugin that is restarted on complaints. No fault here makes a plugin
+// unwell, so one that can be probed is convicted only if its own host cannot reach it.
+func (h *host) checkUnwell(p *plugin) {
+	h.outcomes["restart on complaints"]++
+	own := slices.ContainsFunc(h.faults, func(f *fault) bool {
+		return f.a == h.node && (f.b == nil || f.b == h.node) && f.effectsUntil >= h.now-h.ledger.Config.ProbeTimeout(1)
+	})
+	if h.backends[p.transport].probes && !own {
+		h.violated("promise 4: %s serves, and is restarted on complaints", p)
 	}
 }
 
@@ -175,14 +187,14 @@ func (q *request) explained(code string) bool {
 	case core.PluginCrashed:
 		return here(crashes...)
 	case core.PeerLost:
-		return cutOff || unheard || at(others, linksReset) || at(q.sources(), crashes...)
+		return cutOff || unheard || at(others, linksReset) || at(q.sources(), append(crashes, firewalled)...)
 	case core.Stalled:
-		return cutOff || unheard || at(q.sources(), readsHang, pluginFrozen) ||
+		return cutOff || unheard || at(q.sources(), readsHang, blackhole, pluginFrozen) ||
 			slow && slices.ContainsFunc(h.backends, func(b backend) bool { return !b.counts })
 	case core.NoTransport:
-		return here(cannotStart) || at(q.sources(), cannotStart, partitioned, pluginFrozen)
+		return here(cannotStart) || at(q.sources(), cannotStart, partitioned, pluginFrozen, firewalled, blackhole)
 	case core.Timeout:
-		return q.shortTimeout || at(others, lossy) || at(q.sources(), readsHang)
+		return q.shortTimeout || at(others, lossy) || at(q.sources(), readsHang, blackhole)
 	case core.LeaseExpired:
 		// A consumer that was frozen, or that got no reply for a lease time, may repeat a confirm after
 		// the producer has forgotten the lease.

@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"slices"
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
@@ -45,7 +46,7 @@ func (r *run) operate() {
 		if h.closing {
 			return
 		}
-		switch r.IntN(5) {
+		switch r.IntN(6) {
 		case 0:
 			r.logf("RELOAD of %s: another order", h.node)
 			shuffle(r, h.order)
@@ -60,10 +61,37 @@ func (r *run) operate() {
 			r.logf("RELOAD of %s: another secret", h.node)
 			l.Consumer.Relink()
 			h.noteRelink()
+		case 3:
+			h.checkRemaining(l)
 		default:
 			h.replacePlugin(l)
 		}
 	})
+}
+
+// checkRemaining asks whether the last backend alone would do. It reaches every machine, so only a fault can
+// make the answer no.
+func (h *host) checkRemaining(l *ledger.Ledger) {
+	h.logf("RELOAD of %s: would one transport do?", h.node)
+	h.outcomes["check before a removal"]++
+	answers := 0
+	l.CheckRemaining([]string{h.backends[len(h.backends)-1].name}, func(cutOff []string) {
+		injected := slices.ContainsFunc(h.faults, func(f *fault) bool { return f.kind != relinked && f.kind != linkEvicted })
+		if answers++; answers > 1 || cutOff != nil && !injected {
+			h.violated("answer %d to %s's check before a removal is %q", answers, h.node, cutOff)
+		}
+	})
+	var await func(until time.Duration)
+	await = func(until time.Duration) {
+		switch {
+		case answers > 0 || h.dead:
+		case h.now > until && !h.frozen:
+			h.violated("%s's check before a removal has no answer", h.node)
+		default:
+			h.mustRunAfter(100*ms, func() { await(until) })
+		}
+	}
+	await(h.now + l.Config.ProbeTimeout(1) + stall + 100*ms)
 }
 
 // noteRelink explains only an offer that lasts until its lease ends: an abandon may go down with a link.

@@ -126,7 +126,7 @@ func (r *run) build() {
 	r.duplicates, r.reorders = r.chance(2), r.chance(2)
 	for i := range 1 + r.IntN(2) {
 		r.backends = append(r.backends, backend{
-			name: string(rune('a' + i)), cancel: cancelStyle(r.IntN(3)), orphan: orphanStyle(r.IntN(3)), counts: !r.chance(4),
+			name: string(rune('a' + i)), cancel: cancelStyle(r.IntN(3)), orphan: orphanStyle(r.IntN(3)), counts: !r.chance(4), probes: !r.chance(4),
 		})
 	}
 	r.backends[0].local = len(r.backends) == 2 && r.chance(2)

@@ -64,6 +64,7 @@ func TestSimulation(t *testing.T) {
 			core.Corrupt, core.TransportError, core.Unfenced, "deliberate fence", "ok after a rerun", "late completion",
 			"gave way", "link closed by a producer with few descriptors",
 			"engine restart with live requests", "restart in mid-read", "relink", "ok in rounds",
+			"probe with payload", "restart on complaints", "check before a removal",
 		} {
 			assert.Positive(t, outcomes[outcome], "no seed led to %q", outcome)
 		}

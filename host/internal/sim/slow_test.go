@@ -51,7 +51,7 @@ func (r *run) share(f *fault) {
 			p := s.plugin
 			for _, conn := range slices.Sorted(maps.Keys(p.conns)) {
 				from := p.conns[conn]
-				if reads := p.served(conn); reads != nil && !p.dead && !p.frozen && !from.dead && !from.frozen && r.slowBetween(n, from.host.node) == f {
+				if reads := p.served(conn); reads != nil && !p.dead && !p.frozen && !from.dead && !from.frozen && !r.blocks(blackhole, p, from) && r.slowBetween(n, from.host.node) == f {
 					weight := (1 + float64(conn%4)/4) * (0.5 + r.Float64()) // no network is fair
 					flows, weights = append(flows, flow{p, reads, weight}), weights+weight
 				}

@@ -8,6 +8,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/kvhaul/kvhaul/internal/memory/quota"
 )
 
 // An Arena is a memfd, sealed against resizing, and this process's mapping of it.
@@ -20,13 +22,16 @@ type Arena struct {
 
 // New returns a zeroed arena whose memory is already there, so that running out of it is an
 // error now and not a kill later.
-func New(size int) (*Arena, error) { return allocate(size, Available) }
+func New(size int) (*Arena, error) { return NewLeaving(size, 0) }
+
+// NewLeaving is New for a host, which needs so much more memory beside its arena.
+func NewLeaving(size, beside int) (*Arena, error) { return allocate(size, beside, quota.Memory) }
 
 // allocate takes the memory in steps, and looks before each at what is left. An engine's ranks
 // start together, and at first each would find room for itself.
-func allocate(size int, available func() (int, string)) (*Arena, error) {
+func allocate(size, beside int, available func() (int, string)) (*Arena, error) {
 	step := max(32<<20, HugePage)
-	if err := fits(size, 0, available); err != nil {
+	if err := fits(size, 0, beside, available); err != nil {
 		return nil, err
 	}
 	a, err := NewSparse(size)
@@ -40,7 +45,7 @@ func allocate(size int, available func() (int, string)) (*Arena, error) {
 		if err = retry(func() error { return unix.Fallocate(int(a.File.Fd()), 0, int64(at), int64(end-at)) }); err != nil {
 			err = fmt.Errorf("allocating an arena of %s: %w", Size(size), err)
 		} else {
-			err = fits(size, end, available)
+			err = fits(size, end, beside, available)
 		}
 		if err != nil {
 			return nil, errors.Join(err, a.Close())
@@ -50,12 +55,15 @@ func allocate(size int, available func() (int, string)) (*Arena, error) {
 }
 
 // NewSparse returns an arena that takes memory only where it is touched, in small pages.
-func NewSparse(size int) (*Arena, error) {
-	fd, err := unix.MemfdCreate("kvhaul-arena", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+func NewSparse(size int) (*Arena, error) { return NewNamed("kvhaul-arena", size) }
+
+// NewNamed is NewSparse for memory that holds no cache. The name shows in /proc.
+func NewNamed(name string, size int) (*Arena, error) {
+	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return nil, fmt.Errorf("creating the arena's memfd: %w", err)
 	}
-	a := &Arena{File: os.NewFile(uintptr(fd), "kvhaul-arena"), HugeErr: errors.New("the arena is sparse")}
+	a := &Arena{File: os.NewFile(uintptr(fd), name), HugeErr: errors.New("the arena is sparse")}
 	if err = a.File.Truncate(int64(size)); err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_GROW|unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL)
 	}

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"os"
 	"testing"
-	"testing/fstest"
 	"unsafe"
 
 	"github.com/stretchr/testify/assert"
@@ -56,42 +55,9 @@ func TestAnArenaThatDoesNotFitIsRefusedWithBothSizes(t *testing.T) {
 	assert.Regexp(t, `needs 512 TiB \(\d+ bytes\), but .* has .* \(\d+ bytes\) available`, err.Error())
 }
 
-func TestAvailableTakesTheTightestLimit(t *testing.T) {
-	for name, c := range map[string]struct {
-		files map[string]string
-		bytes int
-		where string
-	}{
-		"no cgroup": {nil, 1000 << 10, "this machine"},
-		"no limit": {map[string]string{
-			"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/memory.max": "max\n",
-		}, 1000 << 10, "this machine"},
-		"version 2, set on a parent": {map[string]string{
-			"proc/self/cgroup":                 "0::/pod/app\n",
-			"sys/fs/cgroup/pod/app/memory.max": "max\n",
-			"sys/fs/cgroup/pod/memory.max":     "9000\n",
-			"sys/fs/cgroup/pod/memory.current": "5000\n",
-			"sys/fs/cgroup/pod/memory.stat":    "anon 2000\ninactive_file 2000\nactive_file 1000\n",
-		}, 7000, "cgroup /pod"},
-		"version 1, in a container": {map[string]string{
-			"proc/self/cgroup":                           "5:cpu:/\n4:memory:/docker/abc\n",
-			"sys/fs/cgroup/memory/memory.limit_in_bytes": "9000\n",
-			"sys/fs/cgroup/memory/memory.usage_in_bytes": "1000\n",
-		}, 8000, "cgroup /"},
-	} {
-		root := fstest.MapFS{"proc/meminfo": {Data: []byte("MemTotal:  2000 kB\nMemAvailable:   1000 kB\n")}}
-		for path, text := range c.files {
-			root[path] = &fstest.MapFile{Data: []byte(text)}
-		}
-		bytes, where := available(root)
-		assert.Equal(t, c.bytes, bytes, name)
-		assert.Contains(t, where, c.where, name)
-	}
-}
-
 func TestAnArenaIsRefusedWhenOthersTakeTheRoomMeanwhile(t *testing.T) {
 	free := 96 << 20
-	_, err := allocate(80<<20, func() (int, string) {
+	_, err := allocate(80<<20, 0, func() (int, string) {
 		defer func() { free -= 64 << 20 }()
 		return free, "the group"
 	})

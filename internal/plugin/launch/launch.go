@@ -32,7 +32,10 @@ import (
 // SecretVariable may hold the hosts' shared secret, which plugins are not given.
 const SecretVariable = "KVHAUL_SECRET"
 
-const maxAddress = 256 << 10
+const (
+	maxAddress    = 256 << 10
+	maxProbeBytes = 4 << 20 // a plugin may have more, which goes unused
+)
 
 // Spec says what to start.
 type Spec struct {
@@ -58,6 +61,7 @@ type Plugin struct {
 	Name, Version, Detail string
 	Address               []byte
 	LocalOnly             bool
+	ProbeBytes            int
 
 	folder        tempdir.Held // for the socket, until we have connected
 	runner        *runner
@@ -179,6 +183,7 @@ func (p *Plugin) openSession(ctx context.Context, service pluginpb.PluginClient)
 	}
 	p.Name, p.Version, p.Detail = safelog.Text(opened.Name), safelog.Text(opened.Version), safelog.Text(opened.Detail)
 	p.Address, p.LocalOnly = opened.Address, opened.LocalOnly
+	p.ProbeBytes = int(min(opened.ProbeBytes, maxProbeBytes))
 
 	sessionCtx, cancelSession := context.WithCancel(context.Background())
 	p.cancelSession = cancelSession

@@ -282,7 +282,10 @@ type OpenResponse struct {
 	// One line for the host's status.
 	Detail string `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
 	// The transport is not meant to reach other machines, so the host does not warn when it cannot.
-	LocalOnly     bool `protobuf:"varint,5,opt,name=local_only,json=localOnly,proto3" json:"local_only,omitempty"`
+	LocalOnly bool `protobuf:"varint,5,opt,name=local_only,json=localOnly,proto3" json:"local_only,omitempty"`
+	// The plugin has made a region of this size for itself, numbered after the host's. The host tests a path
+	// by reading the peer's such region into it. With 0, a test is only a dial.
+	ProbeBytes    uint64 `protobuf:"varint,6,opt,name=probe_bytes,json=probeBytes,proto3" json:"probe_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -350,6 +353,13 @@ func (x *OpenResponse) GetLocalOnly() bool {
 		return x.LocalOnly
 	}
 	return false
+}
+
+func (x *OpenResponse) GetProbeBytes() uint64 {
+	if x != nil {
+		return x.ProbeBytes
+	}
+	return 0
 }
 
 // Region is a stretch of memory. Its number is its index in the list that holds it.
@@ -1450,14 +1460,16 @@ const file_kvhaul_plugin_v1_plugin_proto_rawDesc = "" +
 	"portOffset\x1a:\n" +
 	"\fOptionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8d\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xae\x01\n" +
 	"\fOpenResponse\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12\x18\n" +
 	"\aaddress\x18\x03 \x01(\fR\aaddress\x12\x16\n" +
 	"\x06detail\x18\x04 \x01(\tR\x06detail\x12\x1d\n" +
 	"\n" +
-	"local_only\x18\x05 \x01(\bR\tlocalOnly\"\x8c\x01\n" +
+	"local_only\x18\x05 \x01(\bR\tlocalOnly\x12\x1f\n" +
+	"\vprobe_bytes\x18\x06 \x01(\x04R\n" +
+	"probeBytes\"\x8c\x01\n" +
 	"\x06Region\x121\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1d.kvhaul.plugin.v1.Region.KindR\x04kind\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x04R\x04size\x12\x0e\n" +

@@ -41,6 +41,8 @@ type Extent struct {
 	// Tokens is required in an offer. In a pull, nil stands for all that were offered.
 	Tokens     *int `json:"tokens,omitempty"`
 	SkipTokens int  `json:"skip_tokens,omitempty"`
+	// FirstBlock is only for an Extension.
+	FirstBlock int `json:"first_block,omitempty"`
 }
 
 // Offer is the body of POST /v1/offers. It has either Groups, or Blocks and Tokens.
@@ -49,6 +51,7 @@ type Offer struct {
 	Blocks     []int             `json:"blocks,omitzero"`
 	Tokens     int               `json:"tokens,omitempty"`
 	SkipTokens int               `json:"skip_tokens,omitempty"`
+	FirstBlock int               `json:"first_block,omitempty"`
 	Groups     map[string]Extent `json:"groups,omitzero"`
 	Key        string            `json:"key,omitempty"`
 	Open       bool              `json:"open,omitempty"`
@@ -60,6 +63,7 @@ type Extension struct {
 	Blocks     []int             `json:"blocks,omitzero"`
 	Tokens     int               `json:"tokens,omitempty"`
 	SkipTokens int               `json:"skip_tokens,omitempty"`
+	FirstBlock int               `json:"first_block,omitempty"`
 	Groups     map[string]Extent `json:"groups,omitzero"`
 	Key        string            `json:"key,omitempty"`
 	Open       bool              `json:"open,omitempty"`

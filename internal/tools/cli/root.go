@@ -16,6 +16,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/kvhaul/kvhaul/internal/memory/quota"
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
@@ -24,6 +25,8 @@ const (
 	exitFailed = 1 // the work or a check failed
 	exitUsage  = 2 // bad usage or a bad config
 )
+
+const leastTasks = 4
 
 func newRoot() *cobra.Command {
 	root := &cobra.Command{
@@ -54,6 +57,12 @@ func newRoot() *cobra.Command {
 
 // Run runs the command with args, which leave out the program's name, and returns its exit code.
 func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+	// Go ends a program that cannot start a thread, and it takes two just to wait for signals.
+	if spare, where := quota.Tasks(); spare < leastTasks {
+		fmt.Fprintf(stderr, "kvhaul: every command needs %d more tasks (threads), and a host about %d for each process, but %s leaves %d: raise it\n",
+			leastTasks, quota.TasksPerProcess(), where, spare)
+		return exitFailed
+	}
 	ctx, stop := signal.NotifyContext(ctx, syscall.SIGINT, syscall.SIGTERM)
 	defer stop()
 	context.AfterFunc(ctx, stop) // a second signal ends the process at once

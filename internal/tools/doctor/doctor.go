@@ -70,6 +70,7 @@ func Examine(ctx context.Context, config host.Config, peers []string) iter.Seq[C
 			{"secret", func() Check { return d.secret(ctx) }},
 			{"memory", d.memory},
 			{"huge pages", d.hugePages},
+			{"tasks", d.tasks},
 			{"descriptors", descriptors},
 			{"rdma", func() Check { return rdma(os.DirFS("/"), devices, slices.ContainsFunc(config.Transports, mayUseRDMA)) }},
 			{"memlock", func() Check {

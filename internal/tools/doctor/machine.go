@@ -6,6 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
+	"github.com/kvhaul/kvhaul/internal/memory/quota"
 )
 
 const (
@@ -17,7 +18,7 @@ const (
 
 func (d checker) memory() Check {
 	need := d.config.Cache.Bytes()
-	free, where := arena.Available()
+	free, where := quota.Memory()
 	if d.running != nil {
 		free += min(d.running.ArenaBytes, math.MaxInt-free)
 	}
@@ -63,6 +64,13 @@ func (d checker) hugePages() Check {
 			"use Linux 6.1 or later, with /sys/kernel/mm/transparent_hugepage/shmem_enabled not set to deny, and start before memory is fragmented")
 	}
 	return finding(Pass, "an arena gets them")
+}
+
+func (d checker) tasks() Check {
+	if err := quota.CheckTasks(len(d.config.Transports)); err != nil {
+		return finding(Fail, "%v", err).withFix("raise `ulimit -u`, systemd's TasksMax, or the container's limit on pids")
+	}
+	return finding(Pass, "there is room for %d threads in the host and in each plugin", quota.TasksPerProcess())
 }
 
 func descriptors() Check {

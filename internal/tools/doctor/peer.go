@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 
 	"github.com/kvhaul/kvhaul/host"
 )
@@ -15,9 +16,11 @@ var peerFixes = map[host.Code]string{
 	host.CodeNoTransport:  "list a transport such as tcp in both configs, and open the peer's firewall to that plugin's port as well as to its listen port",
 }
 
+const mtuFix = "if the peer is running, give both machines and every switch between them the same MTU; `ping -M do -s SIZE` shows what passes"
+
 const unreachableFix = "check that the peer is running, that this is its listen address, and that no firewall is between"
 
-// peer connects to a host with this config's settings. It reads nothing, since there is no offer.
+// peer connects to a host with this config's settings. It moves payload, but no KV.
 func (d checker) peer(ctx context.Context, address string) Check {
 	cache := d.config.Cache
 	cache.Blocks, cache.Groups = min(cache.Blocks, 1), slices.Clone(cache.Groups)
@@ -38,7 +41,9 @@ func (d checker) peer(ctx context.Context, address string) Check {
 	if err != nil {
 		fix := unreachableFix
 		if probe, ok := errors.AsType[*host.ProbeError](err); ok {
-			fix = cmp.Or(peerFixes[probe.Code], fix)
+			if fix = cmp.Or(peerFixes[probe.Code], fix); strings.Contains(probe.Cause, "MTU") {
+				fix = mtuFix
+			}
 		}
 		return finding(Fail, "%v", err).withFix("%s", fix)
 	}
@@ -46,6 +51,10 @@ func (d checker) peer(ctx context.Context, address string) Check {
 	for _, p := range h.Status().Peers {
 		if p.Detail != "" {
 			check.Detail += " (" + p.Detail + ")"
+		}
+		if strings.Contains(p.Detail, "MTU") { // the first pulls would stall before they fell back
+			check = check.withFix("%s", mtuFix)
+			check.Status = Warn
 		}
 	}
 	return check

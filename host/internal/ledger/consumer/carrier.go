@@ -52,6 +52,8 @@ func (s *Side) PluginEnded(p *plugins.Plugin, end plugins.Ending) {
 			e.owner.fail(crash)
 			r.finish(core.Failf(core.Unfenced, "%s could not be killed and may still write to the blocks: never reuse them", p))
 		case !r.finish(core.Failure{}):
+		case r.stalled:
+			e.start()
 		case r.err != nil:
 			r.diagnose()
 		case end.Crashed:

@@ -1,6 +1,8 @@
 package consumer
 
 import (
+	"math"
+
 	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 	"github.com/kvhaul/kvhaul/host/internal/ledger/liveness"
 	"github.com/kvhaul/kvhaul/host/internal/ledger/overload"
@@ -13,14 +15,18 @@ import (
 // A conn is a plugin's connection to one epoch of a peer's plugin. It takes new reads while it is its
 // route's conn, and is hung up once it is not and its last read has stopped.
 type conn struct {
-	id         uint64
-	carrier    *carrier
-	peer       *peer
-	route      *route
-	theirEpoch uint64
+	id              uint64
+	carrier         *carrier
+	peer            *peer
+	route           *route
+	theirEpoch      uint64
+	theirProbeBytes int
 
 	open       bool // its dial has succeeded
 	obsolete   bool // the plugin at either end has been replaced, or the peer's has ended
+	carried    bool // payload has arrived on it
+	stalled    bool
+	harmed     bool // see noteHarm
 	complained bool // we have told the peer that its plugin may be at fault
 	// wasIdle is true if the connection has been idle and no byte has arrived since, so a middlebox may
 	// have dropped it.
@@ -37,14 +43,18 @@ type conn struct {
 func (p *peer) dial(ours *plugins.Plugin, theirs *peerpb.Transport) {
 	c := &conn{
 		id: p.side.clock.NewID(), carrier: p.side.carrier(ours), peer: p, route: p.route(ours), theirEpoch: theirs.Epoch,
-		reads: map[uint64]*read{}, watch: ours.WatchConnection(),
+		theirProbeBytes: int(min(theirs.ProbeBytes, math.MaxInt32)), reads: map[uint64]*read{}, watch: ours.WatchConnection(),
 	}
 	c.carrier.conns[c.id], c.route.conn = c, c
-	ours.Send(&pluginpb.Command{Kind: &pluginpb.Command_Dial{Dial: &pluginpb.Dial{
-		Conn: c.id, Address: theirs.Address,
-		Regions: []*pluginpb.Region{{Kind: pluginpb.Region_KIND_HOST, Size: uint64(p.producer.cache.Bytes())}},
-	}}})
+	regions := []*pluginpb.Region{{Kind: pluginpb.Region_KIND_HOST, Size: uint64(p.producer.cache.Bytes())}}
+	if size := c.probeBytes(); size > 0 {
+		regions = append(regions, &pluginpb.Region{Kind: pluginpb.Region_KIND_HOST, Size: uint64(size)})
+	}
+	ours.Send(&pluginpb.Command{Kind: &pluginpb.Command_Dial{Dial: &pluginpb.Dial{Conn: c.id, Address: theirs.Address, Regions: regions}}})
 }
+
+// probeBytes returns how much a probe reads over the connection, which is 0 if a plugin has no region for it.
+func (c *conn) probeBytes() int { return min(c.carrier.Info().ProbeBytes, c.theirProbeBytes) }
 
 // OnDialed implements plugins.Consumer.
 func (s *Side) OnDialed(p *plugins.Plugin, m *pluginpb.Dialed) {
@@ -54,25 +64,25 @@ func (s *Side) OnDialed(p *plugins.Plugin, m *pluginpb.Dialed) {
 	case err != nil:
 		c.dialFailed(safelog.Text(err.Message), err.Kind == pluginpb.Error_KIND_UNREACHABLE)
 	default:
-		c.open, *c.route = true, route{conn: c}
+		c.open, c.route.dialCrashes = true, 0
 		c.peer.rerouteWaiting()
 		c.wasIdle = len(c.reads) == 0
 	}
 }
 
-// dialFailed records a dialFailure, unless the producer's answer to a check shows that we only dialed a
+// dialFailed sets the route aside, unless the producer's answer to a check shows that we only dialed a
 // plugin that had ended. Until that answer the connection stays on its route, so errands keep waiting.
 func (c *conn) dialFailed(why string, unreachable bool) {
 	c.hangUp()
-	s, ourEpoch := c.peer.side, c.carrier.Epoch()
+	ourEpoch := c.carrier.Epoch()
 	c.checkTheirPlugin(!unreachable, func() {
 		if !c.routed() {
 			return
 		}
 		c.unroute()
-		c.route.dialFailure = &dialFailure{why: why, id: s.clock.NewID(), ourEpoch: ourEpoch, theirEpoch: c.theirEpoch}
-		if !unreachable {
-			c.route.dialFailure.redialAt = s.clock.Now() + redialStalls*s.cfg.Stall
+		a := c.setAside(why)
+		if a.ourEpoch = ourEpoch; unreachable {
+			a.probeAt = 0
 		}
 		c.peer.rerouteWaiting()
 	})
@@ -81,11 +91,9 @@ func (c *conn) dialFailed(why string, unreachable bool) {
 // crashedWhileDialing keeps a dial that crashes our plugin from being repeated over and over, and sends
 // later errands to the next transport. The first crash may be a coincidence, and is ignored.
 func (c *conn) crashedWhileDialing(crash core.Failure) {
-	rt, s := c.route, c.peer.side
-	if rt.crashes++; rt.crashes > 1 {
-		// Back off exponentially, since each crash may fail the plugin's other pulls.
-		pause := redialStalls * s.cfg.Stall << min(rt.crashes-2, 7)
-		rt.dialFailure = &dialFailure{why: "our plugin crashes when it dials this peer", redialAt: s.clock.Now() + pause, theirEpoch: c.theirEpoch}
+	if c.route.dialCrashes++; c.route.dialCrashes > 1 {
+		c.setAside("our plugin crashes when it dials this peer").id = 0 // the errands' own counts below end their tries
+		c.route.harms++                                                 // each crash may fail the plugin's other pulls
 	}
 	for _, e := range core.Sorted(c.peer.errands) {
 		if e.in(waiting) && e.dialing == c {

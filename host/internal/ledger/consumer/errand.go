@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/plugins"
 	"github.com/kvhaul/kvhaul/internal/plugin/plan"
 )
 
@@ -30,8 +31,8 @@ const (
 var transitions = map[phase]phase{
 	contacting:   admitted,
 	admitted:     waiting | copied,                     // copied, if it has no part in this round
-	waiting:      waiting | reading | copied,           // waiting again, if our plugin crashed while it dialed
-	reading:      copied | diagnosing | waiting,        // waiting, if our plugin ended
+	waiting:      waiting | reading | copied,           // waiting again, if it is retried; copied, if a probe can only dial
+	reading:      copied | diagnosing | waiting,        // waiting, if our plugin ended or the read stalled
 	diagnosing:   waiting,                              // the read is run again
 	copied:       admitted | checksumming | confirming, // admitted, if an open offer has grown
 	checksumming: confirming,
@@ -60,11 +61,13 @@ type errand struct {
 type owner interface {
 	// onWelcome is called each time that a link to the peer becomes usable.
 	onWelcome()
-	// plan returns the copies of the present round, each time that a read starts.
-	plan() plan.Plan
+	// plan returns the copies of the present round, each time that a read starts on c.
+	plan(c *conn) plan.Plan
 	// onCopied is called when the round's bytes have all landed.
 	onCopied()
 
+	// mayRetry is told of each attempt that has failed, and reports whether there is to be another.
+	mayRetry(on *plugins.Plugin, f core.Failure) bool
 	// fail must make the errand leave its peer, and cancel its read. Only the first failure counts.
 	fail(core.Failure)
 	failed() bool

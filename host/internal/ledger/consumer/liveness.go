@@ -18,6 +18,7 @@ type watches struct {
 	beats     liveness.Beats
 	watch     liveness.Watch // reset when the link connects or brings bytes, and by payload on any connection
 	linkWatch liveness.Watch // reset by the link alone
+	accepted  bool           // a link to it has connected
 	spare     spare
 }
 
@@ -34,12 +35,14 @@ func (s *Side) LinkAlive(link uint64) {
 	default:
 		p.watch.Reset()
 		p.linkWatch.Reset()
+		p.accepted = true
 		p.dropSpare()
 	}
 }
 
 // payloadArrived is a sign of life of both the connection and its peer.
 func (c *conn) payloadArrived() {
+	c.carried = true
 	c.watch.Reset()
 	c.peer.watch.Reset()
 }
@@ -73,6 +76,9 @@ func (p *peer) beatAndFailIfOverdue() (overdue bool) {
 	f := core.Failf(core.Stalled, "nothing came from %s for %s: it is frozen or cut off", p, stall)
 	if p.producer == nil {
 		f = core.Failf(core.PeerLost, "%s did not answer our hello within %s", p, stall)
+		if p.accepted {
+			f.Cause += ", although it accepts connections: it is frozen, or the path drops large packets, so compare the MTUs along it"
+		}
 	}
 	var longestWait time.Duration
 	p.failErrands(f, func(e *errand) bool {
@@ -130,20 +136,36 @@ func (c *conn) onOverdue() {
 	}
 }
 
-// stall fails every errand that is being read on the connection or queues for it. They fail together so
-// that one frozen peer costs one fence at most.
+// stall sets the route aside, and costs an attempt of every errand that is being read on the connection or
+// queues for it. They all go together, so that one frozen peer costs one fence at most.
 func (c *conn) stall() {
-	f := core.Failf(core.Stalled, "no byte came from %s over %s for %s", c.peer, c.carrier.Name, c.peer.side.cfg.Stall)
+	if c.stalled { // its reads have been cancelled, and will stop or be fenced
+		return
+	}
+	s, ours := c.peer.side, c.carrier.Plugin
+	hint := ""
+	if !c.carried {
+		hint = ", although it connects: the path may be dropping large packets, so compare the MTUs along it"
+	}
+	f := core.Failf(core.Stalled, "no byte came from %s over %s for %s%s", c.peer, ours.Name, s.cfg.Stall, hint)
+	c.stalled = true
 	c.close()
+	if c.setAside(fmt.Sprintf("no byte came for %s%s", s.cfg.Stall, hint)); c.probeBytes() == 0 {
+		c.noteHarm() // its next test will be a pull again
+	}
 	if !c.peer.removed() && !c.complained {
 		c.checkTheirPlugin(true, func() {})
 	}
 	for _, r := range core.Sorted(c.reads) {
-		r.errand.owner.fail(f)
+		if !r.errand.owner.failed() && r.errand.spendAttempt(ours, f) {
+			r.stalled = true
+			r.cancel()
+		}
 	}
 	for _, e := range c.queue {
 		if e.queuedOn == c {
-			e.owner.fail(f)
+			e.queuedOn = nil
+			e.retry(ours, f)
 		}
 	}
 }

@@ -15,10 +15,12 @@ import (
 // A peer is our state for the producer at one address. It is created by the first errand to that address.
 // It is removed when it fails, when its link breaks and nothing depends on it, or to make room for others.
 type peer struct {
-	side     *Side
-	address  string
-	errands  map[uint64]*errand // those that depend on it, by id
-	lastUsed uint64             // the id of the newest
+	side        *Side
+	address     string
+	errands     map[uint64]*errand // those that depend on it, by id
+	askedProbes int                // how many of those the producer has asked for
+	temporary   bool               // it is this very host, and is removed once it is idle
+	lastUsed    uint64             // the id of the newest
 
 	link            uint64            // 0 between two attempts
 	welcomed        bool              // the producer has answered the hello on this link
@@ -206,6 +208,8 @@ func (s *Side) LinkReply(link uint64, reply *peerpb.Reply) {
 		p.onChecked(m.Checked)
 	case *peerpb.Reply_Transports:
 		p.updateTransports(m.Transports)
+	case *peerpb.Reply_Probe:
+		p.onProbe(m.Probe)
 	}
 }
 
@@ -259,6 +263,9 @@ func (p *peer) onHeartbeat() {
 	p.sinceRenew += p.interval
 	p.reconnected = false
 	if overdue := p.beatAndFailIfOverdue(); !overdue && p.idle() {
+		if p.temporary {
+			p.remove()
+		}
 		s.removeIdlePeers(len(s.peers)-s.peerLimit(), (*peer).idle)
 	}
 	if p.removed() {

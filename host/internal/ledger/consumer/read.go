@@ -24,6 +24,7 @@ type read struct {
 	firstAt   time.Duration // since when it has been the first of its tier: see package overload
 	afterIdle bool          // conn.wasIdle was set when it began
 
+	stalled   bool // it was cancelled for that, and its errand has been granted another attempt
 	cancelled bool
 	grace     core.Timer      // fences the plugin if it does not answer the cancel
 	err       *pluginpb.Error // why it failed, which may be known before it has stopped
@@ -31,7 +32,9 @@ type read struct {
 
 func (c *conn) startRead(e *errand) {
 	e.transport = c.carrier.Name
-	if e.bytes == 0 {
+	copies := e.owner.plan(c)
+	if e.bytes = copies.Bytes; e.bytes == 0 { // a probe that can only dial, so the next pull is the real test
+		c.route.aside = nil
 		e.finishRound()
 		return
 	}
@@ -45,7 +48,6 @@ func (c *conn) startRead(e *errand) {
 	c.used += c.cost(e)
 	r := &read{id: c.peer.side.clock.NewID(), errand: e, conn: c, afterIdle: c.wasIdle}
 	e.read, c.reads[r.id], c.carrier.reads[r.id] = r, r, r
-	copies := e.owner.plan()
 	c.carrier.Send(&pluginpb.Command{Kind: &pluginpb.Command_Read{Read: &pluginpb.Read{Id: r.id, Conn: c.id, Plan: copies.Proto()}}})
 }
 
@@ -72,6 +74,7 @@ func (r *read) cancel() {
 	c := r.conn
 	r.cancelled = true
 	r.grace.Fire = func() {
+		c.noteHarm()
 		c.carrier.Fence(plugins.Fence{Deliberate: true, Reason: fmt.Sprintf("a cancelled read from %s did not stop within %s", c.peer, plugins.CancelGrace)})
 	}
 	c.peer.side.clock.Set(&r.grace, plugins.CancelGrace)
@@ -88,6 +91,7 @@ func (s *Side) OnDone(p *plugins.Plugin, m *pluginpb.Done) {
 	c := r.conn
 	if err.GetNotStopped() {
 		r.err = err
+		c.noteHarm()
 		p.Fence(plugins.Fence{Deliberate: true, Reason: fmt.Sprintf("it could not stop a read from %s", c.peer)})
 		return
 	}
@@ -97,6 +101,9 @@ func (s *Side) OnDone(p *plugins.Plugin, m *pluginpb.Done) {
 	if err == nil {
 		c.payloadArrived()
 		r.land(uint64(r.errand.bytes))
+		if c.routed() { // a read on a connection that has stalled since proves nothing
+			c.route.aside, c.route.harms = nil, 0
+		}
 	} else if !r.cancelled || err.Kind != pluginpb.Error_KIND_CANCELLED {
 		c.unroute() // the connection may be broken, so the next read gets a new one
 	}
@@ -139,7 +146,7 @@ func (r *read) finish(unfenced core.Failure) (goesOn bool) {
 //     before their next read.
 func (r *read) diagnose() {
 	e, c, ours := r.errand, r.conn, r.conn.carrier.Plugin
-	if ours.Replaced() {
+	if ours.Replaced() || r.stalled {
 		e.start()
 		return
 	}
@@ -159,12 +166,24 @@ func (r *read) diagnose() {
 			e.retry(ours, core.Failf(core.PeerLost, "the %s plugin of %s died during the read: %s", name, c.peer, words))
 		case lostWhileIdle:
 			e.start()
-		case damaged:
-			e.retry(ours, core.Failf(core.Corrupt, "%s failed to read from %s: %s", name, c.peer, words))
-		case lost:
-			e.retry(ours, core.Failf(core.PeerLost, "%s lost its connection to %s: %s", name, c.peer, words))
 		default:
-			e.retry(ours, core.Failf(core.TransportError, "%s failed to read from %s: %s", name, c.peer, words))
+			if !c.carried { // the error may be this read's alone, so errands with no other transport still try
+				c.setAside("it connects, and then fails before any payload has come: " + words).id = 0
+			}
+			e.retry(ours, r.failure())
 		}
 	})
+}
+
+// failure describes the plugin's error, given that the plugins at both ends are alive.
+func (r *read) failure() core.Failure {
+	name, peer, words := r.conn.carrier.Name, r.conn.peer, safelog.Text(r.err.Message)
+	switch r.err.Kind {
+	case pluginpb.Error_KIND_PEER_GONE:
+		return core.Failf(core.PeerLost, "%s lost its connection to %s: %s", name, peer, words)
+	case pluginpb.Error_KIND_CORRUPT:
+		return core.Failf(core.Corrupt, "%s failed to read from %s: %s", name, peer, words)
+	default:
+		return core.Failf(core.TransportError, "%s failed to read from %s: %s", name, peer, words)
+	}
 }

@@ -9,39 +9,82 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 )
 
-// redialStalls is how many stall times pass before a transport that failed to connect is dialed
-// again. Meanwhile pulls use the next transport.
-const redialStalls = 6
+// A path is good only when payload has crossed it. A handshake proves nothing, since small packets pass
+// where large ones do not. So a transport is set aside for a peer if its dial fails, and also if it connects
+// and then moves nothing. Pulls use the next transport meanwhile, and come back when a probe has got through.
+
+// pauseStalls is how many stall times pass before a transport that was set aside is probed.
+const pauseStalls = 6
+
+// maxDoublings bounds how often that pause doubles for a transport whose tests do harm.
+const maxDoublings = 5
 
 // A route is the state of one of our transports towards one peer.
 type route struct {
-	conn        *conn // being dialed, or open for new reads
-	dialFailure *dialFailure
-	crashes     int // how often our plugin has crashed while dialing, since a dial last worked
+	conn    *conn  // being dialed, or open for new reads
+	aside   *aside // nil unless the route is set aside
+	probing bool   // in the background
+
+	// These count since a read last worked.
+	dialCrashes int // our plugin has crashed while it dialed
+	harms       int // a test of the route has cost a fence, a crash or a pull
 }
 
-// A dialFailure records a dial that failed although both plugins were alive, or that keeps crashing
-// ours. It is forgotten when the plugin at either end restarts.
-type dialFailure struct {
+// An aside says why a route is set aside. It is forgotten when the peer's plugin restarts.
+type aside struct {
 	why        string
-	id         uint64        // an errand that began to wait after this id may dial again as a last resort. With 0, any may
-	redialAt   time.Duration // 0 if the plugin says that it will never work
-	ourEpoch   uint64        // 0 if it outlasts restarts of our plugin
+	id         uint64        // an errand that began to wait after this id may use the route as a last resort
+	probeAt    time.Duration // 0 if the plugin says that it will never work
+	ourEpoch   uint64        // if not 0, it is also forgotten when our plugin restarts
 	theirEpoch uint64
 }
 
-func (f *dialFailure) expired(ours *plugins.Plugin, theirs *peerpb.Transport) bool {
-	return f.ourEpoch != 0 && f.ourEpoch != ours.Epoch() || f.theirEpoch != theirs.GetEpoch()
+func (a *aside) expired(ours *plugins.Plugin, theirs *peerpb.Transport) bool {
+	return a.ourEpoch != 0 && a.ourEpoch != ours.Epoch() || a.theirEpoch != theirs.GetEpoch()
+}
+
+// setAside sets the connection's route aside, until a probe succeeds.
+func (c *conn) setAside(why string) *aside {
+	s, rt := c.peer.side, c.route
+	rt.aside = &aside{why: why, id: s.clock.NewID(), theirEpoch: c.theirEpoch}
+	rt.postponeProbe(s)
+	return rt.aside
+}
+
+func (rt *route) postponeProbe(s *Side) {
+	rt.aside.probeAt = s.clock.Now() + pauseStalls*s.cfg.Stall<<min(rt.harms, maxDoublings)
+}
+
+// noteHarm makes tests of a route that is set aside rarer, since the last one has hurt other requests.
+func (c *conn) noteHarm() {
+	if rt := c.route; rt.aside != nil && !c.harmed {
+		c.harmed = true
+		rt.harms++
+		rt.postponeProbe(c.peer.side)
+	}
+}
+
+// probeIfDue tests a route that is set aside. Only an errand that passes the route by calls it, so a peer
+// that is not in use is not probed.
+func (p *peer) probeIfDue(ours *plugins.Plugin) {
+	s, rt := p.side, p.route(ours)
+	if rt.probing || rt.aside.probeAt == 0 || s.clock.Now() < rt.aside.probeAt {
+		return
+	}
+	rt.probing = true
+	rt.postponeProbe(s)
+	s.startProbe(p.address, []string{ours.Name}, func(Outcome) { rt.probing = false })
 }
 
 // routing is the state that chooseRoute keeps for one errand.
 type routing struct {
-	waitingSince uint64 // an id from when its present attempt began, to compare with dialFailure.id
-	failures     int    // the attempts that it has used up
+	allowed      func(*plugins.Plugin) bool // set for a probe, which may not use every transport
+	waitingSince uint64                     // an id from when its present attempt began, to compare with aside.id
 	failedOn     *plugins.Plugin
 	dialing      *conn // the connection that it waits for
 	queuedOn     *conn // the connection in whose window it waits for room
 	dialCrashes  int
+	passedOver   string // why it was not given a more preferred transport
 }
 
 func (p *peer) route(ours *plugins.Plugin) *route {
@@ -59,14 +102,19 @@ func (e *errand) start() {
 	}
 }
 
-// retry starts the errand again if it has attempts left, and otherwise fails it.
+// retry starts the errand again if its owner wants another attempt, and otherwise fails it.
 func (e *errand) retry(on *plugins.Plugin, f core.Failure) {
-	if e.failures++; e.failures >= e.peer.side.cfg.Attempts {
-		e.owner.fail(f)
-		return
+	if e.spendAttempt(on, f) {
+		e.start()
 	}
-	e.failedOn = on
-	e.start()
+}
+
+// spendAttempt is the first half of retry. It reports whether the errand goes on.
+func (e *errand) spendAttempt(on *plugins.Plugin, f core.Failure) (goesOn bool) {
+	if e.failedOn, goesOn = on, e.owner.mayRetry(on, f); !goesOn {
+		e.owner.fail(f)
+	}
+	return goesOn
 }
 
 // rerouteWaiting runs chooseRoute again for each of the peer's waiting errands.
@@ -79,8 +127,8 @@ func (p *peer) rerouteWaiting() {
 }
 
 // chooseRoute gives the errand to the first usable transport, in order of preference. The first pass skips
-// the transport on which the errand last failed, and any whose dial has failed. If that leaves none, the
-// second pass skips only those whose dial failed during this attempt, so that an old failure never fails a pull.
+// the transport on which the errand last failed, and any that is set aside. If that leaves none, the second
+// pass skips only those that were set aside during this attempt, so that an old failure never fails a pull.
 func (e *errand) chooseRoute() {
 	p, s := e.peer, e.peer.side
 	e.dialing = nil
@@ -88,24 +136,25 @@ func (e *errand) chooseRoute() {
 	for _, lastResort := range []bool{false, true} {
 		reasons, bypassed = reasons[:0], bypassed[:0]
 		for _, ours := range s.plugins.InUse() {
+			if e.allowed != nil && !e.allowed(ours) {
+				continue
+			}
 			rt, theirs := p.route(ours), p.transport(ours.Name)
-			if rt.dialFailure != nil && rt.dialFailure.expired(ours, theirs) {
-				rt.dialFailure = nil
+			if rt.aside != nil && rt.aside.expired(ours, theirs) {
+				rt.aside = nil
 			}
 			bothReady := ours.State() == plugins.Ready && theirs.GetState() == plugins.Ready
 
 			var why string
-			switch f := rt.dialFailure; {
+			switch a := rt.aside; {
 			case theirs == nil:
 				why = "the peer does not have it"
 			case ours.State() == plugins.Down:
 				why = "our plugin cannot start: " + ours.WhyNotReady()
 			case theirs.State == plugins.Down:
 				why = "the peer's plugin cannot start"
-			case f != nil && (!lastResort || f.id > e.waitingSince):
-				if why = f.why; bothReady && rt.conn == nil && f.redialAt != 0 && s.clock.Now() >= f.redialAt {
-					p.dial(ours, theirs)
-				}
+			case a != nil && (!lastResort || a.id > e.waitingSince):
+				why = a.why
 			case e.failedOn == ours && !lastResort:
 				continue
 			case !bothReady:
@@ -117,30 +166,50 @@ func (e *errand) chooseRoute() {
 				e.dialing = rt.conn
 				return
 			default:
-				if e.failedOn == nil {
-					p.recordTransport(ours.Name, reasons, bypassed)
-				}
-				rt.conn.enqueue(e)
+				e.use(rt.conn, reasons, bypassed)
 				return
 			}
 			reasons = append(reasons, ours.Name+": "+why)
-			otherMachine := ours.Info().LocalOnly && rt.dialFailure != nil && rt.dialFailure.redialAt == 0
+			otherMachine := ours.Info().LocalOnly && rt.aside != nil && rt.aside.probeAt == 0
 			if theirs != nil && !otherMachine {
 				bypassed = append(bypassed, ours.Name)
 			}
 		}
 	}
-	e.owner.fail(core.Failf(core.NoTransport, "no transport connects to %s (%s)", p, strings.Join(reasons, "; ")))
+	f := core.Failf(core.NoTransport, "no transport works with %s", p)
+	if len(reasons) > 0 {
+		f.Cause += " (" + strings.Join(reasons, "; ") + ")"
+	}
+	e.owner.fail(f)
 }
 
-// recordTransport notes the transport that an errand was given. reasons says why each preferred one was
-// passed over, and bypassed names those among them that ought to work.
-func (p *peer) recordTransport(transport string, reasons, bypassed []string) {
+// use gives the errand to a connection. reasons says why each preferred transport was passed over, and
+// bypassed names those among them that ought to work.
+func (e *errand) use(c *conn, reasons, bypassed []string) {
+	p := e.peer
+	if e.passedOver = strings.Join(reasons, "; "); e.allowed == nil {
+		if e.failedOn == nil || len(reasons) > 0 {
+			p.recordTransport(c.carrier.Name, e.passedOver, bypassed)
+		}
+		for _, ours := range p.side.plugins.InUse() {
+			if ours == c.carrier.Plugin {
+				break
+			}
+			if p.route(ours).aside != nil && ours.State() == plugins.Ready && p.transport(ours.Name).GetState() == plugins.Ready {
+				p.probeIfDue(ours)
+			}
+		}
+	}
+	c.enqueue(e)
+}
+
+// recordTransport notes the transport that a pull was given.
+func (p *peer) recordTransport(transport, reasons string, bypassed []string) {
 	for _, name := range bypassed {
 		p.side.io.Bypassed(name)
 	}
 	changed := p.lastTransport != transport
-	if p.lastTransport, p.fallbackReason = transport, strings.Join(reasons, "; "); changed && len(reasons) > 0 {
-		p.side.io.FellBack(p.address, transport, p.fallbackReason, len(bypassed) == 0)
+	if p.lastTransport, p.fallbackReason = transport, reasons; changed && reasons != "" {
+		p.side.io.FellBack(p.address, transport, reasons, len(bypassed) == 0)
 	}
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/plugins"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 	"github.com/kvhaul/kvhaul/internal/plugin/plan"
 )
@@ -24,6 +25,7 @@ type source struct {
 	version  uint64      // of the offer
 
 	from, to     []layout.Selection // what the present round copies
+	failures     int                // the attempts that it has used up
 	earlierBytes int                // what the rounds before it copied
 
 	checksumJob uint64
@@ -36,11 +38,17 @@ func (s *source) fail(f core.Failure) { s.pull.fail(f) }
 func (s *source) failed() bool        { return s.pull.failed() }
 
 // plan builds the plan anew for each attempt, since a plan is several times the size of its block tables.
-func (s *source) plan() plan.Plan {
+func (s *source) plan(*conn) plan.Plan {
 	if s.pull.startedAt == 0 {
 		s.pull.startedAt = s.pull.side.clock.Now()
 	}
 	return layout.Plan(s.from, s.to)
+}
+
+// mayRetry uses up one of the attempts that the settings allow.
+func (s *source) mayRetry(_ *plugins.Plugin, _ core.Failure) bool {
+	s.failures++
+	return s.failures < s.pull.side.cfg.Attempts
 }
 
 func (s *source) onStopped(unfenced core.Failure) {
@@ -101,18 +109,21 @@ func (p *peer) onClaimed(m *peerpb.Claimed) {
 	}
 	s.producer = p.producer
 
-	switch {
+	switch tables := core.ParseTables(s.producer.cache, m.Tables); {
 	case m.Verdict == peerpb.Claimed_VERDICT_UNNEEDED && len(s.producer.overlaps) == 0:
 		s.leave()
 	case m.Verdict != peerpb.Claimed_VERDICT_GRANTED:
 		s.leave()
 		s.fail(p.refusedClaim(m.Verdict))
+	case s.missesEarlier(tables):
+		s.sendPending() // the answer to a claim has the whole tables
+		return
 	default:
 		if s.in(contacting) {
 			s.moveTo(admitted)
 		}
 		s.lease, s.open, s.version = m.Lease, m.Open, m.Version
-		if !s.setOffered(core.ParseTables(s.producer.cache, m.Tables)) {
+		if !s.setOffered(tables) {
 			s.fail(core.Failf(core.Incompatible, "%s sent a block table that does not fit its tokens or its cache", p))
 		}
 	}
@@ -121,6 +132,8 @@ func (p *peer) onClaimed(m *peerpb.Claimed) {
 
 func (p *peer) refusedClaim(verdict peerpb.Claimed_Verdict) core.Failure {
 	switch {
+	case verdict == peerpb.Claimed_VERDICT_BUSY:
+		return core.Failf(core.Busy, "%d claims wait for their offers at %s, which is its limit", core.MaxLive, p)
 	case verdict != peerpb.Claimed_VERDICT_RESTARTED:
 		return core.Failf(core.LeaseExpired, "%s has no lease for this ticket: it expired, was cancelled, was taken by another request or was never offered", p)
 	case p.producer.incarnation == p.side.cfg.Incarnation:
@@ -129,16 +142,27 @@ func (p *peer) refusedClaim(verdict peerpb.Claimed_Verdict) core.Failure {
 	return core.Failf(core.PeerLost, "%s has restarted since it gave this ticket", p)
 }
 
+// missesEarlier reports whether the tables leave out blocks that we have not been sent.
+func (s *source) missesEarlier(granted []core.GroupTable) bool {
+	return slices.ContainsFunc(granted, func(t core.GroupTable) bool {
+		return t.Group != nil && t.Omitted > 0 && (s.offered == nil || t.Omitted > len(s.offered[t.Group.Index].Blocks))
+	})
+}
+
 // setOffered records a producer's tables, and reports whether they are valid.
 func (s *source) setOffered(granted []core.GroupTable) bool {
+	earlier := s.offered
 	s.offered = make(core.Tables, len(s.producer.cache.Groups))
 	for _, t := range granted {
 		if t.Group == nil || t.Skip < 0 {
 			return false
 		}
 		first, end := t.Group.Entries(t.Span)
-		if len(t.Blocks) != end-first || len(t.Blocks) > 0 && int(slices.Max(t.Blocks)) >= t.Group.Blocks {
+		if t.Omitted+len(t.Blocks) != end-first || len(t.Blocks) > 0 && int(slices.Max(t.Blocks)) >= t.Group.Blocks {
 			return false
+		}
+		if t.Omitted > 0 {
+			t.Blocks = append(earlier[t.Group.Index].Blocks[:t.Omitted], t.Blocks...)
 		}
 		s.offered[t.Group.Index] = core.Table{Table: t.Table, Named: true}
 	}

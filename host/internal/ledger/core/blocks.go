@@ -2,12 +2,16 @@ package core
 
 import (
 	"fmt"
+	"math"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 )
 
 // beingWritten is the value in blockUsage.users of a block that a pull has reserved.
 const beingWritten = -1
+
+// BytesPerBlock is the memory that a blockUsage takes.
+const BytesPerBlock = 5
 
 // blockUsage tracks the blocks of one group that live requests have, so that no block is written
 // while another request depends on it.
@@ -45,26 +49,31 @@ func (b *blockUsage) check(entries []int) (err error) {
 	return err
 }
 
-// table returns the part of an engine's block table that holds the span's tokens.
-func (b *blockUsage) table(entries []int, span layout.Span) (layout.Table, error) {
+// table returns the part of an engine's block table that holds the span's tokens. entries is that table from
+// the entry with the index from on. omitted counts the span's blocks before that, which the result lacks too.
+func (b *blockUsage) table(entries []int, from int, span layout.Span) (t layout.Table, omitted int, err error) {
 	if span.Skip < 0 || span.Skip > span.End {
-		return layout.Table{}, fmt.Errorf("%w: skip_tokens is %d and tokens is %d, but 0 <= skip_tokens <= tokens must hold", ErrInvalid, span.Skip, span.End)
+		return t, 0, fmt.Errorf("%w: skip_tokens is %d and tokens is %d, but 0 <= skip_tokens <= tokens must hold", ErrInvalid, span.Skip, span.End)
+	}
+	if from < 0 || from > math.MaxInt32 {
+		return t, 0, fmt.Errorf("%w: first_block is %d, and must be an index into the block table", ErrInvalid, from)
 	}
 	if err := b.check(entries); err != nil {
-		return layout.Table{}, err
+		return t, 0, err
 	}
 	first, end := b.group.Entries(span)
-	if first < end && end > len(entries) {
-		return layout.Table{}, fmt.Errorf("%w: %d tokens need %d blocks of %d, and %d are listed", ErrInvalid, span.End, end, b.group.BlockSize, len(entries))
+	omitted = min(max(from, first), end) - first
+	if first += omitted; first < end && end > from+len(entries) {
+		return t, 0, fmt.Errorf("%w: %d tokens need %d blocks of %d, and %d are listed", ErrInvalid, span.End, end, b.group.BlockSize, from+len(entries))
 	}
-	t := layout.Table{Span: span, Blocks: make([]uint32, end-first)}
+	t = layout.Table{Span: span, Blocks: make([]uint32, end-first)}
 	for i := first; i < end; i++ {
-		if entries[i] < 0 {
-			return layout.Table{}, fmt.Errorf("%w: blocks[%d] is -1, but holds some of the tokens from %d to %d", ErrInvalid, i, span.Skip, span.End)
+		if entries[i-from] < 0 {
+			return t, 0, fmt.Errorf("%w: blocks[%d] is -1, but holds some of the tokens from %d to %d", ErrInvalid, i-from, span.Skip, span.End)
 		}
-		t.Blocks[i-first] = uint32(entries[i])
+		t.Blocks[i-first] = uint32(entries[i-from])
 	}
-	return t, nil
+	return t, omitted, nil
 }
 
 // tableToOfferEnd is like table, for a pull that does not know its last token yet. It starts at the block

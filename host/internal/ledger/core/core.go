@@ -22,6 +22,7 @@ const (
 type Config struct {
 	Settings
 	Incarnation string
+	Address     string // the one in our tickets
 	Cache       *layout.Geometry
 	Window      int // see consumer.DefaultWindow
 	Descriptors int // how many files a process may have open, or 0 for any number
@@ -39,6 +40,12 @@ type Settings struct {
 // Terms returns the settings that peers learn from a hello or a welcome, with the others left zero.
 func (s Settings) Terms() Settings {
 	return Settings{Name: s.Name, Stall: s.Stall, Lease: s.Lease, Checksum: s.Checksum}
+}
+
+// ProbeTimeout returns how long a probe of so many transports may take. Each can use up a stall time for
+// its dial and another for its read. The rest is for the hello, and for a plugin that has to be fenced.
+func (c *Config) ProbeTimeout(transports int) time.Duration {
+	return time.Duration(2*transports+2) * c.Stall
 }
 
 // LinkLimit returns how many links to keep, if each costs the host or a plugin so many descriptors.

@@ -94,9 +94,10 @@ func (b *Book) Attached() string {
 
 func (b *Book) evict(a *Account, f Failure) {
 	for _, r := range Sorted(a.ids) {
-		if !r.ended && !r.evicted {
+		if !r.ended && r.eviction == 0 {
 			if r.abort(f); !r.ended { // it is a pull, and a plugin is still writing for it
-				r.evicted, b.evicted = true, append(b.evicted, r)
+				r.eviction = b.clock.NewID()
+				b.evicted[r.eviction] = r
 			}
 		}
 	}

@@ -22,6 +22,7 @@ const (
 	Corrupt        = "corrupt"
 	TransportError = "transport_error"
 	Unfenced       = "unfenced"
+	Busy           = "busy"
 )
 
 // The reasons for which a call is refused, which package host documents.
@@ -46,7 +47,7 @@ func Codes(op string) []string {
 	}
 	return []string{
 		Cancelled, Shutdown, Timeout, Stalled, PluginCrashed, PeerLost, Incompatible, Unauthorized, NoTransport,
-		LeaseExpired, Corrupt, TransportError, Unfenced,
+		LeaseExpired, Corrupt, TransportError, Unfenced, Busy,
 	}
 }
 

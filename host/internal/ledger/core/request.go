@@ -2,7 +2,6 @@ package core
 
 import (
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
@@ -18,8 +17,8 @@ type Book struct {
 	anyone   *Account
 	engine   *Account // nil unless one is attached
 	live     [kinds]int
-	evicted  []*Request // pulls that lost their engine, and whose reads have not stopped yet
-	unfenced bool       // a pull has ended as Unfenced
+	evicted  map[uint64]*Request // by their eviction ids: pulls that lost their engine, and whose reads have not stopped yet
+	unfenced bool                // a pull has ended as Unfenced
 
 	// Either of these makes the book refuse new requests. An operator can undo draining, but not closing.
 	draining, closing bool
@@ -29,7 +28,7 @@ type Book struct {
 }
 
 func newBook(cache *layout.Geometry, clock *Clock, io IO) *Book {
-	b := &Book{cache: cache, clock: clock, io: io, anyone: newAccount(Anyone, "")}
+	b := &Book{cache: cache, clock: clock, io: io, anyone: newAccount(Anyone, ""), evicted: map[uint64]*Request{}}
 	for _, g := range cache.Groups {
 		b.blocks, b.totalBlocks = append(b.blocks, newBlockUsage(g)), b.totalBlocks+g.Blocks
 	}
@@ -63,11 +62,11 @@ type Request struct {
 	Tables   Tables
 	Deadline Timer
 
-	account *Account
-	kind    Kind
-	began   time.Duration
-	evicted bool // it is in Book.evicted
-	ended   bool
+	account  *Account
+	kind     Kind
+	began    time.Duration
+	eviction uint64 // its key in Book.evicted, or 0
+	ended    bool
 }
 
 // Ended reports whether the request has its event.
@@ -127,9 +126,7 @@ func (b *Book) End(r *Request, e Event) {
 	}
 	b.clock.Stop(&r.Deadline)
 	b.live[r.kind]--
-	if r.evicted {
-		b.evicted = slices.DeleteFunc(b.evicted, func(other *Request) bool { return other == r })
-	}
+	delete(b.evicted, r.eviction)
 	if e.Code == Unfenced { // its blocks stay reserved, since a plugin may still write to them
 		b.unfenced = true
 	} else {

@@ -22,9 +22,9 @@ type Description struct {
 
 // Requests describes the requests that have not ended, of all callers.
 func (b *Book) Requests() (all []Description) {
-	live := slices.Clone(b.evicted) // these may have no account any more, but can still write
+	live := Sorted(b.evicted) // these may have no account any more, but can still write
 	for _, a := range b.accounts() {
-		live = append(live, slices.DeleteFunc(Sorted(a.ids), func(r *Request) bool { return r.ended || r.evicted })...)
+		live = append(live, slices.DeleteFunc(Sorted(a.ids), func(r *Request) bool { return r.ended || r.eviction != 0 })...)
 	}
 	for _, r := range live {
 		d := r.Role.Describe()

@@ -12,10 +12,12 @@ import (
 type Extent struct {
 	// Group is empty in a request that names no groups, and then stands for layout.DefaultGroup.
 	Group  string
-	Blocks []int // from token 0
+	Blocks []int // the block table, from entry FirstBlock on
 	layout.Span
 	// ToOfferEnd makes a pull go up to the offer's last token, whatever End says.
 	ToOfferEnd bool
+	// FirstBlock is 0, except in the extension of an open offer, which may leave out what is offered already.
+	FirstBlock int
 }
 
 // A Table is an Extent that has been checked.
@@ -23,6 +25,7 @@ type Table struct {
 	layout.Table
 	Named      bool     // the request includes this group
 	ToOfferEnd bool     // End is not known yet: see Extent
+	Omitted    int      // how many blocks are missing at the start of Blocks, because of FirstBlock or on the wire
 	Planned    int      // the token up to which a pull's reads have been planned
 	Reserved   []uint32 // Blocks, and with ToOfferEnd also those that may turn out not to be needed
 }
@@ -42,7 +45,7 @@ func (b *Book) NewTables(extents []Extent) (Tables, error) {
 		if e.ToOfferEnd {
 			t.Table, t.Reserved, err = b.blocks[g.Index].tableToOfferEnd(e.Blocks, e.Skip)
 		} else {
-			t.Table, err = b.blocks[g.Index].table(e.Blocks, e.Span)
+			t.Table, t.Omitted, err = b.blocks[g.Index].table(e.Blocks, e.FirstBlock, e.Span)
 			t.Reserved = t.Blocks
 		}
 		if err != nil {

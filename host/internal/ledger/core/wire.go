@@ -53,12 +53,13 @@ func cacheSpec(c *peerpb.Cache) layout.Spec {
 type GroupTable struct {
 	Group *layout.Group
 	layout.Table
+	Omitted int // see Table
 }
 
 // TablesProto returns tables as they are sent.
 func TablesProto(tables []GroupTable) (all []*peerpb.Table) {
 	for _, t := range tables {
-		all = append(all, &peerpb.Table{Group: t.Group.Name, SkipTokens: int64(t.Skip), Tokens: int64(t.End), Blocks: t.Blocks})
+		all = append(all, &peerpb.Table{Group: t.Group.Name, SkipTokens: int64(t.Skip), Tokens: int64(t.End), Blocks: t.Blocks, Omitted: uint32(t.Omitted)})
 	}
 	return all
 }
@@ -67,7 +68,7 @@ func TablesProto(tables []GroupTable) (all []*peerpb.Table) {
 func ParseTables(producer *layout.Geometry, listed []*peerpb.Table) (all []GroupTable) {
 	for _, t := range listed {
 		span := layout.Span{Skip: int(t.GetSkipTokens()), End: int(t.GetTokens())}
-		all = append(all, GroupTable{producer.Group(t.GetGroup()), layout.Table{Span: span, Blocks: t.GetBlocks()}})
+		all = append(all, GroupTable{producer.Group(t.GetGroup()), layout.Table{Span: span, Blocks: t.GetBlocks()}, int(t.GetOmitted())})
 	}
 	return all
 }

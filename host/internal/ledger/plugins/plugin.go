@@ -23,6 +23,7 @@ type Info struct {
 	Version, Detail string
 	Address         []byte
 	LocalOnly       bool // it is not meant to reach other machines
+	ProbeBytes      int  // the size of its region for probes, or 0 if it has none
 }
 
 // A Fence is an order to kill a plugin.
@@ -57,6 +58,7 @@ type Plugin struct {
 	fence *Fence // ordered, and not yet followed by Set.Down
 
 	pings      pings
+	hearing    *hearing    // only health.go uses it
 	retirement *retirement // only replace.go uses it
 }
 
@@ -76,7 +78,9 @@ func (p *Plugin) Info() Info { return p.info }
 
 // Announcement returns what consumers need to know of the plugin.
 func (p *Plugin) Announcement() *peerpb.Transport {
-	return &peerpb.Transport{Name: p.Name, State: p.state, Epoch: p.epoch, Address: p.info.Address, CrashedEpoch: p.crashedEpoch}
+	return &peerpb.Transport{
+		Name: p.Name, State: p.state, Epoch: p.epoch, Address: p.info.Address, CrashedEpoch: p.crashedEpoch, ProbeBytes: uint64(p.info.ProbeBytes),
+	}
 }
 
 // Send gives the plugin a command. It drops the command unless the plugin is ready.
@@ -150,5 +154,6 @@ func (p *Plugin) withdraw(f Fence, why string) {
 	p.set.clock.Stop(&p.pings.heartbeat)
 	p.set.consumer.PluginWithdrawn(p)
 	p.set.producer.Announce()
+	p.endHearing()
 	p.wakeWaiters(p.pings.sent)
 }

@@ -90,6 +90,7 @@ func (p *Plugin) retire() {
 	// Offers that are claimed later do not count: their consumers hear of the successor first.
 	p.retirement = &retirement{offers: p.set.producer.ClaimedOffers(), until: p.set.clock.Now() + p.set.cfg.Pull}
 	p.set.consumer.PluginReplaced(p)
+	p.endHearing()
 	p.wakeWaiters(p.pings.sent)
 	p.dismissIfDone()
 }

@@ -36,6 +36,9 @@ type Producer interface {
 	Announce()
 	// ClaimedOffers returns the offers that consumers may be reading at this moment.
 	ClaimedOffers() Offers
+	// AskWitnesses has a few consumers, other than the accusers, probe us over the named transport. It calls
+	// answered once for each, with whether payload crossed, and returns how many it has asked.
+	AskWitnesses(transport string, accusers []string, answered func(carried bool)) (asked int)
 }
 
 // Offers is a fixed set of offers.
@@ -57,6 +60,8 @@ type Consumer interface {
 	PluginReleased(p *Plugin)
 	// Reads counts the reads that p has not finished.
 	Reads(p *Plugin) int
+	// ProbeSelf probes this very host over the named transport, and calls ended with whether payload crossed.
+	ProbeSelf(transport string, ended func(carried bool))
 
 	// CheckConnections is called at each heartbeat at which p owes no pong.
 	CheckConnections(p *Plugin)

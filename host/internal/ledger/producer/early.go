@@ -1,6 +1,8 @@
 package producer
 
 import (
+	"cmp"
+	"maps"
 	"slices"
 	"time"
 
@@ -14,41 +16,27 @@ import (
 // MaxOfferWait bounds how long a consumer can have us wait for an offer.
 const MaxOfferWait = 10 * time.Minute
 
-// An earlyMessage is a claim or an abandon that arrived before its offer.
+// An earlyMessage is a claim or an abandon that arrived before its offer. Each claimant has at most one.
 type earlyMessage struct {
-	from    claimant
-	link    uint64
-	handle  func()
-	timeout core.Timer
+	arrival   uint64 // an id, which gives the order among the messages for one key
+	link      uint64
+	isAbandon bool
+	handle    func()
+	timeout   core.Timer
 }
 
-// A waitingRoom holds early messages.
+// A waitingRoom holds up to core.MaxLive early claims, and as many abandons.
 type waitingRoom struct {
-	clock *core.Clock
-	byKey map[string][]*earlyMessage
-	count int
+	clock  *core.Clock
+	byKey  map[string]map[claimant]*earlyMessage
+	claims int
+	total  int
 }
 
-// whenOffered calls handle at once, unless the ticket was written ahead of an offer that is not here
-// yet. Then it calls handle when the offer appears or the consumer's wait times out.
-func (c *consumer) whenOffered(m *peerpb.Claim, handle func()) {
-	room, key := &c.side.early, m.GetRef().GetKey()
+// mustWait reports whether a claim's ticket was written ahead of an offer that is not here yet.
+func (c *consumer) mustWait(m *peerpb.Claim) bool {
 	writtenAhead := m.GetIncarnation() == "" && m.GetLease() == 0
-	if !c.settles || !writtenAhead || m.GetWaitNs() <= 0 || c.side.leases.byKey[key].isMeantBy(c, m) || room.count >= core.MaxLive {
-		handle()
-		return
-	}
-	e := &earlyMessage{from: claimant{c.incarnation, m.GetRef().GetClaim()}, link: c.id, handle: handle}
-	e.timeout.Fire = func() {
-		room.drop(key, func(other *earlyMessage) bool { return other == e })
-		// A pull that is to wait longer than its hold sends the same claim again. Only the last one is answered.
-		if !slices.ContainsFunc(room.byKey[key], func(other *earlyMessage) bool { return other.from == e.from && other.link == e.link }) {
-			handle()
-		}
-	}
-	room.count++
-	room.byKey[key] = append(room.byKey[key], e)
-	room.clock.Set(&e.timeout, min(time.Duration(m.GetWaitNs()), MaxOfferWait))
+	return c.settles && writtenAhead && m.GetWaitNs() > 0 && !c.side.leases.byKey[m.GetRef().GetKey()].isMeantBy(c, m)
 }
 
 // isMeantBy reports whether o, which may be nil, is the offer that a ticket written ahead refers to. An
@@ -58,41 +46,86 @@ func (o *offer) isMeantBy(c *consumer, m *peerpb.Claim) bool {
 	return o.live() || o.owned(c, m.GetRef().GetClaim()) != nil
 }
 
-// abandonWhenOffered handles an Abandon. If the key's last offer has ended, we cannot tell whether the
-// abandon means that offer or the next one with the key. It then only withdraws its own waiting claim.
-// Ending the wrong offer would fail a request, whereas leaving the right one merely keeps its blocks
-// until the lease runs out.
-func (c *consumer) abandonWhenOffered(m *peerpb.Abandon) {
-	ref := m.GetClaim().GetRef()
-	if o := c.side.leases.byKey[ref.GetKey()]; o != nil && !o.live() {
-		c.side.early.drop(ref.GetKey(), func(e *earlyMessage) bool { return e.from == claimant{c.incarnation, ref.GetClaim()} })
+// claimWhenOffered answers a claim at once, or else when its offer appears or its wait times out.
+func (c *consumer) claimWhenOffered(m *peerpb.Claim) {
+	if !c.mustWait(m) {
+		c.onClaim(m)
 		return
 	}
-	c.whenOffered(m.GetClaim(), func() { c.onAbandon(m) })
+	room, key, from := &c.side.early, m.GetRef().GetKey(), claimant{c.incarnation, m.GetRef().GetClaim()}
+	switch earlier := room.byKey[key][from]; {
+	case earlier == nil && room.claims >= core.MaxLive:
+		c.reply(&peerpb.Reply{Kind: &peerpb.Reply_Claimed{Claimed: &peerpb.Claimed{Claim: from.claim, Verdict: peerpb.Claimed_VERDICT_BUSY}}})
+	case earlier != nil && (earlier.isAbandon || earlier.link > c.id): // this claim was overtaken on its way
+	default: // a claim is repeated on each new link, and by a pull that is to wait longer than its hold
+		room.put(key, from, &earlyMessage{link: c.id, handle: func() { c.onClaim(m) }}, m.WaitNs)
+	}
 }
 
-// drop removes some of a key's messages without handling them.
-func (room *waitingRoom) drop(key string, unwanted func(*earlyMessage) bool) {
-	room.byKey[key] = slices.DeleteFunc(room.byKey[key], func(e *earlyMessage) bool {
-		if !unwanted(e) {
-			return false
-		}
-		room.clock.Stop(&e.timeout)
-		room.count--
-		return true
-	})
-	if len(room.byKey[key]) == 0 {
+// abandonWhenOffered handles an Abandon, which takes the place of its own waiting claim.
+//
+// If the key's last offer has ended, we cannot tell whether the abandon means that offer or the next one with
+// the key, so it does not wait. Ending the wrong offer would fail a request, whereas leaving the right one
+// merely keeps its blocks until the lease runs out. The same happens if too many abandons wait.
+func (c *consumer) abandonWhenOffered(m *peerpb.Abandon) {
+	ref := m.GetClaim().GetRef()
+	room, key, from := &c.side.early, ref.GetKey(), claimant{c.incarnation, ref.GetClaim()}
+	switch o := c.side.leases.byKey[key]; {
+	case !c.mustWait(m.GetClaim()):
+		c.onAbandon(m)
+	case o != nil || room.total-room.claims >= core.MaxLive:
+		room.remove(key, from)
+	default:
+		room.put(key, from, &earlyMessage{isAbandon: true, handle: func() { c.onAbandon(m) }}, m.Claim.WaitNs)
+	}
+}
+
+// put adds a message. If it replaces the claimant's earlier one, it keeps that one's place in the order, and
+// waits at least as long.
+func (room *waitingRoom) put(key string, from claimant, e *earlyMessage, waitNs int64) {
+	wait := min(time.Duration(waitNs), MaxOfferWait)
+	if earlier := room.remove(key, from); earlier != nil {
+		e.arrival, wait = earlier.arrival, max(wait, earlier.timeout.At()-room.clock.Now())
+	} else {
+		e.arrival = room.clock.NewID()
+	}
+	if room.byKey[key] == nil {
+		room.byKey[key] = map[claimant]*earlyMessage{}
+	}
+	room.byKey[key][from] = e
+	room.count(e, 1)
+	e.timeout.Fire = func() { room.remove(key, from).handle() }
+	room.clock.Set(&e.timeout, wait)
+}
+
+// remove returns the claimant's message without handling it, or nil if it has none.
+func (room *waitingRoom) remove(key string, from claimant) *earlyMessage {
+	e := room.byKey[key][from]
+	if e == nil {
+		return nil
+	}
+	room.clock.Stop(&e.timeout)
+	room.count(e, -1)
+	if delete(room.byKey[key], from); len(room.byKey[key]) == 0 {
 		delete(room.byKey, key)
+	}
+	return e
+}
+
+func (room *waitingRoom) count(e *earlyMessage, change int) {
+	if room.total += change; !e.isAbandon {
+		room.claims += change
 	}
 }
 
 // replay handles the messages that were waiting for the offer with this key, in order of arrival.
 func (room *waitingRoom) replay(key string) {
 	waiting := room.byKey[key]
-	delete(room.byKey, key)
-	room.count -= len(waiting)
-	for _, e := range waiting {
-		room.clock.Stop(&e.timeout)
-		e.handle()
+	if waiting == nil {
+		return
+	}
+	byArrival := func(a, b claimant) int { return cmp.Compare(waiting[a].arrival, waiting[b].arrival) }
+	for _, from := range slices.SortedFunc(maps.Keys(waiting), byArrival) {
+		room.remove(key, from).handle()
 	}
 }

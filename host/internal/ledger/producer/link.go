@@ -2,6 +2,7 @@ package producer
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"time"
 
@@ -27,7 +28,8 @@ type consumer struct {
 	welcomed bool          // it has sent a message that shows that our welcome arrived
 	outdated bool          // our terms have changed since that welcome
 
-	reports reports
+	reports   reports
+	questions map[uint64]*question
 
 	// From its hello.
 	name, incarnation string
@@ -45,7 +47,7 @@ func (c *consumer) reply(m *peerpb.Reply) { c.side.io.Reply(c.id, m) }
 // Connected handles a new inbound link, whose id the caller chooses.
 func (s *Side) Connected(id uint64) {
 	s.makeRoomForConsumer()
-	c := &consumer{side: s, id: id, watch: liveness.NewWatch(s.clock), lastUsed: s.clock.Now()}
+	c := &consumer{side: s, id: id, watch: liveness.NewWatch(s.clock), lastUsed: s.clock.Now(), questions: map[uint64]*question{}}
 	c.check.Fire = c.disconnectIfOverdue
 	s.consumers[id] = c
 	s.clock.Set(&c.check, s.cfg.Stall)
@@ -56,6 +58,9 @@ func (s *Side) Disconnected(id uint64) {
 	if c := s.consumers[id]; c != nil {
 		s.clock.Stop(&c.check)
 		delete(s.consumers, id)
+		for _, id := range slices.Sorted(maps.Keys(c.questions)) {
+			c.answer(id, nil)
+		}
 	}
 }
 
@@ -114,7 +119,7 @@ func (s *Side) Request(id uint64, request *peerpb.Request) {
 	case *peerpb.Request_Hello:
 		c.onHello(m.Hello)
 	case *peerpb.Request_Claim:
-		c.whenOffered(m.Claim, func() { c.onClaim(m.Claim) })
+		c.claimWhenOffered(m.Claim)
 	case *peerpb.Request_Abandon:
 		c.abandonWhenOffered(m.Abandon)
 	case *peerpb.Request_Renew:
@@ -124,6 +129,8 @@ func (s *Side) Request(id uint64, request *peerpb.Request) {
 		c.onConfirm(m.Confirm)
 	case *peerpb.Request_Check:
 		c.onCheck(m.Check)
+	case *peerpb.Request_Probed:
+		c.answer(m.Probed.GetId(), m.Probed)
 	}
 	if c.outdated && c.welcomed {
 		c.disconnect()
@@ -163,7 +170,7 @@ func (c *consumer) onCheck(m *peerpb.Check) {
 	}
 	for _, p := range c.side.plugins.InUse() {
 		if p.Name == m.Transport && p.Epoch() == m.Epoch && p.State() == plugins.Ready {
-			if p.AfterPing(answer); m.Complaint {
+			if p.AfterPing(func() { p.AfterHearing(c.incarnation, answer) }); m.Complaint {
 				p.Complain(plugins.Complaint{Incarnation: c.incarnation, Check: m.Id})
 			}
 			return

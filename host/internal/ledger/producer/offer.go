@@ -15,9 +15,10 @@ type offer struct {
 	*core.Request
 	side    *Side
 	key     string
-	lease   uint64 // tells it from other offers that have had the same key
-	open    bool   // it may still grow: see open.go
-	version uint64 // how often it has grown
+	lease   uint64              // tells it from other offers that have had the same key
+	open    bool                // it may still grow: see open.go
+	version uint64              // how often it has grown
+	lent    map[groupBlock]bool // its blocks while it is open, so that an extension need not list them to be checked
 
 	// The consumer's TP and PP sizes, and so the shares, are known from the first claim or abandon on.
 	consumerRanks, consumerStages int
@@ -66,6 +67,7 @@ func (s *Side) Offer(by core.Caller, id, key string, extents []core.Extent, open
 		o.end(core.Failf(core.LeaseExpired, "no consumer claimed or renewed the lease for %s", s.cfg.Lease))
 	}
 	s.book.Begin(o.Request, core.Offer, tables)
+	o.noteLent(tables)
 	o.renew()
 	s.leases.byKey[key] = o
 	s.early.replay(key)
@@ -99,7 +101,7 @@ func (o *offer) end(f core.Failure) {
 		}
 	}
 	s.book.End(o.Request, core.Event{Op: "offer", Code: f.Code, Cause: f.Cause, Served: o.served})
-	o.Request, o.outcome = nil, core.Failure{}
+	o.Request, o.outcome, o.lent = nil, core.Failure{}, nil
 
 	o.forgetAt = s.clock.Now() + s.cfg.Lease
 	s.leases.ended = append(s.leases.ended, o)

@@ -9,7 +9,7 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 )
 
-// An open offer grows while it is being read. Each time it does, its consumers are sent the new tables,
+// An open offer grows while it is being read. Each time it does, its consumers are sent the new blocks,
 // and read the added tokens in a further round: see consumer/round.go.
 
 // Extend gives an open offer all its extents again, with more tokens. Unless open is set, that
@@ -39,11 +39,18 @@ func (s *Side) Extend(by core.Caller, id, key string, extents []core.Extent, ope
 	}
 
 	s.book.Reserve(o.Request, added)
+	known := o.Tables
+	for i := range grown {
+		t := &grown[i]
+		t.Blocks, t.Omitted = append(known[i].Blocks, added[i].Reserved...), 0
+		t.Reserved = t.Blocks
+	}
 	o.Tables, o.open = grown, open
+	o.noteLent(added)
 	o.version++
 	o.renew()
 	for c, sh := range o.readers() {
-		o.grant(c, sh.owner.claim)
+		o.grant(c, sh.owner.claim, known)
 	}
 	o.endIfSettled()
 	return nil
@@ -71,17 +78,44 @@ func openOffer(a *core.Account, id, key string) (o *offer, err error) {
 func (o *offer) addedBlocks(grown core.Tables) (core.Tables, error) {
 	added := make(core.Tables, len(o.Tables))
 	for i, old := range o.Tables {
-		t := grown[i]
-		switch {
-		case old.Empty():
-		case t.Skip != old.Skip || t.End < old.End:
-			return nil, o.side.book.InGroup(i, fmt.Errorf("%w: tokens %d to %d are offered already, and an offer can only grow at its end", core.ErrInvalid, old.Skip, old.End))
-		case !slices.Equal(t.Blocks[:len(old.Blocks)], old.Blocks):
-			return nil, o.side.book.InGroup(i, fmt.Errorf("%w: the blocks of the tokens that are offered already must stay the same", core.ErrInvalid))
+		t, inGroup := grown[i], func(format string, args ...any) error {
+			return o.side.book.InGroup(i, fmt.Errorf("%w: %s", core.ErrInvalid, fmt.Sprintf(format, args...)))
 		}
-		added[i].Reserved = t.Blocks[len(old.Blocks):]
+		repeated := len(old.Blocks) - t.Omitted
+		switch {
+		case !old.Empty() && (t.Skip != old.Skip || t.End < old.End):
+			return nil, inGroup("tokens %d to %d are offered already, and an offer can only grow at its end", old.Skip, old.End)
+		case repeated < 0:
+			return nil, inGroup("first_block leaves out %d blocks that have not been offered yet", -repeated)
+		case !slices.Equal(t.Blocks[:repeated], old.Blocks[t.Omitted:]):
+			return nil, inGroup("the blocks of the tokens that are offered already must stay the same")
+		}
+		added[i].Reserved = t.Blocks[repeated:]
+		for _, block := range added[i].Reserved {
+			if o.lent[groupBlock{uint32(i), block}] {
+				return nil, inGroup("block %d is listed twice", block)
+			}
+		}
 	}
 	return added, nil
+}
+
+type groupBlock struct{ group, block uint32 }
+
+// noteLent adds the tables' blocks to o.lent, for as long as the offer is open.
+func (o *offer) noteLent(tables core.Tables) {
+	if !o.open {
+		o.lent = nil
+		return
+	}
+	if o.lent == nil {
+		o.lent = map[groupBlock]bool{}
+	}
+	for i, t := range tables {
+		for _, block := range t.Reserved {
+			o.lent[groupBlock{uint32(i), block}] = true
+		}
+	}
 }
 
 // readers yields the shares that are claimed and not settled, with their consumers. It leaves out a

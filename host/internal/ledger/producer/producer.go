@@ -44,7 +44,7 @@ func New(c *core.Core, set *plugins.Set, io IO) *Side {
 		cfg: c.Config, clock: c.Clock, book: c.Book, sums: c.Checksums, plugins: set, io: io,
 		consumers: map[uint64]*consumer{},
 		leases:    leaseTable{byKey: map[string]*offer{}},
-		early:     waitingRoom{clock: c.Clock, byKey: map[string][]*earlyMessage{}},
+		early:     waitingRoom{clock: c.Clock, byKey: map[string]map[claimant]*earlyMessage{}},
 	}
 	s.leases.sweep.Fire, s.referee.tick.Fire = s.sweepLeases, s.pickWhoGivesWay
 	s.Announce()
@@ -66,5 +66,5 @@ func (s *Side) Announce() {
 
 // Retained is this package's part of Ledger.Retained.
 func (s *Side) Retained() int {
-	return len(s.leases.byKey) + len(s.leases.ended) + len(s.early.byKey) + s.early.count
+	return len(s.leases.byKey) + len(s.leases.ended) + len(s.early.byKey) + s.early.total
 }

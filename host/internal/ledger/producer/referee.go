@@ -40,7 +40,7 @@ func (c *consumer) onReadings(readings []*peerpb.Reading) {
 	}
 	s := c.side
 	c.reports.readings, c.reports.at, c.lastUsed = readings[:min(len(readings), maxReported)], s.clock.Now(), s.clock.Now()
-	s.plugins.Served(readings[0].GetTransport())
+	s.plugins.Served(readings[0].GetTransport(), c.incarnation)
 	if !s.referee.tick.IsSet() {
 		s.clock.Set(&s.referee.tick, s.plugins.PingInterval())
 	}

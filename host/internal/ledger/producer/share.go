@@ -83,7 +83,7 @@ func (s *Side) staleTicket(m *peerpb.Claim) bool {
 	return m.GetIncarnation() != "" && m.GetIncarnation() != s.cfg.Incarnation
 }
 
-// onClaim answers a Claim. Any wait for its offer is over (see whenOffered).
+// onClaim answers a Claim. Any wait for its offer is over (see early.go).
 func (c *consumer) onClaim(m *peerpb.Claim) {
 	answer := &peerpb.Claimed{Claim: m.GetRef().GetClaim()}
 	if c.compatible && len(c.overlaps) == 0 {
@@ -99,19 +99,25 @@ func (c *consumer) onClaim(m *peerpb.Claim) {
 		default:
 			o.renew()
 			sh.link = max(sh.link, c.id)
-			o.grant(c, answer.Claim)
+			o.grant(c, answer.Claim, nil)
 			return
 		}
 	}
 	c.reply(&peerpb.Reply{Kind: &peerpb.Reply_Claimed{Claimed: answer}})
 }
 
-// grant sends c the block tables that it reads, as they stand.
-func (o *offer) grant(c *consumer, claim uint64) {
+// grant sends c the block tables that it reads, as they stand. It leaves out the blocks of known, which c has
+// been sent already, and which may be nil.
+func (o *offer) grant(c *consumer, claim uint64, known core.Tables) {
 	var tables []core.GroupTable
 	for _, overlap := range c.overlaps {
-		if t := &o.Tables[overlap.Src.Index]; t.Named {
-			tables = append(tables, core.GroupTable{Group: overlap.Src, Table: t.Table})
+		if i := overlap.Src.Index; o.Tables[i].Named {
+			t := core.GroupTable{Group: overlap.Src, Table: o.Tables[i].Table}
+			if known != nil {
+				t.Omitted = len(known[i].Blocks)
+				t.Blocks = t.Blocks[t.Omitted:]
+			}
+			tables = append(tables, t)
 		}
 	}
 	c.reply(&peerpb.Reply{Kind: &peerpb.Reply_Claimed{Claimed: &peerpb.Claimed{
@@ -153,7 +159,7 @@ func (c *consumer) onConfirm(m *peerpb.Confirm) {
 	o := s.leases.byKey[m.GetRef().GetKey()]
 	sh := o.owned(c, claim)
 	if m.Bytes > 0 {
-		s.plugins.Served(m.Transport)
+		s.plugins.Served(m.Transport, c.incarnation)
 	}
 	switch {
 	case sh != nil && o.lease == m.Lease && sh.settled: // a repeated confirm gets the same answer

@@ -38,7 +38,8 @@ func main() {
 		serveRaw(f)
 	default:
 		beforeHandshake(f)
-		sdk.Serve(sdk.Plugin{Name: "faulty", Version: "1", Open: open})
+		wrapped := os.Getenv(faulty.TransportVariable)
+		sdk.Serve(sdk.Plugin{Name: "faulty", Version: "1", LocalOnly: wrapped == "shm", AnyRegion: wrapped != faulty.Basic, Open: open})
 	}
 }
 

@@ -88,7 +88,7 @@ func (c wrappedConn) Read(ctx context.Context, plan sdk.Plan) error {
 		}
 	}
 
-	arena := c.env.Regions[0].Data
+	arena := c.env.Regions[plan.DstRegion()].Data
 	switch f {
 	case faulty.Slow:
 		time.Sleep(50 * time.Millisecond)
