@@ -238,6 +238,10 @@ components:
       description: The request's block table from token 0. An entry that holds none of the tokens in question may be -1.
       type: array
       items: {type: integer, minimum: -1}
+    FirstBlock:
+      type: integer
+      minimum: 0
+      description: Only in a PUT. The entry of the block table with which blocks begins. The earlier ones must be offered already.
     SkipTokens:
       description: The first token in question.
       type: integer
@@ -289,6 +293,7 @@ components:
         blocks: {$ref: "#/components/schemas/Blocks"}
         tokens: {type: integer, minimum: 0, description: "One past the last token. An offer needs it; a pull without it goes up to the offer's."}
         skip_tokens: {$ref: "#/components/schemas/SkipTokens"}
+        first_block: {$ref: "#/components/schemas/FirstBlock"}
     Offer:
       type: object
       additionalProperties: false
@@ -299,6 +304,7 @@ components:
         blocks: {$ref: "#/components/schemas/Blocks"}
         tokens: {type: integer, minimum: 0, description: One past the last token offered.}
         skip_tokens: {$ref: "#/components/schemas/SkipTokens"}
+        first_block: {$ref: "#/components/schemas/FirstBlock"}
         groups: {$ref: "#/components/schemas/Groups"}
         key: {$ref: "#/components/schemas/Key"}
         open: {type: boolean, description: The offer will grow.}

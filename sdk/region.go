@@ -55,12 +55,9 @@ func mapRegions(described []*pluginpb.Region) ([]Region, error) {
 	return regions, nil
 }
 
-// probeBytes is many packets of any size, and still takes under a second on a link of 3 Mbit/s.
-const probeBytes = 256 << 10
-
 // newProbeRegion returns the region for Plugin.AnyRegion. It holds zeros, so a probe reveals no KV.
 func newProbeRegion() (Region, error) {
-	a, err := arena.NewNamed("kvhaul-probes", probeBytes)
+	a, err := arena.NewNamed("kvhaul-probes", pluginpb.ProbeBytes)
 	if err != nil {
 		return Region{}, fmt.Errorf("making the region for probes: %w", err)
 	}

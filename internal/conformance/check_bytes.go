@@ -6,6 +6,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/memory/arena"
 	"github.com/kvhaul/kvhaul/internal/memory/quota"
 	"github.com/kvhaul/kvhaul/internal/plugin/plan"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
 var byteChecks = []Check{
@@ -33,6 +34,8 @@ var byteChecks = []Check{
 		Rule: "Being read does not change the source's memory."},
 	{Name: "fresh-bytes", run: checkFreshBytes,
 		Rule: "A read brings what the source holds now, not what it held at an earlier read or at the dial."},
+	{Name: "regions", run: checkRegions,
+		Rule: "A plugin that declares AnyRegion reads from and into the regions that a plan names, and no others."},
 }
 
 func checkSizes(r *rig) {
@@ -233,4 +236,29 @@ func checkFreshBytes(r *rig) {
 		c.source.rewrite(newPattern(r.rand))
 		c.copy(list(segment{200, 200, 100}))
 	}
+}
+
+func checkRegions(r *rig) {
+	c := r.pair(mib)
+	size := min(c.source.plugin.ProbeBytes, mib)
+	if size == 0 {
+		r.skipf("it does not declare AnyRegion, so a host cannot test its paths without risking a pull")
+	}
+	fromProbeRegion := func(into int) {
+		p := list(segment{0, 0, size})
+		p.SrcRegion, p.DstRegion = 1, into
+		d := c.start(p)
+		if d.wait(); d.err != nil {
+			r.failf("%s, from region 1 into region %d, failed: %s", d, into, safelog.Text(d.err.Message))
+		}
+	}
+	fromProbeRegion(1)
+	r.expectUnchanged(c.reader, 0, "a read into region 1")
+
+	fromProbeRegion(0)
+	got := c.reader.bytes(span{0, size})
+	if i := uniform(0).differs(got, 0); i >= 0 {
+		r.failf("a read from region 1, which holds zeros, brought %#02x as byte %d", got[i], i)
+	}
+	blank.fill(got, 0)
 }

@@ -39,6 +39,7 @@ var bugs = []struct {
 	{"appends-a-nul", "guard-bytes", "outside the destinations"},
 	{"scrambles-in-place", "source-unchanged", "byte 0 of the source's memory changed"},
 	{"serves-a-snapshot", "fresh-bytes", "reported ok, but byte .* and not"},
+	{faulty.IgnoresRegions, "regions", "after a read into region 1, byte"},
 
 	{"small-request-table", "many-reads", "the request table is full"},
 	{"remembers-one-peer", "many-peers", `the hub's .* read from peer \d was reported ok, but`},

@@ -33,9 +33,12 @@ func (n *node) startDial(source *node, address []byte) *conn {
 // startDialOfSize also says how much memory the source has.
 func (n *node) startDialOfSize(source *node, address []byte, size int) *conn {
 	c := &conn{rig: n.rig, id: n.rig.newID(), reader: n, source: source}
+	regions := []*pluginpb.Region{{Kind: pluginpb.Region_KIND_HOST, Size: uint64(size)}}
+	if source.plugin.ProbeBytes > 0 {
+		regions = append(regions, &pluginpb.Region{Kind: pluginpb.Region_KIND_HOST, Size: uint64(source.plugin.ProbeBytes)})
+	}
 	c.reply = n.send(requestKey{"dial", c.id}, &pluginpb.Command{Kind: &pluginpb.Command_Dial{Dial: &pluginpb.Dial{
-		Conn: c.id, Address: address,
-		Regions: []*pluginpb.Region{{Kind: pluginpb.Region_KIND_HOST, Size: uint64(size)}},
+		Conn: c.id, Address: address, Regions: regions,
 	}}})
 	return c
 }

@@ -49,3 +49,7 @@ func (*service) GRPCClient(_ context.Context, _ *plugin.GRPCBroker, c *grpc.Clie
 
 // MaxCounters is how many names of counters a host takes from a plugin.
 const MaxCounters = 32
+
+// ProbeBytes is the size of the SDK's region for probes. It is many packets of any size, and still takes under a
+// second on a link of 3 Mbit/s.
+const ProbeBytes = 256 << 10

@@ -50,6 +50,9 @@ const (
 // Unreachable starts properly, and fails every dial with ErrUnreachable and ErrorText.
 const Unreachable Fault = "unreachable"
 
+// IgnoresRegions declares AnyRegion for the Basic transport, which knows only the first.
+const IgnoresRegions Fault = "ignores-regions"
+
 // ManyCounters reports counters without limit.
 const ManyCounters Fault = "many-counters"
 

@@ -62,6 +62,7 @@ func TestOneFaultOfEachKindBreaksNoPromise(t *testing.T) {
 				done := slices.ContainsFunc(report.Kinds, func(k KindReport) bool { return k.Name == kind })
 				require.True(t, done || report.Skipped[kind] != "", "%s is missing from\n%s", kind, text)
 				require.False(t, done && name == "shm" && kind == "reset-idle-streams", "shm has no streams")
+				require.False(t, name == "tcp" && strings.Contains(report.Skipped[kind], "no TCP port"), "tcp's port must be found")
 			}
 			midRead := 0
 			for _, k := range report.Kinds {

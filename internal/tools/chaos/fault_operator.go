@@ -72,14 +72,8 @@ func restartPlugin(s *injection) error {
 // switchTransport moves a consumer to a twin of the transport under another name, and back. Each side
 // drops the twin while it may be in use.
 func switchTransport(s *injection) error {
-	twin := s.Transport
-	twin.Name = "twin"
 	consumer, producer := s.consumer.config, s.producer.config
-	withTwin := func(config host.Config) host.Config {
-		config.Transports = []host.Transport{twin, config.Transports[0]}
-		return config
-	}
-	if err := errors.Join(s.reconfigure(s.producer, withTwin(producer)), s.changed(s.reconfigure(s.consumer, withTwin(consumer)))); err != nil {
+	if err := errors.Join(s.reconfigure(s.producer, s.withTwin(producer)), s.changed(s.reconfigure(s.consumer, s.withTwin(consumer)))); err != nil {
 		return err
 	}
 	if q := s.newRequest(s.route, 0, victimTokens/4); q != nil {
@@ -87,6 +81,15 @@ func switchTransport(s *injection) error {
 		s.bystanders = append(s.bystanders, q)
 	}
 	return errors.Join(s.reconfigure(s.producer, producer), s.reconfigure(s.consumer, consumer))
+}
+
+// withTwin returns a config that prefers a twin of the transport.
+func (c *campaign) withTwin(config host.Config) host.Config {
+	twin := c.Transport
+	twin.Name, twin.Env = "twin", map[string]string{"GODEBUG": "multipathtcp=0"} // see rig.Choke
+	maps.Copy(twin.Env, c.Transport.Env)
+	config.Transports = []host.Transport{twin, config.Transports[0]}
+	return config
 }
 
 // rotateSecret takes every host through the three steps of a rotation.

@@ -59,6 +59,8 @@ var kinds = []Kind{
 	{"reset-idle-channel", 2, onRequest, whenIdle(resetChannel)},
 	{"reset-channel", 2, onRequest, resetChannel},
 	{"slow-producer", 1, onProducer | longRead, slowProducer},
+	{"firewall-consumer", 2, onConsumer, firewallConsumer},
+	{"choke-transport", 1, onConsumer, chokeTransport},
 
 	{"burst", 1, onRequest, burst},
 	{"block-log", 1, onConsumer, blockLog},

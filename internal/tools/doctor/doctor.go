@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/kvhaul/kvhaul/host"
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 	"github.com/kvhaul/kvhaul/internal/sidecar/client"
 )
 
@@ -74,7 +75,7 @@ func Examine(ctx context.Context, config host.Config, peers []string) iter.Seq[C
 			{"descriptors", descriptors},
 			{"rdma", func() Check { return rdma(os.DirFS("/"), devices, slices.ContainsFunc(config.Transports, mayUseRDMA)) }},
 			{"memlock", func() Check {
-				return memlock(lockable(), config.Cache.Bytes(), devicesUsed(config.Transports, devices))
+				return memlock(lockable(), config.Cache.Bytes()+pluginpb.ProbeBytes, devicesUsed(config.Transports, devices))
 			}},
 		}
 		for _, t := range config.Transports {

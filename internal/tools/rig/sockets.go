@@ -37,7 +37,8 @@ func eachTCPSocket(p *os.Process, visit func(tcpSocket)) (err error) {
 				err = fmt.Errorf("borrowing a child's socket with pidfd_getfd: %w", getErr)
 				return
 			}
-			if protocol, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PROTOCOL); protocol == unix.IPPROTO_TCP {
+			// A Go program's listeners are multipath TCP, where the kernel has that.
+			if protocol, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PROTOCOL); protocol == unix.IPPROTO_TCP || protocol == unix.IPPROTO_MPTCP {
 				listens, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ACCEPTCONN) // every socket has this option
 				visit(tcpSocket{fd, addrPort(unix.Getsockname(fd)), addrPort(unix.Getpeername(fd)), listens != 0})
 			}
@@ -65,6 +66,24 @@ func Ports(p *os.Process) (all []net.Addr, err error) {
 		}
 	})
 	return all, err
+}
+
+// Choke makes a child's TCP ports like a path that drops large packets: new connections carry a handshake, and
+// then no more. The kernel sends a connection's first ten segments whatever its pace, so we make those tiny and
+// the pace glacial. It fails if the child has no port, or one of multipath TCP, which cannot be paced.
+func Choke(p *os.Process) error {
+	var results []error
+	err := eachTCPSocket(p, func(s tcpSocket) {
+		if s.listens {
+			results = append(results,
+				unix.SetsockoptInt(s.fd, unix.IPPROTO_TCP, unix.TCP_MAXSEG, 200),
+				unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_MAX_PACING_RATE, 1))
+		}
+	})
+	if err == nil && results == nil {
+		return errors.New("the plugin listens on no TCP port")
+	}
+	return errors.Join(append(results, err)...)
 }
 
 // Reset breaks the TCP connections between two children, and no others, as a middlebox would: both

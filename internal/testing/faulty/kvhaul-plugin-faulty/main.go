@@ -39,7 +39,7 @@ func main() {
 	default:
 		beforeHandshake(f)
 		wrapped := os.Getenv(faulty.TransportVariable)
-		sdk.Serve(sdk.Plugin{Name: "faulty", Version: "1", LocalOnly: wrapped == "shm", AnyRegion: wrapped != faulty.Basic, Open: open})
+		sdk.Serve(sdk.Plugin{Name: "faulty", Version: "1", LocalOnly: wrapped == "shm", AnyRegion: wrapped != faulty.Basic || f == faulty.IgnoresRegions, Open: open})
 	}
 }
 
