@@ -88,7 +88,7 @@ func checkBadCommands(r *rig) {
 	refused(c.start(list(segment{0, 0, 64}, segment{mib - 63, 128, 64})), "past the end of the source")
 	refused(c.start(list(segment{0, 0, 64}, segment{128, mib - 63, 64})), "past the end of the destination")
 	elsewhere := list(segment{0, 0, 64})
-	elsewhere.SrcRegion = 1
+	elsewhere.SrcRegion = 2 // 1 may be the one for probes
 	refused(c.start(elsewhere), "from a region that does not exist")
 
 	unknown := &conn{rig: r, id: r.newID(), reader: c.reader, source: c.source}

@@ -86,6 +86,7 @@ var basicBugs = map[faulty.Fault]func(*basic){
 		t.send = func(w io.Writer, s sdk.Segment) { _, _ = w.Write(snapshot[s.Src:][:s.Len]) }
 	},
 
+	faulty.IgnoresRegions: func(*basic) {}, // the bug is that main declares AnyRegion
 	"16-bit-segment-count": func(t *basic) {
 		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
 			all := slices.Collect(p.Segments())
