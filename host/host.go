@@ -76,7 +76,11 @@ func Open(ctx context.Context, cfg Config) (*Host, error) {
 	for _, warning := range h.warnings { // such addresses do serve peers on this machine
 		log.Warn(warning, "fix", "for peers on other machines, listen on and advertise a routable address")
 	}
-	if h.arena, err = arena.NewLeaving(geometry.Bytes(), memoryBeside(geometry, len(cfg.Transports))); err != nil {
+	blocks := 0
+	for _, g := range geometry.Groups {
+		blocks += g.Blocks
+	}
+	if h.arena, err = arena.NewLeaving(geometry.Bytes(), quota.MemoryBeside(blocks, len(cfg.Transports))); err != nil {
 		return nil, errors.Join(err, listener.Close())
 	}
 	if h.arena.HugeErr != nil {
@@ -91,16 +95,6 @@ func Open(ctx context.Context, cfg Config) (*Host, error) {
 	}
 	h.close = sync.OnceValue(h.driver.Close)
 	return h, nil
-}
-
-// memoryBeside returns the least that a host needs beside its arena, with few requests.
-func memoryBeside(cache *layout.Geometry, plugins int) int {
-	const process = 16 << 20
-	bytes := (1 + plugins) * process
-	for _, g := range cache.Groups {
-		bytes += g.Blocks * core.BytesPerBlock
-	}
-	return bytes
 }
 
 func listen(ctx context.Context, trust *peerlink.Trust, address string) (net.Listener, error) {

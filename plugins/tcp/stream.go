@@ -60,7 +60,7 @@ func (c *conn) acquire(ctx context.Context) (*stream, error) {
 	var err error
 	for began, resets := time.Now(), 0; ; {
 		if c.held() == 0 || err == nil && !c.pool.Short() {
-			if s, err = c.connect(ctx, e, c.dial, c.handOver); err == nil {
+			if s, err = c.connect(ctx, e, c.dialForRead, c.handOver); err == nil {
 				return s, nil
 			}
 			switch {
@@ -86,6 +86,13 @@ func (c *conn) acquire(ctx context.Context) (*stream, error) {
 		}
 		unused.dialing.Add(-1)
 	}
+}
+
+func (c *conn) dialForRead(ctx context.Context, e *endpoint) (*stream, error) {
+	if e.doubted.Load() {
+		return c.dialReplacement(ctx, e)
+	}
+	return c.dial(ctx, e)
 }
 
 // takeIdle returns an idle stream to one of the least used endpoints or, with anyEndpoint, to any. If there is

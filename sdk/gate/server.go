@@ -13,8 +13,8 @@ const proofTimeout = 5 * time.Second
 //
 // A connection has 5 s for its proof. At most 256 are unproven at once, or fewer where the [Pool] is small,
 // and the rest wait in the listener's backlog. To let one of those in, an unproven connection is closed after
-// 2 s, or after 250 ms if it is silent and no other has proven itself in that time. So strangers cannot lock
-// out a peer, and a burst of peers do not close each other's connections.
+// 2 s, or after 250 ms if it is silent and no other has proven itself in that time. So a burst of peers do
+// not close each other's connections, and 256 strangers delay a peer by at most that long.
 //
 // A server that finds no descriptor for 500 ms sends those who wait [ErrTurnedAway].
 type Server struct {

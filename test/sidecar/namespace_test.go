@@ -105,6 +105,8 @@ func TestACgroupsLimitsAreTooTight(t *testing.T) {
 		assert.NotZero(t, code)
 		assert.Regexp(t, want, stderr)
 	}
+	_, out, _ = configure(t, object{"cache": object{"blocks": 2389}}).run("doctor")
+	assert.Regexp(t, `fail +memory .*56 MiB.*64 MiB.*they need 48 MiB`, out)
 	running, other := start(t, nil), start(t, nil)
 
 	require.NoError(t, os.Mkdir("/sys/fs/cgroup/pids", 0o755))

@@ -17,6 +17,7 @@ type brokenPath struct {
 	kind     faultKind
 	attempts int
 	backends []backend
+	more     func(*run) // adds further faults
 }
 
 const (
@@ -29,6 +30,9 @@ func (b brokenPath) run(seed uint64) (r *run, victim, bystander []*request, err 
 	defer r.catch(&err)
 	r.addNodes(3, 32)
 	r.faults = append(r.faults, &fault{kind: b.kind, a: r.nodes[0], b: r.nodes[1], until: brokenFor, effectsUntil: brokenFor})
+	if b.more != nil {
+		b.more(r)
+	}
 	var transfers [2][]*transfer
 	for at := time.Duration(0); at < 3*brokenFor; at += pullEvery {
 		for i := range transfers {
@@ -46,7 +50,7 @@ func TestABrokenPathCostsOnlyItsFirstPulls(t *testing.T) {
 	for _, kind := range []faultKind{blackhole, firewalled} {
 		for _, cancel := range []cancelStyle{stops, ignores, reportsNotStopped} {
 			for attempts := 1; attempts <= 2; attempts++ {
-				b := brokenPath{kind, attempts, []backend{{name: "a", probes: true, cancel: cancel}, {name: "b", probes: true}}}
+				b := brokenPath{kind, attempts, []backend{{name: "a", probes: true, cancel: cancel}, {name: "b", probes: true}}, nil}
 				for seed := range max(*seeds/2000, 1) {
 					name := fmt.Sprintf("%+v, seed %d", b, seed)
 					r, victim, bystander, err := b.run(seed)
@@ -68,7 +72,7 @@ func TestABrokenPathCostsOnlyItsFirstPulls(t *testing.T) {
 func TestAConsumerWithNoPathHarmsNoOther(t *testing.T) {
 	for _, kind := range []faultKind{blackhole, firewalled} {
 		for _, probes := range []bool{true, false} {
-			b := brokenPath{kind, 1, []backend{{name: "a", probes: probes}}}
+			b := brokenPath{kind, 1, []backend{{name: "a", probes: probes}}, nil}
 			for seed := range max(*seeds/2000, 1) {
 				name := fmt.Sprintf("%+v, seed %d", b, seed)
 				r, victim, bystander, err := b.run(seed)
@@ -82,4 +86,30 @@ func TestAConsumerWithNoPathHarmsNoOther(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestATransportThatHasHealedIsFoundBehindOneThatNeverWorks(t *testing.T) {
+	for _, kind := range []faultKind{blackhole, firewalled} {
+		b := brokenPath{blackhole, 1, []backend{{name: "a", probes: true}, {name: "b", probes: true}}, func(r *run) {
+			r.after(4*stall, func() {
+				r.faults = append(r.faults, &fault{kind: kind, a: r.nodes[0], b: r.nodes[1], transport: 1, until: 6 * stall, effectsUntil: 6 * stall})
+			})
+		}}
+		_, victim, _, err := b.run(1)
+		require.NoError(t, err)
+		for _, q := range victim {
+			assert.True(t, q.code == "" || q.accepted < 9*stall, "after %s: %s, from %s, failed as %s", kind, q, q.accepted, q.code)
+		}
+	}
+}
+
+func TestHearingsDoNotMakeAWitnessProbeMoreOften(t *testing.T) {
+	b := brokenPath{blackhole, 2, []backend{{name: "a", probes: true, cancel: ignores}, {name: "b", probes: true}}, func(r *run) {
+		for transport := range r.backends {
+			r.faults = append(r.faults, &fault{kind: firewalled, a: r.nodes[0], b: r.nodes[2], transport: transport, until: brokenFor, effectsUntil: brokenFor})
+		}
+	}}
+	r, _, _, err := b.run(1)
+	require.NoError(t, err)
+	assert.LessOrEqual(t, r.outcomes["deliberate fence"], 5)
 }

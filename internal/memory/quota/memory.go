@@ -7,6 +7,12 @@ import (
 	"path"
 )
 
+// MemoryBeside returns the least that a host and its plugins need beside an arena of so many blocks.
+func MemoryBeside(blocks, plugins int) int {
+	const perProcess, perBlock = 16 << 20, 5
+	return (1+plugins)*perProcess + blocks*perBlock
+}
+
 // Memory returns how many more bytes this process can take, and names what sets that bound.
 func Memory() (bytes int, where string) { return memory(os.DirFS("/")) }
 

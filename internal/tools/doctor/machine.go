@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"math"
 
 	"golang.org/x/sys/unix"
@@ -22,7 +23,15 @@ func (d checker) memory() Check {
 	if d.running != nil {
 		free += min(d.running.ArenaBytes, math.MaxInt-free)
 	}
-	return memory(need, d.config.Cache.Blocks, free, where)
+	blocks := d.config.Cache.Blocks
+	for _, g := range d.config.Cache.Groups {
+		blocks += g.Blocks
+	}
+	check := memory(need, d.config.Cache.Blocks, free, where)
+	if beside := quota.MemoryBeside(blocks, len(d.config.Transports)); d.running == nil && need <= free && need > free-beside {
+		check = finding(Fail, "%s, but they need %s", check.Detail, arena.Size(beside)).withFix("%s", cmp.Or(check.Fix, "add memory"))
+	}
+	return check
 }
 
 func memory(need, blocks, free int, where string) Check {
@@ -67,6 +76,9 @@ func (d checker) hugePages() Check {
 }
 
 func (d checker) tasks() Check {
+	if d.running != nil {
+		return finding(Skip, "the sidecar is running, and checked this at its start")
+	}
 	if err := quota.CheckTasks(len(d.config.Transports)); err != nil {
 		return finding(Fail, "%v", err).withFix("raise `ulimit -u`, systemd's TasksMax, or the container's limit on pids")
 	}

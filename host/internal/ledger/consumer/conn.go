@@ -92,12 +92,12 @@ func (c *conn) dialFailed(why string, unreachable bool) {
 // later errands to the next transport. The first crash may be a coincidence, and is ignored.
 func (c *conn) crashedWhileDialing(crash core.Failure) {
 	if c.route.dialCrashes++; c.route.dialCrashes > 1 {
-		c.setAside("our plugin crashes when it dials this peer").id = 0 // the errands' own counts below end their tries
-		c.route.harms++                                                 // each crash may fail the plugin's other pulls
+		c.setAside("our plugin crashes when it dials this peer").forAnyone = true // the errands' own counts below end their tries
+		c.route.harms++                                                           // each crash may fail the plugin's other pulls
 	}
 	for _, e := range core.Sorted(c.peer.errands) {
 		if e.in(waiting) && e.dialing == c {
-			if e.dialCrashes++; e.dialCrashes > 1 {
+			if e.dialCrashes++; e.dialCrashes > 1 || e.isProbe() && c.route.aside != nil {
 				e.retry(c.carrier.Plugin, crash)
 			}
 		}

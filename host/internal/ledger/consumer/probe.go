@@ -132,8 +132,16 @@ func (p *peer) onProbe(m *peerpb.Probe) {
 		answer(Outcome{})
 		return
 	}
+	transports := m.GetTransports()[:min(len(m.GetTransports()), maxAskedProbes)]
+	if !m.GetOnlyIfUsingAnother() { // hearings may be frequent, and must not bring forward the probe of a route that is set aside
+		for _, ours := range p.side.plugins.InUse() {
+			if p.route(ours).aside != nil {
+				transports = slices.DeleteFunc(slices.Clone(transports), func(name string) bool { return name == ours.Name })
+			}
+		}
+	}
 	p.askedProbes++
-	p.side.startProbe(p.address, m.GetTransports()[:min(len(m.GetTransports()), maxAskedProbes)], func(o Outcome) {
+	p.side.startProbe(p.address, transports, func(o Outcome) {
 		p.askedProbes--
 		answer(o)
 	})

@@ -168,7 +168,7 @@ func (r *read) diagnose() {
 			e.start()
 		default:
 			if !c.carried { // the error may be this read's alone, so errands with no other transport still try
-				c.setAside("it connects, and then fails before any payload has come: " + words).id = 0
+				c.setAside("it connects, and then fails before any payload has come: " + words).forAnyone = true
 			}
 			e.retry(ours, r.failure())
 		}

@@ -1,6 +1,8 @@
 package consumer
 
 import (
+	"cmp"
+	"slices"
 	"strings"
 	"time"
 
@@ -25,15 +27,15 @@ type route struct {
 	aside   *aside // nil unless the route is set aside
 	probing bool   // in the background
 
-	// These count since a read last worked.
-	dialCrashes int // our plugin has crashed while it dialed
-	harms       int // a test of the route has cost a fence, a crash or a pull
+	dialCrashes int // how often our plugin has crashed while it dialed, since a dial last worked
+	harms       int // how many tests of the route have cost a fence, a crash or a pull, since a read last worked
 }
 
 // An aside says why a route is set aside. It is forgotten when the peer's plugin restarts.
 type aside struct {
 	why        string
-	id         uint64        // an errand that began to wait after this id may use the route as a last resort
+	id         uint64        // from when it was set aside
+	forAnyone  bool          // any errand may use the route as a last resort, and not only those that began to wait after id
 	probeAt    time.Duration // 0 if the plugin says that it will never work
 	ourEpoch   uint64        // if not 0, it is also forgotten when our plugin restarts
 	theirEpoch uint64
@@ -41,6 +43,14 @@ type aside struct {
 
 func (a *aside) expired(ours *plugins.Plugin, theirs *peerpb.Transport) bool {
 	return a.ourEpoch != 0 && a.ourEpoch != ours.Epoch() || a.theirEpoch != theirs.GetEpoch()
+}
+
+// failedAt returns the id from when the route was set aside, or 0.
+func (rt *route) failedAt() uint64 {
+	if rt.aside == nil {
+		return 0
+	}
+	return rt.aside.id
 }
 
 // setAside sets the connection's route aside, until a probe succeeds.
@@ -87,6 +97,8 @@ type routing struct {
 	passedOver   string // why it was not given a more preferred transport
 }
 
+func (r *routing) isProbe() bool { return r.allowed != nil }
+
 func (p *peer) route(ours *plugins.Plugin) *route {
 	if p.routes[ours.ID] == nil {
 		p.routes[ours.ID] = &route{}
@@ -129,14 +141,20 @@ func (p *peer) rerouteWaiting() {
 // chooseRoute gives the errand to the first usable transport, in order of preference. The first pass skips
 // the transport on which the errand last failed, and any that is set aside. If that leaves none, the second
 // pass skips only those that were set aside during this attempt, so that an old failure never fails a pull.
+// It begins with the one whose failure is oldest, or else one that never works would hide those that have healed.
 func (e *errand) chooseRoute() {
 	p, s := e.peer, e.peer.side
 	e.dialing = nil
 	var reasons, bypassed []string
 	for _, lastResort := range []bool{false, true} {
 		reasons, bypassed = reasons[:0], bypassed[:0]
-		for _, ours := range s.plugins.InUse() {
-			if e.allowed != nil && !e.allowed(ours) {
+		order := s.plugins.InUse()
+		if lastResort {
+			order = slices.Clone(order)
+			slices.SortStableFunc(order, func(a, b *plugins.Plugin) int { return cmp.Compare(p.route(a).failedAt(), p.route(b).failedAt()) })
+		}
+		for _, ours := range order {
+			if e.isProbe() && !e.allowed(ours) {
 				continue
 			}
 			rt, theirs := p.route(ours), p.transport(ours.Name)
@@ -153,7 +171,7 @@ func (e *errand) chooseRoute() {
 				why = "our plugin cannot start: " + ours.WhyNotReady()
 			case theirs.State == plugins.Down:
 				why = "the peer's plugin cannot start"
-			case a != nil && (!lastResort || a.id > e.waitingSince):
+			case a != nil && (!lastResort || !a.forAnyone && a.id > e.waitingSince):
 				why = a.why
 			case e.failedOn == ours && !lastResort:
 				continue
@@ -187,7 +205,7 @@ func (e *errand) chooseRoute() {
 // bypassed names those among them that ought to work.
 func (e *errand) use(c *conn, reasons, bypassed []string) {
 	p := e.peer
-	if e.passedOver = strings.Join(reasons, "; "); e.allowed == nil {
+	if e.passedOver = strings.Join(reasons, "; "); !e.isProbe() {
 		if e.failedOn == nil || len(reasons) > 0 {
 			p.recordTransport(c.carrier.Name, e.passedOver, bypassed)
 		}

@@ -10,11 +10,8 @@ import (
 // beingWritten is the value in blockUsage.users of a block that a pull has reserved.
 const beingWritten = -1
 
-// BytesPerBlock is the memory that a blockUsage takes.
-const BytesPerBlock = 5
-
 // blockUsage tracks the blocks of one group that live requests have, so that no block is written
-// while another request depends on it.
+// while another request depends on it. quota.MemoryBeside allows for its size.
 type blockUsage struct {
 	group *layout.Group
 	users []int32 // by block: how many offers have it, or beingWritten
