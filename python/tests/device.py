@@ -14,7 +14,7 @@ import time
 from kvhaul import Client
 from kvhaul._engine import parts
 from kvhaul._engine.commands import Offer, Pull
-from kvhaul._engine.groups import Group
+from kvhaul._engine.groups import Form, Group
 from kvhaul._engine.lanes import Lane
 from kvhaul._engine.pool import Pool
 from kvhaul._engine.worker import Worker
@@ -44,7 +44,7 @@ class Side:
         config = {"listen": "127.0.0.1:0", "cache": cache, "timeouts": {"start": "60s", "stall": "60s"}}
         self.client = Client.start(config, program=PROGRAM, timeout=TIMEOUT)
         copier = copier_for(device, self.client.arena(), log)
-        self.worker = Worker(self.client, [Group("kv", LANE, False, self.staging)], copier, log)
+        self.worker = Worker(self.client, [Group("kv", LANE, Form.TOKENS, self.staging)], copier, log)
 
 
 def hand_over(producer, consumer, id, tokens):
@@ -59,7 +59,7 @@ def hand_over(producer, consumer, id, tokens):
     key, cuts, began = secrets.token_hex(16), parts.cut(tokens, [LANE]), time.perf_counter()
     tickets = [{"address": producer.worker.address, "key": key}]
     producer.worker.run([Offer(id, id, 0, producer.spans, [producer.table], tokens, key, cuts)])
-    consumer.worker.run([Pull(id, id, tickets, cuts, consumer.spans, [consumer.table])])
+    consumer.worker.run([Pull(id, id, tickets, cuts, consumer.spans, [consumer.table], ["kv"])])
     held = time.perf_counter() - began
     for worker in (consumer.worker, producer.worker):
         while id not in worker.results.ended:

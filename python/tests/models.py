@@ -182,18 +182,33 @@ def scaled(scale):
 def adapter(folder, seed):
     torch.manual_seed(seed)
     folder.mkdir(parents=True)
-    shapes = {"A": (8, 128), "B": (64, 8)}
-    names = {
-        f"base_model.model.model.layers.{n}.self_attn.v_proj.lora_{side}.weight": side
-        for n in range(3)
-        for side in "AB"
+    layers = [f"base_model.model.model.layers.{n}.self_attn" for n in range(3)]
+    shapes = {
+        "q_proj.lora_A": (8, 128),
+        "q_proj.lora_B": (128, 8),
+        "v_proj.lora_A": (8, 128),
+        "v_proj.lora_B": (64, 8),
     }
-    tensors = {name: 0.2 * torch.randn(shapes[side]) for name, side in names.items()}
+    tensors = {
+        f"{layer}.{name}.weight": 0.2 * torch.randn(shapes[name]) for layer in layers for name in shapes
+    }
     safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
-    settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]}
     (folder / "adapter_config.json").write_text(
         json.dumps({**settings, "base_model_name_or_path": str(folder)})
     )
+
+
+def eagle(folder, seed):
+    """A draft for `model`. It is hardly ever right, but what it proposes depends on its KV."""
+    config = transformers.LlamaConfig(**{**TEXT, "num_hidden_layers": 1})
+    text_model(folder, config, seed)
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    layer = {n.removeprefix("model."): t for n, t in tensors.items() if "layers" in n and "input_" not in n}
+    layer.update({"fc.weight": 0.05 * torch.randn(128, 256), "fc.bias": torch.zeros(128)})
+    safetensors.torch.save_file(layer, folder / "model.safetensors")
+    config.architectures = ["LlamaForCausalLMEagle"]
+    config.save_pretrained(folder)
 
 
 def write(folder):
@@ -214,6 +229,7 @@ def write(folder):
     text_model(folder / "latent", transformers.DeepseekV3Config(**{**TEXT, **LATENT}))
     text_model(folder / "latent-yarn", transformers.DeepseekV3Config(**{**TEXT, **LATENT, **YARN}))
     vision_model(folder / "vision")
+    eagle(folder / "eagle", seed=2)
     for name, (kind, settings) in HYBRIDS.items():
         layers = {"num_hidden_layers": len(settings["layer_types"]), "pad_token_id": None}
         text_model(folder / name, getattr(transformers, kind)(**{**TEXT, **layers, **settings}))

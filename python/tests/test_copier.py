@@ -109,7 +109,7 @@ class OpenOffers(unittest.TestCase):
         tickets = [{"address": self.producer.worker.address, "key": "a" * 32}]
         self.producer.worker.run([Open("r", "r", "a" * 32, self.CUTS)])
         spans, table = self.consumer.spans, self.consumer.table
-        self.consumer.worker.run([Follow("r", "r", tickets, self.CUTS, spans, [table], TIMEOUT)])
+        self.consumer.worker.run([Follow("r", "r", tickets, self.CUTS, spans, [table], ["kv"], TIMEOUT)])
 
     def grow(self, tokens):
         table = self.producer.table[: tokens // device.BLOCK_SIZE]

@@ -8,7 +8,7 @@ import unittest
 from types import SimpleNamespace as Fields
 from unittest import mock
 
-from kvhaul._engine.lanes import Lane, Span
+from kvhaul._engine.lanes import Lane, Shard, Span
 from kvhaul._engine.pool import Pool
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
@@ -51,7 +51,7 @@ MLA_SHAPES = {
 }
 
 
-def read(caches, backend="FLASH_ATTN", mla=False, form="", block_size=TOKENS, **layer):
+def read(caches, backend="FLASH_ATTN", mla=False, form="", block_size=TOKENS, variant="", **layer):
     geometry, lane = (
         _layout.Geometry(1 if mla else HEADS, HEADS, SIZE, 1 if mla else 2),
         Lane.full(block_size),
@@ -60,8 +60,8 @@ def read(caches, backend="FLASH_ATTN", mla=False, form="", block_size=TOKENS, **
     for n, cache in enumerate(caches):
         described = _layout.Layer(cache, geometry, backend, **layer)
         kind, view = _layout.read(described, lane, form, "fp8")
-        pieces.append(_groups.Piece(_groups.Member(f"layers.{n}", kind, described.kernel), view, 0))
-    layout = _groups.assemble(pieces, [[piece.member for piece in pieces]], 0, Pool([lane], 1, 1))
+        pieces.append(_groups.Piece(_groups.Member(f"layers.{n}", kind, f"{backend}/{variant}"), view, 0))
+    layout = _groups.assemble(pieces, [[piece.member for piece in pieces]], 0, Pool([lane], 1, 1), Shard())
     return Fields(group=layout.groups[0], staging=layout.groups[0].staging, format=layout.config[0]["format"])
 
 
@@ -226,10 +226,10 @@ class Copies(unittest.TestCase):
         slots = pool(arena, layout, (12, 2, BLOCKS, TOKENS, HEADS), torch.float32)
         self.assertEqual(slots[:, 0, 0, 0, 0, 0].tolist(), [*range(12)])
 
-    def test_what_cannot_be_read_with_certainty_is_refused_by_name(self):
+    def test_what_cannot_be_read_with_certainty_is_not_read(self):
         good = torch.zeros(BLOCKS, HEADS, TOKENS, 2 * SIZE)
         for words, caches, options in [
-            ("backend NEW .*cache_form", [good], {"backend": "NEW"}),
+            ("backend NEW", [good], {"backend": "NEW"}),
             ("plain.* with CPU_ATTN", [good], {"backend": "CPU_ATTN", "form": "plain"}),
             (r"shape \(6, 2, 4, 20\)", [good, torch.zeros(BLOCKS, HEADS, TOKENS, 20)], {}),
             (r"shape \(2, 2, 4, 2, 8\)", [torch.zeros(2, 2, TOKENS, HEADS, SIZE)], {}),
@@ -239,7 +239,6 @@ class Copies(unittest.TestCase):
                 {"backend": "ROCM_ATTN"},
             ),
             ("differ in type, device or shape", [good, good[1:]], {}),
-            ("type list", [[good]], {}),
         ]:
             with self.subTest(words), self.assertRaisesRegex(ValueError, words):
                 read(caches, **options)

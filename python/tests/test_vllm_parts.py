@@ -17,7 +17,11 @@ from kvhaul.vllm._settings import Settings
 
 def settings(tp=1, pp=1, engine=0, **extra):
     parallel = Fields(
-        tensor_parallel_size=tp, pipeline_parallel_size=pp, data_parallel_rank=0, data_parallel_index=engine
+        tensor_parallel_size=tp,
+        pipeline_parallel_size=pp,
+        data_parallel_rank=0,
+        data_parallel_index=engine,
+        decode_context_parallel_size=1,
     )
     return Settings(
         Fields(kv_transfer_config=Fields(kv_connector_extra_config=extra), parallel_config=parallel)
@@ -29,7 +33,7 @@ def request(id="r", tokens=(1, 2, 3, 4, 5), media=(), params=None, output="FINAL
         request_id=id,
         prompt_token_ids=list(tokens),
         num_prompt_tokens=len(tokens),
-        mm_features=[Fields(identifier=name, mm_position=Fields(offset=0)) for name in media],
+        mm_features=[Fields(identifier=name, mm_position=Fields(offset=0, length=2)) for name in media],
         lora_request=None,
         abort_immediately=False,
         kv_transfer_params=params,
@@ -42,7 +46,7 @@ parse = functools.partial(Handoff.parse, terms=NO_SECRET)
 
 
 def offered(request, addresses, terms=NO_SECRET):
-    return Handoff.create(request, 4, addresses, {}, (), Origin()).params(terms)
+    return Handoff.create(request, 4, addresses, ["kv"], {}, (), Origin()).params(terms)
 
 
 class Configuring(unittest.TestCase):
@@ -115,15 +119,16 @@ class Parameters(unittest.TestCase):
 
     def test_a_prompt_that_has_lost_media_is_told_from_another_prompt(self):
         params = offered(request(media="ab"), ["a:1"])
-        for media, tokens, cause in (("ab", 4, "^$"), ("a", 0, "had 2 .* has 1"), ("", 0, "had 2 .* has 0")):
-            decode = request(media=media, params=params)
-            self.assertEqual(parse(decode).tokens, tokens)
-            self.assertRegex(parse(decode).missing_media(decode), cause)
+        for media in ("ab", "a", ""):
+            stated = parse(request(media=media, params=params)).media
+            self.assertEqual((stated.count, stated.end), (2, 2))
         text_params = offered(request(), ["a:1"])
         for other in (
             request(media="ac", params=params),
             request(tokens=(9, 9, 9, 9, 9), params=params),
             request(media="a", params=text_params),
+            request(params={"kvhaul": {**params["kvhaul"], "media": [2, 1, *params["kvhaul"]["media"][2:]]}}),
+            request(media="ab", params={"kvhaul": {**params["kvhaul"], "groups": ["kv", "draft.kv"]}}),
         ):
             self.assertRaisesRegex(ValueError, "another prompt", parse, other)
 

@@ -82,6 +82,8 @@ class Pull(Claim):
 
     spans: Spans
     blocks: Tables
+    offered: list[str]
+    """The groups that the producer offers."""
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Growing(Lending):
     def _store_tokens(self, grow: Grow, start: int, end: int | None) -> None:
         """Runs on the copier's thread."""
         if not self.parts.failure:
-            self._context.groups.store(self._arena, grow.spans, grow.blocks, start, end)
+            self._context.groups.offered.store(self._arena, grow.spans, grow.blocks, start, end)
 
     def _extend(self, grow: Grow, number: int, end: int | None, error: Exception | None) -> None:
         if error:
@@ -63,7 +63,7 @@ class Growing(Lending):
         if self.parts.failure:
             return
         first, following = self.parts.bounds[number]
-        groups = self._context.groups.part(grow.spans, first, end)
+        groups = self._context.groups.offered.part(grow.spans, first, end)
         try:
             self._client.extend(self.parts.name(number), self._arena, groups=groups, open=end != following)
         except Refused as refusal:

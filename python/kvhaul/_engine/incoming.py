@@ -50,6 +50,7 @@ class Incoming(Transfer):
         self._load: _Load | None = None  # Set from the Pull on. The transfer has slots from then on too.
         self._arena: Arena | None = None
         self._spans: Spans = {}
+        self._groups = context.groups
         self._unasked = list(range(len(self.parts.bounds)))  # The parts that have no pull in the sidecar yet.
         self._uncopied = list(self.parts.bounds)  # The bounds of those whose copy has not been queued.
 
@@ -93,9 +94,16 @@ class Incoming(Transfer):
     def _begin(self, state: _State, spans: Spans) -> None:
         self._state, self._spans, self._began = state, spans, time.monotonic()
         try:
+            if self._load:
+                self._groups = self._groups.pulled(self._load.pull.offered)
             self._arena = self._client.arena()
         except Refused as error:
             self.parts.refuse(error)
+        if self._groups.blank and not self._context.has_warned_of_draft:
+            self._context.has_warned_of_draft = True
+            self._log.warning(
+                "a prefill server has no draft model like ours, so ours must guess without the prompt's KV"
+            )
 
     def _ask(self, arena: Arena) -> None:
         """Starts the parts' pulls. A part that begins in mid-block waits for those before it to land,
@@ -109,7 +117,7 @@ class Incoming(Transfer):
                 return
             del self._unasked[0]
             tickets = self.parts.tickets(number, self._tickets)
-            groups = self._context.groups.part(self._spans, start, end)
+            groups = self._groups.part(self._spans, start, end)
             call = functools.partial(
                 self._client.pull, tickets=tickets, arena=arena, groups=groups, timeout=timeout
             )
@@ -127,7 +135,7 @@ class Incoming(Transfer):
 
         def copy() -> None:
             if self._state is _State.LOADING and not self.parts.failure:
-                self._context.groups.load(arena, load.pull.spans, load.pull.blocks, due[0][0], due[-1][1])
+                self._groups.load(arena, load.pull.spans, load.pull.blocks, due[0][0], due[-1][1])
 
         self._copy(arena, load.mark, copy, lambda error: self.parts.refuse(error) if error else None)
 

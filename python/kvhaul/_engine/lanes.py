@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Lane:
     """How many of the last tokens they need, if not all."""
     chunked: bool = False
     """Whether they need only the tokens since the last multiple of `reach`."""
+    in_prefix_cache: bool = True
+    """Whether an engine that has a prompt's first tokens cached has them for these layers too."""
+    rows: int = 0
+    """If not 0, their blocks do not follow the tokens, and the pool has this many. See `of_rows`."""
 
     @classmethod
     def full(cls, block_size: int) -> Lane:
@@ -27,6 +32,11 @@ class Lane:
     def state(cls, block_size: int) -> Lane:
         """A recurrent state stands for all tokens so far, and lies in the block of the last."""
         return cls("state", block_size, reach=1)
+
+    @classmethod
+    def of_rows(cls, name: str, rows: int) -> Lane:
+        """The engine says for each request how many rows there are. They move at its end, like a state."""
+        return cls(name, 1, reach=0, rows=rows)
 
     @property
     def is_state(self) -> bool:
@@ -42,7 +52,7 @@ class Lane:
         return tokens - tokens % self.reach if self.chunked else max(0, tokens - self.reach)
 
     def first_block(self, tokens: int, cached: int = 0) -> int:
-        return max(cached, self.first_needed(tokens)) // self.block_size
+        return max(cached if self.in_prefix_cache else 0, self.first_needed(tokens)) // self.block_size
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,14 @@ class Span:
     skip: int
     tokens: int
     slots: list[int]
+
+
+class Shard(NamedTuple):
+    """A rank's part of the tokens under context parallelism. They are dealt to the ranks in runs."""
+
+    rank: int = 0
+    ranks: int = 1
+    run: int = 1
 
 
 Spans = dict[Lane, Span]

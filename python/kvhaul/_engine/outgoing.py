@@ -86,14 +86,14 @@ class Outgoing(Lending):
         last, self._staged = self._staged, None
         start = last.tokens if last and last.arena is arena and _continues(stage, last.stage) else 0
         if not self.parts.failure:
-            self._context.groups.store(arena, stage.spans, stage.blocks, start, end)
+            self._context.groups.offered.store(arena, stage.spans, stage.blocks, start, end)
             self._staged = _Staged(stage, arena, max(start, end or 0))
 
     def _offer_part(self, offer: Offer, arena: Arena, number: int, error: Exception | None) -> None:
         if error:
             self.parts.refuse(error)
         key = self.parts.key(number, offer.key)
-        groups = self._context.groups.part(offer.spans, *self.parts.bounds[number])
+        groups = self._context.groups.offered.part(offer.spans, *self.parts.bounds[number])
         try:
             self.parts.request(number, lambda id: self._client.offer(id, arena, key=key, groups=groups))
         except Refused as refusal:

@@ -46,7 +46,7 @@ class Release:
         return (
             f"kvhaul has not been tested with {self.engine} {self.version}, only with {self._tested_ones}. "
             "All that it relies on is there, so it runs, but it pairs only with servers of the same "
-            "version, attention backend, cache layout, block size and parallel sizes"
+            "version, attention backend, cache layout, block size and tensor-parallel size"
         )
 
     def refuse_before(self, oldest: Series) -> None:

@@ -60,6 +60,12 @@ class Settings:
             raise self._invalid(key, f"must be of type {kinds[-1].__name__}, not {value!r}")
         return value
 
+    def _take_form(self, *forms: str) -> str:
+        form: str = self._take("cache_form", "", str).strip().lower()
+        if form not in ("", *forms):
+            raise self._invalid("cache_form", f"must be {' or '.join(forms)}, not {form!r}")
+        return form
+
     def _take_pool_wait(self, default: float) -> float:
         seconds: float = self._take("pool_wait_seconds", default, int, float)
         if not seconds >= 0:

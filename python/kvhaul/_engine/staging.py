@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 
-from .lanes import Tables
+from .lanes import Shard, Tables
 
 # The memory that is kept for copies on a device other than the host, by all groups together.
 _BATCH_BYTES = 64 << 20
@@ -31,6 +31,9 @@ class _Stack(NamedTuple):
     layers: slice
 
 
+_ALL_TOKENS = Shard()
+
+
 class Staging:
     """Moves each byte once if the cache is in host memory, and through a buffer on the device if not.
 
@@ -41,30 +44,41 @@ class Staging:
     """
 
     def __init__(
-        self, layers: Sequence[torch.Tensor], tables: Sequence[int], groups: int = 1, heads_last: bool = False
+        self,
+        layers: Sequence[torch.Tensor | None],
+        tables: Sequence[int],
+        groups: int = 1,
+        heads_last: bool = False,
+        shard: Shard = _ALL_TOKENS,
     ) -> None:
         """Each of `layers` is a view [block, head, K or V, part of a block, token, value] with any strides.
 
+        None stands for a layer that has a place in the slots, and no memory in this engine.
         `tables` says which of the engine's block tables each uses. They are one of `groups` groups.
         `heads_last` keeps a token's heads together, for blocks so small that a head's part is slow to copy.
+        With a `shard`, a slot has the tokens of all ranks' blocks, and can only be loaded.
         """
-        self._tables = sorted(set(tables))
-        self.device = layers[0].device
+        self._tables, self._shard = sorted(set(tables)), shard
+        present = {place: layer for place, layer in enumerate(layers) if layer is not None}
+        sample = next(iter(present.values()))
+        self.device = sample.device
         on_host = _on_host(self.device)
         self._element = next(
             element
             for element in (_HOST_ELEMENTS if on_host else _INTEGERS)
-            if all(_can_view(layer, element) for layer in layers)
+            if all(_can_view(layer, element) for layer in present.values())
         )
         rows = list(map(self._tables.index, tables))
-        self._stacks = list(_stacks([layer.view(self._element) for layer in layers], rows))
+        self._stacks = list(
+            _stacks({place: layer.view(self._element) for place, layer in present.items()}, rows)
+        )
         blocks, heads, _, kv, parts, tokens, values = self._stacks[0].view.shape
-        self._block_size: int = parts * tokens
+        self._block_size: int = parts * tokens * shard.ranks
 
         # A slot is one run of bytes, and so is each head's part of it, which gives transfers long
         # segments even between unequal tensor-parallel sizes. Within that it follows the cache.
         sizes = {"head": heads, "layer": len(layers), "kv": kv, "token": self._block_size}
-        inner = ["token", "kv"] if layers[0].stride(2) < layers[0].stride(4) else ["kv", "token"]
+        inner = ["token", "kv"] if sample.stride(2) < sample.stride(4) else ["kv", "token"]
         axes = ["layer", *inner, "head"] if heads_last else ["head", "layer", *inner]
         self.order = ["block", *axes]
         self._slot = (*(sizes[axis] for axis in axes), values)
@@ -99,6 +113,9 @@ class Staging:
         if filled := tokens % self._block_size:
             self._kv_first(pool)[slots[-1], :, :, :, filled:] = 0
         self._copy(pool, blocks, slots, storing=False)
+
+    def clear(self, memory: memoryview, slots: list[int]) -> None:
+        self._pool(memory)[slots] = 0
 
     def _copy(self, pool: Any, blocks: Tables, slots: list[int], storing: bool) -> None:
         for table in self._tables:
@@ -151,6 +168,10 @@ class Staging:
     def _as_in_cache(self, slots: Any) -> Any:
         """Views slots with the axes of a stack. To split an axis never copies."""
         slots = self._kv_first(slots)
+        if (shard := self._shard).ranks > 1:  # This may copy, which does no harm to a load.
+            slots = slots.reshape(*slots.shape[:4], -1, shard.ranks, shard.run, slots.shape[-1])[
+                ..., shard.rank, :, :
+            ]
         return slots.reshape(*slots.shape[:4], *self._stacks[0].view.shape[4:])
 
 
@@ -161,13 +182,14 @@ def _move(stack: _Stack, index: torch.Tensor, staged: torch.Tensor, storing: boo
         stack.view.index_put_((index,), staged)
 
 
-def _stacks(layers: Sequence[torch.Tensor], rows: Sequence[int]) -> Iterator[_Stack]:
+def _stacks(layers: Mapping[int, torch.Tensor], rows: Sequence[int]) -> Iterator[_Stack]:
     """Joins neighbours that have the same block table and lie at even steps in one allocation."""
-    first = 0
-    for (_, row, _), alike in itertools.groupby(
-        zip(layers, rows), lambda pair: (pair[0].untyped_storage().data_ptr(), pair[1], pair[0].stride())
+    gaps = {place: place - count for count, place in enumerate(layers)}
+    for (_, row, _, _), alike in itertools.groupby(
+        layers, lambda n: (layers[n].untyped_storage().data_ptr(), rows[n], layers[n].stride(), gaps[n])
     ):
-        members = [layer for layer, _ in alike]
+        places = list(alike)
+        first, members = places[0], [layers[place] for place in places]
         steps = {b.storage_offset() - a.storage_offset() for a, b in zip(members, members[1:])}
         if len(steps) == 1 and (step := min(steps)) > 0:
             shape, strides = members[0].shape, members[0].stride()

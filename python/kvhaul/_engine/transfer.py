@@ -33,6 +33,7 @@ class Context:
     fenced: set[str] = field(default_factory=set)
     """Transfers that must start no more copies, because the engine has taken their blocks back. Each is here
     only until its Cancel has reached the transfers' thread."""
+    has_warned_of_draft: bool = False
 
 
 class Transfer:

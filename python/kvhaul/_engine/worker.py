@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import Client
 from .commands import Cancel, Claim, Command, Open, Stage
-from .groups import Group, Groups
+from .groups import Group, Groups, offered_names
 from .growing import Growing
 from .incoming import Incoming
 from .outgoing import Outgoing
@@ -34,8 +34,9 @@ class Worker:
         self.results = Results()
         status = client.status()
         self.address: str = status["address"]
+        self.offered = offered_names(groups)
         self._client, self._copier = client, copier
-        self._context = Context(client, Groups(groups, status), copier, self._post, log)
+        self._context = Context(client, Groups.of(groups, status), copier, self._post, log)
         self._news: queue.SimpleQueue[Results | Exception] = queue.SimpleQueue()
         self._thread = Serial("kvhaul-transfers")
         client._watch(functools.partial(self._post, self._take_events))

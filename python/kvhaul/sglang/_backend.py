@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from sglang.srt.disaggregation.base.conn import KVArgs
-from sglang.srt.runtime_context import get_parallel, get_serving
+from sglang.srt.runtime_context import get_serving
 
-from . import _interface, _internals
+from . import _interface, _internals, _ranks
 from ._board import Board
 from ._handover import Receiver, Sender
 from ._manager import Manager
@@ -14,8 +14,7 @@ from ._settings import Settings
 
 class _Board(Board):
     def __init__(self, host: str, port: int) -> None:
-        workers = get_parallel().dp_size * get_parallel().tp_size
-        super().__init__(host, port, workers, get_serving().port, Settings(pool_tokens=1).trust())
+        super().__init__(host, port, _ranks.workers(), get_serving().port, Settings(pool_tokens=1).trust())
 
 
 def classes() -> dict[str, type]:

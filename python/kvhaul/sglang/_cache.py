@@ -1,87 +1,145 @@
-"""Describes SGLang's pools as the sidecar's groups."""
+"""Sorts SGLang's buffers into the sidecar's groups."""
 
 from __future__ import annotations
 
-import ctypes
+import collections
 import dataclasses
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import numpy
 import torch
-from sglang.srt.disaggregation.base.conn import StateType
-from sglang.srt.environ import envs
 
-from .._engine.groups import Group
-from .._engine.lanes import Lane, Spans
+from .._engine.groups import Form, Group
+from .._engine.lanes import Lane, Spans, Tables
+from .._engine.model import digest, format_of
 from .._engine.pool import Pool
 from .._engine.staging import Staging
-from . import _internals
-from ._limits import Unsupported
+from . import _buffers, _pools
+from ._buffers import KV, Buffer, Kind
+from ._first_token import Rows
+from ._ranks import Ranks
+from ._settings import Settings
 
-_STATE = Lane.state(sys.maxsize)
-# After the first token comes a byte of our own, padded so that the row can still be copied in wide elements.
-_TRAILER_BYTES = 16
+_WINDOWS = ("swa", "block_scale_swa")
+# These have rows for each request, and not for each page. Any other gets room as if it followed the pages.
+_BY_REQUEST = (
+    "c128_state",
+    "corrector_ring",
+    "draft_ring",
+    "dsa_tail",
+    "qsa_pending",
+    "request_row",
+    "swa_ring",
+)
+_FIRST_TOKEN = "first-token"
+
+
+class _Share(NamedTuple):
+    """What one stage has of a group."""
+
+    layers: int
+    rows: int
 
 
 class Cache:
-    """A request's block tables are its pages, then those of each of SGLang's states, then its first token.
+    """A request's block tables are its pages, then its rows of each of SGLang's states, then its first token.
 
     All is described in bytes, with the true type in the format.
     """
 
-    def __init__(self, args: Any, model: Any, tp_size: int, opaque: bool) -> None:
-        """An `opaque` cache moves in whole pages, each from a rank to the same rank."""
+    def __init__(
+        self,
+        args: Any,
+        pools: _pools.Pools,
+        ranks: Ranks,
+        settings: Settings,
+        likeness: Mapping[str, object],
+        tested: bool,
+        drafts: bool,
+    ) -> None:
+        """Opaque pages move only between servers that have the same `likeness`."""
         self.kv = Lane.full(args.page_size)
         self.groups: list[Group] = []
         self._shapes: list[dict[str, Any]] = []
-        self._tp_size, self._opaque = tp_size, opaque
+        self._pools, self._ranks, self._settings = pools, ranks, settings
+        self._state_types = [kind.value for kind in args.state_types]
+        self._row_lanes: dict[int, Lane] = {}  # By this stage's table.
 
-        full = _internals.full_pages(args)
-        self.device, self.tokens = full.device, full.tokens
-        self._add_pages("", full, args.kv_data_ptrs, self.kv, 0, model.get_num_kv_heads)
-        for table, (kind, pointers) in enumerate(zip(args.state_types, args.state_data_ptrs), 1):
-            if kind == StateType.SWA:
-                window, reach = _internals.window_pages(args)
-                lane = Lane("window", args.page_size, reach)
-                self._add_pages("window.", window, pointers, lane, table, model.get_swa_num_kv_heads)
-            elif kind == StateType.MAMBA:
-                self._add_states(_internals.recurrent_states(args), pointers, table)
-            else:
-                raise Unsupported(f"models with a state of the kind {kind.value}")
-        self.is_hybrid = bool(args.state_types)
+        plain = pools.plain_buffers(ranks.tensor) if tested and settings.cache_form != "pages" else {}
+        buffers = _buffers.read(args, pools, ranks.tensor, tested, plain) if ranks.holds_cache else []
+        devices = [buffer.rows.device for buffer in buffers if buffer.rows is not None]
+        self.device = devices[0] if devices else torch.device("cpu")
+        own = collections.defaultdict(list)
+        for buffer in buffers:
+            own[buffer.kind].append(buffer)
+        stages = ranks.exchange(
+            {kind: _Share(len(alike), max(map(_count_rows, alike))) for kind, alike in own.items()}
+        )
+        kinds = sorted({kind for stage in stages for kind in stage}, key=dataclasses.astuple)
+        lanes, names = self._lanes(stages), collections.Counter[str]()
+        for kind in kinds:
+            shares = [stage.get(kind, _Share(0, 0)) for stage in stages]
+            names[name := _name(kind)] += 1
+            traits = (
+                {"type": kind.dtype}
+                if kind.name
+                else {"type": kind.dtype, **likeness, **self._parallel(kind, shares)}
+            )
+            self._add(
+                name + (f".{names[name]}" if names[name] > 1 else ""),
+                kind,
+                lanes[kind.component],
+                shares,
+                own[kind],
+                traits,
+            )
 
-        if envs.SGLANG_MOONCAKE_CUSTOM_MEM_POOL.get() or self.device.type == "npu":
-            raise Unsupported("an NPU or SGLANG_MOONCAKE_CUSTOM_MEM_POOL")  # The rows would be on the device.
-        self._fields = [
-            numpy.ctypeslib.as_array((ctypes.c_uint8 * length).from_address(pointer)).reshape(-1, width)
-            for pointer, length, width in zip(args.aux_data_ptrs, args.aux_data_lens, args.aux_item_lens)
+        self._first_tokens = [
+            Rows(pools.first_tokens, args.aux_data_ptrs, of_draft) for of_draft in (False, True)[: 1 + drafts]
         ]
-        self.rows = len(self._fields[0])
-        self._packed = numpy.zeros((self.rows, sum(args.aux_item_lens) + _TRAILER_BYTES), numpy.uint8)
-        view = torch.from_numpy(self._packed)[:, None, None, None, None]
-        self._add("first-token", [view], _STATE, len(args.state_types) + 1, 1, str(args.aux_item_lens))
+        for is_draft, rows in enumerate(self._first_tokens):
+            self._add_first_token(rows, bool(is_draft))
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return [self.kv, *(group.lane for group in self.groups)]
 
     def config(self, pool: Pool) -> list[dict[str, Any]]:
         return [
             {**shape, "blocks": pool.sizes[group.lane]} for group, shape in zip(self.groups, self._shapes)
         ]
 
-    def pack(self, row: int, outdated: bool) -> None:
-        """Copies the first token and what comes with it, such as its log probabilities, into one row.
+    def other_tables(self, states: Any, row: int) -> Tables:
+        """Returns a request's tables but the first, from SGLang's `state_indices` and `aux_index`."""
+        return [*map(_pools.rows_of, self._state_types, states or ()), [row]]
 
-        `outdated` says whether the weights have changed since the request's offer was opened.
+    def count_rows(self, tables: Tables) -> dict[str, int]:
+        """A decoder tells the prefill server this, which would otherwise know only at the prompt's end."""
+        return {lane.name: len(tables[table]) for table, lane in self._row_lanes.items()}
+
+    def fit(self, tables: Tables, rows: Mapping[str, int]) -> None:
+        """Shortens a prefill server's tables to the rows that the decoder has room for.
+
+        Only a window may be longer here. Both end at the last token.
         """
-        trailer = numpy.full(_TRAILER_BYTES, outdated, numpy.uint8)
-        numpy.concatenate([*(field[row] for field in self._fields), trailer], out=self._packed[row])
+        for table, lane in self._row_lanes.items():
+            ours, theirs = len(tables[table]), rows.get(lane.name, 0)
+            is_window = table <= len(self._state_types) and self._state_types[table - 1] in _WINDOWS
+            if lane.name in rows and (ours < theirs or (ours > theirs and not is_window)):
+                raise ValueError(
+                    f"incompatible: {lane.name} has {ours} rows here and {theirs} at the decoder"
+                )
+            tables[table] = tables[table][ours - theirs :]
+
+    def pack(self, row: int, outdated: bool) -> None:
+        """`outdated` says whether the weights have changed since the request's offer was opened."""
+        for rows in self._first_tokens:
+            rows.pack(row, outdated)
 
     def unpack(self, row: int) -> bool:
         """Returns `outdated`."""
-        ends = numpy.cumsum([field.shape[1] for field in self._fields])
-        for field, values in zip(self._fields, numpy.split(self._packed[row], ends)):
-            field[row] = values
-        return bool(self._packed[row, -1])
+        flags = [rows.unpack(row) for rows in self._first_tokens]
+        return flags[0]
 
     @staticmethod
     def needed(spans: Spans) -> Spans:
@@ -91,53 +149,95 @@ class Cache:
         before it.
         """
         return {
-            lane: dataclasses.replace(span, skip=max(span.skip, lane.first_needed(span.tokens)))
+            lane: span
+            if lane.rows
+            else dataclasses.replace(span, skip=max(span.skip, lane.first_needed(span.tokens)))
             for lane, span in spans.items()
         }
 
-    def _add_pages(
-        self,
-        prefix: str,
-        pool: _internals.Pages,
-        pointers: list[int],
-        lane: Lane,
-        table: int,
-        heads: Callable[[int], int],
-    ) -> None:
-        _check_whole([layer for layers in pool.buffers.values() for layer in layers], pointers)
-        for name, layers in pool.buffers.items():
-            total = 1 if name == "latent" else heads(1)
-            rows, _, values = layers[0].shape
-            if {layer.shape for layer in layers} != {(rows, max(1, total // self._tp_size), values)}:
-                raise Unsupported(f"layers of {prefix}{name} with unequal or unexpected shapes")
-            pages = rows // lane.block_size
-            paged = [layer[: pages * lane.block_size].unflatten(0, (pages, -1)) for layer in layers]
-            views = [layer.transpose(1, 2)[:, :, None, None] for layer in paged]
-            distinct = max(total, self._tp_size) if self._opaque else total
-            self._add(prefix + name, views, lane, table, distinct, str(pool.dtype))
+    def _lanes(self, stages: list[dict[Kind, _Share]]) -> dict[str, Lane]:
+        """Returns each component's lane."""
+        lanes, requests = {KV: self.kv}, self._settings.pool_requests
+        for kind, share in (each for stage in stages for each in stage.items() if each[0].component != KV):
+            if kind.name:
+                lanes[kind.component] = Lane("window", self.kv.block_size, self._pools.window())
+                continue
+            if kind.state_type in _WINDOWS:
+                rows = requests * (self.kv.blocks_for(self._pools.window()) + 1)
+            elif kind.state_type in _BY_REQUEST:
+                rows = requests * -(-share.rows // self._pools.requests)
+            else:
+                rows = (
+                    requests if kind.state_type == "mamba" else self.kv.blocks_for(self._settings.pool_tokens)
+                )
+            lanes.setdefault(kind.component, Lane.of_rows(kind.component, min(rows, share.rows)))
+        return lanes
 
-    def _add_states(self, entries: list[tuple[str, torch.Tensor]], pointers: list[int], table: int) -> None:
-        """Each rank's share is one head, so the two sides must have as many ranks."""
-        _check_whole([tensor for _, tensor in entries], pointers)
-        kinds: dict[tuple[str, str], list[torch.Tensor]] = {}
-        for field, tensor in entries:
-            form = f"{tensor.dtype} {list(tensor.shape[1:])} on each of {self._tp_size} ranks"
-            kinds.setdefault((field, form), []).append(tensor.view(len(tensor), 1, 1, 1, 1, -1))
-        for number, ((field, form), views) in enumerate(kinds.items()):
-            self._add(f"state.{number}.{field}", views, _STATE, table, self._tp_size, form)
+    def _parallel(self, kind: Kind, shares: list[_Share]) -> dict[str, object]:
+        """A group with more buffers than layers has sections that we cannot tell apart across stages."""
+        mixed = len(shares) > 1 and sum(share.layers for share in shares) > self._pools.layers
+        stages = ",".join(str(share.layers) for share in shares if share.layers)
+        return {"tp_size": kind.heads > 1 and kind.heads, "stages": mixed and "," in stages and stages}
 
     def _add(
-        self, name: str, views: Sequence[torch.Tensor], lane: Lane, table: int, heads: int, form: str
+        self,
+        name: str,
+        kind: Kind,
+        lane: Lane,
+        shares: list[_Share],
+        own: list[Buffer],
+        traits: Mapping[str, object],
     ) -> None:
-        layers = [view.view(torch.uint8) for view in views]
-        staging = Staging(layers, [table] * len(layers), groups=4, heads_last=True)
-        self.groups.append(Group(name, lane, self._opaque, staging))
-        sizes = {"layers": len(layers), "kv_heads": heads, "vectors": 1, "head_size": layers[0].shape[-1]}
-        block = {"block_size": layers[0].shape[-2], "order": staging.order}
-        self._shapes.append({"name": name, "dtype": "uint8", "format": form, **sizes, **block})
+        heads = max(1, kind.heads // self._ranks.tensor)
+        tokens = lane.block_size if kind.name else 1
+        views = [
+            None if b.rows is None else b.rows.view(len(b.rows), 1, 1, tokens, heads, -1).movedim(4, 1)
+            for b in own
+        ]
+        staging = None
+        if any(view is not None for view in views):
+            staging = Staging(views, [buffer.table for buffer in own], groups=8, heads_last=True)
+            if lane.rows:
+                self._row_lanes[own[0].table] = lane
+        shape = {
+            "dtype": "uint8",
+            "layers": sum(share.layers for share in shares),
+            "kv_heads": kind.heads,
+            "vectors": 1,
+            "head_size": kind.row_bytes // tokens // heads,
+            "format": format_of(traits),
+        }
+        if (
+            kind.is_draft
+        ):  # So two servers pair whatever drafts they have, and move a draft's KV if it is alike.
+            name += f".{digest(shape)[:6]}"
+        first = sum(share.layers for share in shares[: self._ranks.stage])
+        layout = {
+            "layer_range": [first, first + len(own)],
+            "block_size": tokens,
+            **({"order": staging.order} if staging else {}),
+        }
+        self.groups.append(
+            Group(name, lane, Form.TOKENS if kind.name else Form.PAGES, staging, is_draft=kind.is_draft)
+        )
+        self._shapes.append({"name": name, **shape, **layout})
+
+    def _add_first_token(self, rows: Rows, is_draft: bool) -> None:
+        """Only the last stage of a prefill server has it, and every stage of a decoder needs it."""
+        kind = Kind(_FIRST_TOKEN, _FIRST_TOKEN, is_draft, rows.packed.shape[1], rows.format, 1)
+        shares = [
+            _Share(int(stage == self._ranks.stage_of_first_token), 0) for stage in range(self._ranks.stages)
+        ]
+        own = [Buffer(kind, len(self._state_types) + 1, rows.packed)] * shares[self._ranks.stage].layers
+        lane = Lane.of_rows(_FIRST_TOKEN, len(rows.packed))
+        self._add(_name(kind), kind, lane, shares, own, {"fields": rows.format})
 
 
-def _check_whole(tensors: Sequence[torch.Tensor], pointers: Sequence[int]) -> None:
-    """SGLang's own backends move what is at `pointers`. This one must not leave any of it out."""
-    if [tensor.data_ptr() for tensor in tensors] != list(pointers):
-        raise Unsupported("a cache with other buffers than those of its layers")
+def _name(kind: Kind) -> str:
+    component = kind.component.removeprefix("draft.")
+    name = component if not kind.name else kind.name if component == KV else f"window.{kind.name}"
+    return f"draft.{name}" if kind.is_draft else name
+
+
+def _count_rows(buffer: Buffer) -> int:
+    return 0 if buffer.rows is None else len(buffer.rows)

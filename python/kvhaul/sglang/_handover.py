@@ -21,9 +21,9 @@ import json
 import logging
 import secrets
 import time
+from collections.abc import Sequence
 from typing import Any
 
-import numpy
 from sglang.srt.disaggregation.base.conn import BaseKVReceiver, BaseKVSender, KVPoll, KVTransferMetric
 from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.disaggregation.utils import ABORT_REASON_DECODE, ABORT_REASON_REQUEST, pre_alloc_fill_len
@@ -50,6 +50,7 @@ class Handover:
         self.id = f"room {bootstrap_room!r:.20} ({next(_serials)})"
         self.conclude_state: int | None = None
         self.tokens = self.cached = 0
+        self.rows: dict[str, int] = {}
         self.staged = False
         self.waiting_since = 0.0
         self.cause = ""
@@ -72,7 +73,7 @@ class Handover:
         manager = self.kv_mgr
         self._seat, self._origin = (
             Seat(board, functools.partial(manager.worker.cancel, self.id)),
-            manager.origin,
+            self._present_origin(),
         )
         self._wait(envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT, "the other server was not ready for it")
         if type(self.bootstrap_room) is not int or not 0 < self.bootstrap_room < 1 << 63:
@@ -80,7 +81,10 @@ class Handover:
         # The prompt's hash is salted with the room's number. That is kept from the wire too, so that
         # nobody who sees the hash can try guesses at the prompt.
         room, self._prompt = int(_hash(self.bootstrap_room)[:16], 16), _digest(self._request)
-        manager.seats.join(self._seat, room, self._prompt, _hash(self._request.rid), manager.ranks)
+        manager.seats.join(self._seat, room, self._prompt, _hash(self._request.rid), manager.ranks.of_request)
+
+    def _present_origin(self) -> Origin:
+        return self.kv_mgr.adapters.added_to(self.kv_mgr.origin, self._request)
 
     def _key(self, nonce: str, origin: Origin) -> str:
         """A ticket is of use for only this prompt, and only with the origin that it came with."""
@@ -145,13 +149,18 @@ class Handover:
         return notes if notes and len(notes) == notes[0]["ranks"] else []
 
     def _say(self, **note: object) -> None:
-        self.kv_mgr.seats.say(self._seat, {"ranks": self.kv_mgr.ranks, **note})
+        self.kv_mgr.seats.say(self._seat, {"ranks": self.kv_mgr.ranks.of_request, **note})
 
     def _wait(self, timeout: Any, what: str) -> None:
         self._deadline = time.monotonic() + timeout.get()
         self._overdue = f"{what} within {timeout.name}, {timeout.get()} s"
 
     def _ask_for_slots(self) -> None:
+        for lane in self.kv_mgr.pool.sizes:
+            if lane.rows and (rows := self.rows.get(lane.name, 0)) > lane.rows:
+                return self.fail(
+                    f"the request has {rows} rows of {lane.name}, and the pool room for {lane.rows}"
+                )
         self.waiting_since, self.kv_mgr.waiting[self.id] = time.monotonic(), self
         self.kv_mgr.poll()
 
@@ -187,8 +196,13 @@ class Sender(Handover, BaseKVSender):
         self._computed += num_kv_tokens
         self._tables = [self._tables[0] + kv_indices.tolist()]
         if self._computed == self.tokens:
-            self.kv_mgr.cache.pack(self._row, outdated=self.kv_mgr.origin != self._origin)
-            self._tables += _other_tables(state_indices, self._row)
+            cache = self.kv_mgr.cache
+            cache.pack(self._row, outdated=self._present_origin() != self._origin)
+            self._tables += cache.other_tables(state_indices, self._row)
+            try:
+                cache.fit(self._tables, self.rows)
+            except ValueError as error:
+                return self.fail(str(error))
         if self._spans:
             self.on_slots(self._spans)
         elif self.id not in self.kv_mgr.waiting:
@@ -218,14 +232,22 @@ class Sender(Handover, BaseKVSender):
             cached = min(max(0, int(decoders[0]["cached"])), self.tokens)
             self._computed = self.cached = cached - cached % lane.block_size
             self._tables = [[]]
+            self.rows = {
+                str(name): max(0, int(n)) for note in decoders for name, n in dict(note["rows"]).items()
+            }
             lanes = [lane, Lane.full(max(1, int(decoders[0]["page_size"])))]
             cuts = tuple(cut for cut in parts.cut(self.tokens, lanes) if cut > cached)
-            self._opened, self._origin, nonce = True, self.kv_mgr.origin, secrets.token_hex(16)
+            self._opened, self._origin, nonce = True, self._present_origin(), secrets.token_hex(16)
             if salt := self.kv_mgr.weights.salt:
                 self._request.extra_key = (self._request.extra_key or "") + salt
             self._run(Open(self.id, self.id, self._key(nonce, self._origin), cuts))
+            worker = self.kv_mgr.worker
             self._say(
-                address=self.kv_mgr.worker.address, nonce=nonce, cuts=cuts, origin=self._origin.fields()
+                address=worker.address,
+                groups=worker.offered,
+                nonce=nonce,
+                cuts=cuts,
+                origin=self._origin.fields(),
             )
             self._wait(envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT, "the prompt was not computed and staged")
         elif self._spans and self._computed == self.tokens and (self.staged or not self._running):
@@ -241,7 +263,7 @@ class Receiver(Handover, BaseKVReceiver):
     weights can make it start again.
     """
 
-    _theirs = Origin()
+    _theirs: Sequence[Origin] = ()  # Of each prefill rank. Those of different stages have different weights.
     _landed = False
     _outdated = False  # Whether the prefill server's weights changed under what has landed.
     _asking = False  # Whether the prefill server is still to be asked for the request.
@@ -272,13 +294,14 @@ class Receiver(Handover, BaseKVReceiver):
         """`destination` is always the device, since this backend does not offer another."""
         if self.conclude_state is None:
             self.cached = decode_prefix_len or 0
-            self._tables = [kv_indices.tolist(), *_other_tables(state_indices, aux_index)]
+            self._tables = [kv_indices.tolist(), *self.kv_mgr.cache.other_tables(state_indices, aux_index)]
+            self.rows = self.kv_mgr.cache.count_rows(self._tables)
             self._wait(envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT, "the KV did not arrive")
             self._ask_for_slots()
 
     def on_slots(self, spans: Spans) -> None:
         self._spans = self.kv_mgr.cache.needed(spans)
-        self._say(cached=self.cached, page_size=self.kv_mgr.cache.kv.block_size)
+        self._say_ready()
 
     def on_end(self, outcome: Outcome) -> None:
         super().on_end(outcome)
@@ -289,32 +312,40 @@ class Receiver(Handover, BaseKVReceiver):
 
     def _advance(self) -> None:
         if self._landed:
-            if self._outdated or self.kv_mgr.origin.difference(self._theirs):
+            if self._outdated or self._difference():
                 self._start_again()
         elif self._asking and (server := self._seat.server):
             self._asking, seat = False, self._seat
             if prefills := self.kv_mgr.prefills:
                 timeout = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
-                prefills.ask(*server, _prefills.body_of(self._request), timeout, seat.fail)
+                body = _prefills.body_of(self._request, self.kv_mgr.adapters.name(self._request))
+                prefills.ask(*server, body, timeout, seat.fail)
         elif self._spans and not self._running and (offers := self._heard()):
-            self._theirs, ours = Origin.parse(offers[0]["origin"]), self.kv_mgr.origin
-            if ours == self._origin and (difference := ours.difference(self._theirs)):
+            self._theirs = [Origin.parse(offer["origin"]) for offer in offers]
+            if self._present_origin() == self._origin and (difference := self._difference()):
                 return self.fail(f"other_weights: {difference}")
             tickets = [
-                {"address": str(offer["address"]), "key": self._key(str(offer["nonce"]), self._theirs)}
-                for offer in offers
+                {"address": str(offer["address"]), "key": self._key(str(offer["nonce"]), origin)}
+                for offer, origin in zip(offers, self._theirs)
             ]
+            groups = [ascii(name)[1:-1] for name in offers[0]["groups"]]  # Escaped, since they may be logged.
             cuts = tuple(offers[0]["cuts"])
             if not parts.are_cuts(list(cuts)) or max(cuts, default=0) >= self.tokens:
                 raise ValueError(cuts)
             timeout = self._deadline - time.monotonic() + 1
-            self._run(Follow(self.id, self.id, tickets, cuts, self._spans, self._tables, timeout))
+            self._run(Follow(self.id, self.id, tickets, cuts, self._spans, self._tables, groups, timeout))
+
+    def _say_ready(self) -> None:
+        self._say(cached=self.cached, page_size=self.kv_mgr.cache.kv.block_size, rows=self.rows)
+
+    def _difference(self) -> str:
+        return next(filter(None, map(self._present_origin().difference, self._theirs)), "")
 
     def _start_again(self) -> None:
         log.info("%s is prefilled again, since the weights have changed on its way", self.id)
         self._landed = False
         self._join(self._seat.board)
-        self._say(cached=self.cached, page_size=self.kv_mgr.cache.kv.block_size)
+        self._say_ready()
         self.ask_for_prefill()
 
     def _phase(self) -> int:
@@ -322,10 +353,6 @@ class Receiver(Handover, BaseKVReceiver):
             return int(KVPoll.Success)
         ready = KVPoll.WaitingForInput if self._seat.met else KVPoll.Bootstrapping
         return int(KVPoll.Transferring if self._tables else ready)
-
-
-def _other_tables(states: Any, row: int) -> Tables:
-    return [*(numpy.ravel(indices).tolist() for indices in states or ()), [row]]
 
 
 def _hash(*values: object) -> str:

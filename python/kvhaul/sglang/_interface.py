@@ -16,19 +16,20 @@ _PACKAGE = "sglang.srt.disaggregation"
 _NAMES = {
     f"{_PACKAGE}.base.conn:KVPoll": "Failed Bootstrapping WaitingForInput Transferring Success",
     f"{_PACKAGE}.common.conn:KVTransferError": "is_from_another_rank",
-    f"{_PACKAGE}.decode": "setup_state_kv_args",
-    f"{_PACKAGE}.decode:DecodePreallocQueue": "_create_receiver_and_enqueue kv_manager",
+    f"{_PACKAGE}.decode:DecodePreallocQueue": "_create_receiver_and_enqueue _init_kv_manager kv_manager",
     f"{_PACKAGE}.decode:DecodeRequest": "is_rebootstrap kv_receiver req",
-    f"{_PACKAGE}.prefill": "FINISH_ABORT setup_state_kv_args",
-    f"{_PACKAGE}.prefill:PrefillBootstrapQueue": "create_sender kv_manager",
+    f"{_PACKAGE}.prefill": "FINISH_ABORT",
+    f"{_PACKAGE}.prefill:PrefillBootstrapQueue": "_init_kv_manager create_sender kv_manager",
     # Were that set under another name, pages would be copied while they are being written.
     f"{_PACKAGE}.prefill:SchedulerDisaggregationPrefillMixin": "_next_send_wait_event",
     f"{_PACKAGE}.utils": "ABORT_REASON_DECODE ABORT_REASON_REQUEST poll_and_all_reduce_attn_cp_tp_group "
-    "pre_alloc_fill_len",
+    "dsa_tail_slot_rows pre_alloc_fill_len",
     "sglang.srt.environ:Envs": "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT "
     "SGLANG_DISAGGREGATION_WAITING_TIMEOUT",
+    "sglang.srt.lora.lora:LoRAAdapter": "added_tokens_embeddings embedding_layers layers scaling",
+    "sglang.srt.lora.lora_manager:LoRAManager": "lora_refs loras",
     "sglang.srt.managers.req:Req": "extra_key bidir_prefix_len bootstrap_host bootstrap_port bootstrap_room "
-    "build_rebootstrap_payload custom_logit_processor disagg_kv_sender input_embeds logprob "
+    "build_rebootstrap_payload custom_logit_processor disagg_kv_sender input_embeds logprob lora_id "
     "multimodal_inputs origin_input_ids output_ids positional_embed_overrides return_hidden_states "
     "return_logprob return_sampling_mask rid sampling_params token_type_ids",
     "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager": "_session "
@@ -52,7 +53,7 @@ draft_rows_dcp_collapsed draft_window_pages dsa_index_k_replicated_on_decode dsa
 engine_rank gpu_id hidden_full_kv_layers hidden_kv_layers hidden_swa_kv_layers host_kv_data_lens
 host_kv_data_ptrs host_kv_item_lens host_state_data_lens host_state_data_ptrs host_state_item_lens ib_device
 is_hybrid_mla_backend kv_buf_groups kv_cache_dtype_str kv_data_lens kv_data_mem_kinds kv_data_ptrs
-kv_head_num kv_item_lens kv_layer_ids kv_layout kv_packable kvhaul_storage main_kv_head_dim main_kv_page_row
+kv_head_num kv_item_lens kv_layer_ids kv_layout kv_packable main_kv_head_dim main_kv_page_row
 mla_compression_ratios num_draft_entries page_size pp_rank prefill_end_layer prefill_start_layer
 prefill_swa_start_layer rust_http_port state_conv_shard_groups state_data_lens state_data_ptrs
 state_dim_per_tensor state_item_lens state_layer_ids state_slice_outer_counts state_sub_pools state_types

@@ -9,23 +9,19 @@ import functools
 import logging
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
 from sglang.srt.disaggregation import decode, prefill, utils
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
-from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MHATokenToKVPool, MLATokenToKVPool
-from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.runtime_context import get_exec, get_parallel, get_serving
 
 from .._engine.origin import Origin
 from .._engine.weights import Shard, Weights, read_shard
 from ._handover import Receiver, Sender
-from ._limits import Unsupported
 
 log = logging.getLogger("sglang.kvhaul")
 
@@ -43,55 +39,10 @@ _CHANGING_WEIGHTS = (
     "update_weights_from_ipc",
 )
 
-# The pools. KVArgs has only their addresses, which do not tell where heads lie.
-
-
-class Pages(NamedTuple):
-    """One of SGLang's pools of tokens."""
-
-    buffers: dict[str, list[torch.Tensor]]
-    """Each layer's [token, head, value], under "k" and "v", or under "latent"."""
-    dtype: torch.dtype
-    device: torch.device
-    tokens: int
-
-
-def full_pages(args: Any) -> Pages:
-    whole = args.kvhaul_storage._allocator.get_kvcache()
-    return _pages(whole.full_kv_pool if type(whole) in (SWAKVPool, HybridLinearKVPool) else whole)
-
-
-def window_pages(args: Any) -> tuple[Pages, int]:
-    """Returns the pool of the sliding window, and how many of a request's last tokens it keeps."""
-    whole = args.kvhaul_storage._allocator.get_kvcache()
-    if type(whole) is not SWAKVPool:
-        raise Unsupported(f"a sliding window in the cache {type(whole).__name__}")
-    (reach,) = args.kvhaul_storage.retained_window_lengths().values()
-    return _pages(whole.swa_kv_pool), reach
-
-
-def recurrent_states(args: Any) -> list[tuple[str, torch.Tensor]]:
-    """Returns the name and the [request, ...] of each state of each layer."""
-    entries = args.kvhaul_storage.requests.mamba_pool._iter_transfer_state_entries()
-    return [(field, tensor) for field, tensor, *_ in entries]
-
-
-def _pages(pool: Any) -> Pages:
-    if type(pool) is MLATokenToKVPool:
-        buffers = {"latent": pool.kv_buffer}
-    elif type(pool) is MHATokenToKVPool and pool.kv_cache_layout == "nhd":
-        buffers = {"k": pool.k_buffer, "v": pool.v_buffer}
-    else:
-        raise Unsupported(f"the cache {type(pool).__name__} {getattr(pool, 'kv_cache_layout', '')}".strip())
-    return Pages(buffers, pool.dtype, torch.device(pool.device), pool.size)
-
-
 # The scheduler.
 
 
 def set_hooks() -> None:
-    for module in (prefill, decode):
-        _after(module, "setup_state_kv_args", _keep_storage)
     _after(prefill.PrefillBootstrapQueue, "create_sender", _begin_sender)
     _after(decode.DecodePreallocQueue, "_create_receiver_and_enqueue", _begin_receiver)
     _after(Scheduler, "resolve_waiting_queue_bootstrap", _stop_failed_chunks)
@@ -116,10 +67,6 @@ def _after(owner: Any, name: str, hook: Callable[..., None]) -> None:
     setattr(owner, name, hooked)
 
 
-def _keep_storage(_: None, args: Any, storage: Any, *__: Any) -> None:
-    args.kvhaul_storage = storage
-
-
 def _begin_sender(_: None, queue: Any, request: Any, *__: Any) -> None:
     if isinstance(request.disagg_kv_sender, Sender):
         request.disagg_kv_sender.begin(request, queue.kv_manager.board)
@@ -139,7 +86,8 @@ def _stop_failed_chunks(_: None, scheduler: Any) -> None:
     SGLang does not poll between chunks, and would compute the whole of a prompt that nobody wants.
     """
     request = scheduler.chunked_req
-    if request and isinstance(sender := request.disagg_kv_sender, Sender):
+    # The stages of a pipeline would have to agree on the step, so they compute all of it.
+    if request and isinstance(sender := request.disagg_kv_sender, Sender) and get_parallel().pp_size == 1:
         groups = scheduler.attn_cp_cpu_group, scheduler.attn_tp_cpu_group
         if utils.poll_and_all_reduce_attn_cp_tp_group([sender], *groups) == [KVPoll.Failed]:
             cause = f"kvhaul: {sender.cause or 'another rank has failed'}"

@@ -11,20 +11,22 @@ class Unsupported(ValueError):
 def check_options() -> None:
     from sglang.srt import runtime_context as options
     from sglang.srt.environ import envs
+    from sglang.srt.layers.cp.base import is_cp_sharded_padded
 
     parallel, memory, disagg = options.get_parallel(), options.get_memory(), options.get_disagg()
     refused = {
-        "pipeline parallelism": parallel.pp_size > 1,
-        "context parallelism": parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1,
+        # SGLang allows these three only with backends that it knows by name.
+        "decode context parallelism": parallel.attn_dcp_size > 1,
+        "--enable-cp-tp-group-sharing": parallel.enable_cp_tp_group_sharing,
         "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
-        "speculative decoding": options.get_spec().speculative_algorithm,
+        # With these, rows move while a transfer has their numbers, or lie elsewhere than KVArgs says.
+        "a --cp-strategy that shards the cache": is_cp_sharded_padded(),
         "--enable-unified-memory": memory.enable_unified_memory,
         "--enable-hisparse": memory.enable_hisparse,
         "--enable-pd-role-switch": disagg.enable_pd_role_switch,
         "--optimistic-prefill-attempts": disagg.optimistic_prefill_attempts,
         "--disaggregation-enable-kv-checksum": disagg.disaggregation_enable_kv_checksum,
         # With these, what tells two prompts apart is not the same on both servers.
-        "LoRA adapters": options.get_lora().enable_lora or options.get_lora().lora_paths,
         "--language-only": disagg.language_only,
         "SGLANG_MM_SKIP_COMPUTE_HASH": envs.SGLANG_MM_SKIP_COMPUTE_HASH.get(),
     }

@@ -22,9 +22,12 @@ from .._engine.release import Release
 from .._engine.results import Outcome
 from .._engine.weights import Weights
 from .._engine.worker import Worker
-from . import _interface, _limits, _model
+from . import _interface, _limits, _model, _plugin
+from ._adapters import Adapters
 from ._cache import Cache
+from ._pools import Pools
 from ._prefills import Prefills
+from ._ranks import Ranks
 from ._seats import Seats
 from ._settings import Settings
 
@@ -37,6 +40,7 @@ class Tenant(Protocol):
     id: str
     tokens: int
     cached: int
+    rows: dict[str, int]
     waiting_since: float
     staged: bool
     """The manager sets this once all of an offer's tokens are in the pool."""
@@ -66,31 +70,38 @@ class Manager(BaseKVManager):
         release = _interface.release()
         with release.interface():
             _limits.check_options()
-            _interface.check_fields(args)
+            if not release.is_tested:
+                _interface.check_fields(args)
             self._start(args, mode, server_args, release)
 
     def _start(self, args: Any, mode: Any, server_args: Any, release: Release) -> None:
-        parallel, model = options.get_parallel(), model_config_of(server_args)
-        self.kv_args = args
-        self.ranks: int = parallel.attn_tp_size
-        self.cache = cache = Cache(args, model, self.ranks, opaque=not release.is_tested)
+        queue = _plugin.starting.pop()
+        model, pools = model_config_of(server_args), Pools(queue)
+        self.kv_args, self.adapters = args, Adapters(queue.scheduler.tp_worker.model_runner)
+        self.ranks = ranks = Ranks.of(args, mode.value == "prefill", pools.is_split_by_layers)
         # A decoder cannot compute a prompt itself, so by default the longest one fits.
-        self.settings = settings = Settings(pool_tokens=min(cache.tokens, max(65536, model.context_len)))
-        requests = settings.pool_requests if cache.is_hybrid else cache.rows
-        self.pool = Pool([group.lane for group in cache.groups], settings.pool_tokens, requests)
+        self.settings = settings = Settings(pool_tokens=min(pools.tokens, max(65536, model.context_len)))
+        likeness, drafts = (
+            _model.likeness(release, args, pools),
+            bool(options.get_spec().speculative_algorithm),
+        )
+        self.cache = cache = Cache(args, pools, ranks, settings, likeness, release.is_tested, drafts)
+        self.pool = Pool(cache.lanes, settings.pool_tokens, settings.pool_requests)
 
-        worker = parallel.tp_rank
-        if parallel.attn_dp_size == 1:
-            worker += (args.system_dp_rank or 0) * parallel.tp_size
+        worker = ranks.worker
         if not release.is_tested and not worker:
             log.warning("%s", release.warning)
-        name, traits = _model.identify(model, settings, release, args)
+        if args.ib_device and not worker:
+            log.warning("kvhaul ignores --disaggregation-ib-device. For RDMA, list nixl in its `transports`")
+        name, traits = _model.identify(model, settings)
         geometry = {
             "model": name,
             "format": traits,
             "groups": cache.config(self.pool),
-            "tp_size": self.ranks,
-            "tp_rank": parallel.attn_tp_rank,
+            "tp_size": ranks.tensor,
+            "tp_rank": ranks.rank,
+            "pp_size": ranks.stages,
+            "pp_rank": ranks.stage,
         }
         config = {**settings.of_worker(worker, os.environ.get("SGLANG_HOST_IP", "")), "cache": geometry}
         client = Client.start(config, program=settings.program, log=log)
@@ -105,7 +116,7 @@ class Manager(BaseKVManager):
         self.weights_are_named = _model.is_named(settings)
         self.origin = Origin(doubt="the server is starting")
         """The hooks of _internals.py keep this up to date, on all ranks in the same step."""
-        self.prefills = Prefills(options.get_serving().api_key) if parallel.attn_tp_rank == 0 else None
+        self.prefills = Prefills(options.get_serving().api_key) if ranks.rank == ranks.stage == 0 else None
         self.seats = Seats(mode.value, worker, settings.stall_seconds(), settings.trust())
         if mode.value == "prefill":
             self.board = (_bootstrap_host(), options.get_disagg().disaggregation_bootstrap_port)
@@ -128,9 +139,9 @@ class Manager(BaseKVManager):
             self.handovers[outcome.id].on_end(outcome)
         while self.waiting:
             first = next(iter(self.waiting.values()))
-            if self.pool.has_room(first.tokens, first.cached):
+            if self.pool.has_room(first.tokens, first.cached, first.rows):
                 del self.waiting[first.id]
-                first.on_slots(self.pool.take(first.id, first.tokens, first.cached))
+                first.on_slots(self.pool.take(first.id, first.tokens, first.cached, first.rows))
             elif time.monotonic() - first.waiting_since >= self.settings.pool_wait_seconds:
                 first.fail("the pool has had no room for `pool_wait_seconds`")
             else:

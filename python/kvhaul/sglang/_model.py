@@ -11,6 +11,7 @@ from sglang.srt import runtime_context as options
 
 from .._engine.model import digest, digest_of_settings, find_weights, fingerprint, format_of
 from .._engine.release import Release
+from ._pools import Pools
 from ._settings import Settings
 
 # The options that change the KV of the same tokens, by the part of SGLang's settings that has them.
@@ -29,7 +30,7 @@ def is_named(settings: Settings) -> bool:
     return bool(settings.model or options.get_model().load_format == "dummy" or _files())
 
 
-def identify(model: Any, settings: Settings, release: Release, args: Any) -> tuple[str, str]:
+def identify(model: Any, settings: Settings) -> tuple[str, str]:
     """Returns the cache's model and format."""
     given, running = options.get_model(), options.get_exec()
     overrides, media = json.loads(given.json_model_override_args), options.get_mm().mm_process_config
@@ -51,7 +52,7 @@ def identify(model: Any, settings: Settings, release: Release, args: Any) -> tup
         **{option: getattr(running.features, option) for option in _OF_FEATURES},
         format=settings.format,
     )
-    return name, format_of(traits if release.is_tested else {**traits, **_likeness(release, args)})
+    return name, format_of(traits)
 
 
 def _files() -> list[Path]:
@@ -67,14 +68,17 @@ def _stated(model: Any) -> dict[str, Any]:
     return dict(model.hf_config.get_config_dict(given.model_path, revision=given.revision)[0])
 
 
-def _likeness(release: Release, args: Any) -> dict[str, object]:
-    """What a peer must have in common with an untested release."""
+def likeness(release: Release, args: Any, pools: Pools) -> dict[str, object]:
+    """Returns what two servers must have in common to move opaque pages.
+
+    A tested release names every arrangement of its pages. In another, the attention backend may decide it.
+    """
     kernels = options.get_exec().kernel
     backends = kernels.attention_backend, kernels.prefill_attention_backend, kernels.decode_attention_backend
     return {
-        "sglang": release.version,
-        "backend": ",".join(dict.fromkeys(filter(None, backends))),
-        "layout": args.kv_layout,
+        "sglang": release.version.partition("+")[0],
+        "backend": not release.is_tested and ",".join(dict.fromkeys(filter(None, backends))),
+        "cache_dtype": args.kv_cache_dtype_str,
+        "layout": ",".join(filter(None, [args.kv_layout, pools.layouts()])),
         "page_size": args.page_size,
-        "tp_size": options.get_parallel().attn_tp_size,
     }

@@ -10,6 +10,10 @@ from typing import Any
 from . import _interface
 
 _NAME = "kvhaul"
+_QUEUES = ("prefill.PrefillBootstrapQueue", "decode.DecodePreallocQueue")
+
+starting: list[Any] = []
+"""The scheduler's queue that is making its backend. SGLang itself gives a backend only KVArgs."""
 
 
 def register() -> None:
@@ -23,6 +27,10 @@ def register() -> None:
         f"{utils.__name__}.TransferBackend", enum.Enum("TransferBackend", names), HookType.REPLACE
     )
     HookRegistry.register(f"{utils.__name__}.get_kv_class", _get_class, HookType.AROUND)
+    for queue in _QUEUES:
+        HookRegistry.register(
+            f"{utils.__package__}.{queue}._init_kv_manager", starting.append, HookType.BEFORE
+        )
 
 
 def _get_class(original: Callable[[Any, Any], Any], backend: Any, kind: Any) -> Any:

@@ -22,7 +22,7 @@ def obstacle(request: Any) -> str:
     return "its first token needs more than sampling" if extras and not request.output_ids else ""
 
 
-def body_of(request: Any) -> dict[str, Any]:
+def body_of(request: Any, adapter: str | None = None) -> dict[str, Any]:
     """Returns the body of a /generate call that prefills the request again.
 
     SGLang's own body is for a request that has its first token already. For any other, the prefill server
@@ -30,6 +30,8 @@ def body_of(request: Any) -> dict[str, Any]:
     """
     body: dict[str, Any] = request.build_rebootstrap_payload()
     body["rid"] = secrets.token_hex(16)  # The prefill server may still have the first under its id.
+    if adapter:
+        body["lora_path"] = adapter
     if not request.output_ids:
         sampling = request.sampling_params
         body["sampling_params"].update({name: getattr(sampling, name) for name in _SAMPLING})

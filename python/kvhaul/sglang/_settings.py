@@ -22,6 +22,7 @@ class Settings(settings.Settings):
         source = f"{_VARIABLE}={path}"
         # Two servers on one machine need no setting, since the rooms tell where each sidecar is.
         super().__init__(_read(path, source) if path else {}, source, "127.0.0.1:0", pool_tokens)
+        self.cache_form = self._take_form("pages")
         self.pool_wait_seconds = self._take_pool_wait(math.inf)
 
     def stall_seconds(self) -> float:

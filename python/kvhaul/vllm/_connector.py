@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.distributed import get_pp_group
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -21,12 +21,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.request import RequestStatus
 
 from .. import Client
-from .._engine.commands import Command
+from .._engine.commands import Command, Offer
 from .._engine.copier import copier_for
 from .._engine.model import format_of
 from .._engine.pool import Pool
 from .._engine.worker import Worker
-from . import _groups, _interface, _internals, _layout, _model, _specs, _states
+from . import _groups, _interface, _internals, _layers, _model, _ranks, _tables
 from ._limits import Unsupported, check_engine
 from ._metrics import Metrics, Stats
 from ._scheduler import Scheduler
@@ -69,9 +69,10 @@ class Report:
 
 @dataclass
 class Handshake:
-    """vLLM's KVConnectorHandshakeMetadata: where a worker's sidecar is reached."""
+    """vLLM's KVConnectorHandshakeMetadata: where a worker's sidecar is reached, and what it offers."""
 
     address: str
+    groups: list[str]
 
 
 class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
@@ -84,16 +85,17 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         self._config = vllm_config
         self._worker: Worker | None = None
         self._idle = False
+        self._not_ours: set[str] = set()  # The requests offered by others, in a worker that has no sidecar.
         with self._release.interface():
             _interface.check_hooks(KvhaulConnector)
             check_engine(vllm_config)
             super().__init__(vllm_config, role, kv_cache_config)
-            self._tables = _specs.tables(kv_cache_config)
+            self._tables = _tables.tables(vllm_config, kv_cache_config)
             self._lanes = [table.lane for table in self._tables]
             self._settings = settings = Settings(vllm_config)
             self._pool = Pool(self._lanes, settings.pool_tokens, settings.pool_requests)
             if role == KVConnectorRole.SCHEDULER:
-                self._scheduler = Scheduler(vllm_config, kv_cache_config, self._lanes, self._pool, settings)
+                self._scheduler = Scheduler(vllm_config, kv_cache_config, self._tables, self._pool, settings)
                 self._prepare_engine()
 
     def _prepare_engine(self) -> None:
@@ -130,6 +132,7 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
     def _refresh(self) -> None:
         self._start_over(self._scheduler.refresh())
         self._scheduler.keep_off_outdated_prefixes()
+        self._scheduler.refuse_placeholders()
 
     def _start_over(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -139,6 +142,7 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         if not all(isinstance(handshake, Handshake) for handshake in metadata.values()):
             raise Unsupported("sharing this vLLM's MultiConnector with another that has a handshake")
         self._scheduler.addresses = [metadata[rank].address for rank in sorted(metadata)]
+        self._scheduler.groups = metadata[min(metadata)].groups
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.admit(request)
@@ -148,19 +152,23 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[int | None, bool]:
         return self._scheduler.match(request, num_computed_tokens)
 
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        """A pull also brings the windows that no prefix cache holds, so vLLM need not replay them."""
+        return tuple(table.number for table in self._tables)
+
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         tables = blocks.get_block_ids() if num_external_tokens else ()
         if not (pull := self._scheduler.allocated(request, tables, num_external_tokens)):
             return
-        for table, lane in enumerate(self._lanes):
+        for table, lane in zip(self._tables, self._lanes):
             # The window begins in the middle of a block, and a producer with smaller blocks no longer has
             # that block's first tokens. This request does not need them. But a shorter request that found the
             # block in the prefix cache would, so the block must stay out of that cache.
             if (skip := pull.spans[lane].skip) % lane.block_size:
                 _internals.keep_out_of_prefix_cache(
-                    self._kv_cache_manager, request, table, lane.blocks_for(skip)
+                    self._kv_cache_manager, request, table.number, lane.blocks_for(skip)
                 )
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
@@ -191,24 +199,24 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
         with self._release.interface():
-            self._worker = self._start_worker(kv_caches)
+            if (rank := _ranks.own_rank(self._config)) is not None:
+                self._worker = self._start_worker(kv_caches, rank)
 
-    def _start_worker(self, kv_caches: dict[str, torch.Tensor]) -> Worker:
-        parallel, settings = self._config.parallel_config, self._settings
-        pipeline = get_pp_group()
-        pieces, stages = _groups.exchange(pipeline, lambda: self._read(kv_caches))
-        stage = pipeline.rank_in_group
-        layout = _groups.assemble(pieces, stages, stage, self._pool)
+    def _start_worker(self, kv_caches: dict[str, torch.Tensor], rank: int) -> Worker:
+        config, settings, pipeline = self._config, self._settings, get_pp_group()
+        pieces, stages = _groups.exchange(
+            pipeline,
+            lambda: _layers.read(config, self._kv_cache_config, self._tables, kv_caches, settings.cache_form),
+        )
+        stage, ranks = pipeline.rank_in_group, _ranks.Ranks.of(config).in_stage
+        layout = _groups.assemble(pieces, stages, stage, self._pool, _ranks.own_shard(config))
 
-        name, traits = _model.identify(self._config, settings)
-        if not self._release.is_tested:
-            traits.update(self._likeness(stages))
-        rank = get_tensor_model_parallel_rank()
+        name, traits = _model.identify(config, settings)
         cache = {
             "model": name,
             "format": format_of(traits),
             "groups": layout.config,
-            "tp_size": parallel.tensor_parallel_size,
+            "tp_size": ranks,
             "tp_rank": rank,
             "pp_size": len(stages),
             "pp_rank": stage,
@@ -219,20 +227,10 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
             cache["format"],
             ", ".join(group.name for group in layout.groups),
         )
-        sidecar = settings.sidecar_config(stage * parallel.tensor_parallel_size + rank)
+        sidecar = settings.sidecar_config(stage * ranks + rank)
         client = Client.start({**sidecar, "cache": cache}, program=settings.program, log=log)
         copier = copier_for(pieces[0].view.device if pieces else torch.device("cpu"), client.arena(), log)
         return Worker(client, layout.groups, copier, log)
-
-    def _likeness(self, stages: Sequence[Sequence[_groups.Member]]) -> dict[str, object]:
-        """What a peer must have in common with an untested release. The groups name their backends."""
-        return {
-            "vllm": self._release.version,
-            "layout": self._kv_cache_config.kv_cache_layout,
-            "block_size": ",".join(map(str, sorted({lane.block_size for lane in self._lanes}))),
-            "tp_size": self._config.parallel_config.tensor_parallel_size,
-            "stages": ",".join(str(len({member.layer for member in stage})) for stage in stages),
-        }
 
     def unregister_kv_caches(self) -> None:
         """vLLM is about to unmap the cache, so no copy may still be running."""
@@ -240,7 +238,7 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.flush()
 
     def get_handshake_metadata(self) -> Handshake | None:
-        return Handshake(self._worker.address) if self._worker else None
+        return Handshake(self._worker.address, self._worker.offered) if self._worker else None
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -252,12 +250,15 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         """
         super().bind_connector_metadata(connector_metadata)
         self._idle = connector_metadata.idle
+        commands = drain(connector_metadata.commands)
         if self._worker:
-            self._worker.run(drain(connector_metadata.commands))
+            self._worker.run(commands)
+        else:  # vLLM frees an offer's blocks only when every worker has reported it.
+            self._not_ours.update(command.request_id for command in commands if isinstance(command, Offer))
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         if not self._worker:
-            return set(), set()
+            return drain(self._not_ours), set()
         self._worker.poll(_IDLE_SECONDS if self._idle else 0)
         self._idle = False  # Further calls are polls between steps.
         return drain(self._worker.results.sent), drain(self._worker.results.received)
@@ -313,32 +314,6 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         cls, vllm_config: VllmConfig, metric_types: Any, labelnames: list[str], per_engine_labelvalues: Any
     ) -> Metrics:
         return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
-
-    def _read(self, kv_caches: dict[str, torch.Tensor]) -> list[_groups.Piece]:
-        """Describes each of this worker's layers, or raises Unsupported for one that it would leave out."""
-        modules = _internals.modules(self._config)
-        tables = {name: number for number, table in enumerate(self._tables) for name in table.specs}
-        if unregistered := tables.keys() - kv_caches.keys():
-            raise Unsupported(f"layers whose caches it is not given: {', '.join(sorted(unregistered))}")
-        pieces = []
-        for name, cache in kv_caches.items():
-            if (module := modules[name]).is_borrower:
-                continue
-            if name not in tables:
-                raise Unsupported(f"the cache of {name}, which has no block table")
-            table = self._tables[tables[name]]
-            spec, kernel = table.specs[name], ""
-            if table.lane.is_state:
-                parts = _states.split(self._config, name, module.backend, spec, cache, table.lane)
-            else:
-                layer = _specs.attention(self._config, module, spec, cache)
-                form, dtype = self._settings.cache_form, self._config.cache_config.cache_dtype
-                parts, kernel = [_layout.read(layer, table.lane, form, dtype)], layer.kernel
-            pieces += [
-                _groups.Piece(_groups.Member(name, kind, kernel, module.is_draft), view, tables[name])
-                for kind, view in parts
-            ]
-        return pieces
 
 
 def register() -> None:

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from .._engine.groups import Group
-from .._engine.lanes import Lane
-from .._engine.model import format_of
+from .._engine.groups import Form, Group, Use
+from .._engine.lanes import Lane, Shard
+from .._engine.model import digest, format_of
 from .._engine.pool import Pool
 from .._engine.staging import Staging
 from ._limits import Unsupported
@@ -32,9 +32,10 @@ class Kind:
     kv_heads: int
     vectors: int
     head_size: int
-    opaque: bool = False
+    form: Form = Form.TOKENS
     traits: tuple[tuple[str, object], ...] = ()
     """What else the other server must agree on."""
+    use: Use = Use.ALWAYS
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,9 @@ def exchange(pipeline: Any, read: Callable[[], list[Piece]]) -> tuple[list[Piece
     return pieces, stages
 
 
-def assemble(pieces: Sequence[Piece], stages: Sequence[Sequence[Member]], stage: int, pool: Pool) -> Layout:
+def assemble(
+    pieces: Sequence[Piece], stages: Sequence[Sequence[Member]], stage: int, pool: Pool, shard: Shard
+) -> Layout:
     layout = Layout([], [])
     own = {piece.member: piece for piece in pieces}
     stage_of = {member: number for number, members in enumerate(stages) for member in members}
@@ -91,21 +94,17 @@ def assemble(pieces: Sequence[Piece], stages: Sequence[Sequence[Member]], stage:
         kind, places = members[0].kind, [stage_of[member] for member in members]
         if places != sorted(places):
             raise Unsupported(f"pipeline stages whose layers of {name} are not in the order of their numbers")
-        staging = _staging([own[member] for member in members if stage_of[member] == stage], len(named))
+        held = [own[member] for member in members if stage_of[member] == stage]
+        staging = _staging(held, len(named), shard if kind.use is Use.UNSHARDED else Shard())
         first = sum(place < stage for place in places)
-        layout.groups.append(Group(name, kind.lane, kind.opaque, staging))
+        layout.groups.append(Group(name, kind.lane, kind.form, staging, kind.use, members[0].is_draft))
         layout.config.append(
             {
                 "name": name,
-                "dtype": kind.dtype,
-                "layers": len(members),
+                **_shape(members),
                 "layer_range": [first, first + places.count(stage)],
-                "kv_heads": kind.kv_heads,
-                "vectors": kind.vectors,
-                "head_size": kind.head_size,
                 "blocks": pool.sizes[kind.lane],
-                "block_size": 1 if kind.lane.is_state else kind.lane.block_size,
-                "format": format_of(_traits(members)),
+                "block_size": 1 if kind.lane.is_state or kind.form is Form.PAGES else kind.lane.block_size,
                 **({"order": staging.order} if staging else {}),
             }
         )
@@ -113,20 +112,32 @@ def assemble(pieces: Sequence[Piece], stages: Sequence[Sequence[Member]], stage:
 
 
 def _named(members: Sequence[Member]) -> dict[str, list[Member]]:
-    """Sorts members into groups, and names those.
+    """Sorts members into groups, and names those. Different kinds with the same name are numbered.
 
-    Different kinds with the same name are numbered. A draft model's groups get a prefix instead, so that
-    adding a draft does not change the other groups' names.
+    A draft model's groups are apart, and have their shape in their name. So two servers pair whatever
+    drafts they have, and move a draft's KV if it is alike.
     """
     kinds = collections.defaultdict(list)
     for member in members:
-        kinds[member.kind].append(member)
+        kinds[member.kind, member.is_draft].append(member)
     named, counts = {}, collections.Counter[str]()
-    for kind, alike in kinds.items():
-        name = f"draft.{kind.name}" if all(member.is_draft for member in alike) else kind.name
+    for (kind, is_draft), alike in kinds.items():
+        name = f"draft.{kind.name}.{digest(_shape(alike))[:6]}" if is_draft else kind.name
         counts[name] += 1
         named[name if counts[name] == 1 else f"{name}.{counts[name]}"] = alike
     return named
+
+
+def _shape(members: Sequence[Member]) -> dict[str, object]:
+    """Returns the keys of a group's config that the sidecars compare."""
+    kind = members[0].kind
+    sizes = {
+        "layers": len(members),
+        "kv_heads": kind.kv_heads,
+        "vectors": kind.vectors,
+        "head_size": kind.head_size,
+    }
+    return {"dtype": kind.dtype, **sizes, "format": format_of(_traits(members))}
 
 
 def _numbered(name: str) -> str:
@@ -135,16 +146,16 @@ def _numbered(name: str) -> str:
 
 def _traits(members: Sequence[Member]) -> dict[str, object]:
     traits: dict[str, object] = {}
-    if members[0].kind.opaque:
+    if members[0].kind.form is Form.HEADS:
         traits["arrangement"] = ",".join(dict.fromkeys(member.kernel for member in members))
     return {**traits, **dict(members[0].kind.traits)}
 
 
-def _staging(pieces: Sequence[Piece], groups: int) -> Staging | None:
+def _staging(pieces: Sequence[Piece], groups: int, shard: Shard) -> Staging | None:
     if len(kinds := {(piece.view.dtype, piece.view.device, piece.view.shape) for piece in pieces}) > 1:
         raise Unsupported(f"layers that are alike but whose caches differ in type, device or shape: {kinds}")
     return (
-        Staging([piece.view for piece in pieces], [piece.table for piece in pieces], groups)
+        Staging([piece.view for piece in pieces], [piece.table for piece in pieces], groups, shard=shard)
         if pieces
         else None
     )

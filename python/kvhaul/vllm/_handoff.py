@@ -10,8 +10,8 @@ parameters state that origin, and the decoder compares it with its own when it i
 
 Where there is a secret, the prefill server signs its addresses, and the decoder dials no others.
 
-A prompt with images or other media has a second hash, of its tokens alone. By that the decoder
-knows a request that has lost its media on the way from one that is simply another prompt.
+The key covers the prompt's images and other media too, by a hash that the parameters state. So a
+decoder that has been sent only the tokens can still check the key, and knows what it lacks.
 """
 
 from __future__ import annotations
@@ -22,10 +22,11 @@ import ipaddress
 import json
 import re
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .._engine.lanes import Cuts
+from .._engine.model import digest
 from .._engine.origin import Origin
 from .._engine.parts import are_cuts
 from .._engine.trust import Terms, sign
@@ -38,7 +39,34 @@ if TYPE_CHECKING:
 _MAX_RANKS = 128
 _MAX_TEXT = 300
 _KEY = re.compile(r"[0-9a-f]{64}")
+_GROUP = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _ADDRESS = re.compile(r"(?:[\w.-]{1,253}|\[(?P<ipv6>[\w:.%-]+)\]):(?P<port>\d{1,5})", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Media:
+    """A prompt's images and the like."""
+
+    count: int = 0
+    end: int = 0
+    """The token after the last of them."""
+    digest: str = ""
+    position_delta: int = 0
+    """See _internals.position_delta. It is known only once the prompt has been computed."""
+
+    @classmethod
+    def of(cls, request: Request, position_delta: int = 0) -> Media:
+        if not (features := request.mm_features):
+            return cls()
+        end = max(each.mm_position.offset + each.mm_position.length for each in features)
+        named = [f"{each.identifier} at {each.mm_position.offset}" for each in features]
+        return cls(len(features), end, digest(named), position_delta)
+
+    @classmethod
+    def parse(cls, fields: object) -> Media:
+        if not (isinstance(fields, list) and list(map(type, fields)) == [int, int, str, int]):
+            raise ValueError("`media` does not describe a prompt's media")
+        return cls(*fields)
 
 
 @dataclass(frozen=True)
@@ -49,9 +77,9 @@ class Handoff:
     tokens: int
     nonce: str
     key: str
-    media: int = 0
-    """How many images and the like the prompt had at the prefill server."""
-    text_key: str = ""
+    groups: list[str] = field(default_factory=list)
+    media: Media = field(default_factory=Media)
+    """As the prefill server had them."""
     starts: dict[str, int] = field(default_factory=dict)
     """The first token on offer in each window, by its name. It depends on the producer's block size."""
     cuts: Cuts = ()
@@ -63,14 +91,15 @@ class Handoff:
         request: Request,
         tokens: int,
         addresses: list[str],
+        groups: list[str],
         starts: dict[str, int],
         cuts: Cuts,
         origin: Origin,
+        position_delta: int = 0,
     ) -> Handoff:
-        nonce, media = secrets.token_hex(16), _media(request)
-        key = _key(request, tokens, [nonce, origin.fields()], media)
-        text_key = _key(request, tokens, nonce, []) if media else ""
-        return cls(addresses, tokens, nonce, key, len(media), text_key, starts, cuts, origin)
+        nonce, media = secrets.token_hex(16), Media.of(request, position_delta)
+        key = _key(request, tokens, [nonce, origin.fields(), groups], media)
+        return cls(addresses, tokens, nonce, key, groups, media, starts, cuts, origin)
 
     @classmethod
     def parse(cls, request: Request, terms: Terms) -> Handoff:
@@ -100,19 +129,29 @@ class Handoff:
         if not (isinstance(starts, dict) and all(type(start) is int for start in starts.values())):
             raise ValueError("`starts` does not give a token for each window")
         origin = Origin.parse(fields.get("origin", {}))
-        if key == _key(request, tokens, [nonce, origin.fields()], _media(request)):
-            return cls(addresses, tokens, nonce, key, starts=starts, cuts=cuts, origin=origin)
-        media = fields.get("media")
-        lacks_media = type(media) is int and media > len(_media(request))
-        if lacks_media and fields.get("text_key") == _key(request, tokens, nonce, []):
-            # Nothing may be pulled for this either.
-            return cls(addresses, 0, nonce, key, media=fields["media"], cuts=cuts)
-        raise ValueError("they were made for another prompt, LoRA adapter or multimodal input")
+        groups, media = fields.get("groups"), Media.parse(fields.get("media", list(astuple(Media()))))
+        if not (
+            isinstance(groups, list)
+            and all(isinstance(name, str) and _GROUP.fullmatch(name) for name in groups)
+        ):
+            raise ValueError("`groups` is not a list of names")
+        ours = Media.of(request, media.position_delta)
+        if (ours != media and ours.count >= media.count) or key != _key(
+            request, tokens, [nonce, origin.fields(), groups], media
+        ):
+            raise ValueError("they were made for another prompt, LoRA adapter or multimodal input")
+        return cls(addresses, tokens, nonce, key, groups, media, starts, cuts, origin)
 
     def params(self, terms: Terms) -> dict[str, Any]:
-        ours = {"addresses": self.addresses, "tokens": self.tokens, "nonce": self.nonce, "key": self.key}
-        if self.media:
-            ours.update(media=self.media, text_key=self.text_key)
+        ours = {
+            "addresses": self.addresses,
+            "tokens": self.tokens,
+            "nonce": self.nonce,
+            "key": self.key,
+            "groups": self.groups,
+        }
+        if self.media.count:
+            ours.update(media=list(astuple(self.media)))
         if self.starts:
             ours.update(starts=self.starts)
         if self.cuts:
@@ -122,15 +161,6 @@ class Handoff:
         if terms.has_secret:
             ours.update(signature=_signature(terms.secrets[0], self.addresses, self.key))
         return {"do_remote_prefill": True, "do_remote_decode": False, "kvhaul": ours}
-
-    def missing_media(self, request: Request) -> str:
-        """Says why the request cannot be answered rightly, if it lacks some of its media."""
-        if self.media <= len(_media(request)):
-            return ""
-        return (
-            f"the prompt had {self.media} multimodal item(s) at the prefill server, "
-            f"and has {len(_media(request))} here. KvhaulConnector needs the decode request to have them too"
-        )
 
     @property
     def tickets(self) -> list[Ticket]:
@@ -150,9 +180,8 @@ def wants_prompt_logprobs(request: Request) -> bool:
 
 def can_stop_after(request: Request, tokens: int) -> bool:
     """Reports whether the prompt may be cut there: not before an image ends, nor if it must all be run."""
-    places = [feature.mm_position for feature in request.mm_features or ()]
     generates = request.sampling_params is not None and not wants_prompt_logprobs(request)
-    return generates and all(place.offset + place.length <= tokens for place in places)
+    return generates and Media.of(request).end <= tokens
 
 
 def is_rejected(request: Request) -> bool:
@@ -166,7 +195,7 @@ def is_rejected(request: Request) -> bool:
 def sample_of(request: Request) -> tuple[str, int] | None:
     """For a sample of a request with `n` above 1, returns a name that its fellows share, and its number."""
     if sample := SAMPLE_ID.fullmatch(request.request_id):
-        family = _key(request, request.num_prompt_tokens, sample["parent"], _media(request))
+        family = _key(request, request.num_prompt_tokens, sample["parent"], Media.of(request))
         return family, int(sample["number"])
     return None
 
@@ -190,13 +219,11 @@ def _is_signed(signature: object, addresses: list[str], key: str, terms: Terms) 
     return any(hmac.compare_digest(signature, _signature(each, addresses, key)) for each in terms.secrets)
 
 
-def _media(request: Request) -> list[str]:
-    return [f"{each.identifier} at {each.mm_position.offset}" for each in request.mm_features or ()]
-
-
-def _key(request: Request, tokens: int, salt: object, media: list[str]) -> str:
+def _key(request: Request, tokens: int, salt: object, media: Media) -> str:
     adapter = request.lora_request.lora_name if request.lora_request else None
-    text = json.dumps([salt, adapter, media, list(request.prompt_token_ids[:tokens])], sort_keys=True)
+    text = json.dumps(
+        [salt, adapter, astuple(media), list(request.prompt_token_ids[:tokens])], sort_keys=True
+    )
     return hashlib.sha256(text.encode()).hexdigest()
 
 

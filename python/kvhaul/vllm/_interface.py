@@ -29,16 +29,18 @@ _NAMES: dict[Series, dict[str, str]] = {
         f"{_CONNECTORS}.v1.metrics:KVConnectorStats": "data aggregate reduce reset is_empty",
         f"{_CACHES}:AttentionSpec": "num_kv_heads head_size head_size_v dtype kv_quant_mode max_tp_shards "
         "num_head_slots state_content_bytes state_content_size_bytes tokens_per_state",
-        f"{_CACHES}:KVCacheConfig": "kv_cache_groups kv_cache_layout",
+        f"{_CACHES}:KVCacheConfig": "kv_cache_groups kv_cache_layout num_blocks",
+        f"{_CACHES}:KVCacheSpec": "block_size dcp_sharded page_size_bytes",
         f"{_CACHES}:KVQuantMode": "NONE FP8_PER_TENSOR is_per_token_head",
         f"{_CACHES}:MLAAttentionSpec": "cache_role",
         f"{_CACHES}:MambaSpec": "shapes dtypes tp_replicated",
         f"{_MANAGERS}:SingleTypeKVCacheManager": "num_cached_block",
-        "vllm.config:ModelConfig": "get_and_verify_max_len is_encoder_decoder is_moe original_max_model_len",
+        "vllm.config:ModelConfig": "get_and_verify_max_len is_encoder_decoder is_moe original_max_model_len "
+        "uses_mrope",
         "vllm.config:LoRAConfig": "enable_tower_connector_lora target_modules",
         "vllm.config:ParallelConfig": "data_parallel_index decode_context_parallel_size "
-        "enable_eplb prefill_context_parallel_size",
-        "vllm.config:VllmConfig": "shutdown_timeout",
+        "cp_kv_cache_interleave_size enable_eplb prefill_context_parallel_size",
+        "vllm.config:VllmConfig": "num_prefill_lookahead_tokens shutdown_timeout",
         "vllm.lora.request:LoRARequest": "is_3d_lora_weight load_inplace lora_int_id lora_name lora_path",
         "vllm.lora.utils": "get_adapter_absolute_path",
         "vllm.model_executor.layers.attention:Attention": "kv_sharing_target_layer_name get_attn_backend",
@@ -72,11 +74,13 @@ _NAMES: dict[Series, dict[str, str]] = {
     (0, 34): {
         f"{_CACHES}:KVCacheConfig": "hash_block_size",
         "vllm.config:VllmConfig": "num_hash_lookahead_tokens",
-        "vllm.v1.request:Request": "truncate_block_hashes",
+        "vllm.v1.request:Request": "skip_reading_external_kv truncate_block_hashes",
     },
     (0, 35): {
         f"{_CACHES}:KVCacheGroup": "block_size enable_kv_transfer host_resident kv_cache_specs "
-        "manager_config",
+        "dcp_sharded manager_config max_num_blocks_per_req prefix_cacheable",
+        f"{_CONNECTORS}.utils": "get_transferred_mrope_position_delta",
+        "vllm.v1.request:Request": "mrope_position_delta",
         "vllm.v1.engine:EngineCoreOutput": "error",
     },
     (0, 36): {
@@ -89,10 +93,14 @@ _NAMES: dict[Series, dict[str, str]] = {
 }
 
 # The connector's methods that vLLM calls only since some series.
-_LATER_HOOKS = {"unregister_kv_caches": (0, 33), "supports_transfer_polling": (0, 35)}
+_LATER_HOOKS = {
+    "get_loaded_kv_cache_group_ids": (0, 32),
+    "unregister_kv_caches": (0, 33),
+    "supports_transfer_polling": (0, 35),
+}
 
 # The fields of cache groups, of their specs and of their managers' parameters whose meaning is known.
-_KNOWN_FIELDS = """
+_FIELDS = """
 alignment attention_chunk_size block_size block_stride_alignment bounded_replay cache_dtype_str cache_role
 component_specs dcp_sharded dtype dtypes enable_kv_transfer enable_prefix_caching extra_retained_tokens
 head_size head_size_v host_resident is_draft is_eagle_group is_index_group_leader kv_cache_spec
@@ -101,7 +109,18 @@ max_tp_shards model_version non_causal non_causal_multi_token_decode num_head_sl
 num_prefill_checkpoint_blocks num_speculative_blocks page_size_padded prefill_checkpoint_alignment
 prefill_chunk_alignment rebuilt_by_replay role same_step_hits shapes sliding_window state_alignment
 state_content_bytes storage_block_size tokens_per_state topk_buffer_width tp_replicated unprojected_specs
+max_in_flight_steps num_lookahead_tokens num_speculative_tokens rswa_window sink_len
 """
+_KNOWN_FIELDS = frozenset(_FIELDS.split())
+_FAMILIAR_SPECS = (
+    "Attention",
+    "ChunkedLocalAttention",
+    "FullAttention",
+    "MLAAttention",
+    "Mamba",
+    "SlidingWindow",
+    "SlidingWindowMLA",
+)
 
 
 def release() -> Release:
@@ -132,10 +151,18 @@ def check_hooks(connector: type) -> None:
 
 
 def check_fields(*described: Any) -> None:
-    """A new field that is left at its default is taken to mean what its absence did."""
     for each in described:
-        in_use = [f.name for f in dataclasses.fields(each) if getattr(each, f.name) != _default(f)]
-        release().require_known(type(each).__qualname__, in_use, _KNOWN_FIELDS.split())
+        release().require_known(type(each).__qualname__, _in_use(each), _KNOWN_FIELDS)
+
+
+def is_familiar(spec: Any) -> bool:
+    """Reports whether we know what all of a spec means. A subclass or a new field may mean anything."""
+    return type(spec).__name__.removesuffix("Spec") in _FAMILIAR_SPECS and set(_in_use(spec)) <= _KNOWN_FIELDS
+
+
+def _in_use(described: Any) -> list[str]:
+    """A new field that is left at its default is taken to mean what its absence did."""
+    return [f.name for f in dataclasses.fields(described) if getattr(described, f.name) != _default(f)]
 
 
 def _default(field: dataclasses.Field[Any]) -> object:

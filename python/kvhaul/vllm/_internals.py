@@ -51,6 +51,27 @@ def set_cache_salt(request: Request, salt: str | None) -> None:
     request.update_block_hashes()
 
 
+def position_delta(request: Request) -> int:
+    """With M-RoPE, the tokens after an image have positions that differ by this from their numbers."""
+    return (since(0, 35) and request.mrope_position_delta) or 0
+
+
+def has_positions(config: VllmConfig, request: Request, delta: int) -> bool:
+    """Reports whether vLLM will give a request that lacks its images the positions that it had with them."""
+    if not config.model_config.uses_mrope:
+        return True
+    if not (since(0, 35) and config.use_v2_model_runner):
+        return False
+    from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrope_position_delta
+
+    return bool(get_transferred_mrope_position_delta(config, request.sampling_params) == delta)
+
+
+def ignores_connector(request: Request) -> bool:
+    """Reports whether vLLM will run the request whatever a connector says, as it does after a failed load."""
+    return since(0, 34) and bool(request.skip_reading_external_kv)
+
+
 def cache_key_of_adapter(lora: Any) -> object:
     return (lora.lora_name, lora.lora_path) if since(0, 36) else lora.lora_name
 
@@ -218,6 +239,8 @@ def _extend_scheduler() -> None:
     untold: list[tuple[int, Any]] = []  # Each output, with the number of the API server that awaits it.
 
     def refuse_and_schedule(self: Any, *arguments: Any, **options: Any) -> Any:
+        if (listener := _listener(self)) and self.has_unfinished_requests():
+            listener.before_step()
         for id in [id for id in _refusals if id in self.requests]:
             reason, cause = RequestStatus.get_finished_reason(status), _refusals.pop(id)
             output = EngineCoreOutput(id, [], finish_reason=reason, stop_reason=cause)
@@ -225,8 +248,6 @@ def _extend_scheduler() -> None:
                 output.error = outputs.RequestError("validation_error", cause)
             untold.append((self.requests[id].client_index, output))
             self.finish_requests(id, status)
-        if (listener := _listener(self)) and self.has_unfinished_requests():
-            listener.before_step()
         return schedule(self, *arguments, **options)
 
     def void_and_reset(
@@ -284,12 +305,14 @@ def let_workers_drain(config: VllmConfig) -> None:
 class Module(NamedTuple):
     """What a layer knows of its cache that the cache's spec does not say."""
 
-    backend: str
-    instruction_set: str
+    backend: str = ""
+    instruction_set: str = ""
     """CPU_ATTN arranges a block in another way for each."""
-    is_draft: bool
-    is_borrower: bool
+    is_draft: bool = False
+    is_borrower: bool = False
     """Whether it has no cache of its own, and reads another layer's."""
+    speculative_rows: int = 0
+    """By how many rows speculative decoding has lengthened the state of its convolution."""
 
 
 def modules(config: VllmConfig) -> dict[str, Module]:
@@ -304,9 +327,10 @@ def modules(config: VllmConfig) -> dict[str, Module]:
     return {
         name: Module(
             layer.get_attn_backend().get_name(),
-            getattr(layer, "isa", ""),  # Only some kinds of layer have these two.
+            getattr(layer, "isa", ""),  # Only some kinds of layer have these.
             name in drafts,
             bool(getattr(layer, "kv_sharing_target_layer_name", None)),
+            getattr(layer, "num_spec", 0),
         )
         for name, layer in layers.items()
     }

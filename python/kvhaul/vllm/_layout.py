@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
+from .._engine.groups import Form
 from .._engine.lanes import Lane
 from ._groups import Kind
-from ._limits import Unsupported
+from ._limits import NotUnderstood, Unsupported
 
 # A shape is not enough to go by: an opaque backend declares the same shapes as a plain one, and
-# then rearranges the values inside each head's block.
+# then rearranges the values inside each head's block. The cache of any other backend moves as pages.
 _OPAQUE_BACKENDS = frozenset({"CPU_ATTN", "ROCM_ATTN"})
 _PLAIN_BACKENDS = frozenset(
     {
@@ -53,32 +54,20 @@ class Layer:
     cache: torch.Tensor
     geometry: Geometry
     backend: str
-    variant: str = ""
-    """Whatever else decides how an opaque backend arranges a block."""
     heads_folded: bool = False
     """Whether the shape is [block, K or V, token, all heads' values], which can look like the usual one."""
     encoding: str = ""
     """Set if a vector is not simply values of the cache's type, as when it has their scales in it."""
-    encoded_by_block: bool = False
-    """Whether that encoding may spread a token over its block."""
-    is_index: bool = False
-    """Whether it holds the keys by which sparse attention picks tokens."""
-    rank_to_rank: bool = False
-    """Whether it goes only to the same rank of a server that is alike."""
-
-    @property
-    def kernel(self) -> str:
-        return f"{self.backend}/{self.variant}"
 
 
-def read(layer: Layer, lane: Lane, declared_form: str, cache_dtype: str) -> tuple[Kind, torch.Tensor]:
-    """Raises Unsupported for a cache that it cannot read with certainty."""
-    geometry = layer.geometry
-    # Whole blocks are right whatever the backend does inside them, unless its heads must be told apart.
-    undivided = layer.rank_to_rank or (layer.is_index and geometry.heads == 1)
-    opaque = undivided or _form(layer.backend, declared_form) == "opaque"
-    opaque = opaque or layer.is_index or layer.encoded_by_block
-    view = _canonical(layer, lane.block_size, opaque)
+def read(
+    layer: Layer, lane: Lane, declared_form: str, cache_dtype: str, shards: int = 1
+) -> tuple[Kind, torch.Tensor]:
+    """Raises NotUnderstood for a cache that it cannot read with certainty."""
+    geometry, opaque = layer.geometry, _form(layer.backend, declared_form) == "opaque"
+    if opaque and shards > 1:
+        raise NotUnderstood("blocks that are both rearranged and sharded")
+    view = _canonical(layer, lane.block_size // shards, opaque)
     traits: dict[str, object] = {}
     if opaque:
         traits["block_size"] = lane.block_size
@@ -86,15 +75,13 @@ def read(layer: Layer, lane: Lane, declared_form: str, cache_dtype: str) -> tupl
             traits["kernel_block_size"] = view.shape[4]
     if layer.encoding:
         if torch.version.hip:
-            raise Unsupported(f"the encoding {layer.encoding} on ROCm, where it differs from card to card")
+            raise NotUnderstood(f"the encoding {layer.encoding} on ROCm, where it differs from card to card")
         traits["encoding"] = f"{layer.encoding}/{view.dtype}"
         dtype, head_size = "uint8", geometry.head_size * view.element_size()
     else:
         dtype, head_size = dtype_name(view.dtype, cache_dtype), geometry.head_size
-    name = f"{lane.name}.index" if layer.is_index else lane.name
-    return Kind(
-        name, lane, dtype, geometry.total_heads, geometry.vectors, head_size, opaque, tuple(traits.items())
-    ), view
+    form, sizes = Form.HEADS if opaque else Form.TOKENS, (geometry.total_heads, geometry.vectors, head_size)
+    return Kind(lane.name, lane, dtype, *sizes, form, tuple(traits.items())), view
 
 
 def dtype_name(dtype: torch.dtype, cache_dtype: str) -> str:
@@ -103,20 +90,16 @@ def dtype_name(dtype: torch.dtype, cache_dtype: str) -> str:
         return str(dtype).removeprefix("torch.")
     if cache_dtype in ("fp8", "fp8_e4m3", "fp8_e5m2"):
         if torch.version.hip:
-            raise Unsupported("an fp8 cache on ROCm, whose encoding differs from one card to another")
+            raise NotUnderstood("an fp8 cache on ROCm, whose encoding differs from one card to another")
         return "fp8_e4m3" if cache_dtype == "fp8" else cache_dtype
-    raise Unsupported(f"the cache type {cache_dtype} ({dtype})")
+    raise NotUnderstood(f"the cache type {cache_dtype} ({dtype})")
 
 
 def _form(backend: str, declared_form: str) -> str:
     if backend in _OPAQUE_BACKENDS and declared_form == "plain":
         raise Unsupported(f'"cache_form": "plain" with {backend}, which rearranges its blocks')
     if backend not in _OPAQUE_BACKENDS | _PLAIN_BACKENDS and not declared_form:
-        raise Unsupported(
-            f"the attention backend {backend} unless kv_connector_extra_config has `cache_form`: "
-            '"plain" if its tensors hold each token where their shape says, '
-            'or "opaque" if it rearranges the values within each head\'s block'
-        )
+        raise NotUnderstood(f"the attention backend {backend}")
     return "opaque" if backend in _OPAQUE_BACKENDS else declared_form or "plain"
 
 
@@ -126,8 +109,6 @@ def _canonical(layer: Layer, block_size: int, opaque: bool) -> torch.Tensor:
     A backend's kernels may work on smaller blocks than the scheduler's: those are the parts.
     The tensor's strides can be anything, as when the layers share one allocation.
     """
-    if not isinstance(layer.cache, torch.Tensor):
-        raise Unsupported(f"a cache of type {type(layer.cache).__name__}")
     geometry = layer.geometry
     wanted = (geometry.heads, geometry.vectors, geometry.head_size)
     matches = []
@@ -137,7 +118,7 @@ def _canonical(layer: Layer, block_size: int, opaque: bool) -> torch.Tensor:
         if (heads, kv, values) == wanted and rest == 0 and blocks % parts == 0:
             matches.append(view.unflatten(0, (-1, parts)).permute(0, 2, 3, 1, 4, 5))
     if len(matches) != 1:
-        raise Unsupported(
+        raise NotUnderstood(
             f"the cache shape {tuple(layer.cache.shape)} of {layer.backend}, "
             f"given {geometry} in blocks of {block_size}"
         )

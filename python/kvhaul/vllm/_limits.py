@@ -13,10 +13,19 @@ class Unsupported(ValueError):
         super().__init__(f"KvhaulConnector does not support {what}")
 
 
+class NotUnderstood(ValueError):
+    """A layer's cache has a structure that we do not know, so it moves as pages."""
+
+
 def check_engine(config: VllmConfig) -> None:
-    parallel, model = config.parallel_config, config.model_config
-    for phase in ("prefill", "decode"):
-        if getattr(parallel, f"{phase}_context_parallel_size") > 1:
-            raise Unsupported(f"{phase} context parallelism")
-    if model.is_encoder_decoder:
+    """NixlConnector refuses these too."""
+    parallel = config.parallel_config
+    prefill, decode = parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size
+    if prefill > 1 and config.kv_transfer_config.is_kv_consumer:
+        raise Unsupported('prefill context parallelism, unless kv_role is "kv_producer"')
+    if prefill > 1 and decode > 1 and (prefill != decode or parallel.tensor_parallel_size > 1):
+        raise Unsupported(
+            "both kinds of context parallelism, unless they have one size and there is no tensor parallelism"
+        )
+    if config.model_config.is_encoder_decoder:
         raise Unsupported("encoder-decoder models")

@@ -13,6 +13,7 @@ from .._engine.origin import Origin
 from .._engine.parts import cut
 from .._engine.pool import Pool
 from ._handoff import Handoff, sample_of
+from ._internals import position_delta
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -84,14 +85,22 @@ class Offers:
         return Stage(offering.id, request.request_id, request.num_preemptions, offering.spans, blocks, tokens)
 
     def make(
-        self, offering: Offering, request: Request, blocks: Tables, addresses: list[str], origin: Origin
+        self,
+        offering: Offering,
+        request: Request,
+        blocks: Tables,
+        addresses: list[str],
+        groups: list[str],
+        origin: Origin,
     ) -> Offer:
         starts: dict[str, int] = {}
         for lane, span in offering.spans.items():
             if span.skip and not lane.is_state:
                 starts[lane.name] = max(span.skip, starts.get(lane.name, 0))
         cuts = cut(offering.tokens, offering.spans)
-        handoff = offering.handoff = Handoff.create(request, offering.tokens, addresses, starts, cuts, origin)
+        handoff = offering.handoff = Handoff.create(
+            request, offering.tokens, addresses, groups, starts, cuts, origin, position_delta(request)
+        )
         self._live[offering.id], self._last_made = offering, time.monotonic()
         run = request.num_preemptions
         return Offer(

@@ -13,15 +13,17 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from .._engine.commands import Cancel, Command, Hold, Pull, Release
-from .._engine.lanes import Lane, Spans, Tables
+from .._engine.lanes import Spans, Tables
 from .._engine.origin import Origin
 from .._engine.pool import Pool
 from .._engine.results import Outcome
 from . import _interface, _internals
-from ._handoff import Handoff, can_stop_after, is_transferable, reaches_router, wants_prompt_logprobs
+from ._handoff import Handoff, Media, can_stop_after, is_transferable, reaches_router, wants_prompt_logprobs
 from ._offers import Offering, Offers
 from ._origins import Origins
+from ._ranks import Ranks
 from ._settings import Settings
+from ._tables import Table
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -61,6 +63,8 @@ class Progress:
     load: Load = Load.NONE
     origin: Origin | None = None
     """The weights and adapter at the time when the request last got blocks, to load or to compute."""
+    absent: Media | None = None
+    """The media that the prefill server had, and this request lacks. It must not compute their tokens."""
     refused: bool = False
 
 
@@ -75,10 +79,15 @@ class Scheduler:
     """
 
     def __init__(
-        self, config: VllmConfig, cache: KVCacheConfig, lanes: Sequence[Lane], pool: Pool, settings: Settings
+        self,
+        config: VllmConfig,
+        cache: KVCacheConfig,
+        tables: Sequence[Table],
+        pool: Pool,
+        settings: Settings,
     ) -> None:
-        """`lanes` has the lane of each of vLLM's block tables."""
         self.addresses: list[str] = []
+        self.groups: list[str] = []  # Those that the workers offer.
         self.offers = Offers(pool)
         self.outcomes: list[Outcome] = []  # Transfers that were asked for and never begun.
         self.checksummed: bool = _interface.since(0, 36) and config.kv_transfer_config.enable_kv_checksum
@@ -86,14 +95,19 @@ class Scheduler:
         self._config, self._cache, self._trust = config, cache, settings.trust()
         self._produces = config.kv_transfer_config.is_kv_producer
         self._consumes = config.kv_transfer_config.is_kv_consumer
-        self._workers = (
-            config.parallel_config.tensor_parallel_size * config.parallel_config.pipeline_parallel_size
+        self._workers = Ranks.of(config).in_all
+        self._numbers_of_tables, self._lanes = (
+            [table.number for table in tables],
+            [table.lane for table in tables],
         )
-        self._lanes = lanes
-        self._exact = any(lane.reach is not None for lane in lanes)
+        self._exact = any(table.exact for table in tables)
+        # A draft of several modules reads this far past a token to make its KV. Near the prompt's end that
+        # would be the prefill server's own guesses, so the decoder must run those tokens.
+        unsettled: int = max(0, config.num_prefill_lookahead_tokens - 1)
+        self._stops_early = self._exact or unsettled > 0
         # The decoder has to run the prompt's last token, to sample from it, so that need not move. But vLLM
         # compares the checksums of a block only if both servers have the same tokens in it.
-        self._left_out = 0 if self.checksummed and not self._exact else 1
+        self._left_out = max(1, unsettled) if self._stops_early or not self.checksummed else 0
         self._pool = pool
         self._pool_wait = settings.pool_wait_seconds
         self._numbers = itertools.count(1)
@@ -136,6 +150,9 @@ class Scheduler:
             log.warning("recomputing %s: the staging pool stayed full; see pool_tokens", request.request_id)
             self.outcomes.append(Outcome("pull", "pool_full"))
             self._release(progress)
+        if progress.absent and cached < progress.absent.end:
+            self._refuse(progress, "their KV cannot be loaded")
+            return None, False
         if progress.offering and not progress.offering.spans:
             fits = self._pool.has_room(progress.offering.tokens)
             return (None if self._must_wait(progress, fits) else 0), False
@@ -179,7 +196,9 @@ class Scheduler:
                 self.outcomes.append(Outcome("offer", "other_weights"))
             elif staging := self.offers.reserve(offering):
                 tables = self._tables(blocks, offering.spans)
-                self._commands.append(self.offers.make(offering, request, tables, self.addresses, origin))
+                self._commands.append(
+                    self.offers.make(offering, request, tables, self.addresses, self.groups, origin)
+                )
             else:
                 log.warning(
                     "not offering %s: the staging pool stayed full; see pool_tokens", request.request_id
@@ -234,6 +253,12 @@ class Scheduler:
                 progress.salt = salt
                 _internals.set_cache_salt(request, (request.cache_salt or "") + salt)
 
+    def refuse_placeholders(self) -> None:
+        """Fails the requests that lack their media, and that vLLM would compute without asking `match`."""
+        for progress in self._requests.values():
+            if progress.absent and not progress.refused and _internals.ignores_connector(progress.request):
+                self._refuse(progress, "their KV cannot be loaded")
+
     def void(self) -> list[Request]:
         """Ends every offer, hold and load. Returns the requests to start over."""
         self._commands += self.offers.withdraw_all()
@@ -276,7 +301,8 @@ class Scheduler:
 
     def _check_origin(self, progress: Progress) -> None:
         assert progress.handoff
-        if difference := self.origins.of(progress.request).difference(progress.handoff.origin):
+        ours, theirs = self.origins.of(progress.request), progress.handoff.origin
+        if difference := (replace(ours, media=theirs.media) if progress.absent else ours).difference(theirs):
             self._give_up([progress], "other_weights", difference)
 
     def _give_up(self, requests: Iterable[Progress], code: str, cause: str) -> list[Request]:
@@ -299,11 +325,11 @@ class Scheduler:
         request = progress.request
         wanted = request.num_prompt_tokens - self._left_out
         tokens = min(wanted, self._pool.capacity)
-        if not tokens or (self._exact and not can_stop_after(request, tokens)):
+        if tokens <= 0 or (self._stops_early and not can_stop_after(request, tokens)):
             return
         progress.offering = self.offers.join(request, tokens)
         self._warn_if_too_long(request, wanted)
-        if self._exact:
+        if self._stops_early:
             _internals.shorten(request, tokens, self._config, self._cache)
 
     def _hold(self, progress: Progress) -> None:
@@ -317,11 +343,8 @@ class Scheduler:
             log.warning("recomputing %s: ignoring its kv_transfer_params: %s", request.request_id, error)
             self.outcomes.append(Outcome("pull", "bad_params"))
             return
-        if cause := handoff.missing_media(request):
-            log.warning("failing %s: %s", request.request_id, cause)
-            self.outcomes.append(Outcome("pull", "missing_media"))
-            progress.refused = True
-            _internals.refuse(request.request_id, cause)
+        if handoff.media.count > Media.of(request).count:
+            self._do_without(progress, handoff.media)
         # A lease has one reader, and the samples of a request with n > 1 share theirs.
         progress.reader = self._readers.get(handoff.key)
         if not progress.reader:
@@ -329,6 +352,29 @@ class Scheduler:
             progress.handoff, progress.key = handoff, handoff.key
             self._commands.append(Hold(progress.pull_id, request.request_id, handoff.tickets, handoff.cuts))
             self._warn_if_too_long(request, handoff.tokens)
+
+    def _do_without(self, progress: Progress, media: Media) -> None:
+        """Lets a request that has only its media's placeholder tokens run on their KV."""
+        request, progress.absent = progress.request, media
+        if request.mm_features:
+            self._refuse(progress, "it has only some of them")
+        elif not _internals.has_positions(self._config, request, media.position_delta):
+            self._refuse(progress, "the positions of its tokens depend on them")
+        else:  # Its tokens alone do not tell one image from another, so the prefix cache must go by this too.
+            _internals.set_cache_salt(
+                request, f"{request.cache_salt or ''}kvhaul-{media.digest}-{media.position_delta}"
+            )
+
+    def _refuse(self, progress: Progress, why: str) -> None:
+        assert progress.absent
+        request, progress.refused = progress.request, True
+        cause = (
+            f"the prompt had {progress.absent.count} multimodal item(s) at the prefill server, and {why}. "
+            "KvhaulConnector needs the decode request to have them too"
+        )
+        log.warning("failing %s: %s", request.request_id, cause)
+        self.outcomes.append(Outcome("pull", "missing_media"))
+        _internals.refuse(request.request_id, cause)
 
     def _loadable(self, progress: Progress) -> int:
         if not progress.handoff or wants_prompt_logprobs(progress.request):
@@ -339,6 +385,8 @@ class Scheduler:
             return 0
         if not self._exact and end < last:  # vLLM may count a loaded block as a full one.
             end -= end % math.lcm(*(lane.block_size for lane in self._lanes))
+        if progress.absent and end < progress.absent.end:
+            return 0
         return max(0, end - progress.cached)
 
     def _must_wait(self, progress: Progress, fits: bool) -> bool:
@@ -360,8 +408,10 @@ class Scheduler:
         fails.
         """
         return [
-            list(filter(None, table[spans[lane].skip // lane.block_size :][: len(spans[lane].slots)]))
-            for lane, table in zip(self._lanes, blocks)
+            list(
+                filter(None, blocks[number][spans[lane].skip // lane.block_size :][: len(spans[lane].slots)])
+            )
+            for lane, number in zip(self._lanes, self._numbers_of_tables)
         ]
 
     def _pull(self, progress: Progress, tokens: int, blocks: Sequence[list[int]]) -> Pull:
@@ -375,7 +425,13 @@ class Scheduler:
         }
         tables = self._tables(blocks, spans)
         pull = Pull(
-            progress.pull_id, progress.request.request_id, handoff.tickets, handoff.cuts, spans, tables
+            progress.pull_id,
+            progress.request.request_id,
+            handoff.tickets,
+            handoff.cuts,
+            spans,
+            tables,
+            handoff.groups,
         )
         self._commands.append(pull)
         return pull

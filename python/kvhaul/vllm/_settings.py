@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from .._engine import settings
+from ._ranks import Ranks
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -15,16 +16,11 @@ class Settings(settings.Settings):
     def __init__(self, config: VllmConfig) -> None:
         keys = config.kv_transfer_config.kv_connector_extra_config or {}
         super().__init__(keys, "kv_connector_extra_config", listen="127.0.0.1:5600", pool_tokens=65536)
-        self.cache_form: str = self._take("cache_form", "", str).strip().lower()
+        self.cache_form = self._take_form("plain", "opaque", "pages")
         self.pool_wait_seconds = self._take_pool_wait(10.0)
         if self._take("pairing", 2, int) != 2:
             raise self._invalid("pairing", "can only be 2: remove it, here and on the other servers")
-        if self.cache_form not in ("", "plain", "opaque"):
-            raise self._invalid("cache_form", f'must be "plain" or "opaque", not {self.cache_form!r}')
-
-        parallel = config.parallel_config
-        engine = parallel.data_parallel_index
-        self._first_worker: int = engine * parallel.pipeline_parallel_size * parallel.tensor_parallel_size
+        self._first_worker: int = config.parallel_config.data_parallel_index * Ranks.of(config).in_all
 
     def sidecar_config(self, rank: int) -> dict[str, Any]:
         """Returns all but the `cache`. `rank` counts on through the stages, and so do ports and sockets."""

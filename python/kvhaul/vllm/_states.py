@@ -16,8 +16,8 @@ import torch
 from .._engine.lanes import Lane
 from . import _interface, _internals
 from ._groups import Kind
-from ._internals import Component
-from ._limits import Unsupported
+from ._internals import Component, Module
+from ._limits import NotUnderstood
 from ._specs import in_all, stated
 
 if TYPE_CHECKING:
@@ -34,17 +34,21 @@ _NAMES: dict[tuple[str, ...], tuple[str, ...]] = {
 
 
 def split(
-    config: VllmConfig, layer: str, backend: str, spec: Any, cache: torch.Tensor, lane: Lane
+    config: VllmConfig, layer: str, module: Module, spec: Any, cache: torch.Tensor, lane: Lane
 ) -> list[tuple[Kind, torch.Tensor]]:
     if unknown := set(spec.dtypes) - {torch.float32, torch.float16, torch.bfloat16}:
-        raise Unsupported(f"states of the type {unknown.pop()}")
+        raise NotUnderstood(f"states of the type {unknown.pop()}")
     if not (components := _components(config, layer, spec, cache)):
-        raise Unsupported(f"the state of {layer} on {backend}, with the shapes {spec.shapes}")
+        raise NotUnderstood(f"a state on {module.backend}, with the shapes {spec.shapes}")
     # A CPU's gated-delta kernels keep the transpose of a GPU's state, under the same shape.
-    traits = (("backend", backend), ("on", "cpu" if cache.device.type == "cpu" else ""))
+    traits = (("backend", module.backend), ("on", "cpu" if cache.device.type == "cpu" else ""))
     parts, names = [], tuple(component.name for component in components)
     for name, component in zip(_NAMES.get(names) or (name.replace("/", ".") for name in names), components):
         heads, view = _by_head(config, component)
+        if component.name.startswith(
+            "conv/"
+        ):  # Its last rows are for a draft's tokens, and a prefill has none.
+            view = view[:, :, : view.shape[2] - module.speculative_rows]
         dtype, size = str(view.dtype).removeprefix("torch."), math.prod(view.shape[2:])
         parts.append((Kind(name, lane, dtype, heads, 1, size, traits=traits), view[:, :, None, None]))
     return parts
@@ -70,7 +74,7 @@ def _declared(spec: Any, cache: torch.Tensor) -> Iterator[Component]:
             path = f"{state}/{name}".rstrip("/")
             yield Component(path, views.pop(path).view(dtype), part.max_tp_shards)
     if views:
-        raise Unsupported(f"states with the parts {', '.join(views)}")
+        raise NotUnderstood(f"states with the parts {', '.join(views)}")
 
 
 def _by_head(config: VllmConfig, component: Component) -> tuple[int, torch.Tensor]:
@@ -80,9 +84,7 @@ def _by_head(config: VllmConfig, component: Component) -> tuple[int, torch.Tenso
     tensor-parallel size that the model allows can share out.
     """
     ranks, (blocks, channels, rows, _) = config.parallel_config.tensor_parallel_size, component.view.shape
-    if not _interface.release().is_tested:
-        heads = shards = ranks
-    elif component.most_shards:
+    if component.most_shards:
         heads, shards = component.most_shards, min(ranks, component.most_shards)
     else:
         divisible = getattr(config.model_config.hf_text_config, "num_attention_heads", None) or 0

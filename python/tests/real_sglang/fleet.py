@@ -40,6 +40,16 @@ class Case(unittest.TestCase):
         self.addCleanup(server.kill)
         return server
 
+    def start(self, model, *layouts, arguments=(), **options):
+        """The first layout is a prefill server's, the second a decoder's, and so on."""
+        name = f"{self._testMethodName[5:25]}-{model}"
+        self.alone = self.own(name, None, *arguments, model=model)
+        roles = [("prefill", *CHUNKED), ("decode",)] * len(layouts)
+        return [
+            self.own(f"{name}-{n}", *role, *layout, *arguments, model=model, **options)
+            for n, (role, layout) in enumerate(zip(roles, layouts))
+        ]
+
     def assert_right(self, answer, tokens, **fields):
         expected = (self.alone or servers("alone")[0]).ready().generate(tokens, **fields)
         self.assertEqual((answer.tokens, answer.likeliest), (expected.tokens, expected.likeliest))

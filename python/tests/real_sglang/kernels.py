@@ -1,10 +1,13 @@
 """What SGLang lacks on a CPU without its compiled kernels, for the models and options of the tests."""
 
 import itertools
+import types
 
 import torch
 from sglang.srt.layers.attention.mamba import causal_conv1d
 from sglang.srt.layers.attention.torch_native_backend import IdSpaceKind, TorchNativeAttnBackend
+from sglang.srt.lora import layers
+from sglang.srt.lora.backend import torch_backend
 from sglang.srt.models.deepseek_common import attention_backend_handler as mla
 
 
@@ -43,7 +46,16 @@ def _reading_windows(attend):
     return translated
 
 
+def _unpinned(make):
+    return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+
 def supply():
+    # LoRA pins memory, which takes a GPU's driver.
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    for module in (layers, torch_backend):
+        module.torch = types.SimpleNamespace(**vars(torch))
+        module.torch.tensor, module.torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
     causal_conv1d.causal_conv1d_fn, causal_conv1d.causal_conv1d_update = _prefill, _decode
     # Every hybrid model imports these, and only gated-delta layers call them.
     torch.ops.sgl_kernel.fused_sigmoid_gating_delta_rule_update_cpu = None

@@ -5,12 +5,13 @@ import os
 import time
 from pathlib import Path
 
-from sglang.srt.managers.scheduler import Scheduler
+from tests.real_sglang import speculation
 
-from tests.real_sglang import kernels
-
+speculation.supply()
+Scheduler = importlib.import_module("sglang.srt.managers.scheduler").Scheduler
 importlib.import_module("sglang.srt.entrypoints.http_server")
-kernels.supply()
+importlib.import_module("tests.real_sglang.kernels").supply()
+speculation.allow_backend()
 for model in ("llama", "deepseek_v2", "gemma3_causal", "lfm2"):
     importlib.import_module(f"sglang.srt.models.{model}")
 _run_batch = Scheduler.run_batch

@@ -4,7 +4,7 @@ import json
 import unittest
 
 from tests.programs import Failed
-from tests.real_sglang.fleet import CHUNK, CHUNKED, Case, servers
+from tests.real_sglang.fleet import CHUNK, Case, servers
 from tests.real_sglang.servers import HAS_MOONCAKE, POOL_TOKENS, TRAINED, Pair, Router, prompt
 from tests.support import wait_for
 
@@ -93,15 +93,6 @@ class Handovers(Case):
 
 
 class Models(Case):
-    def start(self, model, *layouts, arguments=()):
-        """The first layout is a prefill server's, the second a decoder's, and so on."""
-        self.alone = self.own(model, None, *arguments, model=model)
-        roles = [("prefill", *CHUNKED), ("decode",)] * len(layouts)
-        return [
-            self.own(f"{model}-{n}", *role, *layout, *arguments, model=model)
-            for n, (role, layout) in enumerate(zip(roles, layouts))
-        ]
-
     def assert_data_parallel(self, model, *layout):
         prefill, decode = self.start(model, layout, layout)
         self.assert_hands_over(prefill, decode, *range(100, 900, 100))
@@ -140,6 +131,41 @@ class Models(Case):
         self.assert_hands_over(wide_prefill, wide_decode, 1, 300, 1301)
         with self.assertRaisesRegex(Failed, r"incompatible: .*state"):
             Pair(wide_prefill, decode).generate(prompt())
+
+    def test_pipeline_stages(self):
+        stages = ("--pp-size", 2)
+        for model, arguments in (("deep", ()), ("gemma3", ()), ("lfm2", ("--max-mamba-cache-size", 64))):
+            with self.subTest(model):
+                prefill, decode = self.start(model, stages, (), arguments=arguments)
+                self.assert_hands_over(prefill, decode, 1, 300, 1301)
+                self.assert_nothing_held(prefill, decode)
+                self.doCleanups()
+
+    def test_pipeline_stages_on_both_sides(self):
+        self.assert_hands_over(*self.start("deep", ("--pp-size", 2), ("--pp-size", 2)), 1, 300, 1301)
+
+
+class OpaquePages(Case):
+    def start(self, model, *layouts, **options):
+        return super().start(model, *layouts, settings={"cache_form": "pages"}, **options)
+
+    def test_every_model_answers_as_it_does_otherwise(self):
+        for model, layout, arguments in (
+            ("model", ("--page-size", 16, "--tp", 2), ()),
+            ("latent-yarn", (), ()),
+            ("gemma3", ("--page-size", 16), ()),
+            ("lfm2", (), ("--max-mamba-cache-size", 64)),
+        ):
+            with self.subTest(model):
+                prefill, decode = self.start(model, layout, layout, arguments=arguments)
+                self.assert_hands_over(prefill, decode, 1, 39, 41, 300, 1301)
+                self.assertNotIn("k", [group["name"] for group in decode.ask("status")["groups"]])
+                self.doCleanups()
+
+    def test_an_unlike_peer_is_told_the_field_and_both_values(self):
+        prefill, paged, _, wide = self.start("model", (), ("--page-size", 4), (), ("--tp", 2))
+        for decode, cause in ((paged, "page_size=4.*page_size=1"), (wide, "tp_size=2.* here and .*")):
+            self.assert_fails(decode, Pair(prefill, decode).send(prompt())[1], f"incompatible: .*{cause}")
 
 
 class Strangers(Case):
@@ -210,7 +236,6 @@ class Refusals(Case):
         self.assertRegex(server.log.read_text(), cause)
 
     def test_options(self):
-        self.assert_refused("kvhaul backend does not support pipeline parallelism", "--pp-size", 2)
         self.assert_refused("does not support --optimistic-prefill", "--optimistic-prefill-attempts", 2)
 
     def test_settings(self):

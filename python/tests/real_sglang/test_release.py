@@ -23,7 +23,7 @@ class Untested(Case):
         unlike = self.untested("untested-unlike", "decode", model="gemma3")
         self.assert_hands_over(prefill, decode, 3, 101, 700)
         self.assertEqual(decode.log.read_text().count("has not been tested with SGLang 9.9.0"), 1)
-        cause = "incompatible: .*page_size=1 tp_size=1.*page_size=4 tp_size=2"
+        cause = "incompatible: .*page_size=1.*page_size=4 tp_size=2"
         self.assert_fails(unlike, Pair(prefill, unlike).send(prompt())[1], cause)
 
     def test_a_renamed_hook_is_refused_by_name(self):

@@ -76,7 +76,7 @@ class EngineCase(unittest.TestCase):
                 scheduler._endings,
             )
             yield pool._taken
-            for worker in (connector._worker for connector in engine.workers):
+            for worker in (connector._worker for connector in engine.workers if connector._worker):
                 yield worker._context.transfers
                 worker._client.arena(TIMEOUT)
                 yield from worker._client.status()["live"].values()

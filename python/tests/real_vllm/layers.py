@@ -47,6 +47,8 @@ class Attention:
     draft: bool = False
     fields: dict = field(default_factory=dict)
     """More of its spec."""
+    guesses: list = field(default_factory=list, compare=False)
+    """Of a draft's layer: whether it found the right KV, for each time that it ran."""
 
     def rule(self):
         if self.window:
@@ -61,7 +63,7 @@ class Attention:
         kind = "MLAAttention" if self.latent else kind
         return getattr(caches, f"{kind}Spec")(block_size=block_size, **{**sizes, **rule, **self.fields})
 
-    def build(self, block_size, rank, tp):
+    def build(self, block_size, rank, tp, shard):
         """Returns what vLLM would give a connector, and a function that runs some tokens."""
         spec = self.spec(block_size, tp)
         width = spec.state_content_size_bytes
@@ -74,15 +76,21 @@ class Attention:
 
         def run(tokens, start, table):
             def cell(n):
-                return cells[table[n // block_size], :, n % block_size]
+                place = n // (shard.run * shard.ranks) * shard.run + n % shard.run
+                return cells[table[place // block_size], :, place % block_size]
+
+            def ours(numbers):
+                return [n for n in numbers if n // shard.run % shard.ranks == shard.rank]
 
             first = (
                 max(0, start - self.window + 1) if self.window else start - start % (self.chunk or 1 << 30)
             )
-            right = all(cell(n).equal(kept(tokens[: n + 1])) for n in range(first, start))
-            for n in range(start, len(tokens)):
+            right = all(cell(n).equal(kept(tokens[: n + 1])) for n in ours(range(first, start)))
+            for n in ours(range(start, len(tokens))):
                 cell(n).copy_(kept(tokens[: n + 1]))
-            return right
+            if self.draft:  # A draft's KV never changes an answer.
+                self.guesses.append(right)
+            return right or self.draft
 
         module = mock.Mock(
             AttentionLayerBase,
@@ -103,6 +111,8 @@ class State:
     recurrent: tuple = ()
     """The heads and the two sizes of the recurrent state."""
     replicated: bool = False
+    drafts: int = 0
+    """The rows that speculative decoding adds to the convolution's state."""
     ROWS = 3
 
     def rule(self):
@@ -122,8 +132,16 @@ class State:
             states.append(share(noise((self.name, tokens), *self.recurrent, 4), rank, tp))
         return states
 
+    def with_drafts(self, states, filler):
+        from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+        if self.drafts:
+            padding = (0, 0, 0, self.drafts) if is_conv_state_dim_first() else (0, 0, 0, 0, 0, self.drafts)
+            states[0] = torch.nn.functional.pad(states[0], padding, value=filler)
+        return states
+
     def spec(self, block_size, tp):
-        states = self.states((), 0, tp)
+        states = self.with_drafts(self.states((), 0, tp), 0)
         spec = caches.MambaSpec(
             block_size=block_size,
             shapes=tuple(tuple(state.shape[:-1]) for state in states),
@@ -158,12 +176,13 @@ class State:
             return replace(spec, component_specs=(("temporal", state),))
         return spec
 
-    def build(self, block_size, rank, tp):
+    def build(self, block_size, rank, tp, _shard):
         spec = self.spec(block_size, tp)
         size = spec.state_content_size_bytes
         pages = noise("stale", BLOCKS, size + 16)[:, :size]  # vLLM pads them.
         where, _, name = f"vllm.model_executor.layers.mamba.{self.family}".rpartition(".")
         members = {
+            "num_spec": self.drafts,
             "get_state_shape": lambda _: spec.shapes,
             "get_state_dtype": lambda _: spec.dtypes,
             "get_attn_backend": lambda _: backend(name)(),
@@ -173,12 +192,18 @@ class State:
         module, cache = object.__new__(kind), pages.view(torch.int8)[:, None, None]
         module.bind_kv_cache(cache)
 
-        def kept(tokens):
-            return torch.cat([state.flatten() for state in self.states(tokens, rank, tp)])
+        def kept(tokens, filler):
+            return torch.cat(
+                [state.flatten() for state in self.with_drafts(self.states(tokens, rank, tp), filler)]
+            )
+
+        read = kept((), 0) == kept((), 1)
 
         def run(tokens, start, table):
-            right = not start or pages[table[(start - 1) // block_size]].equal(kept(tokens[:start]))
-            pages[table[(len(tokens) - 1) // block_size]] = kept(tokens)
+            right = not start or pages[table[(start - 1) // block_size]][read].equal(
+                kept(tokens[:start], 0)[read]
+            )
+            pages[table[(len(tokens) - 1) // block_size]] = kept(tokens, 7)
             return right
 
         return module, cache, run
@@ -192,7 +217,7 @@ def cache_group(layers, block_size=4, tp=1, held=None):
         kind, rule = layers[0].rule()
         manager = getattr(managers, f"{kind}Manager")
         policy = caches.ManagerConfig(manager, manager.Params(**rule))
-        return caches.KVCacheGroup(specs, policy, block_size)
+        return caches.KVCacheGroup(specs, policy, block_size, every[layers[0].name].dcp_sharded)
     if len(set(every.values())) == 1:
         return caches.KVCacheGroupSpec(list(specs), every[layers[0].name])
     return caches.KVCacheGroupSpec(list(specs), caches.UniformTypeKVCacheSpecs(block_size, specs or every))

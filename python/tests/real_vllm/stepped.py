@@ -17,6 +17,7 @@ from unittest import mock
 
 import torch
 import transformers
+import vllm.distributed
 from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -29,6 +30,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.structured_output import StructuredOutputManager
 
+from kvhaul._engine.lanes import Shard
 from kvhaul.vllm import KvhaulConnector, _connector
 from tests.real_vllm.layers import BLOCKS, Attention, cache_config, cache_group
 
@@ -96,43 +98,64 @@ class Request(requests.Request):
 
 
 class Engine:
-    def __init__(self, tables=DENSE, tp=1, block_size=4, stages=(), overlap=False, chunk=0, **options):
+    def __init__(
+        self,
+        tables=DENSE,
+        tp=1,
+        block_size=4,
+        stages=(),
+        overlap=False,
+        chunk=0,
+        pcp=1,
+        dcp=1,
+        run=1,
+        lookahead=0,
+        **options,
+    ):
         """`tables` has the model's layers, by their block table.
 
         `stages` has the number of the first layer of each later pipeline stage. With `overlap`,
         a step is scheduled before the last one's output is seen, as vLLM does on a GPU. `chunk` limits
-        a step's tokens.
+        a step's tokens. `pcp` and `dcp` are the sizes of context parallelism, which deals out the tokens in
+        runs of `run`. `lookahead` is how far past a token the draft model reads.
         """
         options = {"listen": "127.0.0.1:0", "transports": ["tcp"], "pool_tokens": 64, **options}
         options.setdefault("pool_wait_seconds", 120)
         options.setdefault(
             "timeouts", {"start": "60s", "stall": "60s", "pull": "120s", "lease": "120s", "drain": "1ms"}
         )
-        self.tables, self.block_size = tables, block_size
+        self.tables, self.block_size, self.tp, self.dcp, self._run = tables, block_size, tp, dcp, run
         self.workers, self.caches, self._layers = [], [], []
         config = vllm_config(tp, 1 + len(stages), **options)
         config.cache_config.block_size, config.cache_config.num_gpu_blocks = block_size, BLOCKS
         config.cache_config.mamba_cache_mode = "align"
         config.scheduler_config.async_scheduling = overlap
         config.speculative_config = Fields(draft_model_config=config.model_config)
-        places = list(itertools.product(range(1 + len(stages)), range(tp)))
+        parallel = config.parallel_config
+        parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size = pcp, dcp
+        parallel.cp_kv_cache_interleave_size = run
+        places = list(itertools.product(range(1 + len(stages)), range(tp * pcp)))
         for stage, rank in places:
             self._add_worker(config, rank, lambda n, s=stage: sum(n >= first for first in stages) == s)
-        self._register(places, tp)
+        self._register(places, tp * pcp)
 
         config.speculative_config = None
         groups = [cache_group(layers, block_size, tp) for layers in self.tables]
         cache = cache_config(*groups)
+        cache.hash_block_size *= dcp
         if hasattr(groups[0], "kv_cache_spec"):  # 0.32 gives its scheduler one spec for each group.
             cache = kv_cache_utils.generate_scheduler_kv_cache_config([cache])
         kind = AsyncScheduler if overlap else Scheduler
-        self.scheduler = kind(config, cache, StructuredOutputManager(config), block_size)
+        with mock.patch.object(type(config), "num_prefill_lookahead_tokens", lookahead):
+            self.scheduler = kind(config, cache, StructuredOutputManager(config), block_size * dcp)
         self.scheduler.max_num_scheduled_tokens = chunk or self.scheduler.max_num_scheduled_tokens
         self.connector = self.scheduler.connector
+        handshakes = {place: worker.get_handshake_metadata() for place, worker in zip(places, self.workers)}
         self.connector.set_xfer_handshake_metadata_pp_aware(
-            {place: worker.get_handshake_metadata() for place, worker in zip(places, self.workers)}
+            {place: h for place, h in handshakes.items() if h}
         )
         self.requests = self.scheduler.requests  # Until their blocks are freed.
+        self._added = {}
         self.admitting = True  # False is an engine whose batch is full.
         self.prompt_copies = True  # False lets a step go on while the copies that it began are running.
         self._aggregator = KVOutputAggregator(len(places))
@@ -142,9 +165,10 @@ class Engine:
         config = copy.copy(config)
         config.compilation_config = Fields(static_forward_context={})
         tp, caches = config.parallel_config.tensor_parallel_size, {}
+        shard = Shard(rank % self.dcp, self.dcp, self._run)
         for table, layers in enumerate(self.tables):
             for layer in (layer for layer in layers if holds(int(layer.name.split(".")[1]))):
-                module, caches[layer.name], run = layer.build(self.block_size, rank, tp)
+                module, caches[layer.name], run = layer.build(self.block_size, rank % tp, tp, shard)
                 config.compilation_config.static_forward_context[layer.name] = module
                 self._layers.append((table, run))
         own, whole = (
@@ -171,10 +195,16 @@ class Engine:
 
         with (
             mock.patch.object(torch.distributed, "all_gather_object", gather),
-            mock.patch.multiple(
+            mock.patch.object(
                 _connector,
-                get_pp_group=lambda: Fields(world_size=stages, rank_in_group=own.stage, cpu_group=None),
-                get_tensor_model_parallel_rank=lambda: own.rank,
+                "get_pp_group",
+                lambda: Fields(world_size=stages, rank_in_group=own.stage, cpu_group=None),
+            ),
+            mock.patch.multiple(
+                vllm.distributed,
+                get_tensor_model_parallel_rank=lambda: own.rank % self.tp,
+                get_pcp_group=lambda: Fields(rank_in_group=own.rank // self.tp),
+                get_dcp_group=lambda: Fields(rank_in_group=own.rank % self.dcp),
             ),
             concurrent.futures.ThreadPoolExecutor(len(places)) as threads,
         ):
@@ -190,7 +220,8 @@ class Engine:
             connector.shutdown()
 
     def add(self, prompt, params=None, **options):
-        request = Request(list(prompt), params, self.block_size, **options)
+        request = Request(list(prompt), params, self.block_size * self.dcp, **options)
+        self._added[request.request_id] = request
         self.scheduler.add_request(request)
         return request
 
@@ -207,7 +238,7 @@ class Engine:
         ids = list(step.num_scheduled_tokens)
         for worker in self.workers:
             worker.bind_connector_metadata(pickle.loads(pickle.dumps(step.kv_connector_metadata)))
-            if self.prompt_copies:
+            if self.prompt_copies and worker._worker:
                 worker._worker.flush()
         tokens = [self._forward(self.requests[id], step.num_scheduled_tokens[id]) for id in ids]
         batch = {"req_ids": ids, "sampled_token_ids": tokens}
@@ -218,10 +249,9 @@ class Engine:
         ]
         self._in_flight.append((step, self._aggregator.aggregate(outputs)))
         if len(self._in_flight) == self._depth:
-            known = dict(self.requests)
             for client in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
                 for output in client.outputs:
-                    request = known[output.request_id]
+                    request = self._added[output.request_id]
                     request.token, request.params = (
                         next(iter(output.new_token_ids), None),
                         output.kv_transfer_params,

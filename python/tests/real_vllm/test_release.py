@@ -55,10 +55,9 @@ class UntestedEngines(EngineCase):
         ours = self.untested(model)
         for words, other in [
             (f"vllm={UNTESTED}.post1", self.untested(model, number=f"{UNTESTED}.post1")),
-            ("arrangement=FLASHINFER", self.untested(other_backend)),
+            ("backend=FLASHINFER", self.untested(other_backend)),
             ("block_size=8", self.untested(model, block_size=8)),
             ("tp_size=2", self.untested(model, tp=2)),
-            ("stages=1,1", self.untested(model, stages=[1])),
         ]:
             for producer, consumer in ((ours, other), (other, ours)):
                 tokens = prompt()
@@ -78,15 +77,15 @@ class UntestedEngines(EngineCase):
         with version(UNTESTED), renamed(Request, "update_block_hashes"):
             self.assertRaisesRegex(ValueError, "Request.update_block_hashes is gone", _interface.check_names)
 
-    def test_a_new_field_of_a_spec_is_refused_by_name_where_it_is_set(self):
+    def test_a_new_field_of_a_spec_that_is_set_makes_its_layers_move_as_pages(self):
         kind = type(Attention("").spec(4, 1))
         later = dataclasses.make_dataclass(
             kind.__name__, [("ring_slots", int, 0)], bases=(kind,), frozen=True, kw_only=True
         )
         with mock.patch.object(caches, kind.__name__, later):
             ring = [[Attention("layers.0", fields={"ring_slots": 2})]]
-            self.assertRaisesRegex(ValueError, "AttentionSpec.ring_slots is new", self.untested, ring)
-            self.assert_hands_over(self.untested(), self.untested())
+            ring[0][0].rearranged = True
+            self.assert_hands_over(self.engine(ring), self.engine(ring))
 
 
 class UntestedServers(Case):

@@ -114,21 +114,26 @@ class Images(Case):
         body.update(max_tokens=4, temperature=0, logprobs=True, **options)
         return server.receive(server.ready().request("POST", "/v1/chat/completions", body))
 
-    def test_a_prompt_without_its_image_fails_with_the_cause_and_one_with_it_is_served(self):
+    def test_a_prompt_without_its_image_runs_on_the_images_kv_or_not_at_all(self):
         self.alone = self.own("vision-alone", model="vision")
         server = self.own("vision", "shm", model="vision", policy="recompute")
         tokens = [511] * 16 + [1, 2, 3] * 10
         refusal = "answered 500" if SERIES < (0, 35) else "answered 400: .*1 multimodal item"
 
-        def prefill():  # The salt keeps its blocks from the decode requests, which go to the same server.
-            return self.chat(server, "red", {"do_remote_decode": True}, cache_salt="prefill").params
+        def prefill(colour="red"):  # The salt keeps its blocks from the decode requests, on the same server.
+            return self.chat(server, colour, {"do_remote_decode": True}, cache_salt="prefill").params
 
-        # With prompt_logprobs, vLLM does not let a connector keep a request in the queue.
-        for options in ({}, {"prompt_logprobs": 0, "max_tokens": 1}):
-            params = prefill()
-            with self.logged(server, "failing .*: the prompt had 1 multimodal item.* and has 0 here"):
-                self.assertRaisesRegex(Failed, refusal, server.complete, tokens, params, **options)
-            wait_for(lambda: server.live() == 0, "the lease to be let go")
+        for colour in ("red", "green"):
+            completion = server.complete(tokens, prefill(colour), max_tokens=4)
+            self.assert_same(completion, self.chat(self.alone, colour))
+            self.assertEqual(completion.prompt_tokens_run, 1)
+
+        params = prefill()  # Only running the whole prompt gives its log probabilities.
+        with self.logged(server, "failing .*: the prompt had 1 multimodal item"):
+            self.assertRaisesRegex(
+                Failed, refusal, server.complete, tokens, params, prompt_logprobs=0, max_tokens=1
+            )
+        wait_for(lambda: server.live() == 0, "the lease to be let go")
         self.assertNotIn("no consumer claimed", server.log.read_text())
         self.assert_right(server.complete(tokens), tokens, run=len(tokens))
 

@@ -434,7 +434,7 @@ class Starting(EngineCase):
 
     def test_what_is_not_supported_is_refused_by_name(self):
         for section, name, value, words in [
-            ("parallel_config", "decode_context_parallel_size", 2, "decode context parallelism"),
+            ("parallel_config", "prefill_context_parallel_size", 2, "prefill context parallelism"),
             ("model_config", "is_encoder_decoder", True, "encoder-decoder"),
         ]:
             config = vllm_config()

@@ -1,6 +1,5 @@
 """Caches of several groups, and pipeline stages, under vLLM's own scheduler stepped by hand."""
 
-import dataclasses
 import itertools
 import random
 from unittest import mock
@@ -55,7 +54,6 @@ MEDLEY = [
         )
     ],
 ]
-DRAFT = [Attention("layers.12", fields={"head_size": 4}, draft=True)]
 SPARSE = [
     [
         layer
@@ -127,46 +125,10 @@ class Kinds(GroupsCase):
         self.assertRegex("\n".join(logs.output), "incompatible.*block_size=8")
         self.assert_nothing_held()
 
-    def test_a_draft_model_is_needed_only_by_a_decoder_that_has_one(self):
-        plain, drafting = self.engine(), self.engine([[Attention("layers.0"), *DRAFT]], policy="recompute")
-        staged = self.engine([[Attention("layers.0"), *DRAFT]], stages=[1])
-        self.assertEqual(names(staged), {"kv", "draft.kv"})
-        self.assert_both_ways(drafting, staged, [22])
-        self.assert_each_group_matters(drafting, staged)
-        self.assert_hands_over(drafting, plain)
-        tokens = prompt()
-        with self.assertLogs("vllm.kvhaul", "WARNING") as logs:
-            self.assert_right(drafting.add(tokens, self.prefill(plain, tokens)), len(tokens))
-        self.assertRegex("\n".join(logs.output), "incompatible.*draft.kv")
-        self.assert_nothing_held()
-
     def test_a_stage_with_no_cache_at_all(self):
         model = [[Attention("layers.0"), Attention("layers.2")]]
         self.assert_both_ways(self.engine(model), self.engine(model, stages=[1, 2]), [22])
         self.assert_nothing_held()
-
-    def test_what_is_unknown_is_refused_by_name_in_every_stage(self):
-        class OtherSpec(caches.AttentionSpec):
-            pass
-
-        class Other(Attention):
-            def spec(self, block_size, tp):
-                return OtherSpec(block_size=block_size, num_kv_heads=2, head_size=2, dtype=torch.float32)
-
-        nvfp4 = {"kv_quant_mode": caches.KVQuantMode.NVFP4}
-        for words, layer in [
-            ("the kind OtherSpec", Other("layers.1")),
-            ("compressed tokens", Attention("layers.1", fields={"tokens_per_state": 4})),
-            ("stage 1: .*the cache type nvfp4", Attention("layers.1", fields=nvfp4)),
-            ("stage 1: .*the attention backend NEW", Attention("layers.1", backend="NEW")),
-            ("stage 1: .*state of layers.1 on MambaBase", State("layers.1", "abstract.MambaBase", ((2, 1),))),
-            (
-                "stage 1: .*state of layers.1 on MambaMixer2",
-                dataclasses.replace(mamba("layers.1"), recurrent=()),
-            ),
-        ]:
-            with self.subTest(words), self.assertRaisesRegex(ValueError, words):
-                self.engine([[Attention("layers.0")], [layer]], stages=[1])
 
 
 class Windows(GroupsCase):
