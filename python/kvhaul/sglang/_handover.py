@@ -183,6 +183,11 @@ class Sender(Handover, BaseKVSender):
     _opened = False
     _computed = _row = 0
 
+    def poll_pp_consensus(self) -> int:
+        return self.kv_mgr.stages.slowest(self) if self.kv_mgr.stages else self.poll()
+
+    poll_pp_release = poll_pp_consensus
+
     def pop_decode_prefix_len(self) -> int:
         return self.cached
 

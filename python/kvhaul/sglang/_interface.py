@@ -15,11 +15,14 @@ _PACKAGE = "sglang.srt.disaggregation"
 # What only the start uses is left out, since a change in that shows at once.
 _NAMES = {
     f"{_PACKAGE}.base.conn:KVPoll": "Failed Bootstrapping WaitingForInput Transferring Success",
+    f"{_PACKAGE}.common.conn:CommonKVSender": "poll_pp_consensus poll_pp_release",
     f"{_PACKAGE}.common.conn:KVTransferError": "is_from_another_rank",
     f"{_PACKAGE}.decode:DecodePreallocQueue": "_create_receiver_and_enqueue _init_kv_manager kv_manager",
     f"{_PACKAGE}.decode:DecodeRequest": "is_rebootstrap kv_receiver req",
+    f"{_PACKAGE}.pp_consensus_store:PPConsensusStore": "collect get pop",
     f"{_PACKAGE}.prefill": "FINISH_ABORT",
-    f"{_PACKAGE}.prefill:PrefillBootstrapQueue": "_init_kv_manager create_sender kv_manager",
+    f"{_PACKAGE}.prefill:PrefillBootstrapQueue": "_init_kv_manager create_sender kv_manager "
+    "move_bootstrapped",
     # Were that set under another name, pages would be copied while they are being written.
     f"{_PACKAGE}.prefill:SchedulerDisaggregationPrefillMixin": "_next_send_wait_event",
     f"{_PACKAGE}.utils": "ABORT_REASON_DECODE ABORT_REASON_REQUEST poll_and_all_reduce_attn_cp_tp_group "

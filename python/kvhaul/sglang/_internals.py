@@ -44,6 +44,7 @@ _CHANGING_WEIGHTS = (
 
 def set_hooks() -> None:
     _after(prefill.PrefillBootstrapQueue, "create_sender", _begin_sender)
+    _after(prefill.PrefillBootstrapQueue, "move_bootstrapped", _advance_stages)
     _after(decode.DecodePreallocQueue, "_create_receiver_and_enqueue", _begin_receiver)
     _after(Scheduler, "resolve_waiting_queue_bootstrap", _stop_failed_chunks)
     _after(Scheduler, "on_idle", _wait_for_transfers)
@@ -70,6 +71,13 @@ def _after(owner: Any, name: str, hook: Callable[..., None]) -> None:
 def _begin_sender(_: None, queue: Any, request: Any, *__: Any) -> None:
     if isinstance(request.disagg_kv_sender, Sender):
         request.disagg_kv_sender.begin(request, queue.kv_manager.board)
+        if stages := queue.kv_manager.stages:
+            stages.add(request.disagg_kv_sender)
+
+
+def _advance_stages(_: Any, queue: Any, *__: Any) -> None:
+    if stages := queue.kv_manager.stages:
+        stages.advance()
 
 
 def _begin_receiver(entry: Any, *_: Any) -> None:

@@ -15,9 +15,10 @@ def check_options() -> None:
 
     parallel, memory, disagg = options.get_parallel(), options.get_memory(), options.get_disagg()
     refused = {
-        # SGLang allows these three only with backends that it knows by name.
+        # SGLang allows these only with backends that it knows by name.
         "decode context parallelism": parallel.attn_dcp_size > 1,
         "--enable-cp-tp-group-sharing": parallel.enable_cp_tp_group_sharing,
+        "--enable-dsa-cache-layer-split": parallel.enable_dsa_cache_layer_split,
         "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
         # With these, rows move while a transfer has their numbers, or lie elsewhere than KVArgs says.
         "a --cp-strategy that shards the cache": is_cp_sharded_padded(),

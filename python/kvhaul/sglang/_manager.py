@@ -30,6 +30,7 @@ from ._prefills import Prefills
 from ._ranks import Ranks
 from ._seats import Seats
 from ._settings import Settings
+from ._stages import Stages
 
 log = logging.getLogger("sglang.kvhaul")
 
@@ -78,7 +79,7 @@ class Manager(BaseKVManager):
         queue = _plugin.starting.pop()
         model, pools = model_config_of(server_args), Pools(queue)
         self.kv_args, self.adapters = args, Adapters(queue.scheduler.tp_worker.model_runner)
-        self.ranks = ranks = Ranks.of(args, mode.value == "prefill", pools.is_split_by_layers)
+        self.ranks = ranks = Ranks.of(args, mode.value == "prefill")
         # A decoder cannot compute a prompt itself, so by default the longest one fits.
         self.settings = settings = Settings(pool_tokens=min(pools.tokens, max(65536, model.context_len)))
         likeness, drafts = (
@@ -118,6 +119,7 @@ class Manager(BaseKVManager):
         """The hooks of _internals.py keep this up to date, on all ranks in the same step."""
         self.prefills = Prefills(options.get_serving().api_key) if ranks.rank == ranks.stage == 0 else None
         self.seats = Seats(mode.value, worker, settings.stall_seconds(), settings.trust())
+        self.stages = Stages() if mode.value == "prefill" and options.get_parallel().pp_size > 1 else None
         if mode.value == "prefill":
             self.board = (_bootstrap_host(), options.get_disagg().disaggregation_bootstrap_port)
             self.register_to_bootstrap()

@@ -37,9 +37,6 @@ class Pools:
         self.tokens: int = scheduler.max_total_num_tokens
         self.requests: int = self._requests.size
         self.layers: int = scheduler.model_config.num_hidden_layers
-        self.is_split_by_layers = bool(
-            getattr(self._target, "layer_shard_enabled", False)
-        )  # Only some can be.
         owners = self._target, self._draft, self._requests, queue.draft_kv_ring, queue.corrector_context
         self._tensors = list(_tensors_of(owners))
 

@@ -1,7 +1,7 @@
 """How SGLang's ranks map to the sidecars'.
 
-The ranks of context parallelism count as further stages. They usually have copies of one cache, and then
-all but the first hold no layer.
+The ranks of context parallelism count as further stages. They have copies of one cache, so all but the
+first hold no layer.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class Ranks:
     """This rank's number among all of the server's, with its replicas."""
 
     @classmethod
-    def of(cls, args: Any, is_prefill: bool, split_by_layers: bool) -> Ranks:
+    def of(cls, args: Any, is_prefill: bool) -> Ranks:
         parallel = get_parallel()
         copies, copy = parallel.attn_cp_size, parallel.attn_cp_rank
         stages, stage = parallel.pp_size * copies, args.pp_rank * copies + copy
@@ -40,7 +40,7 @@ class Ranks:
             rank=parallel.attn_tp_rank,
             stages=stages,
             stage=stage,
-            holds_cache=split_by_layers or copy == 0,
+            holds_cache=copy == 0,
             stage_of_first_token=stages - copies if is_prefill else stage,
             worker=(replica * parallel.pp_size + args.pp_rank) * parallel.tp_size + parallel.tp_rank,
         )

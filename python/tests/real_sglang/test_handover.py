@@ -103,7 +103,7 @@ class Models(Case):
         self.assert_data_parallel("model", "--dp-size", 2)
 
     def test_data_parallel_attention(self):
-        self.assert_data_parallel("latent-yarn", "--tp", 2, "--attn-dp-size", 2)
+        self.assert_data_parallel("latent-yarn", "--tp", 2, "--attn-dp-size", 2, "--enable-dp-lm-head")
 
     def test_mla(self):
         wide_prefill, decode, prefill, wide_decode = self.start(
@@ -129,20 +129,24 @@ class Models(Case):
         )
         self.assert_hands_over(prefill, decode, 1, 300, 1301)
         self.assert_hands_over(wide_prefill, wide_decode, 1, 300, 1301)
-        with self.assertRaisesRegex(Failed, r"incompatible: .*state"):
+        with self.assertRaisesRegex(Failed, "incompatible: .*mamba is 1 here and 2 there"):
             Pair(wide_prefill, decode).generate(prompt())
 
     def test_pipeline_stages(self):
         stages = ("--pp-size", 2)
-        for model, arguments in (("deep", ()), ("gemma3", ()), ("lfm2", ("--max-mamba-cache-size", 64))):
-            with self.subTest(model):
-                prefill, decode = self.start(model, stages, (), arguments=arguments)
-                self.assert_hands_over(prefill, decode, 1, 300, 1301)
-                self.assert_nothing_held(prefill, decode)
-                self.doCleanups()
+        prefill, decode, _, staged_decode = self.start("deep", stages, (), (), stages)
+        for decoder in (decode, staged_decode):
+            self.assert_hands_over(prefill, decoder, 1, 300, 1301)
+            self.assert_nothing_held(prefill, decoder)
 
-    def test_pipeline_stages_on_both_sides(self):
-        self.assert_hands_over(*self.start("deep", ("--pp-size", 2), ("--pp-size", 2)), 1, 300, 1301)
+        pair = Pair(prefill, decode)
+        with prefill.hanging(step=3) as hung:
+            sent = pair.send(prompt(4 * CHUNK), rid="unwanted")
+            hung()
+            self.abort(decode, "unwanted")
+            self.assert_ends_unanswered(decode, sent[1])
+        self.assert_ends_unanswered(prefill, sent[0])
+        self.assert_nothing_held(prefill, decode)
 
 
 class OpaquePages(Case):

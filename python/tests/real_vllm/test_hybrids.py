@@ -185,3 +185,19 @@ class DeepSeekV3(Family, Case):
 
     def bytes_for(self, tokens):
         return 3 * tokens * (512 + 64) * 4
+
+
+class OpaquePages(Case):
+    def test_every_model_answers_as_it_does_otherwise(self):
+        for model in ("model", "gemma3", "granite4"):
+            with self.subTest(model):
+                options = {"model": model, "blocks": 1024, "block_size": 4 * BLOCK_SIZE}
+                self.alone = self.own(f"pages-{model}", **options)
+                pair = [
+                    self.own(f"pages-{model}-{n}", "tcp", settings={"cache_form": "pages"}, **options)
+                    for n in (1, 2)
+                ]
+                for length in (2, 65, 150):
+                    self.assert_hands_over(*pair, length)
+                self.assertNotIn("mamba.x", [group["name"] for group in pair[1].status()["groups"]])
+                self.doCleanups()
