@@ -90,7 +90,7 @@ class Published(Case):
             "--max-mamba-cache-size",
             2,
             "--disable-radix-cache",
-            "--language-model-only",
+            "--disable-multimodal",
         )
         self.assert_moves_as_mooncake(published.glm_5_next, {"kv", "dsa", "dsa_tail", "mamba"}, *states)
 
@@ -102,9 +102,12 @@ class Published(Case):
 
     def test_deepseek_v4_with_a_draft_in_the_decoder_alone_fails_with_both(self):
         # A draft makes its rings of states longer.
-        causes = "incompatible: .*swa is 32768 here and 16384 there", "transfer failed"
-        for pair, cause in zip(self.pairs(published.deepseek_v4, *V4[1:], decode=DRAFT), causes):
-            self.assert_fails(pair.decode, pair.send(prompt())[1], cause)
+        ours, theirs = self.pairs(published.deepseek_v4, *V4[1:], decode=DRAFT)
+        self.assert_fails(
+            ours.decode, ours.send(prompt())[1], "incompatible: .*swa is 32768 here and 16384 there"
+        )
+        with self.assertRaises(ConnectionError):
+            theirs.generate(prompt())
 
     def test_deepseek_v4_in_stages(self):
         self.assert_moves_as_mooncake(published.deepseek_v4, *V4, prefill=("--pp-size", 2))

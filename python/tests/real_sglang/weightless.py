@@ -19,7 +19,7 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.scheduler import Scheduler
-from sglang.srt.mem_cache import allocation, kv_cache_configurator
+from sglang.srt.mem_cache import allocation, deepseek_v4_memory_pool, kv_cache_configurator
 from sglang.srt.model_executor import model_runner
 from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from sglang.srt.model_loader import loader
@@ -142,3 +142,4 @@ def supply():
     Scheduler.run_batch = _run_batch
     Scheduler.init_disaggregation = _emptying(Scheduler.init_disaggregation)
     allocation.get_last_loc_triton = allocation.get_last_loc_torch
+    deepseek_v4_memory_pool.clear_unaccepted_c128_draft_states = lambda *_, **__: None
