@@ -26,7 +26,7 @@ def glm_5_shared(folder):
 
 def glm_5_next(folder):
     config, architecture = transformers.Glm5NextConfig(), "Glm5NextForConditionalGeneration"
-    config.text_config.architectures = [architecture]
+    config.text_config.architectures, config.text_config.index_kpool_compress = [architecture], True
     return _write(folder / "glm-5-next", config, architecture)
 
 
