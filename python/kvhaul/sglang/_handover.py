@@ -243,8 +243,6 @@ class Sender(Handover, BaseKVSender):
             lanes = [lane, Lane.full(max(1, int(decoders[0]["page_size"])))]
             cuts = tuple(cut for cut in parts.cut(self.tokens, lanes) if cut > cached)
             self._opened, self._origin, nonce = True, self._present_origin(), secrets.token_hex(16)
-            if salt := self.kv_mgr.weights.salt:
-                self._request.extra_key = (self._request.extra_key or "") + salt
             self._run(Open(self.id, self.id, self._key(nonce, self._origin), cuts))
             worker = self.kv_mgr.worker
             self._say(
@@ -258,6 +256,11 @@ class Sender(Handover, BaseKVSender):
         elif self._spans and self._computed == self.tokens and (self.staged or not self._running):
             self.conclude_state = KVPoll.Success
             self._release()
+
+    def _release(self) -> None:
+        super()._release()
+        if self.conclude_state is not None:
+            self._request = None  # It refers to us, so it would otherwise wait for the garbage collector.
 
     def _phase(self) -> int:
         return int(KVPoll.WaitingForInput if self._opened else KVPoll.Bootstrapping)

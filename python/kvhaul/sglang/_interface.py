@@ -20,9 +20,9 @@ _NAMES = {
     f"{_PACKAGE}.decode:DecodePreallocQueue": "_create_receiver_and_enqueue _init_kv_manager kv_manager",
     f"{_PACKAGE}.decode:DecodeRequest": "is_rebootstrap kv_receiver req",
     f"{_PACKAGE}.pp_consensus_store:PPConsensusStore": "collect get pop",
-    f"{_PACKAGE}.prefill": "FINISH_ABORT",
+    f"{_PACKAGE}.prefill": "CacheRequestOutcome FINISH_ABORT",
     f"{_PACKAGE}.prefill:PrefillBootstrapQueue": "_init_kv_manager create_sender kv_manager "
-    "move_bootstrapped",
+    "init_sender move_bootstrapped scheduler",
     # Were that set under another name, pages would be copied while they are being written.
     f"{_PACKAGE}.prefill:SchedulerDisaggregationPrefillMixin": "_next_send_wait_event",
     f"{_PACKAGE}.utils": "ABORT_REASON_DECODE ABORT_REASON_REQUEST poll_and_all_reduce_attn_cp_tp_group "
@@ -32,6 +32,7 @@ _NAMES = {
     "sglang.srt.lora.lora:LoRAAdapter": "added_tokens_embeddings embedding_layers layers scaling",
     "sglang.srt.lora.lora_manager:LoRAManager": "lora_refs loras",
     "sglang.srt.managers.req:Req": "extra_key bidir_prefix_len bootstrap_host bootstrap_port bootstrap_room "
+    "advance_cache_request_handle cache_request_handle "
     "build_rebootstrap_payload custom_logit_processor disagg_kv_sender input_embeds logprob lora_id "
     "multimodal_inputs origin_input_ids output_ids positional_embed_overrides return_hidden_states "
     "return_logprob return_sampling_mask rid sampling_params token_type_ids",
@@ -42,7 +43,7 @@ _NAMES = {
     "sglang.srt.managers.scheduler:Scheduler": "_pending_chunked_abort_reason _pending_chunked_abort_req "
     "attn_cp_cpu_group attn_tp_cpu_group chunked_req disagg_decode_prealloc_queue "
     "disagg_prefill_bootstrap_queue on_idle process_pending_chunked_abort resolve_waiting_queue_bootstrap "
-    "tp_worker weight_updater",
+    "_prefetch_kvcache tp_worker tree_cache weight_updater",
 }
 
 _SENDER_HOOKS = "abort clear failed_by_requested_abort failure_exception get_transfer_metric init poll "

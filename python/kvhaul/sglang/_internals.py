@@ -44,6 +44,7 @@ _CHANGING_WEIGHTS = (
 
 def set_hooks() -> None:
     _after(prefill.PrefillBootstrapQueue, "create_sender", _begin_sender)
+    _after(prefill.PrefillBootstrapQueue, "init_sender", _salt)
     _after(prefill.PrefillBootstrapQueue, "move_bootstrapped", _advance_stages)
     _after(decode.DecodePreallocQueue, "_create_receiver_and_enqueue", _begin_receiver)
     _after(Scheduler, "resolve_waiting_queue_bootstrap", _stop_failed_chunks)
@@ -73,6 +74,16 @@ def _begin_sender(_: None, queue: Any, request: Any, *__: Any) -> None:
         request.disagg_kv_sender.begin(request, queue.kv_manager.board)
         if stages := queue.kv_manager.stages:
             stages.add(request.disagg_kv_sender)
+
+
+def _salt(_: None, queue: Any, request: Any, *__: Any) -> None:
+    """Keeps a request from what the prefix cache has of earlier weights. All ranks come here in one step."""
+    if isinstance(request.disagg_kv_sender, Sender) and (salt := queue.kv_manager.weights.salt):
+        request.extra_key = (request.extra_key or "") + salt
+        # HiCache may have begun to fetch a prefix under the old key.
+        queue.scheduler.tree_cache.finish(request.cache_request_handle, prefill.CacheRequestOutcome.ABORT)
+        request.advance_cache_request_handle()
+        queue.scheduler._prefetch_kvcache(request)
 
 
 def _advance_stages(_: Any, queue: Any, *__: Any) -> None:
