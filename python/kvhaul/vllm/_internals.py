@@ -69,7 +69,7 @@ def has_positions(config: VllmConfig, request: Request, delta: int) -> bool:
 
 def ignores_connector(request: Request) -> bool:
     """Reports whether vLLM will run the request whatever a connector says, as it does after a failed load."""
-    return since(0, 34) and bool(request.skip_reading_external_kv)
+    return bool(request.skip_reading_external_kv if since(0, 34) else request.skip_reading_prefix_cache)
 
 
 def cache_key_of_adapter(lora: Any) -> object:
