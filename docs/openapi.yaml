@@ -75,6 +75,22 @@ paths:
         "429": {$ref: "#/components/responses/Busy"}
         "500": {$ref: "#/components/responses/Internal"}
         "503": {$ref: "#/components/responses/Shutdown"}
+  /v1/watches:
+    post:
+      operationId: watch
+      summary: Have an event when the offers of a hold can be read whole
+      parameters: [{$ref: "#/components/parameters/Incarnation"}, {$ref: "#/components/parameters/Engine"}]
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/Watch"}}}
+      responses:
+        "202": {description: Its event follows.}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "409": {$ref: "#/components/responses/Conflict"}
+        "413": {$ref: "#/components/responses/TooLarge"}
+        "429": {$ref: "#/components/responses/Busy"}
+        "500": {$ref: "#/components/responses/Internal"}
+        "503": {$ref: "#/components/responses/Shutdown"}
   /v1/pulls:
     post:
       operationId: pull
@@ -241,7 +257,7 @@ components:
     FirstBlock:
       type: integer
       minimum: 0
-      description: Only in a PUT. The entry of the block table with which blocks begins. The earlier ones must be offered already.
+      description: The entry of the block table with which blocks begins. The earlier ones hold none of the tokens or, in a PUT, are offered already.
     SkipTokens:
       description: The first token in question.
       type: integer
@@ -308,6 +324,7 @@ components:
         groups: {$ref: "#/components/schemas/Groups"}
         key: {$ref: "#/components/schemas/Key"}
         open: {type: boolean, description: The offer will grow.}
+        kept_by: {type: string, description: "Another offer's id. While that one is live, this one's lease does not run out. A PUT ignores it."}
     Extension:
       type: object
       additionalProperties: false
@@ -316,7 +333,8 @@ components:
     OfferWait:
       type: integer
       minimum: 0
-      maximum: 600000
+      format: int64
+      maximum: 2592000000
       description: How many milliseconds a ticket without an incarnation waits for its offer. 0 means the stall time.
     Offered:
       type: object
@@ -332,6 +350,18 @@ components:
         tickets: {$ref: "#/components/schemas/Tickets"}
         timeout_ms: {$ref: "#/components/schemas/Timeout"}
         offer_wait_ms: {$ref: "#/components/schemas/OfferWait"}
+        note: {$ref: "#/components/schemas/Note"}
+    Note:
+      description: Up to 256 bytes from a consumer's engine, which the offer's event passes on.
+      type: string
+      maxLength: 256
+    Watch:
+      type: object
+      additionalProperties: false
+      required: [id, hold]
+      properties:
+        id: {$ref: "#/components/schemas/ID"}
+        hold: {$ref: "#/components/schemas/ID"}
     Pull:
       type: object
       additionalProperties: false
@@ -346,6 +376,7 @@ components:
         groups: {$ref: "#/components/schemas/Groups"}
         timeout_ms: {$ref: "#/components/schemas/Timeout"}
         offer_wait_ms: {$ref: "#/components/schemas/OfferWait"}
+        note: {$ref: "#/components/schemas/Note"}
     Requests:
       type: object
       required: [requests]
@@ -356,7 +387,7 @@ components:
       required: [id, op, age_ms, phase, peers, bytes]
       properties:
         id: {$ref: "#/components/schemas/ID"}
-        op: {type: string, enum: [offer, hold, pull]}
+        op: {type: string, enum: [offer, hold, pull, watch]}
         age_ms: {type: integer, format: int64}
         phase: {type: string, description: operating.md lists the phases. More may be added.}
         peers: {type: array, items: {type: string}, description: "The producers' addresses or, for an offer, its consumers' names."}
@@ -374,7 +405,7 @@ components:
       properties:
         seq: {type: integer, format: int64, minimum: 1}
         id: {$ref: "#/components/schemas/ID"}
-        op: {type: string, enum: [offer, pull]}
+        op: {type: string, enum: [offer, pull, watch]}
         status: {type: string, enum: [ok, failed]}
         code: {type: string, description: Why it failed. Treat an unknown code as any other failure.}
         cause: {type: string, description: The same as a sentence for people.}
@@ -387,6 +418,7 @@ components:
           additionalProperties: {type: array, items: {type: integer}}
         peers: {type: array, items: {type: string}, description: The addresses of a pull's producers.}
         ms: {$ref: "#/components/schemas/Times"}
+        note: {$ref: "#/components/schemas/Note"}
     Times:
       description: Where a pull's time went, in milliseconds from its call.
       type: object

@@ -68,6 +68,9 @@ type Group struct {
 	BlockSize int      `yaml:"block_size" zero:"refused"`
 	Order     []string `yaml:"order"`
 	Format    string   `yaml:"format"`
+	// TakeTurns is for ranks that hold copies of the same heads. Exactly one of them then has the group in
+	// each offer, and every consumer reads it from that one. Without it, all of them must offer the group.
+	TakeTurns bool `yaml:"take_turns,omitempty"`
 }
 
 // Bytes returns the size of the arena that holds the cache, or 0 if the cache is not valid.

@@ -16,7 +16,7 @@ type Event struct {
 	// Seq numbers a host's events from 1.
 	Seq uint64
 	ID  string
-	// Op is "offer" or "pull". A hold ends as a pull.
+	// Op is "offer", "pull" or "watch". A hold ends as a pull.
 	Op string
 
 	// Code is empty if the request ended ok. Cause is a sentence for people.
@@ -35,6 +35,9 @@ type Event struct {
 	// Peers are the addresses of a pull's producers, and Times says where its time went.
 	Peers []string
 	Times Times
+
+	// Note is what a consumer's hold or pull has said to an offer.
+	Note string
 }
 
 // Times divides the time from a pull's call to its event. For a hold that no pull followed, it is all Wait.
@@ -104,7 +107,7 @@ func (h *Host) Events(ctx context.Context, after uint64) (page []Event, err erro
 			for _, peer := range e.Peers {
 				bytes += len(peer) + 3
 			}
-			if bytes += 384 + 6*(len(e.ID)+len(e.Cause)) + 80*len(e.Invalid) + 11*e.Blocks(); i > 0 && bytes > maxPageBytes {
+			if bytes += 384 + 6*(len(e.ID)+len(e.Cause)+len(e.Note)) + 80*len(e.Invalid) + 11*e.Blocks(); i > 0 && bytes > maxPageBytes {
 				break
 			}
 			page = append(page, publicEvent(e))
@@ -126,7 +129,7 @@ func (h *Host) awaitEvents(ctx context.Context, take func(*ledger.Ledger, []core
 }
 
 func publicEvent(e core.Event) Event {
-	out := Event{Seq: e.Seq, ID: e.ID, Op: e.Op, Code: Code(e.Code), Cause: e.Cause, Transport: e.Transport, Bytes: e.Bytes}
+	out := Event{Seq: e.Seq, ID: e.ID, Op: e.Op, Code: Code(e.Code), Cause: e.Cause, Transport: e.Transport, Bytes: e.Bytes, Note: e.Note}
 	out.Peers, out.Times = slices.Clone(e.Peers), Times(e.Times)
 	for _, invalid := range e.Invalid {
 		blocks := make([]int, len(invalid.Blocks))

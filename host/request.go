@@ -8,8 +8,8 @@ import (
 	"fmt"
 	"math"
 	"regexp"
-	"slices"
 	"time"
+	"unicode/utf8"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
@@ -50,7 +50,7 @@ type Ticket struct {
 }
 
 // An Extent is a request's tokens in one group of the cache. Its fields are those of the [Offer] or
-// [Pull] that has it.
+// [Pull] that has it. A pull's may have a FirstBlock too, unless it takes AllTokens.
 type Extent struct {
 	Blocks             []int
 	Tokens, SkipTokens int
@@ -66,10 +66,11 @@ type Offer struct {
 	Blocks []int
 	// The tokens from SkipTokens up to Tokens are offered.
 	Tokens, SkipTokens int
-	// FirstBlock is only for [Host.Extend]. Blocks then begins with this entry of the table, and leaves out
-	// the earlier ones, which must be offered already.
+	// FirstBlock is the entry of the table with which Blocks begins. The earlier ones must hold none of the
+	// tokens or, in [Host.Extend], be offered already.
 	FirstBlock int
-	// Groups, by name, takes the place of those four fields. Some group must have a token.
+	// Groups, by name, takes the place of those four fields. Some group must have a token, unless it is empty
+	// and not nil: such an offer lends nothing, and only waits for its consumers.
 	Groups map[string]Extent
 	// Key is for an engine that must write the ticket before it offers: 32 to 256 random hex
 	// digits. If it is empty the host picks one.
@@ -77,6 +78,10 @@ type Offer struct {
 	// Open means that the offer will grow, through [Host.Extend]. It may start with no token. Pulls
 	// read tokens as they are added, and end ok only once it is complete.
 	Open bool
+	// KeptBy is the ID of another offer. While that one is live, this one's lease does not run out. So a
+	// consumer need hold only one of the offers that a request is cut into. Once it does, no other host
+	// can take its share of the rest.
+	KeptBy string
 }
 
 // A Hold keeps a producer's leases alive while a request waits for blocks. A Pull with the same
@@ -88,8 +93,10 @@ type Hold struct {
 	// Timeout defaults to Timeouts.Hold.
 	Timeout time.Duration
 	// OfferWait is how long a ticket without an incarnation waits for its offer, within Timeout. It
-	// defaults to Timeouts.Stall, and is 10 minutes at most.
+	// defaults to Timeouts.Stall.
 	OfferWait time.Duration
+	// Note is passed to the producers' engines, in their offers' events. It has at most 256 bytes of UTF-8.
+	Note string
 }
 
 // AllTokens, as the Tokens of a pull, makes it go up to the offer's last token. The pull then reserves
@@ -124,10 +131,13 @@ type Pull struct {
 	// Groups, by name, takes the place of those three fields unless it is nil. Only the groups that
 	// it names are pulled.
 	Groups map[string]Extent
-	// Timeout defaults to Timeouts.Pull.
+	// Timeout defaults to Timeouts.Pull. If OfferWait is set, that default runs only once the offers are
+	// complete, or OfferWait has passed.
 	Timeout time.Duration
 	// OfferWait is as in a Hold, whose own it can prolong.
 	OfferWait time.Duration
+	// Note is as in a Hold. A pull that continues a hold cannot have one.
+	Note string
 }
 
 // Offer pins blocks under a lease and returns the ticket to them.
@@ -136,10 +146,11 @@ func (h *Host) Offer(o Offer) (Ticket, error) {
 		o.Key = randomHex()
 	}
 	extents, err := o.extents()
-	if err := cmp.Or(checkID(o.ID), checkKey(o.Key), err, checkWhole(extents)); err != nil {
+	if err := cmp.Or(checkID(o.ID), checkKey(o.Key), err); err != nil {
 		return Ticket{}, err
 	}
-	h.driver.Step(func(l *ledger.Ledger) { err = l.Producer.Offer(h.caller, o.ID, o.Key, extents, o.Open) })
+	options := producer.Options{Open: o.Open, KeptBy: o.KeptBy}
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Producer.Offer(h.caller, o.ID, o.Key, extents, options) })
 	if err != nil {
 		return Ticket{}, err
 	}
@@ -167,24 +178,34 @@ func (o Offer) extents() ([]core.Extent, error) {
 
 // Hold claims a request's leases and keeps them alive until its Pull.
 func (h *Host) Hold(r Hold) error {
-	wait := consumer.Waits{Timeout: r.Timeout, OfferWait: r.OfferWait}
-	tickets, err := checkRequest(r.ID, r.Tickets, wait)
+	options := consumer.Options{Timeout: r.Timeout, OfferWait: r.OfferWait, Note: r.Note}
+	tickets, err := checkRequest(r.ID, r.Tickets, options)
 	if err != nil {
 		return err
 	}
-	h.driver.Step(func(l *ledger.Ledger) { err = l.Consumer.Hold(h.caller, r.ID, tickets, wait) })
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Consumer.Hold(h.caller, r.ID, tickets, options) })
+	return err
+}
+
+// Watch makes a request that ends ok once the offers of a live hold are all there and complete, and fails
+// if the hold does. A pull that follows then waits for no producer's engine. A hold has one watch at a time.
+func (h *Host) Watch(id, hold string) (err error) {
+	if err := checkID(id); err != nil {
+		return err
+	}
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Consumer.Watch(h.caller, id, hold) })
 	return err
 }
 
 // Pull starts to copy a request's tokens.
 func (h *Host) Pull(r Pull) error {
-	wait := consumer.Waits{Timeout: r.Timeout, OfferWait: r.OfferWait}
-	tickets, err := checkRequest(r.ID, r.Tickets, wait)
+	options := consumer.Options{Timeout: r.Timeout, OfferWait: r.OfferWait, Note: r.Note}
+	tickets, err := checkRequest(r.ID, r.Tickets, options)
 	if err != nil {
 		return err
 	}
 	extents, err := extents(Extent{Blocks: r.Blocks, Tokens: r.Tokens, SkipTokens: r.SkipTokens}, r.Groups)
-	if err := cmp.Or(err, checkWhole(extents)); err != nil {
+	if err != nil {
 		return err
 	}
 	for i := range extents {
@@ -194,7 +215,7 @@ func (h *Host) Pull(r Pull) error {
 			e.End = 0
 		}
 	}
-	h.driver.Step(func(l *ledger.Ledger) { err = l.Consumer.Pull(h.caller, r.ID, tickets, extents, wait) })
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Consumer.Pull(h.caller, r.ID, tickets, extents, options) })
 	return err
 }
 
@@ -214,13 +235,6 @@ func extents(plain Extent, groups map[string]Extent) ([]core.Extent, error) {
 		all = append(all, e.in(name))
 	}
 	return all, nil
-}
-
-func checkWhole(extents []core.Extent) error {
-	if slices.ContainsFunc(extents, func(e core.Extent) bool { return e.FirstBlock != 0 }) {
-		return fmt.Errorf("%w: first_block is only for extending an open offer", ErrInvalid)
-	}
-	return nil
 }
 
 func (e Extent) in(group string) core.Extent {
@@ -267,15 +281,18 @@ func (h *Host) Probe(ctx context.Context, address string) (transport string, err
 	}
 }
 
-func checkRequest(id string, tickets []Ticket, wait consumer.Waits) ([]consumer.Ticket, error) {
+func checkRequest(id string, tickets []Ticket, options consumer.Options) ([]consumer.Ticket, error) {
 	if err := checkID(id); err != nil {
 		return nil, err
 	}
-	if wait.Timeout < 0 || wait.Timeout > maxTimeout {
-		return nil, fmt.Errorf("%w: the timeout is %s, and must be from 0 to %s", ErrInvalid, wait.Timeout, maxTimeout)
+	if options.Timeout < 0 || options.Timeout > maxTimeout {
+		return nil, fmt.Errorf("%w: the timeout is %s, and must be from 0 to %s", ErrInvalid, options.Timeout, maxTimeout)
 	}
-	if wait.OfferWait < 0 || wait.OfferWait > producer.MaxOfferWait {
-		return nil, fmt.Errorf("%w: the wait for the offer is %s, and must be from 0 to %s", ErrInvalid, wait.OfferWait, producer.MaxOfferWait)
+	if options.OfferWait < 0 || options.OfferWait > maxTimeout {
+		return nil, fmt.Errorf("%w: the wait for the offer is %s, and must be from 0 to %s", ErrInvalid, options.OfferWait, maxTimeout)
+	}
+	if len(options.Note) > core.MaxNote || !utf8.ValidString(options.Note) {
+		return nil, fmt.Errorf("%w: a note must be UTF-8, of at most %d bytes", ErrInvalid, core.MaxNote)
 	}
 	if len(tickets) == 0 || len(tickets) > layout.MaxRanks {
 		return nil, fmt.Errorf("%w: there are %d tickets, and must be from 1 to %d", ErrInvalid, len(tickets), layout.MaxRanks)

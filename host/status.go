@@ -75,7 +75,7 @@ func (h *Host) Status() Status {
 	s := Status{
 		Incarnation: h.incarnation, Address: h.address,
 		ArenaBytes: len(h.arena.Data), HugePages: h.arena.HugeErr == nil,
-		Features: []string{"checksum", "early_tickets", "multi_rank", "groups", "attach", "open_offers"}, Peers: []PeerStatus{},
+		Features: []string{"checksum", "early_tickets", "multi_rank", "groups", "attach", "open_offers", "parts"}, Peers: []PeerStatus{},
 	}
 	if !s.HugePages {
 		s.HugePagesDetail = h.arena.HugeErr.Error()

@@ -62,6 +62,7 @@ var routes = []route{
 	{http.MethodPost, "/v1/offers", http.StatusCreated, (*handler).offer},
 	{http.MethodPut, offersPath + "{id}", http.StatusNoContent, (*handler).extend},
 	{http.MethodPost, "/v1/holds", http.StatusAccepted, (*handler).hold},
+	{http.MethodPost, "/v1/watches", http.StatusAccepted, (*handler).watch},
 	{http.MethodPost, "/v1/pulls", http.StatusAccepted, (*handler).pull},
 	{http.MethodGet, "/v1/requests", http.StatusOK, (*handler).requests},
 	{http.MethodDelete, requestsPath + "{id}", http.StatusNoContent, (*handler).cancel},
@@ -201,7 +202,7 @@ func parsePoll(rawQuery string) (after uint64, wait time.Duration, err error) {
 }
 
 func wireEvent(e host.Event) api.Event {
-	out := api.Event{Seq: e.Seq, ID: e.ID, Op: e.Op, Status: api.OK, Code: string(e.Code), Cause: e.Cause, Transport: e.Transport}
+	out := api.Event{Seq: e.Seq, ID: e.ID, Op: e.Op, Status: api.OK, Code: string(e.Code), Cause: e.Cause, Transport: e.Transport, Note: e.Note}
 	if !e.OK() {
 		out.Status = api.Failed
 	}

@@ -152,9 +152,10 @@ func TestEveryDescribedAnswerIsGiven(t *testing.T) {
 	// A producer that never answers keeps holds and pulls live.
 	ticket := fmt.Sprintf(`{"address": %q, "key": %q}`, silentPeer(t), strings.Repeat("a", 32))
 	posts := map[string]string{
-		"/v1/offers": `{"id": "offer%s", "blocks": [-1, 1], "tokens": 20, "skip_tokens": 16}`,
-		"/v1/holds":  `{"id": "hold%s", "tickets": [` + ticket + `], "timeout_ms": 600000}`,
-		"/v1/pulls":  `{"id": "pull%s", "tickets": [` + ticket + `], "blocks": [], "tokens": 0, "timeout_ms": 600000}`,
+		"/v1/offers":  `{"id": "offer%s", "blocks": [-1, 1], "tokens": 20, "skip_tokens": 16}`,
+		"/v1/holds":   `{"id": "hold%s", "tickets": [` + ticket + `], "timeout_ms": 600000}`,
+		"/v1/watches": `{"id": "watch%s", "hold": "hold"}`,
+		"/v1/pulls":   `{"id": "pull%s", "tickets": [` + ticket + `], "blocks": [], "tokens": 0, "timeout_ms": 600000}`,
 	}
 	postAll := func(want, suffix string) {
 		for path, body := range posts {
@@ -182,6 +183,7 @@ func TestEveryDescribedAnswerIsGiven(t *testing.T) {
 	w.expect("409 conflict", "PUT", "/v1/offers/offer", fmt.Sprintf(posts["/v1/offers"], ""))
 	w.expect("202", "POST", "/v1/holds", fmt.Sprintf(posts["/v1/holds"], ""))
 	w.expect("202", "POST", "/v1/pulls", fmt.Sprintf(posts["/v1/pulls"], ""))
+	w.expect("202", "POST", "/v1/watches", fmt.Sprintf(posts["/v1/watches"], ""))
 	postAll("409 conflict", "")
 	postAll("400 invalid", strings.Repeat("x", 512))
 	postAll("413 too_large", strings.Repeat("x", maxBody))
@@ -214,7 +216,7 @@ func TestEveryDescribedAnswerIsGiven(t *testing.T) {
 	for _, id := range []string{"offer", "hold", "unknown", "offer"} {
 		w.expect("204", "DELETE", "/v1/requests/"+id, "")
 	}
-	assert.Contains(t, w.expect("200", "GET", "/v1/events?after=1", ""), `[{"seq":2,"id":"hold","op":"pull","status":"failed"`)
+	assert.Contains(t, w.expect("200", "GET", "/v1/events?after=2", ""), `[{"seq":3,"id":"hold","op":"pull","status":"failed"`)
 
 	// Two ids are live: the pull's, and the hold's until its event is acknowledged.
 	for i := range 65536 - 2 {
@@ -222,7 +224,7 @@ func TestEveryDescribedAnswerIsGiven(t *testing.T) {
 		require.NoError(t, err)
 	}
 	postAll("429 busy", "2")
-	w.expect("200", "GET", "/v1/events?after=2", "")
+	w.expect("200", "GET", "/v1/events?after=3", "")
 	w.expect("202", "POST", "/v1/holds", fmt.Sprintf(posts["/v1/holds"], "2"))
 
 	w.expect("413 too_large", "POST", "/v1/attach", strings.Repeat(" ", maxBody+1))
@@ -235,7 +237,7 @@ func TestEveryDescribedAnswerIsGiven(t *testing.T) {
 	postAll("503 shutdown", "3")
 	operateAll("503 shutdown")
 	w.expect("503 shutdown", "POST", "/v1/attach", "{}")
-	assert.JSONEq(t, `{"events": []}`, w.expect("200", "GET", "/v1/events?after=65538&wait_ms=600000", ""))
+	assert.JSONEq(t, `{"events": []}`, w.expect("200", "GET", "/v1/events?after=65539&wait_ms=600000", ""))
 
 	// No call is known to meet a bug, so an answer that cannot be encoded stands in for one.
 	buggy := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { reply(w, http.StatusOK, func() {}) }))

@@ -54,7 +54,8 @@ func toOffer(o api.Offer) (host.Offer, error) {
 		return host.Extent{Blocks: e.Blocks, Tokens: *e.Tokens, SkipTokens: e.SkipTokens, FirstBlock: e.FirstBlock}, nil
 	})
 	return host.Offer{
-		ID: o.ID, Blocks: o.Blocks, Tokens: o.Tokens, SkipTokens: o.SkipTokens, FirstBlock: o.FirstBlock, Groups: groups, Key: o.Key, Open: o.Open,
+		ID: o.ID, Blocks: o.Blocks, Tokens: o.Tokens, SkipTokens: o.SkipTokens, FirstBlock: o.FirstBlock, Groups: groups, Key: o.Key,
+		Open: o.Open, KeptBy: o.KeptBy,
 	}, err
 }
 
@@ -63,7 +64,17 @@ func (s *handler) hold(caller *host.Host, r *http.Request) (any, error) {
 	if err := s.bodies.decode(r, &h); err != nil {
 		return nil, err
 	}
-	return nil, caller.Hold(host.Hold{ID: h.ID, Tickets: h.Tickets, Timeout: milliseconds(h.TimeoutMS), OfferWait: milliseconds(h.OfferWaitMS)})
+	return nil, caller.Hold(host.Hold{
+		ID: h.ID, Tickets: h.Tickets, Timeout: milliseconds(h.TimeoutMS), OfferWait: milliseconds(h.OfferWaitMS), Note: h.Note,
+	})
+}
+
+func (s *handler) watch(caller *host.Host, r *http.Request) (any, error) {
+	var w api.Watch
+	if err := s.bodies.decode(r, &w); err != nil {
+		return nil, err
+	}
+	return nil, caller.Watch(w.ID, w.Hold)
 }
 
 func (s *handler) pull(caller *host.Host, r *http.Request) (any, error) {
@@ -84,7 +95,7 @@ func (s *handler) pull(caller *host.Host, r *http.Request) (any, error) {
 	}
 	pull := host.Pull{
 		ID: p.ID, Tickets: p.Tickets, Blocks: plain.Blocks, Tokens: plain.Tokens, SkipTokens: plain.SkipTokens,
-		Groups: groups, Timeout: milliseconds(p.TimeoutMS), OfferWait: milliseconds(p.OfferWaitMS),
+		Groups: groups, Timeout: milliseconds(p.TimeoutMS), OfferWait: milliseconds(p.OfferWaitMS), Note: p.Note,
 	}
 	return nil, s.ifStillThere(r, func() error { return caller.Pull(pull) })
 }

@@ -236,4 +236,5 @@ def _event(fields: dict[str, Any]) -> Event:
         invalid_groups={name: tuple(blocks) for name, blocks in fields.get("invalid_groups", {}).items()},
         peers=tuple(fields.get("peers", ())),
         ms=fields.get("ms", {}),
+        note=fields.get("note", ""),
     )

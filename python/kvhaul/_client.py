@@ -98,6 +98,7 @@ class Client:
         key: str | None = None,
         groups: Groups | None = None,
         open: bool = False,
+        kept_by: str | None = None,
     ) -> Ticket:
         """Lends `blocks` to a consumer until the event, and returns the ticket that it needs.
 
@@ -105,9 +106,11 @@ class Client:
         the call is refused as `restarted` instead of offering the new one's empty memory.
 
         `groups` takes the place of `blocks`, `tokens` and `skip_tokens`, and has those for each group.
-        An `open` offer may start with no tokens, and grows through `extend`.
+        An `open` offer may start with no tokens, and grows through `extend`. The lease does not run out
+        while the offer with the id `kept_by` is live.
         """
         body = {**request_fields(blocks, tokens, skip_tokens, groups), "key": key, "open": open or None}
+        body["kept_by"] = kept_by
         ticket: Ticket = self._submit("offers", arena, body, Event(id, "offer", ok=False))["ticket"]
         return ticket
 
@@ -138,13 +141,19 @@ class Client:
         *,
         timeout: float | None = None,
         offer_wait: float | None = None,
+        note: str | None = None,
     ) -> None:
         """Keeps the producer's lease alive until a pull with the same id. The two share one event.
 
-        A ticket that was written ahead of its offer waits up to `offer_wait` for that.
+        A ticket that was written ahead of its offer waits up to `offer_wait` for that. The producer's
+        engine gets `note` in the offer's event.
         """
-        body = _consuming(tickets, timeout, offer_wait)
+        body = _consuming(tickets, timeout, offer_wait, note)
         self._submit("holds", None, body, Event(id, "pull", ok=False))
+
+    def watch(self, id: str, hold: str) -> None:
+        """Makes a request that ends ok once the offers of a live hold are all there and complete."""
+        self._submit("watches", None, {"hold": hold}, Event(id, "watch", ok=False))
 
     def pull(
         self,
@@ -158,13 +167,14 @@ class Client:
         timeout: float | None = None,
         groups: Groups | None = None,
         offer_wait: float | None = None,
+        note: str | None = None,
     ) -> None:
         """Starts to copy an offer into `blocks` of `arena`. `tickets` has one from each producer rank.
 
         `groups` is as in `offer`. Only the groups that it names are copied.
         """
         fields = request_fields(blocks, tokens, skip_tokens, groups)
-        body = {**fields, **_consuming(tickets, timeout, offer_wait)}
+        body = {**fields, **_consuming(tickets, timeout, offer_wait, note)}
         self._submit("pulls", arena, body, lost_pull(id, fields, self._sidecar.block_sizes))
 
     def cancel(self, id: str) -> None:
@@ -228,7 +238,7 @@ class Client:
         if os.getpid() == self._pid:
             self._keeper.close(Goal.DRAIN if drain else Goal.STOP)
 
-    def _watch(self, wake: Callable[[], None]) -> None:
+    def _on_events(self, wake: Callable[[], None]) -> None:
         """Has `wake` called whenever there are events to take. It must neither wait nor call this client."""
         self._ledger.on_events = wake
 
@@ -303,9 +313,11 @@ def _released_on_failure(sidecar: Sidecar) -> Iterator[None]:
         raise
 
 
-def _consuming(tickets: Sequence[Ticket], timeout: float | None, offer_wait: float | None) -> dict[str, Any]:
+def _consuming(
+    tickets: Sequence[Ticket], timeout: float | None, offer_wait: float | None, note: str | None
+) -> dict[str, Any]:
     waits = {"timeout_ms": _milliseconds(timeout), "offer_wait_ms": _milliseconds(offer_wait)}
-    return {"tickets": list(tickets), **waits}
+    return {"tickets": list(tickets), **waits, "note": note}
 
 
 def _milliseconds(seconds: float | None) -> int | None:

@@ -9,7 +9,7 @@ from typing import Any
 from ._types import Event
 
 Groups = Mapping[str, Mapping[str, Any]]
-"""By a group's name: its `blocks`, its `tokens` and perhaps its `skip_tokens`."""
+"""By a group's name: its `blocks`, its `tokens` and perhaps its `skip_tokens` and `first_block`."""
 
 _DEFAULT_GROUP = "kv"
 
@@ -54,6 +54,9 @@ def _written(extent: Mapping[str, Any], block_size: int | None) -> tuple[int, ..
     blocks, skip, tokens = extent.get("blocks", []), extent.get("skip_tokens", 0), extent.get("tokens")
     if tokens == skip:
         return ()
-    if block_size and isinstance(skip, int) and isinstance(tokens or 0, int):
-        blocks = blocks[skip // block_size : -(-tokens // block_size) if tokens else None]
+    first = extent.get("first_block", 0)
+    if block_size and all(isinstance(number, int) for number in (skip, tokens or 0, first)):
+        blocks = blocks[
+            max(0, skip // block_size - first) : -(-tokens // block_size) - first if tokens else None
+        ]
     return tuple(block for block in blocks if block >= 0)

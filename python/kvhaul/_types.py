@@ -31,7 +31,7 @@ class Event:
 
     id: str
     op: str
-    """`offer` or `pull`. A hold counts as a pull."""
+    """`offer`, `pull` or `watch`. A hold counts as a pull."""
     ok: bool
     code: str = ""
     """Why it failed, as a stable word such as `peer_lost`."""
@@ -46,6 +46,8 @@ class Event:
     """The addresses of a pull's producers."""
     ms: Mapping[str, float] = field(default_factory=dict, compare=False)
     """Where a pull's time went, in milliseconds: `wait`, `read`, `confirm` and `total`."""
+    note: str = ""
+    """What a consumer's hold or pull has said to an offer."""
 
 
 class Error(Exception):

@@ -60,6 +60,7 @@ type GroupSpec struct {
 	BlockSize  int
 	Order      []string
 	Format     string
+	TakeTurns  bool
 }
 
 // A Group is one dense tensor of a cache: a valid GroupSpec in its standard spelling.

@@ -27,10 +27,10 @@ func (r Rank) replicas(kvHeads int) int { return max(r.Size/kvHeads, 1) }
 
 // headsRead returns the heads that a consumer rank reads from a producer rank, which may be none.
 // Each head of the consumer's is read from exactly one rank, and the consumers that hold the
-// same head are spread over the producers that do.
-func headsRead(kvHeads int, producer, consumer Rank) Range {
+// same head are spread over the producers that do. If those take turns, it may be any of them.
+func headsRead(kvHeads int, takeTurns bool, producer, consumer Rank) Range {
 	sources, readers := producer.replicas(kvHeads), consumer.replicas(kvHeads)
-	if producer.Index%sources != consumer.Index%readers*sources/readers {
+	if !takeTurns && producer.Index%sources != consumer.Index%readers*sources/readers {
 		return Range{}
 	}
 	return producer.heads(kvHeads).intersect(consumer.heads(kvHeads))
@@ -42,12 +42,21 @@ type Overlap struct {
 	layers, heads Range
 }
 
+// A Piece identifies what an Overlap covers. Only producer ranks that take turns have equal ones.
+type Piece struct {
+	group         *Group
+	layers, heads Range
+}
+
+// Piece returns what o covers.
+func (o Overlap) Piece() Piece { return Piece{o.Dst, o.layers, o.heads} }
+
 // Overlaps returns all that a consumer rank reads from a compatible producer rank, in the order of the producer's
 // groups. Both ends of a lease compute this on their own, so a change to it needs a new protocol number.
 func Overlaps(producer, consumer *Geometry) (all []Overlap) {
 	for _, src := range producer.Groups {
 		if dst := consumer.Group(src.Name); dst != nil {
-			o := Overlap{src, dst, src.layers.intersect(dst.layers), headsRead(src.KVHeads, producer.Rank, consumer.Rank)}
+			o := Overlap{src, dst, src.layers.intersect(dst.layers), headsRead(src.KVHeads, src.TakeTurns, producer.Rank, consumer.Rank)}
 			if o.layers.Len() > 0 && o.heads.Len() > 0 {
 				all = append(all, o)
 			}
@@ -64,7 +73,7 @@ func Settlers(producer *Geometry, consumers int) []int {
 	var ranks []int
 	for c := range consumers {
 		if slices.ContainsFunc(producer.Groups, func(g *Group) bool {
-			return headsRead(g.KVHeads, producer.Rank, Rank{c, consumers}).Len() > 0
+			return headsRead(g.KVHeads, g.TakeTurns, producer.Rank, Rank{c, consumers}).Len() > 0
 		}) {
 			ranks = append(ranks, c)
 		}
@@ -122,6 +131,9 @@ func sameLayout(g, other *Geometry) error {
 		b := other.Group(a.Name)
 		if b == nil {
 			return fmt.Errorf("only one has the group %s", a.Name)
+		}
+		if a.TakeTurns != b.TakeTurns {
+			return fmt.Errorf("only one has take_turns for the group %s", a.Name)
 		}
 		if a.BlockSize != b.BlockSize || a.layers != b.layers || !slices.Equal(a.Order, b.Order) {
 			return fmt.Errorf("for the group %s one has block_size %d, layer_range %v and order %v, another %d, %v and %v",

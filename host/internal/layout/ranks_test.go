@@ -36,7 +36,7 @@ func TestReplicasShareTheReadersEvenly(t *testing.T) {
 			for p := range producers {
 				readers := 0
 				for c := range consumers {
-					readers += headsRead(1, Rank{p, producers}, Rank{c, consumers}).Len()
+					readers += headsRead(1, false, Rank{p, producers}, Rank{c, consumers}).Len()
 				}
 				require.LessOrEqual(t, readers, (consumers+producers-1)/producers, "%d to %d", producers, consumers)
 				total += readers

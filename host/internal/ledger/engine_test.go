@@ -59,7 +59,7 @@ func TestADeadEnginesPullIsListedForAsLongAsItCanWrite(t *testing.T) {
 	engine, err := w.Book.Attach("first")
 	require.NoError(t, err)
 	require.NoError(t, w.Offer("o", "k", []int{0}, tokens(4)))
-	require.NoError(t, w.Consumer.Pull(engine, "p", ticket("k"), []core.Extent{{Blocks: []int{1}, ToOfferEnd: true}}, consumer.Waits{Timeout: time.Minute}))
+	require.NoError(t, w.Consumer.Pull(engine, "p", ticket("k"), []core.Extent{{Blocks: []int{1}, ToOfferEnd: true}}, consumer.Options{Timeout: time.Minute}))
 	w.flush()
 	w.Book.Detach(engine)
 	w.flush()

@@ -11,6 +11,7 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/ledger/consumer"
 	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 	"github.com/kvhaul/kvhaul/host/internal/ledger/plugins"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/producer"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
@@ -91,15 +92,15 @@ func (w *loopback) up(id plugins.ID) {
 // pulls all that was offered.
 
 func (w *loopback) Offer(id, key string, blocks []int, span layout.Span) error {
-	return w.Producer.Offer(core.Anyone, id, key, []core.Extent{{Blocks: blocks, Span: span}}, false)
+	return w.Producer.Offer(core.Anyone, id, key, []core.Extent{{Blocks: blocks, Span: span}}, producer.Options{})
 }
 
 func (w *loopback) Hold(id string, tickets []consumer.Ticket, timeout time.Duration) error {
-	return w.Consumer.Hold(core.Anyone, id, tickets, consumer.Waits{Timeout: timeout})
+	return w.Consumer.Hold(core.Anyone, id, tickets, consumer.Options{Timeout: timeout})
 }
 
 func (w *loopback) Pull(id string, tickets []consumer.Ticket, blocks []int, span layout.Span, timeout time.Duration) error {
-	return w.Consumer.Pull(core.Anyone, id, tickets, []core.Extent{{Blocks: blocks, Span: span, ToOfferEnd: span.End == 0}}, consumer.Waits{Timeout: timeout})
+	return w.Consumer.Pull(core.Anyone, id, tickets, []core.Extent{{Blocks: blocks, Span: span, ToOfferEnd: span.End == 0}}, consumer.Options{Timeout: timeout})
 }
 
 func (w *loopback) Cancel(id string)             { w.Book.Cancel(core.Anyone, id) }

@@ -9,6 +9,7 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger/consumer"
 	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/producer"
 	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 )
 
@@ -64,8 +65,8 @@ func exchange(t testing.TB, grouped bool, edit func(proto.Message)) []string {
 			w.Checksums.Done(job, 0)
 		}
 	}
-	require.NoError(t, w.Producer.Offer(core.Anyone, "o", "k", extents(4, 0), true))
-	require.NoError(t, w.Consumer.Pull(core.Anyone, "p", ticket("k"), extents(8, 2, 3), consumer.Waits{Timeout: testLease}))
+	require.NoError(t, w.Producer.Offer(core.Anyone, "o", "k", extents(4, 0), producer.Options{Open: true}))
+	require.NoError(t, w.Consumer.Pull(core.Anyone, "p", ticket("k"), extents(8, 2, 3), consumer.Options{Timeout: testLease}))
 	read()
 	_ = w.Producer.Extend(core.Anyone, "o", "k", extents(8, 0, 1), false) // the offer may have ended
 	wait := func() {

@@ -762,19 +762,21 @@ func (x *Cache) GetPpRank() int64 {
 }
 
 type Group struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Dtype         string                 `protobuf:"bytes,2,opt,name=dtype,proto3" json:"dtype,omitempty"`
-	Format        string                 `protobuf:"bytes,3,opt,name=format,proto3" json:"format,omitempty"`
-	Layers        int64                  `protobuf:"varint,4,opt,name=layers,proto3" json:"layers,omitempty"`
-	FirstLayer    int64                  `protobuf:"varint,5,opt,name=first_layer,json=firstLayer,proto3" json:"first_layer,omitempty"`
-	EndLayer      int64                  `protobuf:"varint,6,opt,name=end_layer,json=endLayer,proto3" json:"end_layer,omitempty"`
-	KvHeads       int64                  `protobuf:"varint,7,opt,name=kv_heads,json=kvHeads,proto3" json:"kv_heads,omitempty"`
-	Vectors       int64                  `protobuf:"varint,8,opt,name=vectors,proto3" json:"vectors,omitempty"`
-	HeadSize      int64                  `protobuf:"varint,9,opt,name=head_size,json=headSize,proto3" json:"head_size,omitempty"`
-	Blocks        int64                  `protobuf:"varint,10,opt,name=blocks,proto3" json:"blocks,omitempty"`
-	BlockSize     int64                  `protobuf:"varint,11,opt,name=block_size,json=blockSize,proto3" json:"block_size,omitempty"`
-	Order         []string               `protobuf:"bytes,12,rep,name=order,proto3" json:"order,omitempty"`
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Name       string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Dtype      string                 `protobuf:"bytes,2,opt,name=dtype,proto3" json:"dtype,omitempty"`
+	Format     string                 `protobuf:"bytes,3,opt,name=format,proto3" json:"format,omitempty"`
+	Layers     int64                  `protobuf:"varint,4,opt,name=layers,proto3" json:"layers,omitempty"`
+	FirstLayer int64                  `protobuf:"varint,5,opt,name=first_layer,json=firstLayer,proto3" json:"first_layer,omitempty"`
+	EndLayer   int64                  `protobuf:"varint,6,opt,name=end_layer,json=endLayer,proto3" json:"end_layer,omitempty"`
+	KvHeads    int64                  `protobuf:"varint,7,opt,name=kv_heads,json=kvHeads,proto3" json:"kv_heads,omitempty"`
+	Vectors    int64                  `protobuf:"varint,8,opt,name=vectors,proto3" json:"vectors,omitempty"`
+	HeadSize   int64                  `protobuf:"varint,9,opt,name=head_size,json=headSize,proto3" json:"head_size,omitempty"`
+	Blocks     int64                  `protobuf:"varint,10,opt,name=blocks,proto3" json:"blocks,omitempty"`
+	BlockSize  int64                  `protobuf:"varint,11,opt,name=block_size,json=blockSize,proto3" json:"block_size,omitempty"`
+	Order      []string               `protobuf:"bytes,12,rep,name=order,proto3" json:"order,omitempty"`
+	// Of the ranks that hold the same heads, only one has the group in each offer.
+	TakeTurns     bool `protobuf:"varint,13,opt,name=take_turns,json=takeTurns,proto3" json:"take_turns,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -891,6 +893,13 @@ func (x *Group) GetOrder() []string {
 		return x.Order
 	}
 	return nil
+}
+
+func (x *Group) GetTakeTurns() bool {
+	if x != nil {
+		return x.TakeTurns
+	}
+	return false
 }
 
 type Transports struct {
@@ -1104,7 +1113,9 @@ type Claim struct {
 	Incarnation string `protobuf:"bytes,2,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	WaitNs      int64  `protobuf:"varint,3,opt,name=wait_ns,json=waitNs,proto3" json:"wait_ns,omitempty"`
 	// Set once the claim has been granted, as when that of an open offer is repeated on a new link.
-	Lease         uint64 `protobuf:"varint,4,opt,name=lease,proto3" json:"lease,omitempty"`
+	Lease uint64 `protobuf:"varint,4,opt,name=lease,proto3" json:"lease,omitempty"`
+	// From the consumer's engine, for the offer's event.
+	Note          string `protobuf:"bytes,5,opt,name=note,proto3" json:"note,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1165,6 +1176,13 @@ func (x *Claim) GetLease() uint64 {
 		return x.Lease
 	}
 	return 0
+}
+
+func (x *Claim) GetNote() string {
+	if x != nil {
+		return x.Note
+	}
+	return ""
 }
 
 type Claimed struct {
@@ -2098,7 +2116,7 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"\atp_rank\x18\f \x01(\x03R\x06tpRank\x12-\n" +
 	"\x06groups\x18\r \x03(\v2\x15.kvhaul.peer.v1.GroupR\x06groups\x12\x17\n" +
 	"\app_size\x18\x0e \x01(\x03R\x06ppSize\x12\x17\n" +
-	"\app_rank\x18\x0f \x01(\x03R\x06ppRankJ\x04\b\x02\x10\x03J\x04\b\x04\x10\v\"\xbe\x02\n" +
+	"\app_rank\x18\x0f \x01(\x03R\x06ppRankJ\x04\b\x02\x10\x03J\x04\b\x04\x10\v\"\xdd\x02\n" +
 	"\x05Group\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12\x16\n" +
@@ -2114,7 +2132,9 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	" \x01(\x03R\x06blocks\x12\x1d\n" +
 	"\n" +
 	"block_size\x18\v \x01(\x03R\tblockSize\x12\x14\n" +
-	"\x05order\x18\f \x03(\tR\x05order\"o\n" +
+	"\x05order\x18\f \x03(\tR\x05order\x12\x1d\n" +
+	"\n" +
+	"take_turns\x18\r \x01(\bR\ttakeTurns\"o\n" +
 	"\n" +
 	"Transports\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x04R\aversion\x12-\n" +
@@ -2135,12 +2155,13 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"STATE_DOWN\x10\x02\"-\n" +
 	"\x03Ref\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05claim\x18\x02 \x01(\x04R\x05claim\"\x7f\n" +
+	"\x05claim\x18\x02 \x01(\x04R\x05claim\"\x93\x01\n" +
 	"\x05Claim\x12%\n" +
 	"\x03ref\x18\x01 \x01(\v2\x13.kvhaul.peer.v1.RefR\x03ref\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x17\n" +
 	"\await_ns\x18\x03 \x01(\x03R\x06waitNs\x12\x14\n" +
-	"\x05lease\x18\x04 \x01(\x04R\x05lease\"\xc7\x02\n" +
+	"\x05lease\x18\x04 \x01(\x04R\x05lease\x12\x12\n" +
+	"\x04note\x18\x05 \x01(\tR\x04note\"\xc7\x02\n" +
 	"\aClaimed\x12\x14\n" +
 	"\x05claim\x18\x01 \x01(\x04R\x05claim\x129\n" +
 	"\averdict\x18\x02 \x01(\x0e2\x1f.kvhaul.peer.v1.Claimed.VerdictR\averdict\x12\x14\n" +

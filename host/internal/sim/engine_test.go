@@ -10,6 +10,7 @@ import (
 	"github.com/kvhaul/kvhaul/host/internal/ledger"
 	"github.com/kvhaul/kvhaul/host/internal/ledger/consumer"
 	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
+	"github.com/kvhaul/kvhaul/host/internal/ledger/producer"
 )
 
 // A transfer is one request on its way from all ranks of one engine to all ranks of another.
@@ -200,7 +201,7 @@ func (h *host) offer(t *transfer, key string) {
 		sofar := q.part(t.steps)
 		q.open = t.steps > 0
 		// The lease lasts as long as a hold and then a pull renew it.
-		if !h.accept(q, l.Producer.Offer(h.caller, q.id, key, sofar.asked(false), q.open), 2*longTimeout+2*lease) {
+		if !h.accept(q, l.Producer.Offer(h.caller, q.id, key, sofar.asked(false), producer.Options{Open: q.open}), 2*longTimeout+2*lease) {
 			t.unoffered = true
 			return
 		}
@@ -271,7 +272,7 @@ func (h *host) consume(t *transfer, spans map[string]layout.Span) {
 		t.pulls = append(t.pulls, q)
 		if h.faultsOver || h.orderly || !h.chance(4) {
 			h.pull(q)
-		} else if h.accept(q, l.Consumer.Hold(h.caller, q.id, t.tickets, consumer.Waits{Timeout: longTimeout, OfferWait: t.offerWait}), longTimeout) {
+		} else if h.accept(q, l.Consumer.Hold(h.caller, q.id, t.tickets, consumer.Options{Timeout: longTimeout, OfferWait: t.offerWait}), longTimeout) {
 			wait := h.upTo(pick(h.run, []time.Duration{10 * ms, 500 * ms, 500 * ms, lease * 3 / 2}))
 			h.after(wait, func() { h.step(func(*ledger.Ledger) { h.pull(q) }) })
 		}
@@ -300,7 +301,7 @@ func (h *host) pull(q *request) {
 	case h.slowBetween(h.node, q.from[0]) != nil && h.chance(2):
 		timeout, q.shortTimeout = stall+h.upTo(2*stall), true
 	}
-	h.accept(q, h.ledger.Consumer.Pull(h.caller, q.id, q.tickets, asked, consumer.Waits{Timeout: timeout, OfferWait: q.offerWait}), timeout)
+	h.accept(q, h.ledger.Consumer.Pull(h.caller, q.id, q.tickets, asked, consumer.Options{Timeout: timeout, OfferWait: q.offerWait}), timeout)
 }
 
 // takeEvents acts on new events at once, and acknowledges them a little later.

@@ -41,8 +41,7 @@ type Extent struct {
 	// Tokens is required in an offer. In a pull, nil stands for all that were offered.
 	Tokens     *int `json:"tokens,omitempty"`
 	SkipTokens int  `json:"skip_tokens,omitempty"`
-	// FirstBlock is only for an Extension.
-	FirstBlock int `json:"first_block,omitempty"`
+	FirstBlock int  `json:"first_block,omitempty"`
 }
 
 // Offer is the body of POST /v1/offers. It has either Groups, or Blocks and Tokens.
@@ -55,6 +54,7 @@ type Offer struct {
 	Groups     map[string]Extent `json:"groups,omitzero"`
 	Key        string            `json:"key,omitempty"`
 	Open       bool              `json:"open,omitempty"`
+	KeptBy     string            `json:"kept_by,omitempty"`
 }
 
 // An Extension is the body of PUT /v1/offers/{id}: an Offer that need not repeat its id.
@@ -67,6 +67,7 @@ type Extension struct {
 	Groups     map[string]Extent `json:"groups,omitzero"`
 	Key        string            `json:"key,omitempty"`
 	Open       bool              `json:"open,omitempty"`
+	KeptBy     string            `json:"kept_by,omitempty"`
 }
 
 // Offered is the answer to an Offer.
@@ -80,6 +81,13 @@ type Hold struct {
 	Tickets     []Ticket `json:"tickets"`
 	TimeoutMS   int      `json:"timeout_ms,omitempty"`
 	OfferWaitMS int      `json:"offer_wait_ms,omitempty"`
+	Note        string   `json:"note,omitempty"`
+}
+
+// Watch is the body of POST /v1/watches.
+type Watch struct {
+	ID   string `json:"id"`
+	Hold string `json:"hold"`
 }
 
 // Pull is the body of POST /v1/pulls. It has either Groups or Blocks.
@@ -93,6 +101,7 @@ type Pull struct {
 	Groups      map[string]Extent `json:"groups,omitzero"`
 	TimeoutMS   int               `json:"timeout_ms,omitempty"`
 	OfferWaitMS int               `json:"offer_wait_ms,omitempty"`
+	Note        string            `json:"note,omitempty"`
 }
 
 // Requests is the answer to GET /v1/requests.
@@ -121,6 +130,8 @@ type Event struct {
 	// These are there for every pull.
 	Peers []string `json:"peers,omitempty"`
 	MS    *Times   `json:"ms,omitempty"`
+	// Note may be there for an offer.
+	Note string `json:"note,omitempty"`
 }
 
 // Times is [host.Times] in milliseconds.

@@ -39,7 +39,7 @@ class Worker:
         self._context = Context(client, Groups.of(groups, status), copier, self._post, log)
         self._news: queue.SimpleQueue[Results | Exception] = queue.SimpleQueue()
         self._thread = Serial("kvhaul-transfers")
-        client._watch(functools.partial(self._post, self._take_events))
+        client._on_events(functools.partial(self._post, self._take_events))
 
     def run(self, commands: Sequence[Command], after: Any = None) -> None:
         """Queues commands. Their copies wait for the work that is on the engine's current stream by now,

@@ -92,7 +92,7 @@ class HandingOver(EngineCase):
         tokens = prompt()
         params = self.prefill(producer, tokens)
         tickets = [{"address": params["kvhaul"]["addresses"][0], "key": params["kvhaul"]["key"]}]
-        client(rival, 1)._watch(lambda: None)  # Or its worker would take the event.
+        client(rival, 1)._on_events(lambda: None)  # Or its worker would take the event.
         client(rival, 1).pull("rival", tickets, client(rival, 1).arena(), range(6))
         self.assertTrue(client(rival, 1).events(TIMEOUT)[0].ok)
         self.assert_right(consumer.add(tokens, params), len(tokens))

@@ -198,7 +198,7 @@ class InParts(CopiesCase):
         producer, consumer = self.engine(), self.engine(**IMPATIENT)
         tokens = prompt()
         params = self.prefill(producer, tokens)
-        client(producer)._watch(lambda: None)  # Or it would withdraw the others.
+        client(producer)._on_events(lambda: None)  # Or it would withdraw the others.
         client(producer).cancel(client(producer).requests()[2]["id"])
         self.assert_right(consumer.add(tokens, params), len(tokens))
         self.assert_right(consumer.add(tokens), len(tokens) % 4)

@@ -12,10 +12,11 @@ import (
 // A Ticket is a host.Ticket whose form has been checked.
 type Ticket struct{ Address, Key, Incarnation string }
 
-// Waits says how long a hold or a pull may take. A 0 stands for what the settings say.
-type Waits struct {
+// Options are those of a hold or a pull. A duration of 0 stands for what the settings say.
+type Options struct {
 	Timeout   time.Duration
 	OfferWait time.Duration // for an offer whose ticket was written ahead
+	Note      string        // for the offers' events
 }
 
 // A pull is the consumer's request: a Pull, or a Hold and the Pull that continues it. Its steps are
@@ -26,9 +27,12 @@ type pull struct {
 	side      *Side
 	sources   []*source
 	offerWait time.Duration
+	note      string
+	watch     *watch // of a hold
 
 	holding   bool // Pull has not been called yet
 	grouped   bool // that call named its groups
+	patient   bool // its deadline includes the wait for its offers, and is shortened once they are complete
 	lastRound bool // no offer is open any more, so the tables and the present round are final
 
 	calledAt  time.Duration
@@ -41,7 +45,7 @@ type pull struct {
 }
 
 // Hold claims and renews leases until Pull is called with the same id.
-func (s *Side) Hold(by core.Caller, id string, tickets []Ticket, waits Waits) error {
+func (s *Side) Hold(by core.Caller, id string, tickets []Ticket, options Options) error {
 	a, err := s.book.Account(by)
 	if err != nil {
 		return err
@@ -52,16 +56,16 @@ func (s *Side) Hold(by core.Caller, id string, tickets []Ticket, waits Waits) er
 	if err := s.makeRoomForPeers(tickets); err != nil {
 		return err
 	}
-	p := s.newPull(a, id, waits)
+	p := s.newPull(a, id, options)
 	p.holding, p.calledAt = true, s.clock.Now()
 	s.book.Begin(p.Request, core.Hold, nil)
-	p.setDeadline("no pull followed the hold", cmp.Or(waits.Timeout, s.cfg.Hold))
+	p.setDeadline("no pull followed the hold", cmp.Or(options.Timeout, s.cfg.Hold))
 	p.claimAll(tickets)
 	return nil
 }
 
 // Pull copies the extents' tokens into their blocks.
-func (s *Side) Pull(by core.Caller, id string, tickets []Ticket, extents []core.Extent, waits Waits) error {
+func (s *Side) Pull(by core.Caller, id string, tickets []Ticket, extents []core.Extent, options Options) error {
 	a, err := s.book.Account(by)
 	if err != nil {
 		return err
@@ -74,11 +78,14 @@ func (s *Side) Pull(by core.Caller, id string, tickets []Ticket, extents []core.
 		if !p.hasTickets(tickets) {
 			return fmt.Errorf("%w: the hold %q has other tickets", core.ErrConflict, id)
 		}
+		if options.Note != "" {
+			return fmt.Errorf("%w: the hold %q has claimed the leases already, so it is too late for a note", core.ErrInvalid, id)
+		}
 		if err := cmp.Or(s.book.AdmitBlocks(a, tables), s.book.CheckFree(tables, core.Pull)); err != nil {
 			return err
 		}
-		p.begin(extents, tables, waits)
-		p.prolongOfferWait(waits.OfferWait)
+		p.begin(extents, tables, options)
+		p.prolongOfferWait(options.OfferWait)
 		p.advance()
 		return nil
 	}
@@ -89,14 +96,14 @@ func (s *Side) Pull(by core.Caller, id string, tickets []Ticket, extents []core.
 	if err := s.makeRoomForPeers(tickets); err != nil {
 		return err
 	}
-	p := s.newPull(a, id, waits)
-	p.begin(extents, tables, waits)
+	p := s.newPull(a, id, options)
+	p.begin(extents, tables, options)
 	p.claimAll(tickets)
 	return nil
 }
 
-func (s *Side) newPull(a *core.Account, id string, waits Waits) *pull {
-	p := &pull{side: s, offerWait: waits.OfferWait}
+func (s *Side) newPull(a *core.Account, id string, options Options) *pull {
+	p := &pull{side: s, offerWait: options.OfferWait, note: options.Note}
 	p.Request = a.NewRequest(id, p)
 	return p
 }
@@ -112,11 +119,21 @@ func holdOf(a *core.Account, id string) *pull {
 }
 
 // begin records the call of Pull.
-func (p *pull) begin(extents []core.Extent, tables core.Tables, waits Waits) {
+func (p *pull) begin(extents []core.Extent, tables core.Tables, options Options) {
 	p.holding, p.calledAt = false, p.side.clock.Now()
 	p.grouped = !slices.ContainsFunc(extents, func(e core.Extent) bool { return e.Group == "" })
 	p.side.book.Begin(p.Request, core.Pull, tables)
-	p.setDeadline("the pull did not finish", cmp.Or(waits.Timeout, p.side.cfg.Pull))
+	p.patient = options.Timeout == 0 && options.OfferWait > 0
+	p.setDeadline("the pull did not finish", cmp.Or(options.Timeout, options.OfferWait+p.side.cfg.Pull))
+}
+
+// onOffersComplete is called whenever every source has been granted, and no offer is open.
+func (p *pull) onOffersComplete() {
+	p.watch.end(core.Failure{})
+	if cfg := p.side.cfg; p.patient && p.Deadline.At() > p.side.clock.Now()+cfg.Pull {
+		p.setDeadline("the pull did not finish", cfg.Pull)
+	}
+	p.patient = false
 }
 
 // prolongOfferWait sends the unanswered claims again, with the pull's wait if that is longer than its hold's.
@@ -218,6 +235,7 @@ func (p *pull) fail(f core.Failure) {
 		return
 	}
 	p.failure = f
+	p.watch.end(f)
 	p.side.clock.Stop(&p.Deadline)
 	for _, s := range p.sources {
 		s.abandon()

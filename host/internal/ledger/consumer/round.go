@@ -20,8 +20,15 @@ func (p *pull) planNextRound() (due bool, err error) {
 		ranks[i] = s.producer.cache
 	}
 	stages, err := layout.WholeProducer(ranks)
-	if err != nil || p.holding {
+	if err != nil {
 		return false, err
+	}
+	last := !slices.ContainsFunc(p.sources, func(s *source) bool { return s.open })
+	if last {
+		p.onOffersComplete()
+	}
+	if p.holding {
+		return false, nil
 	}
 
 	spans := make([]layout.Span, len(p.Tables))
@@ -32,9 +39,15 @@ func (p *pull) planNextRound() (due bool, err error) {
 			}
 		}
 	}
-	last := !slices.ContainsFunc(p.sources, func(s *source) bool { return s.open })
+	skipped, err := p.checkTurns(last)
+	if err != nil {
+		return false, err
+	}
 	if !last {
 		p.offeredSoFar(spans)
+		for _, i := range skipped {
+			spans[i].End = spans[i].Skip
+		}
 	} else if err := p.matchOffers(spans); err != nil {
 		return false, err
 	}
@@ -60,7 +73,7 @@ func (p *pull) planNextRound() (due bool, err error) {
 func (p *pull) offeredSoFar(spans []layout.Span) {
 	ended := make([]bool, len(spans))
 	for _, s := range p.sources {
-		for _, o := range s.producer.overlaps {
+		for o := range s.overlaps() {
 			i, offered := o.Dst.Index, s.offered[o.Src.Index]
 			span, end := &spans[i], max(offered.End, spans[i].Skip)
 			if offered.Empty() || offered.Skip > span.Skip {
@@ -91,7 +104,7 @@ func (p *pull) divideRound(spans []layout.Span) (blocks int) {
 			s.moveTo(admitted)
 		}
 		s.from, s.to, s.earlierBytes, s.bytes, s.blocks = nil, nil, s.earlierBytes+s.bytes, 0, blocks
-		for _, o := range s.producer.overlaps {
+		for o := range s.overlaps() {
 			if t := round[o.Dst.Index]; !t.Empty() {
 				s.from, s.to = append(s.from, o.Source(s.offered[o.Src.Index].Table, t.Span)), append(s.to, o.Destination(t))
 				s.bytes += o.Destination(t).Bytes()
@@ -109,7 +122,7 @@ func wanted(t *core.Table) bool { return t.ToOfferEnd || !t.Empty() }
 func (p *pull) matchOffers(spans []layout.Span) error {
 	ended := make([]bool, len(spans))
 	for _, s := range p.sources {
-		for _, o := range s.producer.overlaps {
+		for o := range s.overlaps() {
 			i, offered := o.Dst.Index, &s.offered[o.Src.Index]
 			t, span := &p.Tables[i], &spans[i]
 			if t.ToOfferEnd && !ended[i] {

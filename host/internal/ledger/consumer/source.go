@@ -79,7 +79,7 @@ func (s *source) ref() *peerpb.Ref { return &peerpb.Ref{Key: s.Key, Claim: s.id}
 
 func (s *source) claim() *peerpb.Claim {
 	wait := cmp.Or(s.pull.offerWait, s.pull.side.cfg.Stall)
-	return &peerpb.Claim{Ref: s.ref(), Incarnation: s.Incarnation, WaitNs: int64(wait), Lease: s.lease}
+	return &peerpb.Claim{Ref: s.ref(), Incarnation: s.Incarnation, WaitNs: int64(wait), Lease: s.lease, Note: s.pull.note}
 }
 
 // sendPending sends the claim or confirm that s needs answered. It is called again for each new link. The
@@ -180,7 +180,7 @@ func (s *source) confirm() {
 	side := s.pull.side
 	var summed []core.GroupTable
 	var of []layout.Selection
-	for _, o := range s.producer.overlaps {
+	for o := range s.overlaps() {
 		if t := s.pull.Tables[o.Dst.Index]; !t.Empty() && (side.cfg.Checksum || s.producer.checksum) {
 			summed, of = append(summed, core.GroupTable{Group: o.Src, Table: layout.Table{Span: t.Span}}), append(of, o.Destination(t.Table))
 		}

@@ -44,6 +44,7 @@ const (
 	Offer
 	Hold
 	Pull
+	Watch
 	kinds
 )
 

@@ -16,7 +16,7 @@ type Extent struct {
 	layout.Span
 	// ToOfferEnd makes a pull go up to the offer's last token, whatever End says.
 	ToOfferEnd bool
-	// FirstBlock is 0, except in the extension of an open offer, which may leave out what is offered already.
+	// FirstBlock leaves out entries that hold none of the tokens or, in an extension, are offered already.
 	FirstBlock int
 }
 
@@ -34,7 +34,12 @@ type Table struct {
 type Tables []Table
 
 // NewTables checks a request's extents.
-func (b *Book) NewTables(extents []Extent) (Tables, error) {
+func (b *Book) NewTables(extents []Extent) (Tables, error) { return b.newTables(extents, false) }
+
+// GrownTables checks those of an open offer's extension.
+func (b *Book) GrownTables(extents []Extent) (Tables, error) { return b.newTables(extents, true) }
+
+func (b *Book) newTables(extents []Extent, mayOmit bool) (Tables, error) {
 	all := make(Tables, len(b.blocks))
 	for _, e := range extents {
 		g, err := b.group(e.Group)
@@ -47,6 +52,9 @@ func (b *Book) NewTables(extents []Extent) (Tables, error) {
 		} else {
 			t.Table, t.Omitted, err = b.blocks[g.Index].table(e.Blocks, e.FirstBlock, e.Span)
 			t.Reserved = t.Blocks
+		}
+		if err == nil && (t.Omitted > 0 && !mayOmit || e.ToOfferEnd && e.FirstBlock != 0) {
+			err = fmt.Errorf("%w: first_block needs tokens, and may leave out only blocks before skip_tokens", ErrInvalid)
 		}
 		if err != nil {
 			return nil, b.InGroup(g.Index, err)

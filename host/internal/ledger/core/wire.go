@@ -19,7 +19,7 @@ func cacheProto(g *layout.Geometry) *peerpb.Cache {
 			Name: s.Name, Dtype: s.DType, Format: s.Format, Order: s.Order,
 			Layers: int64(s.Layers), FirstLayer: int64(s.LayerRange[0]), EndLayer: int64(s.LayerRange[1]),
 			KvHeads: int64(s.KVHeads), Vectors: int64(s.Vectors), HeadSize: int64(s.HeadSize),
-			Blocks: int64(s.Blocks), BlockSize: int64(s.BlockSize),
+			Blocks: int64(s.Blocks), BlockSize: int64(s.BlockSize), TakeTurns: s.TakeTurns,
 		})
 	}
 	return c
@@ -42,7 +42,7 @@ func cacheSpec(c *peerpb.Cache) layout.Spec {
 			Name: g.GetName(), DType: g.GetDtype(), Format: g.GetFormat(), Order: g.GetOrder(),
 			Layers: int(g.GetLayers()), LayerRange: []int{int(g.GetFirstLayer()), int(g.GetEndLayer())},
 			KVHeads: int(g.GetKvHeads()), Vectors: int(g.GetVectors()), HeadSize: int(g.GetHeadSize()),
-			Blocks: int(g.GetBlocks()), BlockSize: int(g.GetBlockSize()),
+			Blocks: int(g.GetBlocks()), BlockSize: int(g.GetBlockSize()), TakeTurns: g.GetTakeTurns(),
 		})
 	}
 	return spec

@@ -13,21 +13,27 @@ import (
 // An engine may write a ticket before it makes the offer. A claim or an abandon with such a ticket, which
 // has no incarnation, waits here for the offer to appear.
 
-// MaxOfferWait bounds how long a consumer can have us wait for an offer.
-const MaxOfferWait = 10 * time.Minute
+// maxUnattended bounds how long a message waits if nobody needs its answer: an abandon, or a claim whose
+// link has ended. Any other claim waits for as long as its consumer has asked.
+const maxUnattended = 10 * time.Minute
+
+// maxWait keeps a peer's number from overflowing our clock.
+const maxWait = 365 * 24 * time.Hour
 
 // An earlyMessage is a claim or an abandon that arrived before its offer. Each claimant has at most one.
 type earlyMessage struct {
 	arrival   uint64 // an id, which gives the order among the messages for one key
-	link      uint64
+	link      uint64 // of a claim
 	isAbandon bool
 	handle    func()
+	until     time.Duration // the end of the wait that was asked for
 	timeout   core.Timer
 }
 
 // A waitingRoom holds up to core.MaxLive early claims, and as many abandons.
 type waitingRoom struct {
 	clock  *core.Clock
+	links  map[uint64]*consumer // the side's
 	byKey  map[string]map[claimant]*earlyMessage
 	claims int
 	total  int
@@ -83,9 +89,9 @@ func (c *consumer) abandonWhenOffered(m *peerpb.Abandon) {
 // put adds a message. If it replaces the claimant's earlier one, it keeps that one's place in the order, and
 // waits at least as long.
 func (room *waitingRoom) put(key string, from claimant, e *earlyMessage, waitNs int64) {
-	wait := min(time.Duration(waitNs), MaxOfferWait)
+	e.until = room.clock.Now() + min(time.Duration(waitNs), maxWait)
 	if earlier := room.remove(key, from); earlier != nil {
-		e.arrival, wait = earlier.arrival, max(wait, earlier.timeout.At()-room.clock.Now())
+		e.arrival, e.until = earlier.arrival, max(e.until, earlier.until)
 	} else {
 		e.arrival = room.clock.NewID()
 	}
@@ -94,8 +100,15 @@ func (room *waitingRoom) put(key string, from claimant, e *earlyMessage, waitNs 
 	}
 	room.byKey[key][from] = e
 	room.count(e, 1)
-	e.timeout.Fire = func() { room.remove(key, from).handle() }
-	room.clock.Set(&e.timeout, wait)
+	wait := func() { room.clock.Set(&e.timeout, min(e.until-room.clock.Now(), maxUnattended)) }
+	e.timeout.Fire = func() {
+		if room.links[e.link] != nil && room.clock.Now() < e.until {
+			wait()
+		} else {
+			room.remove(key, from).handle()
+		}
+	}
+	wait()
 }
 
 // remove returns the claimant's message without handling it, or nil if it has none.

@@ -1,6 +1,7 @@
 package producer
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -16,6 +17,8 @@ type offer struct {
 	side    *Side
 	key     string
 	lease   uint64              // tells it from other offers that have had the same key
+	keeper  *offer              // while that one is live, this one's lease does not run out
+	note    string              // the last that a claim has brought
 	open    bool                // it may still grow: see open.go
 	version uint64              // how often it has grown
 	lent    map[groupBlock]bool // its blocks while it is open, so that an extension need not list them to be checked
@@ -41,14 +44,20 @@ type leaseTable struct {
 	sweep core.Timer
 }
 
+// Options are those of an offer. host.Offer documents them.
+type Options struct {
+	Open   bool
+	KeptBy string
+}
+
 // Offer pins blocks under a new lease.
-func (s *Side) Offer(by core.Caller, id, key string, extents []core.Extent, open bool) error {
+func (s *Side) Offer(by core.Caller, id, key string, extents []core.Extent, options Options) error {
 	a, err := s.book.Account(by)
 	if err != nil {
 		return err
 	}
-	tables, err := s.offeredTables(extents, open)
-	if err != nil {
+	tables, err := s.book.NewTables(extents)
+	if err := cmp.Or(err, checkLendsSome(extents, options.Open)); err != nil {
 		return err
 	}
 	if err := s.book.Admit(a, id, tables); err != nil {
@@ -61,11 +70,12 @@ func (s *Side) Offer(by core.Caller, id, key string, extents []core.Extent, open
 		return err
 	}
 
-	o := &offer{side: s, key: key, lease: s.clock.NewID(), open: open}
-	o.Request = a.NewRequest(id, o)
-	o.Deadline.Fire = func() {
-		o.end(core.Failf(core.LeaseExpired, "no consumer claimed or renewed the lease for %s", s.cfg.Lease))
+	o := &offer{side: s, key: key, lease: s.clock.NewID(), open: options.Open}
+	if r := a.Request(options.KeptBy); r != nil {
+		o.keeper, _ = r.Role.(*offer)
 	}
+	o.Request = a.NewRequest(id, o)
+	o.Deadline.Fire = o.onLeaseTime
 	s.book.Begin(o.Request, core.Offer, tables)
 	o.noteLent(tables)
 	o.renew()
@@ -74,18 +84,26 @@ func (s *Side) Offer(by core.Caller, id, key string, extents []core.Extent, open
 	return nil
 }
 
-func (s *Side) offeredTables(extents []core.Extent, open bool) (core.Tables, error) {
-	all, err := s.book.NewTables(extents)
-	if err == nil && !open && !slices.ContainsFunc(all, func(t core.Table) bool { return t.End > 0 }) {
-		return nil, fmt.Errorf("%w: tokens is 0, and an offer needs at least 1 unless it is open", core.ErrInvalid)
+// checkLendsSome refuses an offer whose extents have no token. One that names no group at all is meant so.
+func checkLendsSome(extents []core.Extent, open bool) error {
+	if !open && len(extents) > 0 && !slices.ContainsFunc(extents, func(e core.Extent) bool { return e.End > 0 }) {
+		return fmt.Errorf("%w: tokens is 0, and an offer needs at least 1 unless it is open", core.ErrInvalid)
 	}
-	return all, err
+	return nil
 }
 
 // live reports whether the offer has not ended. It may be called on nil.
 func (o *offer) live() bool { return o != nil && o.Request != nil }
 
 func (o *offer) renew() { o.side.clock.Set(&o.Deadline, o.side.cfg.Lease) }
+
+func (o *offer) onLeaseTime() {
+	if o.keeper.live() {
+		o.renew()
+	} else {
+		o.end(core.Failf(core.LeaseExpired, "no consumer claimed or renewed the lease for %s", o.side.cfg.Lease))
+	}
+}
 
 func (o *offer) Abort(f core.Failure) { o.end(f) }
 
@@ -100,8 +118,8 @@ func (o *offer) end(f core.Failure) {
 			s.answerConfirm(sh.link, sh.owner.claim, peerpb.Confirmed_VERDICT_MISSING)
 		}
 	}
-	s.book.End(o.Request, core.Event{Op: "offer", Code: f.Code, Cause: f.Cause, Served: o.served})
-	o.Request, o.outcome, o.lent = nil, core.Failure{}, nil
+	s.book.End(o.Request, core.Event{Op: "offer", Code: f.Code, Cause: f.Cause, Served: o.served, Note: o.note})
+	o.Request, o.outcome, o.lent, o.keeper, o.note = nil, core.Failure{}, nil, nil, ""
 
 	o.forgetAt = s.clock.Now() + s.cfg.Lease
 	s.leases.ended = append(s.leases.ended, o)

@@ -1,6 +1,7 @@
 package producer
 
 import (
+	"cmp"
 	"fmt"
 	"iter"
 	"slices"
@@ -19,8 +20,8 @@ func (s *Side) Extend(by core.Caller, id, key string, extents []core.Extent, ope
 	if err != nil {
 		return err
 	}
-	grown, err := s.offeredTables(extents, open)
-	if err != nil {
+	grown, err := s.book.GrownTables(extents)
+	if err := cmp.Or(err, checkLendsSome(extents, open)); err != nil {
 		return err
 	}
 	o, err := openOffer(a, id, key)

@@ -46,6 +46,7 @@ func New(c *core.Core, set *plugins.Set, io IO) *Side {
 		leases:    leaseTable{byKey: map[string]*offer{}},
 		early:     waitingRoom{clock: c.Clock, byKey: map[string]map[claimant]*earlyMessage{}},
 	}
+	s.early.links = s.consumers
 	s.leases.sweep.Fire, s.referee.tick.Fire = s.sweepLeases, s.pickWhoGivesWay
 	s.Announce()
 	return s

@@ -30,6 +30,10 @@ func (o *offer) takeShare(c *consumer, claim uint64) *share {
 	if !o.live() {
 		return nil
 	}
+	// If two decoders are sent one request, the one that holds the keeper gets all of its parts.
+	if kept := o.keeper.shareOf(c); kept != nil && kept.owner != (claimant{}) && kept.owner.incarnation != c.incarnation {
+		return nil
+	}
 	if o.consumerRanks == 0 {
 		o.consumerRanks, o.consumerStages = c.rank.Size, c.stage.Size
 		for stage := range c.stage.Size {
@@ -92,7 +96,11 @@ func (c *consumer) onClaim(m *peerpb.Claim) {
 	if o := c.side.leases.byKey[m.GetRef().GetKey()]; c.side.staleTicket(m) {
 		answer.Verdict = peerpb.Claimed_VERDICT_RESTARTED
 	} else if o != nil && c.settles && c.compatible && (m.Lease == 0 || m.Lease == o.lease) {
-		switch sh := o.takeShare(c, answer.Claim); {
+		sh := o.takeShare(c, answer.Claim)
+		if sh != nil && m.Note != "" && len(m.Note) <= core.MaxNote {
+			o.note = m.Note
+		}
+		switch {
 		case sh == nil:
 		case len(c.overlaps) == 0:
 			o.settle(sh, peerpb.Confirmed_VERDICT_HELD, core.Failure{})
