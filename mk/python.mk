@@ -22,13 +22,14 @@ test-vllm: build ## install two versions of vLLM once (14 GB) and test the conne
 	done
 
 test-vllm-short: ## the part of test-vllm that CI runs: staging, the scheduler and one real handover, on the newest vLLM
-	$(MAKE) test-vllm VLLM=$(VLLM_NEWEST) TESTS='-k test_staging -k test_copier -k test_scheduler -k BehindTheRouter.test_over_shm'
+	$(MAKE) test-vllm VLLM=$(VLLM_NEWEST) TESTS='-k test_staging -k test_copier -k test_transfers -k test_simulated -k test_scheduler -k BehindTheRouter.test_over_shm'
 
 soak-vllm: build install-vllm ## send real servers mixed traffic with aborts and kills, for half an hour (or MINUTES=N)
 	python/tests/real_vllm/run.sh $(VLLM_NEWEST) $(VLLM_ENVS)/vllm-$(VLLM_NEWEST) --soak $(or $(MINUTES),30)
 
-test-gpu: build ## check the copies to and from a GPU and time them; PYTHON needs torch and numpy
-	cd python && $(PYTHON) -m tests.device
+test-gpu: build ## run the simulated device's tests on a real one, and time the copies; PYTHON needs torch and numpy
+	cd python && export KVHAUL_TEST_GPU=1 && $(PYTHON) -m tests tests.test_staging tests.test_copier tests.test_transfers \
+		&& $(PYTHON) -m tests.bench_device
 
 install-vllm: ## install the newest vLLM, vllm-router and NIXL, once (7 GB)
 	@PYTHON=$(PYTHON) examples/vllm/install.sh $(VLLM_ENVS)/vllm-$(VLLM_NEWEST)

@@ -6,6 +6,7 @@ import time
 
 import torch
 
+from kvhaul._engine.device_copies import Scratch
 from kvhaul._engine.lanes import Lane
 from kvhaul._engine.staging import Staging
 from kvhaul.vllm import _layout
@@ -20,7 +21,7 @@ def measure(layout):
     caches = memory.permute(*map(layout.index, "LBHNC"))
     geometry, lane = _layout.Geometry(HEADS, HEADS, HEAD_SIZE, 2), Lane.full(BLOCK_SIZE)
     views = [_layout.read(_layout.Layer(cache, geometry, "FLASH_ATTN"), lane, "", "")[1] for cache in caches]
-    staging, arena = Staging(views, [0] * LAYERS), memoryview(bytearray(memory.nbytes // 2))
+    staging, arena = Staging(views, [0] * LAYERS, Scratch()), memoryview(bytearray(memory.nbytes // 2))
     as_bytes = memoryview(memory.view(-1).view(torch.uint8).numpy())[: len(arena)]
     blocks, slots = random.Random(0).sample(range(2 * BLOCKS), BLOCKS), list(range(BLOCKS))
     copies = {

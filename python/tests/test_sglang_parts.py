@@ -188,7 +188,7 @@ class SettingsFile(unittest.TestCase):
         with tempfile.NamedTemporaryFile(buffering=0) as file:
             file.write(content)
             with mock.patch.dict(os.environ, KVHAUL_CONFIG=file.name):
-                return Settings(pool_tokens=7)
+                return Settings()
 
     def test_as_people_save_it(self):
         keys = {"listen": "0.0.0.0:5600", "pool_tokens": 9, "timeouts": {"stall": "1m500MS"}}
@@ -198,8 +198,9 @@ class SettingsFile(unittest.TestCase):
                 settings = self.read(text.encode(encoding))
                 config = settings.of_worker(1, "10.0.0.5")
                 self.assertEqual((config["listen"], config["advertise"]), ("0.0.0.0:5601", "10.0.0.5:5601"))
-                self.assertEqual((settings.pool_tokens, settings.stall_seconds()), (9, 60.5))
-        self.assertEqual(self.read(b"# nothing\n").pool_tokens, 7)
+                self.assertEqual((settings._pool_tokens, settings.stall_seconds()), (9, 60.5))
+        self.assertIsNone(self.read(b"# nothing\n")._pool_tokens)
+        self.assertNotIn("pool_wait_seconds", self.read(b"pool_wait_seconds: 2.5").of_worker(0, ""))
         self.assertEqual(self.read(b"format: 2026-01-01").format, "2026-01-01")
 
     def test_mistakes_are_named(self):

@@ -1,22 +1,21 @@
-"""The torch copies, for every cache shape, on each device that is present."""
+"""The torch copies, for every cache shape, in host memory and on a device."""
 
 import functools
-import importlib.util
 import itertools
 import math
 import unittest
 from types import SimpleNamespace as Fields
 from unittest import mock
 
+from kvhaul._engine.groups import Turns
 from kvhaul._engine.lanes import Lane, Shard, Span
-from kvhaul._engine.pool import Pool
+from tests.device import HAS_TORCH, device, needs_torch
 
-HAS_TORCH = importlib.util.find_spec("torch") is not None
 if HAS_TORCH:
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    from kvhaul._engine import staging
+    from kvhaul._engine import device_copies, host_copies, staging
     from kvhaul.vllm import _groups, _layout
 
 LAYERS, BLOCKS, TOKENS, HEADS, SIZE = 3, 6, 4, 2, 8
@@ -61,8 +60,8 @@ def read(caches, backend="FLASH_ATTN", mla=False, form="", block_size=TOKENS, va
         described = _layout.Layer(cache, geometry, backend, **layer)
         kind, view = _layout.read(described, lane, form, "fp8")
         pieces.append(_groups.Piece(_groups.Member(f"layers.{n}", kind, f"{backend}/{variant}"), view, 0))
-    layout = _groups.assemble(pieces, [[piece.member for piece in pieces]], 0, Pool([lane], 1, 1), Shard())
-    return Fields(group=layout.groups[0], staging=layout.groups[0].staging, format=layout.config[0]["format"])
+    layout = _groups.assemble(pieces, [[piece.member for piece in pieces]], 0, Turns(), Shard())
+    return Fields(group=layout.groups[0], staging=layout.groups[0].staging, format=layout.shapes[0]["format"])
 
 
 def noise(size, dtype):
@@ -87,6 +86,18 @@ def pool(arena, layout, size, dtype):
     return slots.permute(*map(layout.staging.order.index, axes), 5)
 
 
+def placed(tensor, where, apart=False):
+    """Copies a tensor with its strides. With `apart`, each layer gets an allocation of its own."""
+    if apart:
+        return [layer.clone().to(where) for layer in tensor]
+    return torch.empty_like(tensor, device=where).copy_(tensor)
+
+
+def finish(where):
+    if where != "cpu":
+        torch.accelerator.current_stream(where).synchronize()
+
+
 def writes(action):
     """Returns the results of the operators that `action` ran, other than views."""
     results = []
@@ -103,53 +114,77 @@ def writes(action):
     return results
 
 
-@unittest.skipUnless(HAS_TORCH, "torch is not installed; `make test-vllm` runs these")
+@needs_torch
 class Copies(unittest.TestCase):
     def setUp(self):
         torch.manual_seed(0)
 
     def test_by_ranges_of_blocks(self):
-        with mock.patch.object(staging, "_LONG_RUN", 1):
+        with mock.patch.object(host_copies, "_LONG_RUN", 1):
             for name in {**SHAPES, **MLA_SHAPES}:
                 with self.subTest(name):
                     self.check(name, torch.bfloat16, "cpu")
 
     def test_with_heads_last(self):
         with mock.patch.object(_groups, "Staging", functools.partial(staging.Staging, heads_last=True)):
-            for name, on_host in itertools.product(SHAPES, (True, False)):
-                with self.subTest(name), mock.patch.object(staging, "_on_host", lambda _, is_=on_host: is_):
-                    self.check(name, torch.bfloat16, "cpu")
+            for name, where in itertools.product(SHAPES, ("cpu", device())):
+                with self.subTest(name, device=where):
+                    self.check(name, torch.bfloat16, where)
 
-    def check(self, name, dtype, device):
+    def check(self, name, dtype, where, apart=False):
         mla, shape = name in MLA_SHAPES, {**SHAPES, **MLA_SHAPES}[name]
         size = (LAYERS, 1 if mla else 2, BLOCKS, TOKENS, 1 if mla else HEADS, SIZE)
         source, target = noise(size, dtype), noise(size, dtype)
         arena, slots, options = empty_arena(), [2, 3, 7, 0], {"mla": mla, "heads_folded": name == FOLDED}
 
-        layout = read(shape(source.to(device)), **options)
+        layout = read(placed(shape(source), where, apart), **options)
         layout.staging.store(arena, [[5, 0, 1, 3]], slots)
+        finish(where)
         self.assertTrue(same(pool(arena, layout, size, dtype)[:, :, slots], source[:, :, [5, 0, 1, 3]]))
 
-        caches = shape(target.clone().to(device))
-        read(caches, **options).staging.load(arena, slots, [[4, 2, 0, 1]], 2, 3 * TOKENS + 1)
+        caches = placed(shape(target), where, apart)
+        read(caches, **options).group.load(arena, Span(2, 3 * TOKENS + 1, slots), [[4, 2, 0, 1]], {}, False)
         target[:, :, [4, 2, 0, 1]] = source[:, :, [5, 0, 1, 3]]
         target[:, :, 4, :2] = target[:, :, 1, 1:] = 0
-        self.assertTrue(same(caches.cpu(), shape(target)))
+        self.assertTrue(same(torch.stack([layer.cpu() for layer in caches]), shape(target)))
 
     def test_every_shape_has_its_bytes_where_the_sidecar_expects_them_and_gets_them_back(self):
-        # With a batch size, a cache goes through a buffer as on a device, even if it is in host memory.
-        ways = [
-            ("cpu", None),
-            *itertools.product(["cpu", "cuda"][: 1 + torch.cuda.is_available()], (1, 2500, 1 << 20)),
-        ]
-        for name, dtype, (device, batch) in itertools.product(
+        ways = [("cpu", 1, False), *itertools.product([device()], (1, 2500, 1 << 20), (False, True))]
+        for name, dtype, (where, batch, apart) in itertools.product(
             {**SHAPES, **MLA_SHAPES}, (torch.float32, torch.bfloat16, torch.uint8), ways
         ):
             with (
-                self.subTest(name, dtype=dtype, device=device, batch=batch),
-                mock.patch.multiple(staging, _BATCH_BYTES=batch, _on_host=lambda _, b=batch: not b),
+                self.subTest(name, dtype=dtype, device=where, batch=batch, apart=apart),
+                mock.patch.object(device_copies, "_DATA_BYTES", batch),
             ):
-                self.check(name, dtype, device)
+                self.check(name, dtype, where, apart)
+
+    def test_a_device_copies_as_the_host_does_with_odd_sizes_absent_layers_and_shards(self):
+        def transposed(layer):  # As a convolution's state may be.
+            return restrided(layer, [0, 1, 2, 3, 5, 4])
+
+        cases = itertools.product((3, 16), (lambda layer: layer, transposed), (Shard(), Shard(1, 2, 2)))
+        for values, arrange, shard in cases:
+            layers, results = (
+                [arrange(noise((BLOCKS, 2, 1, 1, TOKENS, values), torch.int16)) for _ in range(3)],
+                [],
+            )
+            before = bytes(noise((8 * 4 * 2 * TOKENS * values * 2 * 2,), torch.uint8).numpy())
+            for where in ("cpu", device()):
+                caches, arena = [placed(layer, where) for layer in layers], memoryview(bytearray(before))
+                copies = staging.Staging(
+                    [caches[0], None, *caches[1:]], [0, 0, 1, 0], device_copies.Scratch(), shard=shard
+                )
+                copies.load(arena, [4, 1, 2], [[3, 0, 5], [1, 2, 4]])
+                results.append([cache.cpu() for cache in caches])
+            with self.subTest(values=values, shard=shard):
+                self.assertFalse(same(results[0][0], layers[0]))
+                self.assertTrue(all(map(same, *results)))
+
+    def test_a_block_that_the_cache_does_not_have_is_refused(self):
+        copies = read(placed(torch.zeros(1, BLOCKS, HEADS, TOKENS, 2 * SIZE), device())).staging
+        for block in (-1, BLOCKS):
+            self.assertRaises(IndexError, copies.load, empty_arena(), [0], [[block]])
 
     def test_host_memory_is_copied_straight_between_the_cache_and_the_pool(self):
         caches, arena = torch.zeros(LAYERS, BLOCKS, HEADS, TOKENS, 2 * SIZE), empty_arena()
@@ -178,12 +213,12 @@ class Copies(unittest.TestCase):
         class Allocations(TorchDispatchMode):
             def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
                 result = operator(*args, **(kwargs or {}))
-                if not any(r.alias_info for r in operator._schema.returns) and result.is_meta:
+                if not any(r.alias_info for r in operator._schema.returns) and not result.is_cpu:
                     made.append(operator)
                 return result
 
         made = []
-        copies = read([torch.zeros(BLOCKS, HEADS, TOKENS, 2 * SIZE, device="meta")]).staging
+        copies = read([torch.zeros(BLOCKS, HEADS, TOKENS, 2 * SIZE, device=device())]).staging
         with Allocations():
             copies.load(empty_arena(), [0, 1], [[4, 2]])
         self.assertEqual(made, [])
@@ -203,8 +238,11 @@ class Copies(unittest.TestCase):
                 self.assertTrue(same(in_pool[:2], by_head[[5, 1]]))
 
                 group, span = read([target], **options).group, Span(1, TOKENS + 1, [0, 1])
-                self.assertEqual(group.part(span), {"blocks": [0, 1], "tokens": 2 * TOKENS, "skip_tokens": 0})
-                group.load(arena, span, [[2, 3]])
+                self.assertEqual(
+                    group.entry(span),
+                    {"blocks": [0, 1], "first_block": 0, "tokens": 2 * TOKENS, "skip_tokens": 0},
+                )
+                group.load(arena, span, [[2, 3]], {}, False)
                 self.assertTrue(same(target[[2, 3]], source[[5, 1]]))
 
     def test_all_that_decides_an_arrangement_must_be_agreed_on(self):

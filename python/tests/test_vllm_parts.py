@@ -7,9 +7,8 @@ import unittest
 from types import SimpleNamespace as Fields
 from unittest import mock
 
-from kvhaul._engine.lanes import Lane
+from kvhaul._engine.cuts import Cuts
 from kvhaul._engine.origin import Origin
-from kvhaul._engine.pool import Pool
 from kvhaul._engine.trust import Terms
 from kvhaul.vllm._handoff import Handoff, reaches_router, sample_of
 from kvhaul.vllm._settings import Settings
@@ -46,7 +45,7 @@ parse = functools.partial(Handoff.parse, terms=NO_SECRET)
 
 
 def offered(request, addresses, terms=NO_SECRET):
-    return Handoff.create(request, 4, addresses, ["kv"], {}, (), Origin()).params(terms)
+    return Handoff.create(request, addresses, ["kv"], {}, Cuts(4, 512), Origin()).params(terms)
 
 
 class Configuring(unittest.TestCase):
@@ -55,7 +54,7 @@ class Configuring(unittest.TestCase):
             ("pool_tokens", "9"),
             ("pool_tokens", 0),
             ("pool_requests", 0),
-            ("pool_wait_seconds", -1),
+            ("pool_wait_seconds", "1"),
             ("cache", {}),
             ("cache_form", "flat"),
             ("cache_form", True),
@@ -82,24 +81,6 @@ class Configuring(unittest.TestCase):
                 },
             )
         self.assertEqual(settings(tp=2, pp=3, engine=1).sidecar_config(5)["listen"], "127.0.0.1:5611")
-
-
-class Pools(unittest.TestCase):
-    def test_windows_and_states_get_room_for_so_many_requests(self):
-        full, window, state = Lane.full(16), Lane("window", 16, 39), Lane.state(16)
-        pool = Pool([full, window, state], tokens=1000, requests=2)
-        self.assertEqual((pool.sizes, pool.capacity), ({full: 63, window: 8, state: 2}, 1008))
-        spans = pool.take("a", 86, cached=16)
-        self.assertEqual([(s.skip, len(s.slots)) for s in spans.values()], [(16, 5), (32, 4), (80, 1)])
-        pool.take("b", 1)
-        self.assertFalse(pool.has_room(1))
-        pool.give_back("a")
-        self.assertTrue(pool.has_room(992))
-
-    def test_whatever_is_within_its_capacity_fits_an_empty_pool(self):
-        for reach, chunked, size in itertools.product(range(1, 20), (False, True), range(1, 30)):
-            pool = Pool([Lane("some", 4, reach, chunked)], size, requests=1)
-            self.assertTrue(all(map(pool.has_room, range(1, 1 + min(pool.capacity, 100)))))
 
 
 class Parameters(unittest.TestCase):
@@ -133,10 +114,10 @@ class Parameters(unittest.TestCase):
             self.assertRaisesRegex(ValueError, "another prompt", parse, other)
 
     def test_only_the_samples_of_one_prompt_are_a_family(self):
-        family, number = sample_of(request("17_cmpl-x-0"))
-        self.assertEqual((sample_of(request("0_cmpl-x-0")), number), ((family, 0), 17))
+        family = sample_of(request("17_cmpl-x-0"))
+        self.assertEqual(sample_of(request("0_cmpl-x-0")), family)
         for other in (request("0_cmpl-y-0"), request("1_cmpl-x-0", tokens=(1, 2))):
-            self.assertNotEqual(sample_of(other)[0], family)
+            self.assertNotEqual(sample_of(other), family)
         self.assertIsNone(sample_of(request("cmpl-x-0")))
 
     def test_of_a_list_of_prompts_only_the_first_reaches_the_router(self):

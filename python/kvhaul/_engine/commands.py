@@ -1,7 +1,6 @@
-"""What the scheduler tells the workers.
+"""What the scheduler tells the workers. All get the same commands, in the same order.
 
-`id` names a transfer, and is never used twice. `blocks` are in the engine's cache, and the slots of
-`spans` in the staging pool.
+`id` names a transfer, and is never used twice. `blocks` are in the engine's cache.
 """
 
 from __future__ import annotations
@@ -9,7 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .._types import Ticket
-from .lanes import Cuts, Spans, Tables
+from .cuts import Cuts
+from .lanes import Extents, Tables
 
 
 @dataclass(frozen=True)
@@ -18,57 +18,48 @@ class Command:
 
 
 @dataclass(frozen=True)
-class Stage(Command):
-    """Copy to their slots the whole blocks of the first `tokens` tokens. An Offer or Cancel follows.
-
-    A window or a state goes on changing, and waits for the Offer.
-    """
+class Lend(Command):
+    """Begin an offer. A worker ignores the next three commands for an offer that has ended."""
 
     request_id: str
-    run: int
-    """Changes when the engine starts the request over. What was staged before is then void, since its blocks
-    may have been reused in mid-copy.
-    """
-    spans: Spans
-    blocks: Tables
-    tokens: int
-
-
-@dataclass(frozen=True)
-class Offer(Stage):
-    """Copy the rest, and offer the slots."""
-
-    key: str
-    cuts: Cuts = ()
-
-
-@dataclass(frozen=True)
-class Open(Command):
-    """Offer no tokens yet, to a consumer that is waiting already. Grow or Cancel follows."""
-
-    request_id: str
-    key: str
     cuts: Cuts
+    extents: Extents
 
 
 @dataclass(frozen=True)
 class Grow(Command):
-    """Copy the blocks up to `tokens` to their slots, and add them to the open offer."""
+    """The first `tokens` tokens are in the blocks. Copy them to the pool, as it has room.
 
-    spans: Spans
+    Windows, states and rows need their tables only once all the tokens are there.
+    """
+
     blocks: Tables
     tokens: int
-    last: bool
-    """Whether this completes the offer. Only then are windows and states copied. Every earlier Grow ends at a
-    block's end.
-    """
+
+
+@dataclass(frozen=True)
+class Open(Command):
+    """Let the consumer that knows `key` read what has been staged, and the rest as it is."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class Reserve(Command):
+    """The prompt is computed and its consumer waits, so the offer must get room in its turn. See pool.py."""
+
+
+@dataclass(frozen=True)
+class Reclaim(Command):
+    """Report the request as sent once the offer reads its blocks no more."""
+
+    request_id: str
 
 
 @dataclass(frozen=True)
 class Claim(Command):
     request_id: str
     tickets: list[Ticket]
-    cuts: Cuts
 
 
 @dataclass(frozen=True)
@@ -78,19 +69,15 @@ class Hold(Claim):
 
 @dataclass(frozen=True)
 class Pull(Claim):
-    """Pull the spans into their slots, and copy those to the blocks."""
+    """Pull the extents through the pool into the blocks."""
 
-    spans: Spans
+    cuts: Cuts
+    extents: Extents
     blocks: Tables
     offered: list[str]
     """The groups that the producer offers."""
-
-
-@dataclass(frozen=True)
-class Follow(Pull):
-    """Pull offers that are still open, for up to `timeout` seconds."""
-
-    timeout: float
+    timeout: float | None = None
+    """For an engine that cannot compute the prompt itself: how long it may all take, in seconds."""
 
 
 @dataclass(frozen=True)

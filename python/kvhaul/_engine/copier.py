@@ -7,7 +7,7 @@ import contextlib
 import logging
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,40 +23,42 @@ class Copied(NamedTuple):
     error: Exception | None
 
 
-class Mark(NamedTuple):
-    """The work that a copy must come after."""
+class Copier:
+    """One thread, which copies in the order of submission. This class serves a cache in host memory.
 
-    stream: Any
-    """A device event that follows all the work that the engine's thread has put on its current stream."""
-    other: Any
-    """A device event that the engine gave us for work on another stream, or None.
-
-    It is waited for with `synchronize`. It may be of a device's own type, such as torch.cuda.Event, and
-    torch.Stream.wait_event accepts those but silently does not wait for them.
+    A copy waits for nothing of the engine's. It is submitted only once `after` has seen its tokens written,
+    so a long step holds up no other request's copies.
     """
 
-
-class Copier:
-    """One thread, which copies in the order of submission. This class serves a cache in host memory."""
-
     def __init__(self) -> None:
-        self._thread = Serial("kvhaul-copies")
+        self._thread, self._waiter = Serial("kvhaul-copies"), Serial("kvhaul-steps")
 
-    def mark(self, other: Any = None) -> Mark:
-        """Runs on the engine's thread."""
-        return Mark(None, other)
+    def mark(self) -> list[Any]:
+        """Returns device events that follow all the work that this thread has put on its current stream."""
+        return []
 
-    def submit(
-        self, arena: Arena, mark: Mark, copy: Callable[[], None], done: Callable[[Copied], None]
-    ) -> None:
-        """Calls `copy` after `mark`, and `done` once nothing of it reads or writes, even if it raised."""
+    def after(self, events: Sequence[Any], then: Callable[[Exception | None], None]) -> None:
+        """Calls `then` on another thread once the device events have happened, and after earlier calls."""
+
+        def job() -> None:
+            try:
+                self._enter()
+                for event in events:  # A stream would take a torch.cuda.Event, and not wait for it.
+                    event.synchronize()
+            except Exception as error:
+                then(error)
+            else:
+                then(None)
+
+        self._waiter.submit(job)
+
+    def submit(self, arena: Arena, copy: Callable[[], None], done: Callable[[Copied], None]) -> None:
+        """Calls `copy`, and `done` once nothing of it reads or writes, even if it raised."""
 
         def job() -> None:
             began, failure = time.monotonic(), None
             try:
-                if mark.other is not None:
-                    mark.other.synchronize()
-                self._copy(arena, mark, copy)
+                self._copy(arena, copy)
             except Exception as error:  # Such as a device with no memory left.
                 failure = error
             done(Copied(time.monotonic() - began, failure))
@@ -66,10 +68,17 @@ class Copier:
     def flush(self) -> None:
         self._thread.flush()
 
+    def flush_waits(self) -> None:
+        self._waiter.flush()
+
     def close(self) -> None:
+        self._waiter.close()
         self._thread.close()
 
-    def _copy(self, arena: Arena, mark: Mark, copy: Callable[[], None]) -> None:
+    def _enter(self) -> None:
+        """Prepares one of our threads for calls to the device."""
+
+    def _copy(self, arena: Arena, copy: Callable[[], None]) -> None:
         copy()
 
 
@@ -84,18 +93,20 @@ class DeviceCopier(Copier):
         self._pinned: torch.Tensor | None = None  # It keeps its arena mapped.
         self._pin(arena)
 
-    def mark(self, other: Any = None) -> Mark:
-        return Mark(torch.accelerator.current_stream(self._device).record_event(), other)
+    def mark(self) -> list[Any]:
+        return [torch.accelerator.current_stream(self._device).record_event()]
 
     def close(self) -> None:
         super().close()
         self._pin(None)
 
-    def _copy(self, arena: Arena, mark: Mark, copy: Callable[[], None]) -> None:
+    def _enter(self) -> None:
+        torch.accelerator.set_stream(self._stream)
+
+    def _copy(self, arena: Arena, copy: Callable[[], None]) -> None:
         if arena not in self._seen:
             self._pin(arena)
-        torch.accelerator.set_stream(self._stream)
-        self._stream.wait_event(mark.stream)
+        self._enter()
         try:
             copy()
         finally:
@@ -111,18 +122,18 @@ class DeviceCopier(Copier):
 
     def _replace_pinned(self, arena: Arena | None) -> None:
         try:
-            torch.accelerator.set_stream(self._stream)
+            self._enter()
             if arena:
                 self._seen.add(arena)
-            # ROCm counts as "cuda". No other device has a call to pin memory.
-            if self._device.type != "cuda":
+            backend = torch.get_device_module(self._device)
+            if not hasattr(backend, "cudart"):  # Only CUDA and ROCm have a call to pin memory.
                 return
-            runtime, old, self._pinned = torch.cuda.cudart(), self._pinned, None
+            runtime, old, self._pinned = backend.cudart(), self._pinned, None
             if old is not None:
-                torch.cuda.check_error(runtime.cudaHostUnregister(old.data_ptr()))
+                backend.check_error(runtime.cudaHostUnregister(old.data_ptr()))
             if arena:
                 memory = torch.frombuffer(arena.buffer, dtype=torch.uint8)
-                torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.numel(), 0))
+                backend.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.numel(), 0))
                 self._pinned = memory
         except RuntimeError as error:
             self._log.warning("the staging pool is not pinned, so copies are slower: %s", error)

@@ -6,7 +6,7 @@ import enum
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._types import Arena, Refused
 from .lanes import Lane, Span, Spans, Tables
@@ -36,6 +36,16 @@ class Use(enum.Enum):
     """All tokens. They are pulled from a server that is not sharded, and each rank keeps its own."""
 
 
+class Turns(NamedTuple):
+    """Ranks that have copies of one cache take turns in offering it, so that each stages only its share."""
+
+    ours: int = 0
+    ranks: int = 1
+
+
+NO_TURNS = Turns()
+
+
 @dataclass(frozen=True)
 class Group:
     name: str
@@ -46,72 +56,50 @@ class Group:
     use: Use = Use.ALWAYS
     is_draft: bool = False
     """A draft model's KV decides only how many of its guesses are right, so a decoder can do without."""
+    turns: Turns = NO_TURNS
 
-    def part(self, span: Span, start: int = 0, end: int | None = None) -> dict[str, Any] | None:
-        """Returns this group's entry in an offer or a pull of the tokens from `start` to `end`, if it has
-        one.
-
-        Only the last part of a transfer has no `end`, and a window or a state moves wholly in that part. For
-        a span with no slots, the entry moves nothing.
-        """
-        if self.lane.reach is not None:
-            if end is not None:
-                return None
-            start = 0
+    def entry(self, span: Span) -> dict[str, Any]:
+        """Returns this group's entry in an offer or a pull of the span."""
         if self.lane.is_state:
-            return {"blocks": span.slots or [-1], "tokens": 1, "skip_tokens": 0 if span.slots else 1}
-        skip, tokens = self._moved(span)
-        table = [-1] * (self.lane.blocks_for(tokens) - len(span.slots)) + span.slots
-        tokens = min(tokens, end or tokens)
-        skip = min(max(skip, start), tokens)
-        first = skip // self.lane.block_size if skip < tokens else self.lane.blocks_for(tokens)
-        blocks = [-1] * first + table[first : self.lane.blocks_for(tokens)]
-        if self.form is Form.PAGES:
-            skip, tokens = first, len(blocks)
-        return {"blocks": blocks, "tokens": tokens, "skip_tokens": skip}
+            return {"blocks": span.slots, "tokens": 1}
+        size, first = self.lane.block_size, span.skip // self.lane.block_size
+        skip, tokens = span.skip, span.tokens
+        if self.form is not Form.TOKENS:
+            size = 1 if self.form is Form.PAGES else size
+            skip, tokens = first * size, (first + len(span.slots)) * size
+        return {"blocks": span.slots, "first_block": first, "skip_tokens": skip, "tokens": tokens}
 
-    def store(
-        self, memory: memoryview, span: Span, tables: Tables, start: int = 0, end: int | None = None
-    ) -> None:
-        """Copies to the pool the blocks that become full between the tokens `start` and `end`.
-
-        Without an `end`, it copies all that are left.
-        """
-        due = self._due(span, start, end)
-        if self.staging and span.slots[due]:
-            self.staging.store(memory, [table[due] for table in tables], span.slots[due])
+    def store(self, memory: memoryview, span: Span, tables: Tables) -> None:
+        if self.staging:
+            self.staging.store(memory, _blocks(span, tables), span.slots)
 
     def load(
-        self, memory: memoryview, span: Span, tables: Tables, start: int = 0, end: int | None = None
+        self, memory: memoryview, span: Span, tables: Tables, edges: dict[str, Any], goes_on: bool
     ) -> None:
-        """The reverse of `store`."""
-        due = self._due(span, start, end)
-        if self.staging and span.slots[due]:
-            in_part = self.form is Form.TOKENS and not self.lane.is_state
-            skip, tokens = (span.skip, span.tokens) if in_part else (0, 0)
-            edges = skip if due.start == 0 else 0, tokens if due.stop >= len(span.slots) else 0
-            self.staging.load(memory, span.slots[due], [table[due] for table in tables], *edges)
+        """Whole blocks are copied, so the tokens of the first and the last that were not pulled are zeroed.
 
-    def clear(self, memory: memoryview, span: Span, start: int, end: int | None) -> None:
-        """Zeroes the slots that `load` would copy."""
-        if self.staging:
-            self.staging.clear(memory, span.slots[self._due(span, start, end)])
+        If the producer has cut within a block, two parts have a slot for it. `edges` then keeps the first
+        one's tokens for the second.
+        """
+        if not self.staging:
+            return
+        if self.form is Form.TOKENS and not self.lane.is_state:
+            edge = self.staging.fill(memory, span, edges.pop(self.name, None))
+            if goes_on and edge is not None:
+                edges[self.name] = edge.copy()
+        self.staging.load(memory, span.slots, _blocks(span, tables))
 
-    def _due(self, span: Span, start: int, end: int | None) -> slice:
-        if self.lane.reach is not None:
-            return slice(0, len(span.slots) if end is None else 0)
-        size = self.lane.block_size
 
-        def position(token: int) -> int:
-            return max(0, min(token, span.tokens) // size - span.skip // size)
+def _blocks(span: Span, tables: Tables) -> Tables:
+    return [table[span.place : span.place + len(span.slots)] for table in tables]
 
-        return slice(position(start), len(span.slots) if end is None else position(end))
 
-    def _moved(self, span: Span) -> tuple[int, int]:
-        if self.form is not Form.TOKENS and span.slots:
-            size = self.lane.block_size
-            return span.skip - span.skip % size, span.tokens + -span.tokens % size
-        return span.skip, span.tokens
+def slot_bytes(groups: Iterable[Group]) -> dict[Lane, int]:
+    """Returns the bytes that one slot of each lane takes in this worker's pool."""
+    sizes: dict[Lane, int] = {}
+    for group in groups:
+        sizes[group.lane] = sizes.get(group.lane, 0) + (group.staging.slot_bytes if group.staging else 0)
+    return sizes
 
 
 def offered_names(groups: Iterable[Group]) -> list[str]:
@@ -126,7 +114,7 @@ class Groups:
     ) -> None:
         """`blank` are loaded with zeros, in place of an earlier request's KV."""
         self._groups, self._places, self.blank = groups, places, blank
-        self.lanes = {group.lane for group in groups}
+        self.lanes = {group.lane for group in (*groups, *blank)}
 
     @classmethod
     def of(cls, groups: Sequence[Group], status: Mapping[str, Any]) -> Groups:
@@ -150,19 +138,25 @@ class Groups:
             raise Refused("incompatible", f"the groups are {ours!r} here and {theirs!r} there")
         return Groups([group for group in needed if group.name in offered], self._places, missing)
 
-    def part(self, spans: Spans, start: int = 0, end: int | None = None) -> dict[str, dict[str, Any]]:
-        entries = {group.name: group.part(spans[group.lane], start, end) for group in self._groups}
-        return {name: entry for name, entry in entries.items() if entry}
+    def in_turn(self, turn: int) -> Groups:
+        """Returns those that this rank offers in that turn."""
+        return Groups([g for g in self._groups if turn % g.turns.ranks == g.turns.ours], self._places)
 
-    def store(self, arena: Arena, spans: Spans, tables: Tables, start: int, end: int | None) -> None:
+    def entries(self, spans: Spans) -> dict[str, dict[str, Any]]:
+        return {group.name: group.entry(spans[group.lane]) for group in self._groups if group.lane in spans}
+
+    def store(self, arena: Arena, spans: Spans, tables: Tables) -> None:
         for group in self._groups:
-            group.store(self._memory(arena, group), spans[group.lane], tables, start, end)
+            if span := spans.get(group.lane):
+                group.store(self._memory(arena, group), span, tables)
 
-    def load(self, arena: Arena, spans: Spans, tables: Tables, start: int, end: int | None) -> None:
+    def load(self, arena: Arena, spans: Spans, tables: Tables, edges: dict[str, Any], goes_on: bool) -> None:
         for group in self.blank:
-            group.clear(self._memory(arena, group), spans[group.lane], start, end)
+            if group.staging and (span := spans.get(group.lane)):
+                group.staging.clear(self._memory(arena, group), span.slots)
         for group in (*self._groups, *self.blank):
-            group.load(self._memory(arena, group), spans[group.lane], tables, start, end)
+            if span := spans.get(group.lane):
+                group.load(self._memory(arena, group), span, tables, edges, goes_on)
 
     def _memory(self, arena: Arena, group: Group) -> memoryview:
         return arena.buffer[self._places[group.name]]

@@ -2,163 +2,185 @@
 
 from __future__ import annotations
 
-import dataclasses
+import collections
 import enum
 import functools
+import itertools
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any
 
 from .. import Arena, Event, Refused
-from .commands import Claim, Command, Follow, Hold, Pull, Release
-from .lanes import Span, Spans
-from .parts import Parts
+from .commands import Claim, Command, Hold, Pull, Release
+from .leases import CALL, NOTHING, WHOLE, name_of, tickets_of
 from .transfer import Context, Transfer
 
-if TYPE_CHECKING:
-    from .copier import Mark
+# How many parts may have slots at once, and how many more are watched while the pool is short of room.
+_PARTS_AT_ONCE = 8
+_PARTS_WATCHED = 3
+# A part waits this long to be computed and staged. The lease of the whole fails it sooner if anything breaks.
+_PART_WAIT_SECONDS = 600
+_WATCH = "watch-"
 
 
 class _State(enum.Enum):
     HOLDING = enum.auto()
     """The request is queued in the engine. A Pull, Release or Cancel is still to come."""
-    RELEASING = enum.auto()
-    """No token is needed. We pull none, which frees the producer."""
     LOADING = enum.auto()
     """The parts are being pulled and copied to the engine's blocks, and the engine waits for that."""
     STOPPING = enum.auto()
     """The load has been cancelled. The engine waits to hear that no copy touches its blocks any more."""
-    CANCELLED = enum.auto()
+    OVER = enum.auto()
     """The engine waits for nothing. The sidecar's requests have yet to end."""
-
-
-class _Load(NamedTuple):
-    pull: Pull
-    mark: Mark
 
 
 class Incoming(Transfer):
     """A transport writes to the pool only, and a part's slots are copied onward only after its `ok`.
 
     So the engine may have its blocks back as soon as no copy is running, whatever the transport does.
+
+    Parts get slots, and are copied, in order. While the pool has plenty of room, a part is pulled before it
+    is known to be on offer. Otherwise it is watched first. See pool.py.
     """
 
+    _pull: Pull
+    _arena: Arena
+
     def __init__(self, context: Context, claim: Claim) -> None:
-        super().__init__(context, claim.id, claim.request_id)
-        self.parts = Parts(self._client, claim.id, "pull", claim.cuts)
+        super().__init__(context, claim.id, claim.request_id, "pull")
         self._tickets = claim.tickets
         self._state = _State.HOLDING
-        self._load: _Load | None = None  # Set from the Pull on. The transfer has slots from then on too.
-        self._arena: Arena | None = None
-        self._spans: Spans = {}
         self._groups = context.groups
-        self._unasked = list(range(len(self.parts.bounds)))  # The parts that have no pull in the sidecar yet.
-        self._uncopied = list(self.parts.bounds)  # The bounds of those whose copy has not been queued.
+        self._unpulled: collections.deque[int] = collections.deque()
+        self._uncopied: collections.deque[int] = collections.deque()  # Those whose copy has not been queued.
+        self._watched: set[int] = set()
+        self._ready: set[int] = set()
+        self._landed: set[int] = set()
+        self._edges: dict[str, Any] = {}  # Only the copier's thread uses this. See Group.load.
 
-    def run(self, command: Command, mark: Mark) -> None:
+    def run(self, command: Command) -> None:
         if isinstance(command, Hold):
-            self._hold()
+            self._hold(WHOLE)
         elif isinstance(command, Pull):
-            self._load = _Load(command, mark)
-            self._begin(_State.LOADING, command.spans)
+            self._begin(command)
         elif isinstance(command, Release):
-            self._begin(_State.RELEASING, {lane: Span(1, 1, []) for lane in self._context.groups.lanes})
+            self._release()
         else:
-            super().run(command, mark)
+            super().run(command)
+
+    def on_event(self, name: str, event: Event) -> None:
+        super().on_event(name, event)
+        if event.ok and name.startswith(_WATCH):
+            self._ready.add(int(name.removeprefix(_WATCH)))
+        elif event.ok and name != CALL and self._state is _State.LOADING:
+            self._landed.add(int(name or self._pull.cuts.last))
 
     def cancel(self) -> None:
-        engine_waits = self._state in (_State.LOADING, _State.STOPPING)
-        self._state = _State.STOPPING if engine_waits else _State.CANCELLED
-        self.parts.cancel()
+        self._state = _State.STOPPING if self._state in (_State.LOADING, _State.STOPPING) else _State.OVER
+        super().cancel()
 
     def advance(self) -> None:
-        if self._arena and not self.parts.failure:
-            self._ask(self._arena)
-            if self._load and self._state is _State.LOADING:
-                self._copy_landed(self._load, self._arena)
+        if self._state is _State.LOADING and not self._leases.failure:
+            self._copy_landed()
+            self._pull_parts()
         if self._copies or self._state is _State.HOLDING:
             return
-        if self._state is _State.STOPPING:
-            self._context.results.received.add(self.request_id)
-            self._state = _State.CANCELLED
-        if event := self.parts.event:
-            self._finish(event)
+        # After a failure, the events that are still to come may have its true cause.
+        is_done = not self._leases.live if self._leases.failure else not self._uncopied
+        if self._state is _State.STOPPING or (self._state is _State.LOADING and is_done):
+            self._tell_engine()
+        if self._state is _State.OVER and not self._leases.live:
+            self._end()
 
-    def _hold(self) -> None:
-        try:
-            for number in range(len(self.parts.bounds)):
-                tickets = self.parts.tickets(number, self._tickets)
-                self.parts.request(number, functools.partial(self._client.hold, tickets=tickets))
-        except Refused as error:  # The lease may still last until the pull.
-            self._log.warning("cannot hold the lease of %s: %s", self.request_id, error)
+    def _hold(self, name: str, **waits: Any) -> None:
+        tickets = tickets_of(name, self._tickets)
+        self._leases.request(name, functools.partial(self._client.hold, tickets=tickets, **waits))
 
-    def _begin(self, state: _State, spans: Spans) -> None:
-        self._state, self._spans, self._began = state, spans, time.monotonic()
+    def _ask(self, name: str, **fields: Any) -> None:
+        tickets = tickets_of(name, self._tickets)
+        self._leases.request(
+            name, functools.partial(self._client.pull, tickets=tickets, arena=self._arena, **fields)
+        )
+
+    @property
+    def _waits(self) -> dict[str, float | None]:
+        return {"timeout": self._pull.timeout, "offer_wait": self._pull.timeout or _PART_WAIT_SECONDS}
+
+    def _release(self) -> None:
+        self._state = _State.OVER
         try:
-            if self._load:
-                self._groups = self._groups.pulled(self._load.pull.offered)
             self._arena = self._client.arena()
         except Refused as error:
-            self.parts.refuse(error)
+            self._leases.refuse(error)
+            return
+        self._ask(CALL, groups={}, note=NOTHING)
+        self._ask(WHOLE, groups={})
+
+    def _begin(self, pull: Pull) -> None:
+        self._pull, self._state, self._began = pull, _State.LOADING, time.monotonic()
+        try:
+            self._groups, self._arena = self._groups.pulled(pull.offered), self._client.arena()
+        except Refused as error:
+            self._leases.refuse(error)
+            return
         if self._groups.blank and not self._context.has_warned_of_draft:
             self._context.has_warned_of_draft = True
             self._log.warning(
                 "a prefill server has no draft model like ours, so ours must guess without the prompt's KV"
             )
+        self._extents = {lane: pull.extents[lane] for lane in self._groups.lanes}
+        first = pull.cuts.first(self._extents)
+        self._unpulled.extend(range(first, pull.cuts.last + 1))
+        self._uncopied.extend(self._unpulled)
+        if WHOLE not in self._leases.live:
+            self._hold(WHOLE, timeout=pull.timeout)
+        self._pull_parts(most=1)  # The call can wait for the part that is needed first.
+        self._ask(CALL, groups={}, note=str(first))
 
-    def _ask(self, arena: Arena) -> None:
-        """Starts the parts' pulls. A part that begins in mid-block waits for those before it to land,
-        since the sidecar does not let two pulls write to one block.
-        """
-        sizes = [lane.block_size for lane in self._spans if lane.reach is None]
-        timeout = self._load.pull.timeout if self._load and isinstance(self._load.pull, Follow) else None
-        while self._unasked:
-            start, end = self.parts.bounds[number := self._unasked[0]]
-            if self.parts.landed < number and any(start % size for size in sizes):
+    def _pull_parts(self, most: int = _PARTS_AT_ONCE) -> None:
+        while self._unpulled and len(self._slots) < most and not self._leases.failure:
+            part = self._pull.cuts.part(number := self._unpulled[0], self._extents)
+            if not self._take_slots(number, part, self._extents, is_ready=number in self._ready):
+                for waiting in itertools.islice(self._unpulled, _PARTS_WATCHED):
+                    self._watch(waiting)
                 return
-            del self._unasked[0]
-            tickets = self.parts.tickets(number, self._tickets)
-            groups = self._groups.part(self._spans, start, end)
-            call = functools.partial(
-                self._client.pull, tickets=tickets, arena=arena, groups=groups, timeout=timeout
+            self._unpulled.popleft()
+            self._ask(
+                name_of(number, self._pull.cuts),
+                groups=self._groups.entries(self._slots[number]),
+                **self._waits,
             )
-            try:
-                self.parts.request(number, call)
-            except Refused as error:
-                self.parts.refuse(error)
 
-    def _copy_landed(self, load: _Load, arena: Arena) -> None:
-        """Queues one copy to the engine's blocks for all the parts that have landed since the last."""
-        due = [bounds for bounds in self.parts.bounds[: self.parts.landed] if bounds in self._uncopied]
-        if not due:
-            return
-        del self._uncopied[: len(due)]
+    def _watch(self, number: int) -> None:
+        if number not in self._watched:
+            self._watched.add(number)
+            if (name := name_of(number, self._pull.cuts)) != WHOLE:
+                self._hold(name, **self._waits)
+            hold = self._leases.id_of(name)
+            self._leases.request(f"{_WATCH}{number}", functools.partial(self._client.watch, hold=hold))
 
-        def copy() -> None:
-            if self._state is _State.LOADING and not self.parts.failure:
-                self._groups.load(arena, load.pull.spans, load.pull.blocks, due[0][0], due[-1][1])
+    def _copy_landed(self) -> None:
+        while self._uncopied and self._uncopied[0] in self._landed:
+            number = self._uncopied.popleft()
+            edges = self._edges, number != self._pull.cuts.last
+            load = functools.partial(
+                self._groups.load, self._arena, self._slots[number], self._pull.blocks, *edges
+            )
+            self._copy(self._arena, load, functools.partial(self._free_slots, number))
 
-        self._copy(arena, load.mark, copy, lambda error: self.parts.refuse(error) if error else None)
-
-    def _finish(self, event: Event) -> None:
-        """No copy is running, and nothing is left in the sidecar."""
-        results = self._context.results
+    def _tell_engine(self) -> None:
+        results, event = self._context.results, self._leases.outcome
+        results.received.add(self.request_id)
         if self._state is _State.LOADING:
             self._explain(event)
-            results.received.add(self.request_id)
             if not event.ok:
                 (results.missed if event.code == "lease_expired" else results.failed).add(self.request_id)
-        elif self._state is _State.CANCELLED and event.ok:  # It all landed, but may not have been copied.
-            event = dataclasses.replace(event, ok=False, code="cancelled", cause="the engine cancelled it")
-        if self._load:
-            self._end(event)
-        else:
-            del self._context.transfers[self.id]
+        self._report()
+        self._state = _State.OVER
 
     def _explain(self, event: Event) -> None:
-        follows = self._load and isinstance(self._load.pull, Follow)  # Such an engine cannot recompute.
         if event.ok:
             self._log.debug("pulled %d bytes for %s over %s", event.bytes, self.request_id, event.transport)
-        elif event.code == "lease_expired" and not follows:
+        elif event.code == "lease_expired" and self._pull.timeout is None:
             self._log.info("recomputing %s: %s: %s", self.request_id, event.code, event.cause)
         else:
             self._log.warning("the pull of %s failed: %s: %s", self.request_id, event.code, event.cause)

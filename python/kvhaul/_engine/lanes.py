@@ -2,8 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import NamedTuple
+
+
+class Extent(NamedTuple):
+    """The tokens, or the rows, from `skip` up to `tokens`."""
+
+    skip: int
+    tokens: int
+
+    def within(self, start: int, end: int) -> Extent:
+        return Extent(max(self.skip, start), min(self.tokens, end))
 
 
 @dataclass(frozen=True)
@@ -16,13 +27,15 @@ class Lane:
     name: str
     block_size: int
     reach: int | None = None
-    """How many of the last tokens they need, if not all."""
+    """How many of the last tokens they need, if not all. Such a lane moves once the prompt is computed."""
     chunked: bool = False
     """Whether they need only the tokens since the last multiple of `reach`."""
     in_prefix_cache: bool = True
     """Whether an engine that has a prompt's first tokens cached has them for these layers too."""
     rows: int = 0
-    """If not 0, their blocks do not follow the tokens, and the pool has this many. See `of_rows`."""
+    """If not 0, their blocks do not follow the tokens, and a request has at most this many. See `of_rows`."""
+    row_tokens: int = 0
+    """If not 0, there is about one row for so many tokens."""
 
     @classmethod
     def full(cls, block_size: int) -> Lane:
@@ -34,16 +47,34 @@ class Lane:
         return cls("state", block_size, reach=1)
 
     @classmethod
-    def of_rows(cls, name: str, rows: int) -> Lane:
-        """The engine says for each request how many rows there are. They move at its end, like a state."""
-        return cls(name, 1, reach=0, rows=rows)
+    def of_rows(cls, name: str, rows: int = sys.maxsize, row_tokens: int = 0) -> Lane:
+        """The engine says for each request how many rows there are."""
+        return cls(name, 1, reach=0, rows=rows, row_tokens=row_tokens)
 
     @property
     def is_state(self) -> bool:
         return self.name == "state"
 
+    @property
+    def grows(self) -> bool:
+        """Whether a longer prompt may have more blocks."""
+        return bool(self.row_tokens) if self.rows else not self.is_state
+
+    @property
+    def most_blocks(self) -> int:
+        """How many blocks one request can need."""
+        if self.rows:
+            return self.rows
+        return sys.maxsize if self.reach is None else self.blocks_for(self.reach - 1) + 1
+
     def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+        return -(-tokens // (self.row_tokens or self.block_size))
+
+    def blocks_of(self, extent: Extent) -> range:
+        """Returns the entries of a request's table that hold the extent."""
+        if extent.skip >= extent.tokens:
+            return range(0)
+        return range(extent.skip // self.block_size, -(-extent.tokens // self.block_size))
 
     def first_needed(self, tokens: int) -> int:
         """Returns the first token that is needed to go on after `tokens` of them."""
@@ -51,17 +82,21 @@ class Lane:
             return 0
         return tokens - tokens % self.reach if self.chunked else max(0, tokens - self.reach)
 
-    def first_block(self, tokens: int, cached: int = 0) -> int:
-        return max(cached if self.in_prefix_cache else 0, self.first_needed(tokens)) // self.block_size
+    def extent(self, tokens: int, cached: int = 0) -> Extent:
+        """Returns what an engine lacks of `tokens` tokens, from the start of a block."""
+        first = max(cached if self.in_prefix_cache else 0, self.first_needed(tokens))
+        return Extent(first - first % self.block_size, tokens)
 
 
 @dataclass(frozen=True)
 class Span:
-    """Tokens `skip` up to `tokens` of one lane, with a slot for each block that they touch."""
+    """One lane's tokens in one part of a transfer, with a slot for each block that they touch."""
 
     skip: int
     tokens: int
     slots: list[int]
+    place: int = 0
+    """Where in the transfer's tables its first block is."""
 
 
 class Shard(NamedTuple):
@@ -72,8 +107,7 @@ class Shard(NamedTuple):
     run: int = 1
 
 
+Extents = dict[Lane, Extent]
 Spans = dict[Lane, Span]
 Tables = list[list[int]]
-"""For each of the engine's block tables, the blocks that match its lane's slots one to one."""
-Cuts = tuple[int, ...]
-"""The tokens at which a transfer is cut into parts, each with a lease of its own. See parts.py."""
+"""For each of the engine's block tables, the blocks of its lane's extent."""

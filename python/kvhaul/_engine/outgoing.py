@@ -1,105 +1,158 @@
-"""An offer in a worker: from the first chunk that is staged until the consumer has read the last."""
+"""An offer in a worker: from the first part that is staged until the consumer has read the last."""
 
 from __future__ import annotations
 
+import collections
 import functools
 import logging
 import time
-from typing import TYPE_CHECKING, NamedTuple
+import zlib
 
-from .. import Arena, Refused
-from .commands import Command, Offer, Stage
-from .parts import Parts
+from .. import Arena, Event, Refused
+from .commands import Command, Grow, Lend, Open, Reclaim, Reserve
+from .groups import Groups
+from .leases import CALL, WHOLE, key_of, name_of
 from .transfer import Context, Transfer
 
-if TYPE_CHECKING:
-    from .copier import Mark
 
+class Outgoing(Transfer):
+    """Stages its parts in order, each once it is computed and the pool has room.
 
-class _Staged(NamedTuple):
-    stage: Stage
-    arena: Arena
-    tokens: int
-
-
-class Lending(Transfer):
-    """What both kinds of offer share. The engine gets its blocks back after the last copy to the pool, and
-    the slots are freed when the offer ends.
+    The engine gets its blocks back after the last copy, and a part's slots are freed when it has been read.
     """
 
-    def __init__(self, context: Context, id: str, request_id: str) -> None:
-        super().__init__(context, id, request_id)
-        self.parts = Parts(self._client, id, "offer", ())
-        self._holds_blocks = False
+    def __init__(self, context: Context, lend: Lend) -> None:
+        super().__init__(context, lend.id, lend.request_id, "offer")
+        self._cuts, self._extents = lend.cuts, lend.extents
+        self._first = lend.cuts.first(lend.extents)  # The consumer may turn out to need only later parts.
+        self._unstaged = collections.deque(range(self._first, lend.cuts.last + 1))
+        self._unoffered: collections.deque[int] = collections.deque()
+        self._offered: dict[str, int] = {}  # The parts' numbers, by their requests' names.
+        self._computed = Grow(lend.id, [], 0)
+        self._arena: Arena | None = None
+        self._key = ""
+        self._has_opened = False
+        self._is_called = False  # Whether the consumer waits, and the scheduler is still to hear of that.
+        self._reclaimed_by: list[str] = []
+
+    def run(self, command: Command) -> None:
+        if isinstance(command, Grow):
+            self._computed = command
+        elif isinstance(command, Open):
+            self._key, self._began = command.key, time.monotonic()
+        elif isinstance(command, Reserve):
+            self._context.pool.reserve(self.id)
+        elif isinstance(command, Reclaim):
+            self._reclaimed_by.append(command.request_id)
+        else:
+            super().run(command)
+
+    def on_event(self, name: str, event: Event) -> None:
+        super().on_event(name, event)
+        if name in self._offered:
+            self._free_slots(self._offered.pop(name))
+        elif name == CALL and event.ok and not self._leases.failure:
+            self._is_called = True
+            self._skip_to(min(int(event.note), self._cuts.early) if event.note.isdecimal() else None)
 
     def advance(self) -> None:
-        if self._copies:
+        if not self._leases.failure and (arena := self._present_arena()):
+            self._stage(arena)
+            if self._key:
+                self._offer(arena)
+        if self._copies or (self._unstaged and not self._leases.failure):
             return
-        if self._holds_blocks:
-            self._holds_blocks = False
-            self._context.results.sent.add(self.request_id)
-        if event := self.parts.event:
-            if not event.ok:
-                # A reader gives up whenever a user does, which is no cause for alarm.
-                level = logging.INFO if event.code in ("abandoned", "cancelled") else logging.WARNING
-                self._log.log(
-                    level, "the offer of %s failed: %s: %s", self.request_id, event.code, event.cause
-                )
-            self._end(event)
+        self._context.results.sent.update(self._reclaimed_by)
+        self._reclaimed_by.clear()
+        if not self._leases.live and (self._has_opened or self._leases.failure):
+            self._finish()
 
-
-class Outgoing(Lending):
-    """An offer that is made once the whole prompt is computed. Earlier chunks may be staged before that."""
-
-    _staged: _Staged | None = None  # Only the copier's thread uses this.
-
-    def run(self, command: Command, mark: Mark) -> None:
-        if isinstance(command, Offer):
-            self._offer(command, mark)
-        elif isinstance(command, Stage):
-            self._stage(command, mark)
-        else:
-            super().run(command, mark)
-
-    def _stage(self, stage: Stage, mark: Mark) -> None:
-        """Failures are ignored here, since the next copy then starts over from the first token."""
-        try:
-            arena = self._client.arena()
-        except Refused:
-            return
-        self._copy(arena, mark, functools.partial(self._store, stage, arena, stage.tokens), lambda _: None)
-
-    def _offer(self, offer: Offer, mark: Mark) -> None:
-        self.request_id, self._began, self._holds_blocks = offer.request_id, time.monotonic(), True
-        self.parts = Parts(self._client, self.id, "offer", offer.cuts)
+    def _present_arena(self) -> Arena | None:
+        """Until the offer is opened, the blocks are still ours, and it can start over with a new sidecar."""
+        if self._has_opened:
+            return self._arena
         try:
             arena = self._client.arena()
         except Refused as error:
-            self.parts.refuse(error)
-            return
-        for number, (_, end) in enumerate(self.parts.bounds):
-            store = functools.partial(self._store, offer, arena, end)
-            self._copy(arena, mark, store, functools.partial(self._offer_part, offer, arena, number))
+            if self._key:
+                self._leases.refuse(error)
+            return None
+        if self._arena not in (None, arena):
+            if self._copies:
+                return None
+            while self._unoffered:
+                self._free_slots(number := self._unoffered.pop())
+                self._unstaged.appendleft(number)
+        self._arena = arena
+        return arena
 
-    def _store(self, stage: Stage, arena: Arena, end: int | None) -> None:
-        """Runs on the copier's thread."""
-        last, self._staged = self._staged, None
-        start = last.tokens if last and last.arena is arena and _continues(stage, last.stage) else 0
-        if not self.parts.failure:
-            self._context.groups.offered.store(arena, stage.spans, stage.blocks, start, end)
-            self._staged = _Staged(stage, arena, max(start, end or 0))
+    def _groups(self, number: int) -> Groups:
+        """The id decides who begins, so that short prompts are not all the same rank's turn."""
+        return self._context.groups.offered.in_turn(zlib.crc32(self.id.encode()) + number)
 
-    def _offer_part(self, offer: Offer, arena: Arena, number: int, error: Exception | None) -> None:
-        if error:
-            self.parts.refuse(error)
-        key = self.parts.key(number, offer.key)
-        groups = self._context.groups.offered.part(offer.spans, *self.parts.bounds[number])
+    def _stage(self, arena: Arena) -> None:
+        while (
+            self._unstaged and self._cuts.tokens_before(number := self._unstaged[0]) <= self._computed.tokens
+        ):
+            groups = self._groups(number)
+            part = self._cuts.part(number, {lane: self._extents[lane] for lane in groups.lanes})
+            if not self._take_slots(number, part, self._extents):
+                self._ask_for_reservation()
+                return
+            self._unstaged.popleft()
+            store = functools.partial(groups.store, arena, self._slots[number], self._computed.blocks)
+            self._copy(arena, store, functools.partial(self._unoffered.append, number))
+
+    def _ask_for_reservation(self) -> None:
+        """The scheduler gives it, since all ranks must do so in the same order."""
+        if self._is_called and self._computed.tokens >= self._cuts.tokens:
+            self._is_called = False
+            if not self._context.pool.is_queued(self.id):
+                self._context.results.called.add(self.id)
+
+    def _offer(self, arena: Arena) -> None:
+        offer, kept_by = functools.partial(self._client.offer, arena=arena), self._leases.id_of(WHOLE)
+        if not self._has_opened:
+            self._has_opened = True
+            self._leases.request(WHOLE, functools.partial(offer, key=self._key, open=True))
+            self._leases.request(
+                CALL, functools.partial(offer, key=key_of(CALL, self._key), groups={}, kept_by=kept_by)
+            )
+        while self._unoffered and not self._leases.failure:
+            if (number := self._unoffered.popleft()) < self._first:
+                self._free_slots(number)
+                continue
+            groups = self._groups(number).entries(self._slots[number])
+            name = name_of(number, self._cuts)
+            self._offered[name] = number
+            if name == WHOLE:
+                self._complete(arena, groups)
+            else:
+                key = key_of(name, self._key)
+                self._leases.request(name, functools.partial(offer, key=key, groups=groups, kept_by=kept_by))
+
+    def _complete(self, arena: Arena, groups: dict[str, dict[str, object]]) -> None:
         try:
-            self.parts.request(number, lambda id: self._client.offer(id, arena, key=key, groups=groups))
-        except Refused as refusal:
-            self.parts.refuse(refusal)
+            self._client.extend(self._leases.id_of(WHOLE), arena, groups=groups)
+        except Refused as error:
+            self._leases.refuse(error)
 
+    def _skip_to(self, first: int | None) -> None:
+        """Gives up the parts that the consumer has cached. With None, it needs no part at all."""
+        self._first = self._cuts.last + 1 if first is None else first
+        while self._unstaged and self._unstaged[0] < self._first:
+            self._unstaged.popleft()
+        for name, number in self._offered.items():
+            if number < self._first and name != WHOLE:
+                self._leases.drop(name)
+        if first is None and WHOLE in self._leases.live - self._offered.keys() and self._arena:
+            self._complete(self._arena, {})
 
-def _continues(stage: Stage, last: Stage) -> bool:
-    same_run = (stage.request_id, stage.run) == (last.request_id, last.run)
-    return same_run and all(new[: len(old)] == old for new, old in zip(stage.blocks, last.blocks))
+    def _finish(self) -> None:
+        if event := self._leases.failure:
+            # A reader gives up whenever a user does, which is no cause for alarm.
+            level = logging.INFO if event.code in ("abandoned", "cancelled") else logging.WARNING
+            self._log.log(level, "the offer of %s failed: %s: %s", self.request_id, event.code, event.cause)
+        self._end()
+        self._report()
+        self._context.results.ended.add(self.id)

@@ -78,7 +78,11 @@ class Release:
                 given = inspect.signature(theirs).parameters
                 taken = inspect.signature(getattr(ours, hook)).parameters
                 open_ended = any(each.kind is each.VAR_KEYWORD for each in taken.values())
-                if list(given) != list(taken) and not open_ended:
+                more = list(taken.values())[len(given) :]
+                fits = list(given) == list(taken)[: len(given)] and all(
+                    p.default is not p.empty for p in more
+                )
+                if not (fits or open_ended):
                     changes.append(f"{base.__name__}.{hook} takes ({', '.join(given)})")
         self._refuse(changes)
 

@@ -36,7 +36,9 @@ class Results:
     missed: set[str] = field(default_factory=set)
     """Requests whose blocks are unwritten though nothing is broken: the offer was no longer there."""
     ended: set[str] = field(default_factory=set)
-    """Transfers that no longer use their slots."""
+    """Offers that are over."""
+    called: set[str] = field(default_factory=set)
+    """Offers that need a Reserve."""
     outcomes: list[Outcome] = field(default_factory=list)
 
     def add(self, later: Results) -> None:
@@ -45,4 +47,5 @@ class Results:
         self.failed |= later.failed
         self.missed |= later.missed
         self.ended |= later.ended
+        self.called |= later.called
         self.outcomes += later.outcomes

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .groups import Group, slot_bytes
+from .pool import Pool, sizes_for
 from .trust import Trust
 
 _WILDCARDS = ("", "0.0.0.0", "[::]")
@@ -13,8 +15,8 @@ _WILDCARDS = ("", "0.0.0.0", "[::]")
 class Settings:
     """A connector's own keys. Any other is the sidecar's, which refuses by name those it does not know."""
 
-    def __init__(self, keys: Mapping[str, Any], source: str, listen: str, pool_tokens: int) -> None:
-        """`source` is what errors call the place of the keys. The other two are defaults."""
+    def __init__(self, keys: Mapping[str, Any], source: str, listen: str) -> None:
+        """`source` is what errors call the place of the keys, and `listen` is that key's default."""
         self._sidecar, self._source = dict(keys), source
         if "cache" in self._sidecar:
             raise self._invalid("cache", "cannot be set: it follows from the model")
@@ -23,15 +25,17 @@ class Settings:
         self.program: str = self._take("program", "kvhaul", str)
         self.model: str = self._take("model", "", str)
         self.format: str = self._take("format", "", str)
-        self.pool_tokens: int = self._take("pool_tokens", pool_tokens, int)
-        self.pool_requests: int = self._take("pool_requests", 32, int)
-        for key, size in (("pool_tokens", self.pool_tokens), ("pool_requests", self.pool_requests)):
-            if size < 1:
-                raise self._invalid(key, "must be at least 1")
+        self._pool_tokens, self._pool_requests = map(self._take_count, ("pool_tokens", "pool_requests"))
+        self._take(
+            "pool_wait_seconds", 0, int, float
+        )  # Config format 1 has it. No request now fails for room.
         self._listen = self._take("listen", listen, str)
         self._advertise = self._take("advertise", "", str)
         self._metrics = self._take("metrics", "", str)
         self._socket = self._take("socket", "", str)
+
+    def pool(self, groups: Iterable[Group], cache_tokens: int) -> Pool:
+        return Pool(sizes_for(slot_bytes(groups), self._pool_tokens, self._pool_requests, cache_tokens))
 
     def trust(self) -> Trust:
         return Trust(self._sidecar)
@@ -66,11 +70,12 @@ class Settings:
             raise self._invalid("cache_form", f"must be {' or '.join(forms)}, not {form!r}")
         return form
 
-    def _take_pool_wait(self, default: float) -> float:
-        seconds: float = self._take("pool_wait_seconds", default, int, float)
-        if not seconds >= 0:
-            raise self._invalid("pool_wait_seconds", "cannot be negative")
-        return seconds
+    def _take_count(self, key: str) -> int | None:
+        if key not in self._sidecar:
+            return None
+        if (count := int(self._take(key, 0, int))) < 1:
+            raise self._invalid(key, "must be at least 1")
+        return count
 
     def _shift(self, key: str, address: str, by: int) -> str:
         host, _, port = address.rpartition(":")

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING
 from .. import Arena, Client, Event
 from .commands import Command
 from .groups import Groups
-from .parts import Parts
+from .lanes import Extents, Spans
+from .leases import Leases
+from .pool import Pool
 from .results import Outcome, Results
 
 if TYPE_CHECKING:
-    from .copier import Copied, Copier, Mark
+    from .copier import Copied, Copier
 
 
 @dataclass
@@ -24,6 +26,7 @@ class Context:
 
     client: Client
     groups: Groups
+    pool: Pool
     copier: Copier
     post: Callable[[Callable[[], None]], None]
     """Runs a step on the transfers' thread."""
@@ -42,48 +45,76 @@ class Transfer:
     Neither blocks nor slots are given back while a copy can still touch them.
     """
 
-    parts: Parts
-
-    def __init__(self, context: Context, id: str, request_id: str) -> None:
+    def __init__(self, context: Context, id: str, request_id: str, op: str) -> None:
         self.id, self.request_id = id, request_id
         self._context, self._client, self._log = context, context.client, context.log
+        self._leases = Leases(context.client, id, op)
+        self._slots: dict[int, Spans] = {}  # By the part's number.
         self._began = time.monotonic()
         self._staging_seconds = 0.0
         self._copies = 0
 
-    def run(self, command: Command, mark: Mark) -> None:
-        """Carries out any command but a Cancel. Copies that it begins come after `mark`."""
+    def run(self, command: Command) -> None:
+        """Carries out any command but the first and a Cancel."""
         raise TypeError(f"{type(self).__name__} {self.id} cannot carry out {type(command).__name__}")
 
+    def on_event(self, name: str, event: Event) -> None:
+        self._leases.on_event(name, event)
+
     def cancel(self) -> None:
-        self.parts.cancel()
+        self._leases.fail("cancelled", "the engine cancelled it")
 
     def advance(self) -> None:
         raise NotImplementedError
 
-    def _copy(
-        self, arena: Arena, mark: Mark, copy: Callable[[], None], then: Callable[[Exception | None], None]
-    ) -> None:
-        def unless_fenced() -> None:
-            if self.id in self._context.fenced:
-                raise RuntimeError("the engine has taken its blocks back")
+    def _take_slots(self, number: int, part: Extents, whole: Extents, is_ready: bool = False) -> bool:
+        try:
+            spans = self._context.pool.take(self.id, part, whole, is_ready)
+        except ValueError as error:
+            self._leases.fail("incompatible", f"{error}: raise `pool_tokens`")
+            return False
+        if spans is not None:
+            self._slots[number] = spans
+        return spans is not None
+
+    def _free_slots(self, number: int) -> None:
+        self._context.pool.give_back(self.id, self._slots.pop(number, {}))
+
+    def _copy(self, arena: Arena, copy: Callable[[], None], then: Callable[[], None]) -> None:
+        """Calls `then` once the copy is over. If it has not been made, the transfer has failed by then."""
+
+        def unless_stopped() -> None:
+            if self.id in self._context.fenced or self._leases.failure:
+                raise _Stopped
             copy()
 
         def over(copied: Copied) -> None:
             self._staging_seconds += copied.seconds
             self._copies -= 1
-            then(copied.error)
+            if isinstance(copied.error, _Stopped):
+                Transfer.cancel(self)
+            elif copied.error:
+                self._leases.refuse(copied.error)
+            then()
             self.advance()
 
         self._copies += 1
-        self._context.copier.submit(arena, mark, unless_fenced, lambda c: self._context.post(lambda: over(c)))
+        self._context.copier.submit(arena, unless_stopped, lambda c: self._context.post(lambda: over(c)))
 
-    def _end(self, event: Event) -> None:
-        """Gives the slots back."""
-        results, seconds = self._context.results, time.monotonic() - self._began
+    def _end(self) -> None:
+        """No copy is running, and nothing is left in the sidecar."""
+        for number in list(self._slots):
+            self._free_slots(number)
+        self._context.pool.forget(self.id)
         del self._context.transfers[self.id]
-        results.ended.add(self.id)
+
+    def _report(self) -> None:
+        event, seconds = self._leases.outcome, time.monotonic() - self._began
         figures = event.bytes, seconds, self._staging_seconds
-        results.outcomes.append(
+        self._context.results.outcomes.append(
             Outcome(event.op, event.code, event.transport, *figures, self.id, event.cause)
         )
+
+
+class _Stopped(Exception):
+    """A copy was not begun, since its transfer had failed or its blocks had been taken back."""

@@ -10,18 +10,18 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import Client
-from .commands import Cancel, Claim, Command, Open, Stage
+from .commands import Cancel, Claim, Command, Lend, Reclaim
 from .groups import Group, Groups, offered_names
-from .growing import Growing
 from .incoming import Incoming
+from .leases import Leases
 from .outgoing import Outgoing
-from .parts import Parts
+from .pool import Pool
 from .results import Results
 from .serial import Serial
 from .transfer import Context, Transfer
 
 if TYPE_CHECKING:
-    from .copier import Copier, Mark
+    from .copier import Copier
 
 
 class Worker:
@@ -30,25 +30,41 @@ class Worker:
     Commands, events and finished copies all go to the transfers, one at a time, on a thread of their own.
     """
 
-    def __init__(self, client: Client, groups: Sequence[Group], copier: Copier, log: logging.Logger) -> None:
+    def __init__(
+        self, client: Client, groups: Sequence[Group], pool: Pool, copier: Copier, log: logging.Logger
+    ) -> None:
         self.results = Results()
         status = client.status()
         self.address: str = status["address"]
         self.offered = offered_names(groups)
         self._client, self._copier = client, copier
-        self._context = Context(client, Groups.of(groups, status), copier, self._post, log)
+        self._context = Context(client, Groups.of(groups, status), pool, copier, self._post, log)
         self._news: queue.SimpleQueue[Results | Exception] = queue.SimpleQueue()
         self._thread = Serial("kvhaul-transfers")
         client._on_events(functools.partial(self._post, self._take_events))
+        slots = ", ".join(f"{size} of {lane.name}" for lane, size in pool.sizes.items())
+        log.info("the staging pool takes %.0f MiB, in blocks: %s", status["arena_bytes"] / (1 << 20), slots)
 
-    def run(self, commands: Sequence[Command], after: Any = None) -> None:
-        """Queues commands. Their copies wait for the work that is on the engine's current stream by now,
-        and for the device event `after`.
-        """
+    def run(self, commands: Sequence[Command]) -> None:
         if commands:
-            mark = self._copier.mark(after)
-            for command in commands:
-                self._post(functools.partial(self._run, command, mark))
+            self._post(functools.partial(self._run, commands))
+
+    def mark(self) -> list[Any]:
+        """Returns device events that follow the work that the engine has queued so far."""
+        return self._copier.mark()
+
+    def run_after(self, events: Sequence[Any], commands: Callable[[], Sequence[Command]]) -> None:
+        """Queues the commands once the device events have happened. `commands` is called only then.
+
+        They keep their order among themselves, and those given to `run` may pass them.
+        """
+
+        def step(error: Exception | None) -> None:
+            if error:  # The device is broken, so the engine cannot go on either.
+                raise error
+            self._run(commands())
+
+        self._copier.after(events, lambda error: self._post(functools.partial(step, error)))
 
     def cancel(self, id: str) -> None:
         """Runs a Cancel. Unlike the other methods, it may be called from any thread."""
@@ -60,6 +76,11 @@ class Worker:
         self.cancel(id)
         self._post(functools.partial(self._context.fenced.discard, id))
         self._copier.flush()
+
+    def fence_all(self) -> None:
+        """Cancels every transfer, and returns once no copy can touch the cache."""
+        self._post(functools.partial(self._cancel_all, Transfer))
+        self.flush()
 
     def poll(self, timeout: float = 0) -> None:
         """Brings `results` up to date, waiting up to `timeout` seconds if there is nothing new."""
@@ -76,13 +97,14 @@ class Worker:
 
     def flush(self) -> None:
         """Waits until the commands so far have been passed on, and the copies that they began are over."""
+        self._copier.flush_waits()
         self._thread.flush()
         self._copier.flush()
         self._thread.flush()
 
     def close(self) -> None:
         """Gives up the pulls, and serves the unread offers for up to the sidecar's drain time."""
-        self._post(self._give_up_pulls)
+        self._post(functools.partial(self._cancel_all, Incoming))
         self.flush()
         self._client.close(drain=True)
         self._thread.close()
@@ -94,6 +116,10 @@ class Worker:
     def _step(self, step: Callable[[], None]) -> None:
         try:
             step()
+            while waiting := self._context.pool.take_refused():
+                for id in waiting:
+                    if transfer := self._context.transfers.get(id):
+                        transfer.advance()
         except Exception as error:  # A bug of ours, after which a request could wait for ever.
             self._news.put(error)
         if (results := self._context.results) != Results():
@@ -102,21 +128,21 @@ class Worker:
 
     # The rest runs on the transfers' thread.
 
-    def _run(self, command: Command, mark: Mark) -> None:
-        if isinstance(command, Cancel):
-            self._cancel(command.id)
-        elif transfer := self._context.transfers.get(command.id) or self._begin(command):
-            self._context.transfers[command.id] = transfer
-            transfer.run(command, mark)
-            transfer.advance()
-
-    def _begin(self, command: Command) -> Transfer | None:
-        """Returns None for a Grow, whose offer has ended already if we do not have it."""
-        if isinstance(command, Stage):
-            return Outgoing(self._context, command.id, command.request_id)
-        if isinstance(command, Open):
-            return Growing(self._context, command.id, command.request_id)
-        return Incoming(self._context, command) if isinstance(command, Claim) else None
+    def _run(self, commands: Sequence[Command]) -> None:
+        transfers = self._context.transfers
+        for command in commands:
+            if isinstance(command, Lend):
+                transfers[command.id] = Outgoing(self._context, command)
+                continue
+            if isinstance(command, Claim) and command.id not in transfers:
+                transfers[command.id] = Incoming(self._context, command)
+            if isinstance(command, Cancel):
+                self._cancel(command.id)
+            elif transfer := transfers.get(command.id):
+                transfer.run(command)
+                transfer.advance()
+            elif isinstance(command, Reclaim):
+                self._context.results.sent.add(command.request_id)
 
     def _cancel(self, id: str) -> None:
         if transfer := self._context.transfers.get(id):
@@ -127,12 +153,12 @@ class Worker:
         for event in self._client.events():
             if event.code == "unfenced":
                 self._client.restart()  # Those slots can be trusted again only in a new arena.
-            id, number = Parts.owner(event.id)
+            id, name = Leases.owner(event.id)
             if transfer := self._context.transfers.get(id):
-                transfer.parts.on_event(number, event)
+                transfer.on_event(name, event)
                 transfer.advance()
 
-    def _give_up_pulls(self) -> None:
+    def _cancel_all(self, kind: type[Transfer]) -> None:
         for transfer in list(self._context.transfers.values()):
-            if isinstance(transfer, Incoming):
+            if isinstance(transfer, kind):
                 self._cancel(transfer.id)

@@ -14,7 +14,7 @@ from ._settings import Settings
 
 class _Board(Board):
     def __init__(self, host: str, port: int) -> None:
-        super().__init__(host, port, _ranks.workers(), get_serving().port, Settings(pool_tokens=1).trust())
+        super().__init__(host, port, _ranks.workers(), get_serving().port, Settings().trust())
 
 
 def classes() -> dict[str, type]:

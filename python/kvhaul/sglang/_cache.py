@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._engine.groups import Form, Group
-from .._engine.lanes import Lane, Spans, Tables
+from .._engine.device_copies import Scratch
+from .._engine.groups import Form, Group, Turns
+from .._engine.lanes import Extent, Extents, Lane, Tables
 from .._engine.model import digest, format_of
 from .._engine.pool import Pool
 from .._engine.staging import Staging
@@ -21,7 +22,7 @@ from ._ranks import Ranks
 from ._settings import Settings
 
 _WINDOWS = ("swa", "block_scale_swa")
-# These have rows for each request, and not for each page. Any other gets room as if it followed the pages.
+# These have rows for each request, and not for each page. Any other is cut as if it followed the pages.
 _BY_REQUEST = (
     "c128_state",
     "corrector_ring",
@@ -61,7 +62,7 @@ class Cache:
         self.kv = Lane.full(args.page_size)
         self.groups: list[Group] = []
         self._shapes: list[dict[str, Any]] = []
-        self._pools, self._ranks, self._settings = pools, ranks, settings
+        self._pools, self._ranks, self._scratch = pools, ranks, Scratch()
         self._state_types = [kind.value for kind in args.state_types]
         self._row_lanes: dict[int, Lane] = {}  # By this stage's table.
 
@@ -102,7 +103,7 @@ class Cache:
 
     @property
     def lanes(self) -> list[Lane]:
-        return [self.kv, *(group.lane for group in self.groups)]
+        return list(dict.fromkeys([self.kv, *(group.lane for group in self.groups)]))
 
     def config(self, pool: Pool) -> list[dict[str, Any]]:
         return [
@@ -117,7 +118,7 @@ class Cache:
         """A decoder tells the prefill server this, which would otherwise know only at the prompt's end."""
         return {lane.name: len(tables[table]) for table, lane in self._row_lanes.items()}
 
-    def fit(self, tables: Tables, rows: Mapping[str, int]) -> None:
+    def fit(self, tables: Tables, rows: Mapping[str, int]) -> Tables:
         """Shortens a prefill server's tables to the rows that the decoder has room for.
 
         Only a window may be longer here. Both end at the last token.
@@ -130,6 +131,7 @@ class Cache:
                     f"incompatible: {lane.name} has {ours} rows here and {theirs} at the decoder"
                 )
             tables[table] = tables[table][ours - theirs :]
+        return tables
 
     def pack(self, row: int, outdated: bool) -> None:
         """`outdated` says whether the weights have changed since the request's offer was opened."""
@@ -141,36 +143,41 @@ class Cache:
         flags = [rows.unpack(row) for rows in self._first_tokens]
         return flags[0]
 
+    def extents(self, tokens: int, cached: int, rows: Mapping[str, int]) -> Extents:
+        """Returns what a request's tables hold, for a decoder that has `cached` tokens and so many `rows`."""
+        return {
+            lane: Extent(0, rows.get(lane.name, 0)) if lane.rows else lane.extent(tokens, cached)
+            for lane in self.lanes
+        }
+
     @staticmethod
-    def needed(spans: Spans) -> Spans:
-        """Trims each span to the tokens that its lane needs.
+    def needed(extents: Extents) -> Extents:
+        """Trims each extent to the tokens that its lane needs.
 
         A window may begin in the middle of a page, and a producer with smaller pages no longer has the tokens
         before it.
         """
         return {
-            lane: span
-            if lane.rows
-            else dataclasses.replace(span, skip=max(span.skip, lane.first_needed(span.tokens)))
-            for lane, span in spans.items()
+            lane: extent if lane.rows else extent.within(lane.first_needed(extent.tokens), extent.tokens)
+            for lane, extent in extents.items()
         }
 
     def _lanes(self, stages: list[dict[Kind, _Share]]) -> dict[str, Lane]:
         """Returns each component's lane."""
-        lanes, requests = {KV: self.kv}, self._settings.pool_requests
+        lanes, page = {KV: self.kv}, self.kv.block_size
         for kind, share in (each for stage in stages for each in stage.items() if each[0].component != KV):
             if kind.name:
-                lanes[kind.component] = Lane("window", self.kv.block_size, self._pools.window())
+                lanes[kind.component] = Lane("window", page, self._pools.window())
                 continue
             if kind.state_type in _WINDOWS:
-                rows = requests * (self.kv.blocks_for(self._pools.window()) + 1)
+                lane = Lane.of_rows(kind.component, self.kv.blocks_for(self._pools.window()) + 1, page)
             elif kind.state_type in _BY_REQUEST:
-                rows = requests * -(-share.rows // self._pools.requests)
+                lane = Lane.of_rows(kind.component, -(-share.rows // self._pools.requests))
+            elif kind.state_type == "mamba":
+                lane = Lane.of_rows(kind.component, 1)
             else:
-                rows = (
-                    requests if kind.state_type == "mamba" else self.kv.blocks_for(self._settings.pool_tokens)
-                )
-            lanes.setdefault(kind.component, Lane.of_rows(kind.component, min(rows, share.rows)))
+                lane = Lane.of_rows(kind.component, row_tokens=page)
+            lanes.setdefault(kind.component, lane)
         return lanes
 
     def _parallel(self, kind: Kind, shares: list[_Share]) -> dict[str, object]:
@@ -196,7 +203,9 @@ class Cache:
         ]
         staging = None
         if any(view is not None for view in views):
-            staging = Staging(views, [buffer.table for buffer in own], groups=8, heads_last=True)
+            # A device rearranges at no cost, and a transport is slow with the short pieces of unequal ranks.
+            on_host = self.device.type == "cpu"
+            staging = Staging(views, [buffer.table for buffer in own], self._scratch, heads_last=on_host)
             if lane.rows:
                 self._row_lanes[own[0].table] = lane
         shape = {
@@ -212,13 +221,22 @@ class Cache:
         ):  # So two servers pair whatever drafts they have, and move a draft's KV if it is alike.
             name += f".{digest(shape)[:6]}"
         first = sum(share.layers for share in shares[: self._ranks.stage])
+        turns = Turns(self._ranks.rank, self._ranks.tensor) if kind.heads == 1 else Turns()
         layout = {
+            "take_turns": turns.ranks > 1,
             "layer_range": [first, first + len(own)],
             "block_size": tokens,
             **({"order": staging.order} if staging else {}),
         }
         self.groups.append(
-            Group(name, lane, Form.TOKENS if kind.name else Form.PAGES, staging, is_draft=kind.is_draft)
+            Group(
+                name,
+                lane,
+                Form.TOKENS if kind.name else Form.PAGES,
+                staging,
+                is_draft=kind.is_draft,
+                turns=turns,
+            )
         )
         self._shapes.append({"name": name, **shape, **layout})
 
@@ -229,7 +247,7 @@ class Cache:
             _Share(int(stage == self._ranks.stage_of_first_token), 0) for stage in range(self._ranks.stages)
         ]
         own = [Buffer(kind, len(self._state_types) + 1, rows.packed)] * shares[self._ranks.stage].layers
-        lane = Lane.of_rows(_FIRST_TOKEN, len(rows.packed))
+        lane = Lane.of_rows(_FIRST_TOKEN, 1)
         self._add(_name(kind), kind, lane, shares, own, {"fields": rows.format})
 
 

@@ -1,10 +1,10 @@
 """One request on one rank: SGLang's sender and receiver. They run on the scheduler's thread.
 
-1. Once the prefill server has the request too, each decode rank gets pages and slots, and says in the room
+1. Once the prefill server has the request too, each decode rank gets pages, and says in the room
    how many tokens it has cached.
 2. When all have, each prefill rank opens an offer and says its ticket. Only then is the prompt computed,
-   so a prefill never fills its pool with what no decoder has room for.
-3. The decode ranks pull, and the offers grow with each chunk.
+   so a prefill never fills its cache with what no decoder has room for.
+3. The decode ranks pull each part as soon as it has been computed.
 
 A ticket comes with the origin of the KV: the weights that the prefill server had then. If the decoder has
 others, the request fails. But if either server's have changed on the way, as when a trainer pauses and
@@ -29,9 +29,9 @@ from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.disaggregation.utils import ABORT_REASON_DECODE, ABORT_REASON_REQUEST, pre_alloc_fill_len
 from sglang.srt.environ import envs
 
-from .._engine import parts
-from .._engine.commands import Command, Follow, Grow, Open
-from .._engine.lanes import Lane, Spans, Tables
+from .._engine import commands
+from .._engine.cuts import Cuts, part_size, reach_of
+from .._engine.lanes import Tables
 from .._engine.origin import Origin
 from .._engine.results import Outcome
 from . import _prefills
@@ -52,27 +52,24 @@ class Handover:
         self.tokens = self.cached = 0
         self.rows: dict[str, int] = {}
         self.staged = False
-        self.waiting_since = 0.0
         self.cause = ""
+        self._attempts = 0
         self._running = False  # Whether the worker has the transfer.
-        self._spans: Spans | None = None
-        self._tables: Tables = []
         self._deadline, self._overdue = float("inf"), ""
 
     def begin(self, request: Any, board: Address) -> None:
         """SGLang does not give a backend the request. A hook does, right after the constructor."""
-        manager, self.tokens = self.kv_mgr, pre_alloc_fill_len(request)
-        manager.handovers[self.id], self._request = self, request
+        self._request, self.tokens = request, pre_alloc_fill_len(request)
+        self.kv_mgr.unfinished.add(self.id)
         self._join(board)
-        if self.tokens > manager.pool.capacity:
-            self.fail(f"the prompt has {self.tokens} tokens, and `pool_tokens` is {manager.pool.capacity}")
-        elif request.positional_embed_overrides is not None:
+        if request.positional_embed_overrides is not None:
             self.fail("a request with `positional_embed_overrides` cannot be handed over")
 
     def _join(self, board: Address) -> None:
-        manager = self.kv_mgr
+        manager, self._attempts = self.kv_mgr, self._attempts + 1
+        self._transfer = f"{self.id} {self._attempts}"
         self._seat, self._origin = (
-            Seat(board, functools.partial(manager.worker.cancel, self.id)),
+            Seat(board, functools.partial(manager.worker.cancel, self._transfer)),
             self._present_origin(),
         )
         self._wait(envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT, "the other server was not ready for it")
@@ -107,9 +104,8 @@ class Handover:
         if self.conclude_state != KVPoll.Failed:
             self.conclude_state, self.cause = KVPoll.Failed, cause
             self.kv_mgr.seats.leave(self._seat, cause)
-            self.kv_mgr.waiting.pop(self.id, None)
             if self._running:
-                self.kv_mgr.worker.fence(self.id)
+                self.kv_mgr.worker.fence(self._transfer)
             self._release()
 
     def abort(self) -> None:
@@ -124,15 +120,11 @@ class Handover:
         self.fail(self._seat.cause or "another rank has failed")
         raise KVTransferError(self.bootstrap_room, self._reason(), is_from_another_rank=not ours)
 
-    def on_slots(self, spans: Spans) -> None:
-        raise NotImplementedError
-
     def on_end(self, outcome: Outcome) -> None:
         self._running = False
         if outcome.code:
             self.fail(self._seat.cause or f"{outcome.code}: {outcome.cause}")
         self.kv_mgr.seats.leave(self._seat)
-        self._release()
 
     def _advance(self) -> None:
         raise NotImplementedError
@@ -155,23 +147,13 @@ class Handover:
         self._deadline = time.monotonic() + timeout.get()
         self._overdue = f"{what} within {timeout.name}, {timeout.get()} s"
 
-    def _ask_for_slots(self) -> None:
-        for lane in self.kv_mgr.pool.sizes:
-            if lane.rows and (rows := self.rows.get(lane.name, 0)) > lane.rows:
-                return self.fail(
-                    f"the request has {rows} rows of {lane.name}, and the pool room for {lane.rows}"
-                )
-        self.waiting_since, self.kv_mgr.waiting[self.id] = time.monotonic(), self
-        self.kv_mgr.poll()
-
-    def _run(self, command: Command, after: Any = None) -> None:
-        self._running = True
-        self.kv_mgr.worker.run([command], after)
+    def _start(self, *first: commands.Command) -> None:
+        self._running, self.kv_mgr.handovers[self._transfer] = True, self
+        self.kv_mgr.worker.run(first)
 
     def _release(self) -> None:
-        if self.conclude_state is not None and not self._running:
-            self.kv_mgr.pool.give_back(self.id)
-            self.kv_mgr.handovers.pop(self.id, None)
+        """The request has concluded."""
+        self.kv_mgr.unfinished.discard(self.id)
 
 
 class Sender(Handover, BaseKVSender):
@@ -180,6 +162,8 @@ class Sender(Handover, BaseKVSender):
     """
 
     _next_send_wait_event: Any = None  # SGLang sets this while a forward pass may still write the pages.
+    # Page numbers then come in host memory that fills later, so the scheduler need not wait for its device.
+    supports_host_tensor_indices = True
     _opened = False
     _computed = _row = 0
 
@@ -194,31 +178,37 @@ class Sender(Handover, BaseKVSender):
     def init(self, num_kv_indices: int, aux_index: int) -> None:
         self._row = aux_index
 
-    def send(self, kv_indices: Any, state_indices: Any = None, num_kv_tokens: int = 0) -> None:
+    def send(
+        self, kv_indices: Any, state_indices: Any = None, num_kv_tokens: int = 0, indices_event: Any = None
+    ) -> None:
+        """The copies wait for what SGLang's own backends do, and not for the steps that are queued since."""
         self.kv_mgr.weights.cache_used()
         if self.conclude_state is not None:
             return
-        self._computed += num_kv_tokens
-        self._tables = [self._tables[0] + kv_indices.tolist()]
-        if self._computed == self.tokens:
-            cache = self.kv_mgr.cache
+        cache, id, pages = self.kv_mgr.cache, self._transfer, self._pages
+        computed = self._computed = self._computed + num_kv_tokens
+
+        def others() -> Tables:
+            return cache.fit([[], *cache.other_tables(state_indices, self._row)], self.rows)[1:]
+
+        def grow() -> list[commands.Command]:
+            pages.extend(kv_indices.tolist())
+            if computed < self.tokens:
+                return [commands.Grow(id, [pages[:]], computed)]
+            return [
+                commands.Grow(id, [pages, *others()], computed),
+                commands.Reserve(id),
+                commands.Reclaim(id, id),
+            ]
+
+        if computed == self.tokens:
             cache.pack(self._row, outdated=self._present_origin() != self._origin)
-            self._tables += cache.other_tables(state_indices, self._row)
             try:
-                cache.fit(self._tables, self.rows)
+                others()  # Their lengths are known already.
             except ValueError as error:
                 return self.fail(str(error))
-        if self._spans:
-            self.on_slots(self._spans)
-        elif self.id not in self.kv_mgr.waiting:
-            self._ask_for_slots()
-
-    def on_slots(self, spans: Spans) -> None:
-        self._spans = spans
-        if self._running:  # An offer that no decode rank needs may have ended.
-            grow = Grow(self.id, spans, self._tables, self._computed, last=self._computed == self.tokens)
-            written, self._next_send_wait_event = self._next_send_wait_event, None
-            self._run(grow, written)
+        written, self._next_send_wait_event = self._next_send_wait_event, None
+        self.kv_mgr.worker.run_after([event for event in (written, indices_event) if event is not None], grow)
 
     def get_transfer_metric(self) -> Any:
         return KVTransferMetric()
@@ -236,42 +226,43 @@ class Sender(Handover, BaseKVSender):
             lane = self.kv_mgr.cache.kv
             cached = min(max(0, int(decoders[0]["cached"])), self.tokens)
             self._computed = self.cached = cached - cached % lane.block_size
-            self._tables = [[]]
+            self._pages: list[int] = []  # Only the worker's thread uses this.
             self.rows = {
                 str(name): max(0, int(n)) for note in decoders for name, n in dict(note["rows"]).items()
             }
-            lanes = [lane, Lane.full(max(1, int(decoders[0]["page_size"])))]
-            cuts = tuple(cut for cut in parts.cut(self.tokens, lanes) if cut > cached)
+            extents = self.kv_mgr.cache.extents(self.tokens, self.cached, self.rows)
+            cuts = Cuts.of(self.tokens, part_size(extents), max(itertools.starmap(reach_of, extents.items())))
             self._opened, self._origin, nonce = True, self._present_origin(), secrets.token_hex(16)
-            self._run(Open(self.id, self.id, self._key(nonce, self._origin), cuts))
+            id = self._transfer
+            self._start(
+                commands.Lend(id, self.id, cuts, extents), commands.Open(id, self._key(nonce, self._origin))
+            )
             worker = self.kv_mgr.worker
             self._say(
                 address=worker.address,
                 groups=worker.offered,
                 nonce=nonce,
-                cuts=cuts,
+                cuts=cuts.fields(),
                 origin=self._origin.fields(),
             )
             self._wait(envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT, "the prompt was not computed and staged")
-        elif self._spans and self._computed == self.tokens and (self.staged or not self._running):
+        elif self._opened and self._computed == self.tokens and (self.staged or not self._running):
             self.conclude_state = KVPoll.Success
             self._release()
 
     def _release(self) -> None:
         super()._release()
-        if self.conclude_state is not None:
-            self._request = None  # It refers to us, so it would otherwise wait for the garbage collector.
+        self._request = None  # It refers to us, so it would otherwise wait for the garbage collector.
 
     def _phase(self) -> int:
         return int(KVPoll.WaitingForInput if self._opened else KVPoll.Bootstrapping)
 
 
 class Receiver(Handover, BaseKVReceiver):
-    """The decode side. It keeps its slots until SGLang takes the request over, because until then a change of
-    weights can make it start again.
-    """
+    """The decode side. Until SGLang takes the request over, a change of weights can make it start again."""
 
     _theirs: Sequence[Origin] = ()  # Of each prefill rank. Those of different stages have different weights.
+    _tables: Sequence[list[int]] = ()
     _landed = False
     _outdated = False  # Whether the prefill server's weights changed under what has landed.
     _asking = False  # Whether the prefill server is still to be asked for the request.
@@ -305,11 +296,7 @@ class Receiver(Handover, BaseKVReceiver):
             self._tables = [kv_indices.tolist(), *self.kv_mgr.cache.other_tables(state_indices, aux_index)]
             self.rows = self.kv_mgr.cache.count_rows(self._tables)
             self._wait(envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT, "the KV did not arrive")
-            self._ask_for_slots()
-
-    def on_slots(self, spans: Spans) -> None:
-        self._spans = self.kv_mgr.cache.needed(spans)
-        self._say_ready()
+            self._say_ready()
 
     def on_end(self, outcome: Outcome) -> None:
         super().on_end(outcome)
@@ -328,7 +315,7 @@ class Receiver(Handover, BaseKVReceiver):
                 timeout = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
                 body = _prefills.body_of(self._request, self.kv_mgr.adapters.name(self._request))
                 prefills.ask(*server, body, timeout, seat.fail)
-        elif self._spans and not self._running and (offers := self._heard()):
+        elif self._tables and not self._running and (offers := self._heard()):
             self._theirs = [Origin.parse(offer["origin"]) for offer in offers]
             if self._present_origin() == self._origin and (difference := self._difference()):
                 return self.fail(f"other_weights: {difference}")
@@ -337,14 +324,17 @@ class Receiver(Handover, BaseKVReceiver):
                 for offer, origin in zip(offers, self._theirs)
             ]
             groups = [ascii(name)[1:-1] for name in offers[0]["groups"]]  # Escaped, since they may be logged.
-            cuts = tuple(offers[0]["cuts"])
-            if not parts.are_cuts(list(cuts)) or max(cuts, default=0) >= self.tokens:
-                raise ValueError(cuts)
+            cache, cuts = self.kv_mgr.cache, Cuts.parse(self.tokens, offers[0]["cuts"])
+            extents = cache.needed(cache.extents(self.tokens, self.cached, self.rows))
             timeout = self._deadline - time.monotonic() + 1
-            self._run(Follow(self.id, self.id, tickets, cuts, self._spans, self._tables, groups, timeout))
+            self._start(
+                commands.Pull(
+                    self._transfer, self.id, tickets, cuts, extents, list(self._tables), groups, timeout
+                )
+            )
 
     def _say_ready(self) -> None:
-        self._say(cached=self.cached, page_size=self.kv_mgr.cache.kv.block_size, rows=self.rows)
+        self._say(cached=self.cached, rows=self.rows)
 
     def _difference(self) -> str:
         return next(filter(None, map(self._present_origin().difference, self._theirs)), "")

@@ -120,7 +120,7 @@ def _wait_for_transfers(_: None, scheduler: Any) -> None:
     """Sleeps briefly while the scheduler's requests only wait. It would otherwise spin, and hold the
     interpreter's lock that the copies need.
     """
-    if (manager := _manager(scheduler)).handovers:
+    if (manager := _manager(scheduler)).unfinished or manager.handovers:
         manager.poll(_IDLE_SECONDS)
 
 

@@ -1,10 +1,9 @@
-"""What the requests of one rank share: the sidecar, the pool and the lines to bootstrap servers."""
+"""What the requests of one rank share: the worker and the lines to bootstrap servers."""
 
 from __future__ import annotations
 
 import logging
 import os
-import time
 import types
 from typing import Any, Protocol
 
@@ -15,9 +14,7 @@ from sglang.srt.utils.network import NetworkAddress
 
 from .. import Client
 from .._engine.copier import copier_for
-from .._engine.lanes import Spans
 from .._engine.origin import Origin
-from .._engine.pool import Pool
 from .._engine.release import Release
 from .._engine.results import Outcome
 from .._engine.weights import Weights
@@ -36,21 +33,12 @@ log = logging.getLogger("sglang.kvhaul")
 
 
 class Tenant(Protocol):
-    """What the manager needs of a request that uses its pool and its worker: a Handover."""
+    """What the manager needs of a request that uses its worker: a Handover."""
 
-    id: str
-    tokens: int
-    cached: int
-    rows: dict[str, int]
-    waiting_since: float
     staged: bool
     """The manager sets this once all of an offer's tokens are in the pool."""
 
-    def on_slots(self, spans: Spans) -> None: ...
-
     def on_end(self, outcome: Outcome) -> None: ...
-
-    def fail(self, cause: str) -> None: ...
 
 
 class _AnyPrefill(dict[str, Any]):
@@ -64,6 +52,7 @@ class _AnyPrefill(dict[str, Any]):
 
 class Manager(BaseKVManager):
     deferred_bootstrap = None
+    kv_shard_size, enable_all_cp_ranks_for_transfer = 1, False
     prefill_info_table = _AnyPrefill()
     weights: Weights  # A hook sets it before the first request.
 
@@ -80,14 +69,13 @@ class Manager(BaseKVManager):
         model, pools = model_config_of(server_args), Pools(queue)
         self.kv_args, self.adapters = args, Adapters(queue.scheduler.tp_worker.model_runner)
         self.ranks = ranks = Ranks.of(args, mode.value == "prefill")
-        # A decoder cannot compute a prompt itself, so by default the longest one fits.
-        self.settings = settings = Settings(pool_tokens=min(pools.tokens, max(65536, model.context_len)))
+        self.settings = settings = Settings()
         likeness, drafts = (
             _model.likeness(release, args, pools),
             bool(options.get_spec().speculative_algorithm),
         )
         self.cache = cache = Cache(args, pools, ranks, settings, likeness, release.is_tested, drafts)
-        self.pool = Pool(cache.lanes, settings.pool_tokens, settings.pool_requests)
+        pool = settings.pool(cache.groups, pools.tokens)
 
         worker = ranks.worker
         if not release.is_tested and not worker:
@@ -98,7 +86,7 @@ class Manager(BaseKVManager):
         geometry = {
             "model": name,
             "format": traits,
-            "groups": cache.config(self.pool),
+            "groups": cache.config(pool),
             "tp_size": ranks.tensor,
             "tp_rank": ranks.rank,
             "pp_size": ranks.stages,
@@ -106,14 +94,13 @@ class Manager(BaseKVManager):
         }
         config = {**settings.of_worker(worker, os.environ.get("SGLANG_HOST_IP", "")), "cache": geometry}
         client = Client.start(config, program=settings.program, log=log)
-        self.worker = Worker(client, cache.groups, copier_for(cache.device, client.arena(), log), log)
+        self.worker = Worker(client, cache.groups, pool, copier_for(cache.device, client.arena(), log), log)
         log.info("kvhaul pairs with servers of the model %r, at %s", geometry["model"], self.worker.address)
 
         self.handovers: dict[str, Tenant] = {}
-        """The requests that the engine or the worker still has."""
-        self.waiting: dict[str, Tenant] = {}
-        """The requests that wait for slots. All ranks must serve them in this order, or they could deadlock.
-        """
+        """The requests that the worker has, by their transfers' ids."""
+        self.unfinished: set[str] = set()
+        """The ids of the requests that the engine still waits for."""
         self.weights_are_named = _model.is_named(settings)
         self.origin = Origin(doubt="the server is starting")
         """The hooks of _internals.py keep this up to date, on all ranks in the same step."""
@@ -135,19 +122,10 @@ class Manager(BaseKVManager):
     def poll(self, timeout: float = 0) -> None:
         self.worker.poll(timeout)
         results = self.worker.take_results()
-        for id in results.sent:
+        for id in results.sent & self.handovers.keys():
             self.handovers[id].staged = True
         for outcome in results.outcomes:
-            self.handovers[outcome.id].on_end(outcome)
-        while self.waiting:
-            first = next(iter(self.waiting.values()))
-            if self.pool.has_room(first.tokens, first.cached, first.rows):
-                del self.waiting[first.id]
-                first.on_slots(self.pool.take(first.id, first.tokens, first.cached, first.rows))
-            elif time.monotonic() - first.waiting_since >= self.settings.pool_wait_seconds:
-                first.fail("the pool has had no room for `pool_wait_seconds`")
-            else:
-                break
+            self.handovers.pop(outcome.id).on_end(outcome)
 
 
 def _bootstrap_host() -> str:

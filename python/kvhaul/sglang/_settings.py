@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from typing import Any
@@ -17,13 +16,12 @@ _UNITS = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3}
 
 
 class Settings(settings.Settings):
-    def __init__(self, pool_tokens: int) -> None:
+    def __init__(self) -> None:
         path = os.environ.get(_VARIABLE, "")
         source = f"{_VARIABLE}={path}"
         # Two servers on one machine need no setting, since the rooms tell where each sidecar is.
-        super().__init__(_read(path, source) if path else {}, source, "127.0.0.1:0", pool_tokens)
+        super().__init__(_read(path, source) if path else {}, source, "127.0.0.1:0")
         self.cache_form = self._take_form("pages")
-        self.pool_wait_seconds = self._take_pool_wait(math.inf)
 
     def stall_seconds(self) -> float:
         """Returns `timeouts.stall`, which a sidecar must have accepted first."""

@@ -14,23 +14,23 @@ from vllm.distributed import get_pp_group
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
-    KVConnectorMetadata,
     KVConnectorRole,
     SupportsHMA,
 )
 from vllm.v1.request import RequestStatus
 
 from .. import Client
-from .._engine.commands import Command, Offer
+from .._engine.commands import Command, Reclaim
 from .._engine.copier import copier_for
+from .._engine.groups import Turns
 from .._engine.model import format_of
-from .._engine.pool import Pool
 from .._engine.worker import Worker
 from . import _groups, _interface, _internals, _layers, _model, _ranks, _tables
 from ._limits import Unsupported, check_engine
 from ._metrics import Metrics, Stats
 from ._scheduler import Scheduler
 from ._settings import Settings
+from ._step import Report, Step
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -47,24 +47,6 @@ log = logging.getLogger("vllm.kvhaul")
 _IDLE_SECONDS = 0.002
 
 Collected = TypeVar("Collected", set[Any], list[Any])
-
-
-@dataclass
-class Step(KVConnectorMetadata):
-    commands: list[Command]
-    idle: bool
-
-
-@dataclass
-class Report:
-    """vLLM's KVConnectorWorkerMetadata: what the workers have to tell the scheduler after a step."""
-
-    ended: collections.Counter[str]
-    """On how many workers each transfer ended."""
-    missed: set[str]
-
-    def aggregate(self, other: Report) -> Report:
-        return Report(self.ended + other.ended, self.missed | other.missed)
 
 
 @dataclass
@@ -85,6 +67,8 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         self._config = vllm_config
         self._worker: Worker | None = None
         self._idle = False
+        self._failed: set[str] = set()  # For the next Report.
+        self._after: list[Command] = []
         self._not_ours: set[str] = set()  # The requests offered by others, in a worker that has no sidecar.
         with self._release.interface():
             _interface.check_hooks(KvhaulConnector)
@@ -93,9 +77,8 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
             self._tables = _tables.tables(vllm_config, kv_cache_config)
             self._lanes = [table.lane for table in self._tables]
             self._settings = settings = Settings(vllm_config)
-            self._pool = Pool(self._lanes, settings.pool_tokens, settings.pool_requests)
             if role == KVConnectorRole.SCHEDULER:
-                self._scheduler = Scheduler(vllm_config, kv_cache_config, self._tables, self._pool, settings)
+                self._scheduler = Scheduler(vllm_config, kv_cache_config, self._tables, settings)
                 self._prepare_engine()
 
     def _prepare_engine(self) -> None:
@@ -117,7 +100,7 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
 
         That is right here because a pull always brings the whole state.
         """
-        return [lane.reach for lane in self._pool.sizes if not lane.is_state] == [None]
+        return [lane.reach for lane in set(self._lanes) if not lane.is_state] == [None]
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
@@ -141,8 +124,8 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
         if not all(isinstance(handshake, Handshake) for handshake in metadata.values()):
             raise Unsupported("sharing this vLLM's MultiConnector with another that has a handshake")
-        self._scheduler.addresses = [metadata[rank].address for rank in sorted(metadata)]
-        self._scheduler.groups = metadata[min(metadata)].groups
+        self._scheduler.offers.addresses = [metadata[rank].address for rank in sorted(metadata)]
+        self._scheduler.offers.groups = metadata[min(metadata)].groups
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.admit(request)
@@ -166,20 +149,19 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
             # The window begins in the middle of a block, and a producer with smaller blocks no longer has
             # that block's first tokens. This request does not need them. But a shorter request that found the
             # block in the prefix cache would, so the block must stay out of that cache.
-            if (skip := pull.spans[lane].skip) % lane.block_size:
+            if (skip := pull.extents[lane].skip) % lane.block_size:
                 _internals.keep_out_of_prefix_cache(
                     self._kv_cache_manager, request, table.number, lane.blocks_for(skip)
                 )
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
         blocks = scheduler_output.kv_connector_block_state
-        self._scheduler.stage(scheduler_output.num_scheduled_tokens, blocks.get_block_ids)
-        commands = self._scheduler.end_step()
-        return Step(commands, idle=not commands and not scheduler_output.total_num_scheduled_tokens)
+        return self._scheduler.end_step(scheduler_output.num_scheduled_tokens, blocks.get_block_ids)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        report = connector_output.kv_connector_worker_meta or Report(collections.Counter(), set())
-        self._scheduler.ended(report.ended)
+        report = connector_output.kv_connector_worker_meta or Report()
+        self._scheduler.offers.hear(report.ended, report.called)
+        self._scheduler.stop_loads(report.missed | report.failed)
         self._start_over(self._scheduler.unloaded(report.missed, connector_output.finished_recving or set()))
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
@@ -209,13 +191,15 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
             lambda: _layers.read(config, self._kv_cache_config, self._tables, kv_caches, settings.cache_form),
         )
         stage, ranks = pipeline.rank_in_group, _ranks.Ranks.of(config).in_stage
-        layout = _groups.assemble(pieces, stages, stage, self._pool, _ranks.own_shard(config))
+        layout = _groups.assemble(pieces, stages, stage, Turns(rank, ranks), _ranks.own_shard(config))
+        sizes = [lane.block_size for lane in self._lanes if lane.grows]
+        pool = settings.pool(layout.groups, self._kv_cache_config.num_blocks * max(sizes, default=1))
 
         name, traits = _model.identify(config, settings)
         cache = {
             "model": name,
             "format": format_of(traits),
-            "groups": layout.config,
+            "groups": layout.config(pool),
             "tp_size": ranks,
             "tp_rank": rank,
             "pp_size": len(stages),
@@ -230,12 +214,12 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         sidecar = settings.sidecar_config(stage * ranks + rank)
         client = Client.start({**sidecar, "cache": cache}, program=settings.program, log=log)
         copier = copier_for(pieces[0].view.device if pieces else torch.device("cpu"), client.arena(), log)
-        return Worker(client, layout.groups, copier, log)
+        return Worker(client, layout.groups, pool, copier, log)
 
     def unregister_kv_caches(self) -> None:
         """vLLM is about to unmap the cache, so no copy may still be running."""
         if self._worker:
-            self._worker.flush()
+            self._worker.fence_all()
 
     def get_handshake_metadata(self) -> Handshake | None:
         return Handshake(self._worker.address, self._worker.offered) if self._worker else None
@@ -244,17 +228,33 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
     def supports_transfer_polling(self) -> bool:
         return True
 
+    def handle_preemptions(self, kv_connector_metadata: Step) -> None:
+        if self._worker:
+            for id in drain(kv_connector_metadata.fenced):
+                self._worker.fence(id)
+
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         """Starts the step's commands. vLLM calls this before the forward pass, but `start_load_kv` perhaps
         only after it.
+
+        Loads wait for no step: vLLM gives a connector only blocks that no queued step writes.
         """
         super().bind_connector_metadata(connector_metadata)
-        self._idle = connector_metadata.idle
+        self._idle = not (connector_metadata.computes or connector_metadata.has_work)
         commands = drain(connector_metadata.commands)
-        if self._worker:
-            self._worker.run(commands)
-        else:  # vLLM frees an offer's blocks only when every worker has reported it.
-            self._not_ours.update(command.request_id for command in commands if isinstance(command, Offer))
+        if not self._worker:  # vLLM frees an offer's blocks only when every worker has reported it.
+            self._not_ours.update(command.request_id for command in commands if isinstance(command, Reclaim))
+            return
+        self.wait_for_save()  # Some model runners leave that out, on a stage that does not sample.
+        self._worker.run(commands)
+        self._after = drain(connector_metadata.after)
+        if not connector_metadata.computes:
+            self.wait_for_save()
+
+    def wait_for_save(self) -> None:
+        """All of the step's work has been queued, and none of the next one's. This does not wait for it."""
+        if self._worker and (commands := drain(self._after)):
+            self._worker.run_after(self._worker.mark(), lambda: commands)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         if not self._worker:
@@ -267,13 +267,16 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         results = super().get_transfer_results(finished_req_ids)
         if self._worker:
             results.failed_recving = drain(self._worker.results.failed)
+            self._failed |= results.failed_recving
         return results
 
     def build_connector_worker_meta(self) -> Report | None:
-        if not self._worker or not self._worker.results.ended:  # A pull that missed has also ended.
+        if not self._worker:
             return None
         results = self._worker.results
-        return Report(collections.Counter(drain(results.ended)), drain(results.missed))
+        sets = map(drain, (results.missed, self._failed, results.called))
+        report = Report(collections.Counter(drain(results.ended)), *sets)
+        return report if report != Report() else None
 
     def shutdown(self) -> None:
         if self._worker:
@@ -291,9 +294,6 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
     def save_kv_layer(
         self, layer_name: str, kv_layer: object, attn_metadata: object, **kwargs: object
     ) -> None:
-        pass
-
-    def wait_for_save(self) -> None:
         pass
 
     # In both, and in the API server.

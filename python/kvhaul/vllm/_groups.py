@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from .._engine.groups import Form, Group, Use
+from .._engine.device_copies import Scratch
+from .._engine.groups import Form, Group, Turns, Use
 from .._engine.lanes import Lane, Shard
 from .._engine.model import digest, format_of
 from .._engine.pool import Pool
@@ -46,6 +47,8 @@ class Member:
     kind: Kind
     kernel: str = ""
     is_draft: bool = False
+    is_replicated: bool = False
+    """Whether vLLM says that all ranks of a stage have the same cache. A guess would not do."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,10 @@ class Piece:
 @dataclass(frozen=True)
 class Layout:
     groups: list[Group]
-    config: list[dict[str, Any]]
+    shapes: list[dict[str, Any]]
+
+    def config(self, pool: Pool) -> list[dict[str, Any]]:
+        return [{**shape, "blocks": pool.sizes[group.lane]} for group, shape in zip(self.groups, self.shapes)]
 
 
 def exchange(pipeline: Any, read: Callable[[], list[Piece]]) -> tuple[list[Piece], list[list[Member]]]:
@@ -84,9 +90,9 @@ def exchange(pipeline: Any, read: Callable[[], list[Piece]]) -> tuple[list[Piece
 
 
 def assemble(
-    pieces: Sequence[Piece], stages: Sequence[Sequence[Member]], stage: int, pool: Pool, shard: Shard
+    pieces: Sequence[Piece], stages: Sequence[Sequence[Member]], stage: int, ranks: Turns, shard: Shard
 ) -> Layout:
-    layout = Layout([], [])
+    layout, scratch = Layout([], []), Scratch()
     own = {piece.member: piece for piece in pieces}
     stage_of = {member: number for number, members in enumerate(stages) for member in members}
     named = _named(sorted(stage_of, key=lambda member: _numbered(member.layer)))
@@ -95,15 +101,16 @@ def assemble(
         if places != sorted(places):
             raise Unsupported(f"pipeline stages whose layers of {name} are not in the order of their numbers")
         held = [own[member] for member in members if stage_of[member] == stage]
-        staging = _staging(held, len(named), shard if kind.use is Use.UNSHARDED else Shard())
+        staging = _staging(held, scratch, shard if kind.use is Use.UNSHARDED else Shard())
         first = sum(place < stage for place in places)
-        layout.groups.append(Group(name, kind.lane, kind.form, staging, kind.use, members[0].is_draft))
-        layout.config.append(
+        turns = ranks if all(member.is_replicated for member in members) else Turns()
+        layout.groups.append(Group(name, kind.lane, kind.form, staging, kind.use, members[0].is_draft, turns))
+        layout.shapes.append(
             {
                 "name": name,
                 **_shape(members),
                 "layer_range": [first, first + places.count(stage)],
-                "blocks": pool.sizes[kind.lane],
+                "take_turns": turns.ranks > 1,
                 "block_size": 1 if kind.lane.is_state or kind.form is Form.PAGES else kind.lane.block_size,
                 **({"order": staging.order} if staging else {}),
             }
@@ -151,11 +158,11 @@ def _traits(members: Sequence[Member]) -> dict[str, object]:
     return {**traits, **dict(members[0].kind.traits)}
 
 
-def _staging(pieces: Sequence[Piece], groups: int, shard: Shard) -> Staging | None:
+def _staging(pieces: Sequence[Piece], scratch: Scratch, shard: Shard) -> Staging | None:
     if len(kinds := {(piece.view.dtype, piece.view.device, piece.view.shape) for piece in pieces}) > 1:
         raise Unsupported(f"layers that are alike but whose caches differ in type, device or shape: {kinds}")
     return (
-        Staging([piece.view for piece in pieces], [piece.table for piece in pieces], groups, shard=shard)
+        Staging([piece.view for piece in pieces], [piece.table for piece in pieces], scratch, shard=shard)
         if pieces
         else None
     )

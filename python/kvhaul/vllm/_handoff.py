@@ -22,13 +22,12 @@ import ipaddress
 import json
 import re
 import secrets
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from .._engine.lanes import Cuts
+from .._engine.cuts import Cuts
 from .._engine.model import digest
 from .._engine.origin import Origin
-from .._engine.parts import are_cuts
 from .._engine.trust import Terms, sign
 from .._types import Ticket
 from ._internals import LATER_PROMPT_ID, SAMPLE_ID
@@ -52,7 +51,9 @@ class Media:
     """The token after the last of them."""
     digest: str = ""
     position_delta: int = 0
-    """See _internals.position_delta. It is known only once the prompt has been computed."""
+    """See _internals.position_delta. It is known too late to be in the key. A decoder that goes by it salts
+    its prefix cache with it, so a false one misleads only its own request.
+    """
 
     @classmethod
     def of(cls, request: Request, position_delta: int = 0) -> Media:
@@ -82,23 +83,21 @@ class Handoff:
     """As the prefill server had them."""
     starts: dict[str, int] = field(default_factory=dict)
     """The first token on offer in each window, by its name. It depends on the producer's block size."""
-    cuts: Cuts = ()
+    cuts: Cuts = field(default_factory=lambda: Cuts(1, 1))
     origin: Origin = field(default_factory=Origin)
 
     @classmethod
     def create(
         cls,
         request: Request,
-        tokens: int,
         addresses: list[str],
         groups: list[str],
         starts: dict[str, int],
         cuts: Cuts,
         origin: Origin,
-        position_delta: int = 0,
     ) -> Handoff:
-        nonce, media = secrets.token_hex(16), Media.of(request, position_delta)
-        key = _key(request, tokens, [nonce, origin.fields(), groups], media)
+        nonce, media, tokens = secrets.token_hex(16), Media.of(request), cuts.tokens
+        key = _key(request, tokens, [nonce, origin.fields(), groups, cuts], media)
         return cls(addresses, tokens, nonce, key, groups, media, starts, cuts, origin)
 
     @classmethod
@@ -118,13 +117,11 @@ class Handoff:
             raise ValueError("`key` is not a hash")
         if terms.has_secret and not _is_signed(fields.get("signature"), addresses, key, terms):
             raise ValueError("they were not signed with this server's secret")
-        if not are_cuts(listed := fields.get("cuts", [])):
-            raise ValueError("`cuts` is not a short, rising list of tokens")
-        cuts = tuple(listed)
         if is_rejected(request):  # There is no prompt to check the key by, and so nothing may be pulled.
-            return cls(addresses, 0, nonce, key, cuts=cuts)
+            return cls(addresses, 0, nonce, key)
         if type(tokens) is not int or not 0 < tokens <= len(request.prompt_token_ids or ()):
             raise ValueError("`tokens` is not a number of tokens within the prompt")
+        cuts = Cuts.parse(tokens, fields.get("cuts"))
         starts = fields.get("starts", {})
         if not (isinstance(starts, dict) and all(type(start) is int for start in starts.values())):
             raise ValueError("`starts` does not give a token for each window")
@@ -137,25 +134,24 @@ class Handoff:
             raise ValueError("`groups` is not a list of names")
         ours = Media.of(request, media.position_delta)
         if (ours != media and ours.count >= media.count) or key != _key(
-            request, tokens, [nonce, origin.fields(), groups], media
+            request, tokens, [nonce, origin.fields(), groups, cuts], media
         ):
             raise ValueError("they were made for another prompt, LoRA adapter or multimodal input")
         return cls(addresses, tokens, nonce, key, groups, media, starts, cuts, origin)
 
-    def params(self, terms: Terms) -> dict[str, Any]:
+    def params(self, terms: Terms, position_delta: int = 0) -> dict[str, Any]:
         ours = {
             "addresses": self.addresses,
             "tokens": self.tokens,
             "nonce": self.nonce,
             "key": self.key,
             "groups": self.groups,
+            "cuts": self.cuts.fields(),
         }
         if self.media.count:
-            ours.update(media=list(astuple(self.media)))
+            ours.update(media=list(astuple(replace(self.media, position_delta=position_delta))))
         if self.starts:
             ours.update(starts=self.starts)
-        if self.cuts:
-            ours.update(cuts=list(self.cuts))
         if origin := self.origin.fields():
             ours.update(origin=origin)
         if terms.has_secret:
@@ -192,11 +188,10 @@ def is_rejected(request: Request) -> bool:
     return bool(request.abort_immediately)
 
 
-def sample_of(request: Request) -> tuple[str, int] | None:
-    """For a sample of a request with `n` above 1, returns a name that its fellows share, and its number."""
+def sample_of(request: Request) -> str | None:
+    """For a sample of a request with `n` above 1, returns a name that its fellows share."""
     if sample := SAMPLE_ID.fullmatch(request.request_id):
-        family = _key(request, request.num_prompt_tokens, sample["parent"], Media.of(request))
-        return family, int(sample["number"])
+        return _key(request, request.num_prompt_tokens, sample["parent"], Media.of(request))
     return None
 
 
@@ -222,7 +217,8 @@ def _is_signed(signature: object, addresses: list[str], key: str, terms: Terms) 
 def _key(request: Request, tokens: int, salt: object, media: Media) -> str:
     adapter = request.lora_request.lora_name if request.lora_request else None
     text = json.dumps(
-        [salt, adapter, astuple(media), list(request.prompt_token_ids[:tokens])], sort_keys=True
+        [salt, adapter, media.count, media.end, media.digest, list(request.prompt_token_ids[:tokens])],
+        sort_keys=True,
     )
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # vLLM splits a call with several samples or prompts into separate requests, and only their ids show that they
 # belong together. A sample's id begins with its number. A prompt's id ends with its number, followed by 8
 # random digits unless those are turned off.
-SAMPLE_ID = re.compile(r"(?P<number>\d{1,9})_(?P<parent>.*)", re.DOTALL)
+SAMPLE_ID = re.compile(r"\d{1,9}_(?P<parent>.*)", re.DOTALL)
 LATER_PROMPT_ID = re.compile(r"(\d+_)?cmpl-.*-[1-9]\d{0,6}(-[0-9a-f]{8})?", re.DOTALL)
 
 

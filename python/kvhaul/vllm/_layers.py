@@ -47,9 +47,10 @@ def read(
                 parts = [(dataclasses.replace(kind, use=Use.UNSHARDED), known) for kind, known in parts]
                 parts.append((dataclasses.replace(pages, use=Use.SHARDED) if parts else pages, view))
             kernel = f"{module.backend}/{_specs.variant(module)}"
-            pieces += [
-                Piece(Member(name, kind, kernel, module.is_draft), view, number) for kind, view in parts
-            ]
+            same = table.shards == 1 and _specs.most_shards(spec) == 1
+            for kind, view in parts:
+                member = Member(name, kind, kernel, module.is_draft, same and kind.kv_heads == 1)
+                pieces.append(Piece(member, view, number))
     for cause, name in reasons.items():
         log.info("%s and its like move as opaque pages, only between servers that are alike: %s", name, cause)
     return pieces

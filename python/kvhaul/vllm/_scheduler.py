@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import collections
 import enum
 import itertools
 import logging
 import math
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from .._engine.commands import Cancel, Command, Hold, Pull, Release
-from .._engine.lanes import Spans, Tables
+from .._engine.commands import Cancel, Hold, Pull, Release
 from .._engine.origin import Origin
-from .._engine.pool import Pool
 from .._engine.results import Outcome
 from . import _interface, _internals
 from ._handoff import Handoff, Media, can_stop_after, is_transferable, reaches_router, wants_prompt_logprobs
@@ -23,7 +19,8 @@ from ._offers import Offering, Offers
 from ._origins import Origins
 from ._ranks import Ranks
 from ._settings import Settings
-from ._tables import Table
+from ._step import Step
+from ._tables import Table, blocks_of
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -56,7 +53,6 @@ class Progress:
     """The request with the same parameters that came first, and so has the lease."""
     cached: int = 0
     """The tokens that vLLM found in its own cache when it last asked."""
-    waiting_since: float | None = None
     queued: bool = True
     salt: str = ""
     """What has been added to its cache salt."""
@@ -66,40 +62,28 @@ class Progress:
     absent: Media | None = None
     """The media that the prefill server had, and this request lacks. It must not compute their tokens."""
     refused: bool = False
+    is_outdated: bool = False
+    """Whether it has been logged that its KV will not be offered."""
 
 
 class Scheduler:
     """Turns vLLM's scheduling decisions into commands, and does no I/O.
-
-    A slot of the pool is taken here, and given back once every worker has reported that its
-    transfer ended. An offered request gives up its engine blocks as soon as they are staged.
 
     A window or a state is of use only after exactly the tokens that made it. So with those, the
     prefill stops where the offer ends, and the decoder takes all of the offer or none.
     """
 
     def __init__(
-        self,
-        config: VllmConfig,
-        cache: KVCacheConfig,
-        tables: Sequence[Table],
-        pool: Pool,
-        settings: Settings,
+        self, config: VllmConfig, cache: KVCacheConfig, tables: Sequence[Table], settings: Settings
     ) -> None:
-        self.addresses: list[str] = []
-        self.groups: list[str] = []  # Those that the workers offer.
-        self.offers = Offers(pool)
+        self.offers = Offers(tables, Ranks.of(config).in_all, lambda: self._step)
         self.outcomes: list[Outcome] = []  # Transfers that were asked for and never begun.
         self.checksummed: bool = _interface.since(0, 36) and config.kv_transfer_config.enable_kv_checksum
         self.origins = Origins(config, settings)
         self._config, self._cache, self._trust = config, cache, settings.trust()
         self._produces = config.kv_transfer_config.is_kv_producer
         self._consumes = config.kv_transfer_config.is_kv_consumer
-        self._workers = Ranks.of(config).in_all
-        self._numbers_of_tables, self._lanes = (
-            [table.number for table in tables],
-            [table.lane for table in tables],
-        )
+        self._tables, self._lanes = tables, [table.lane for table in tables]
         self._exact = any(table.exact for table in tables)
         # A draft of several modules reads this far past a token to make its KV. Near the prompt's end that
         # would be the prefill server's own guesses, so the decoder must run those tokens.
@@ -108,14 +92,10 @@ class Scheduler:
         # The decoder has to run the prompt's last token, to sample from it, so that need not move. But vLLM
         # compares the checksums of a block only if both servers have the same tokens in it.
         self._left_out = max(1, unsettled) if self._stops_early or not self.checksummed else 0
-        self._pool = pool
-        self._pool_wait = settings.pool_wait_seconds
         self._numbers = itertools.count(1)
         self._requests: dict[str, Progress] = {}
         self._readers: dict[str, Progress] = {}  # By the key of their lease.
-        self._endings: collections.Counter[str] = collections.Counter()
-        self._commands: list[Command] = []
-        self._queue_for_pool = False
+        self._step = Step()
 
     def admit(self, request: Request) -> Progress | None:
         """Takes note of a request, however often it is told. Returns None for one that moves no KV."""
@@ -142,20 +122,10 @@ class Scheduler:
         if self._loadable(progress):
             self._check_origin(progress)
         if tokens := self._loadable(progress):
-            fits = self._pool.has_room(cached + tokens, cached)
-            if self._must_wait(progress, fits):
-                return None, False
-            if fits:
-                return tokens, True
-            log.warning("recomputing %s: the staging pool stayed full; see pool_tokens", request.request_id)
-            self.outcomes.append(Outcome("pull", "pool_full"))
-            self._release(progress)
+            return tokens, True
         if progress.absent and cached < progress.absent.end:
             self._refuse(progress, "their KV cannot be loaded")
             return None, False
-        if progress.offering and not progress.offering.spans:
-            fits = self._pool.has_room(progress.offering.tokens)
-            return (None if self._must_wait(progress, fits) else 0), False
         return 0, False
 
     def allocated(self, request: Request, blocks: Sequence[list[int]], tokens: int) -> Pull | None:
@@ -167,8 +137,6 @@ class Scheduler:
         progress.origin = self.origins.of(request)
         pull = self._pull(progress, tokens, blocks) if tokens and progress.handoff else None
         self._release(progress)
-        if progress.offering:
-            self.offers.reserve(progress.offering)
         return pull
 
     def finished(
@@ -183,39 +151,26 @@ class Scheduler:
         progress.queued = False
         if progress.key:
             del self._readers[progress.key]
-            self._commands.append(Cancel(progress.pull_id))
+            self._step.commands.append(Cancel(progress.pull_id))
         if not (offering := progress.offering):
             return False, None
-        staging = False
-        further = request.num_computed_tokens - offering.tokens
+        self.offers.drop_preempted()
+        further, params = request.num_computed_tokens - offering.cuts.tokens, None
         if completed and not offering.handoff and (further == 0 if self._exact else further >= 0):
-            origin = self.origins.of(request)
-            if origin.doubt or origin != progress.origin:
-                cause = origin.doubt or "the weights or its adapter changed while it was computed"
-                log.warning("not offering %s: %s", request.request_id, cause)
-                self.outcomes.append(Outcome("offer", "other_weights"))
-            elif staging := self.offers.reserve(offering):
-                tables = self._tables(blocks, offering.spans)
-                self._commands.append(
-                    self.offers.make(offering, request, tables, self.addresses, self.groups, origin)
-                )
-            else:
-                log.warning(
-                    "not offering %s: the staging pool stayed full; see pool_tokens", request.request_id
-                )
-                self.outcomes.append(Outcome("offer", "pool_full"))
-        self._commands += self.offers.leave(offering)
-        return staging, offering.handoff.params(
-            self._trust.terms()
-        ) if completed and offering.handoff else None
+            self.offers.take_over(offering, request)
+            self._lend(progress, offering.cuts.tokens, blocks)
+        if completed and offering.handoff:
+            offering.is_promised = True
+            params = offering.handoff.params(self._trust.terms(), _internals.position_delta(request))
+        return self.offers.leave(offering, request), params
 
-    def ended(self, counts: Mapping[str, int]) -> None:
-        """Takes, for each transfer, the number of workers on which it has newly ended."""
-        self._endings.update(counts)
-        for id in counts:
-            if self._endings[id] >= self._workers:
-                del self._endings[id]
-                self._ended_everywhere(id)
+    def stop_loads(self, spoiled: set[str]) -> None:
+        """Cancels the loads that have failed on some worker.
+
+        The others might wait in vain: the producer may have no room for a part until all have read the last.
+        """
+        for id in sorted(spoiled & self._requests.keys()):
+            self._step.commands.append(Cancel(self._requests[id].pull_id))
 
     def unloaded(self, missed: set[str], received: set[str]) -> list[Request]:
         """Returns the requests that finished loading but must be recomputed.
@@ -261,7 +216,7 @@ class Scheduler:
 
     def void(self) -> list[Request]:
         """Ends every offer, hold and load. Returns the requests to start over."""
-        self._commands += self.offers.withdraw_all()
+        self.offers.withdraw_all()
         begun = [
             each for each in self._requests.values() if each.handoff or each.load in (Load.RUNNING, Load.OVER)
         ]
@@ -274,30 +229,33 @@ class Scheduler:
         if self.origins.engine and self.origins.engine.is_asleep:
             return False
         loading = any(each.load in (Load.RUNNING, Load.UNWANTED) for each in self._requests.values())
-        return bool(self._commands) or loading or self.offers.may_end_soon()
+        return self._step.has_work or loading or self.offers.may_end_soon()
 
-    def stage(self, running: Iterable[str], blocks_of: Callable[[str], Sequence[list[int]]]) -> None:
-        """Has the chunks that earlier steps computed copied to the pool while this step runs.
-
-        Samples of one prompt have the same KV, so only one of them is staged.
-        """
-        for id in running:
+    def end_step(self, scheduled: Mapping[str, int], blocks: Callable[[str], Sequence[list[int]]]) -> Step:
+        """`scheduled` has the number of tokens that the step computes for each request."""
+        self.offers.drop_preempted()
+        for id, count in scheduled.items():
             progress = self._requests.get(id)
-            if not (progress and (offering := progress.offering) and offering.spans) or offering.handoff:
-                continue
-            request = progress.request
-            rival = offering.stager != id and offering.stager in self._requests
-            if not rival and 0 < request.num_computed_tokens < request.num_prompt_tokens:
-                tables = zip(self._lanes, self._tables(blocks_of(id), offering.spans))
-                blocks = [table if lane.reach is None else [] for lane, table in tables]
-                self._commands.append(self.offers.stage(offering, request, blocks))
+            if progress and (offering := progress.offering) and not offering.handoff:
+                request, wanted = progress.request, offering.cuts.tokens
+                # A request that goes on to generate is offered only when it ends, lest its lease run out.
+                most = wanted if request.max_tokens == 1 else wanted - 1
+                if request.num_computed_tokens < request.num_prompt_tokens:
+                    self._lend(progress, min(request.num_computed_tokens + count, most), blocks(id))
+        step, self._step = self._step, Step()
+        step.computes = bool(scheduled)
+        return step
 
-    def end_step(self) -> list[Command]:
-        if self._queue_for_pool:
-            self._commands += self.offers.make_room()
-        commands, self._commands = self._commands, []
-        self._queue_for_pool = False
-        return commands
+    def _lend(self, progress: Progress, tokens: int, blocks: Sequence[list[int]]) -> None:
+        assert progress.offering
+        request, origin = progress.request, self.origins.of(progress.request)
+        if not origin.doubt and origin == progress.origin:
+            self.offers.grow(progress.offering, request, tokens, blocks, origin)
+        elif not progress.is_outdated:
+            progress.is_outdated = True
+            cause = origin.doubt or "the weights or its adapter changed while it was computed"
+            log.warning("not offering %s: %s", request.request_id, cause)
+            self.outcomes.append(Outcome("offer", "other_weights"))
 
     def _check_origin(self, progress: Progress) -> None:
         assert progress.handoff
@@ -317,18 +275,12 @@ class Scheduler:
             progress.load = Load.UNWANTED if progress.load is Load.RUNNING else Load.NONE
         return loaded
 
-    def _ended_everywhere(self, id: str) -> None:
-        self._pool.give_back(id)
-        self.offers.ended(id)
-
     def _join(self, progress: Progress) -> None:
         request = progress.request
-        wanted = request.num_prompt_tokens - self._left_out
-        tokens = min(wanted, self._pool.capacity)
+        tokens = request.num_prompt_tokens - self._left_out
         if tokens <= 0 or (self._stops_early and not can_stop_after(request, tokens)):
             return
         progress.offering = self.offers.join(request, tokens)
-        self._warn_if_too_long(request, wanted)
         if self._stops_early:
             _internals.shorten(request, tokens, self._config, self._cache)
 
@@ -350,8 +302,7 @@ class Scheduler:
         if not progress.reader:
             self._readers[handoff.key] = progress
             progress.handoff, progress.key = handoff, handoff.key
-            self._commands.append(Hold(progress.pull_id, request.request_id, handoff.tickets, handoff.cuts))
-            self._warn_if_too_long(request, handoff.tokens)
+            self._step.commands.append(Hold(progress.pull_id, request.request_id, handoff.tickets))
 
     def _do_without(self, progress: Progress, media: Media) -> None:
         """Lets a request that has only its media's placeholder tokens run on their KV."""
@@ -380,7 +331,7 @@ class Scheduler:
         if not progress.handoff or wants_prompt_logprobs(progress.request):
             return 0
         last: int = progress.request.num_prompt_tokens - self._left_out
-        end = min(progress.handoff.tokens, last, progress.cached + self._pool.capacity)
+        end = min(progress.handoff.tokens, last)
         if self._exact and end < progress.handoff.tokens:
             return 0
         if not self._exact and end < last:  # vLLM may count a loaded block as a full one.
@@ -389,64 +340,24 @@ class Scheduler:
             return 0
         return max(0, end - progress.cached)
 
-    def _must_wait(self, progress: Progress, fits: bool) -> bool:
-        # vLLM asks in the order of its queue. Those behind a request that waits must wait too,
-        # or small ones would starve a large one.
-        if fits and not self._queue_for_pool:
-            return False
-        if progress.waiting_since is None:
-            progress.waiting_since = time.monotonic()
-        if time.monotonic() - progress.waiting_since >= self._pool_wait:
-            return False
-        self._queue_for_pool = True
-        return True
-
-    def _tables(self, blocks: Sequence[list[int]], spans: Spans) -> Tables:
-        """Picks the spans' blocks from a request's tables.
-
-        It leaves out vLLM's null block, number 0. A span that needs one then has too few blocks, and its copy
-        fails.
-        """
-        return [
-            list(
-                filter(None, blocks[number][spans[lane].skip // lane.block_size :][: len(spans[lane].slots)])
-            )
-            for lane, number in zip(self._lanes, self._numbers_of_tables)
-        ]
-
     def _pull(self, progress: Progress, tokens: int, blocks: Sequence[list[int]]) -> Pull:
         assert progress.handoff
-        handoff, progress.handoff = progress.handoff, None
-        spans = {
-            lane: replace(span, skip=max(span.skip, handoff.starts.get(lane.name, 0)))
-            for lane, span in self._pool.take(
-                progress.pull_id, progress.cached + tokens, progress.cached
-            ).items()
+        handoff, progress.handoff, end = progress.handoff, None, progress.cached + tokens
+        extents = {
+            lane: lane.extent(end, progress.cached).within(handoff.starts.get(lane.name, 0), end)
+            for lane in self._lanes
         }
-        tables = self._tables(blocks, spans)
-        pull = Pull(
-            progress.pull_id,
-            progress.request.request_id,
-            handoff.tickets,
-            handoff.cuts,
-            spans,
-            tables,
-            handoff.groups,
+        ids, tables = (
+            (progress.pull_id, progress.request.request_id),
+            blocks_of(self._tables, blocks, extents),
         )
-        self._commands.append(pull)
+        pull = Pull(*ids, handoff.tickets, handoff.cuts, extents, tables, handoff.groups)
+        self._step.commands.append(pull)
         return pull
 
     def _release(self, progress: Progress) -> None:
         if handoff := progress.handoff:
-            id = progress.request.request_id
-            self._commands.append(Release(progress.pull_id, id, handoff.tickets, handoff.cuts))
-            progress.handoff = None
-
-    def _warn_if_too_long(self, request: Request, tokens: int) -> None:
-        if tokens > self._pool.capacity:
-            log.warning(
-                "at most %d of the %d tokens of %s will be moved; see pool_tokens",
-                self._pool.capacity,
-                tokens,
-                request.request_id,
+            self._step.commands.append(
+                Release(progress.pull_id, progress.request.request_id, handoff.tickets)
             )
+            progress.handoff = None

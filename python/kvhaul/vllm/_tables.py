@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .._engine.lanes import Lane
+from .._engine.lanes import Extents, Lane, Tables
 from . import _interface
 from ._limits import Unsupported
 
@@ -43,6 +45,18 @@ def tables(config: VllmConfig, cache: KVCacheConfig) -> list[Table]:
     if not moved:
         raise Unsupported("models that have no cache")
     return moved
+
+
+def blocks_of(tables: Sequence[Table], blocks: Sequence[list[int]], extents: Extents) -> Tables:
+    """Picks the extents' blocks from a request's tables.
+
+    It stops at vLLM's null block, number 0. A part that needs one then has too few blocks, and fails.
+    """
+    entries = [table.lane.blocks_of(extents[table.lane]) for table in tables]
+    return [
+        list(itertools.takewhile(bool, blocks[table.number][wanted.start : wanted.stop]))
+        for table, wanted in zip(tables, entries)
+    ]
 
 
 def _table(config: VllmConfig, number: int, group: Any) -> Table:

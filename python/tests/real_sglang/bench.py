@@ -27,7 +27,7 @@ def start(name, role):
         *("--max-total-tokens", CACHE_TOKENS, "--context-length", CACHE_TOKENS - 16),
         *("--num-reserved-decode-tokens", 16),
     ]
-    settings = {"transports": [name], "pool_tokens": max(LENGTHS), "timeouts": {"start": "60s"}}
+    settings = {"transports": [name], "pool_tokens": None, "timeouts": {"start": "60s"}}
     env = {"KVHAUL_TEST_BEFORE": "import tests.real_sglang.timing"}
     options = {"model": "hollow", "backend": BACKENDS[name], "settings": settings, "env": env}
     return Server(f"{name}-{role}", role, *arguments, **options)

@@ -19,7 +19,7 @@ from tests.support import wait_for
 
 HAS_MOONCAKE = bool(ctypes.util.find_library("ibverbs"))
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"  # The install script downloads it.
-POOL_TOKENS = 2000
+POOL_TOKENS, LONGEST = 1024, 2000
 _ports = itertools.count(9000, 20)
 dice = random.Random(0)
 

@@ -5,7 +5,7 @@ import unittest
 
 from tests.programs import Failed
 from tests.real_sglang.fleet import CHUNK, Case, servers
-from tests.real_sglang.servers import HAS_MOONCAKE, POOL_TOKENS, TRAINED, Pair, Router, prompt
+from tests.real_sglang.servers import HAS_MOONCAKE, LONGEST, TRAINED, Pair, Router, prompt
 from tests.support import wait_for
 
 TOKEN_BYTES = 3 * 2 * 2 * 32 * 4
@@ -46,7 +46,7 @@ class BehindTheRouter(Case):
 
 class Handovers(Case):
     def test_prompts_of_any_length(self):
-        for length in (1, 2, CHUNK, CHUNK + 1, 1024, POOL_TOKENS):
+        for length in (1, 2, CHUNK, CHUNK + 1, 1024, LONGEST):
             self.assert_hands_over(*servers("prefill", "decode"), length)
 
     def test_more_at_once_than_the_pools_hold(self):
@@ -217,7 +217,7 @@ class Strangers(Case):
 
     def test_a_request_with_no_other_half_takes_no_room_from_others(self):
         pair = Pair(*servers("prefill", "decode"))
-        alone = pair.decode.send(prompt(POOL_TOKENS), rid="alone", **pair.room())
+        alone = pair.decode.send(prompt(LONGEST), rid="alone", **pair.room())
         for _ in range(2):
             self.assert_nothing_held(pair.prefill, pair.decode)
         self.abort(pair.decode, "alone")
@@ -226,11 +226,6 @@ class Strangers(Case):
     def test_another_model(self):
         pair = Pair(self.own("retrained", "prefill", model="retrained/model"), *servers("decode"))
         self.assert_fails(pair.decode, pair.send(prompt())[1], r"incompatible: .*model")
-
-    def test_a_prompt_that_is_longer_than_the_pool(self):
-        pair = Pair(*servers("prefill", "decode"))
-        for server, connection in zip((pair.prefill, pair.decode), pair.send(prompt(POOL_TOKENS + 1))):
-            self.assert_fails(server, connection, f"`pool_tokens` is {POOL_TOKENS}")
 
 
 class Refusals(Case):

@@ -32,7 +32,7 @@ def start(name, transports=None, arguments=(), env=()):
         *("--max-model-len", CACHE_TOKENS - 16, "--max-num-batched-tokens", 2048),
         *("--kv-cache-memory-bytes", CACHE_TOKENS * TOKEN_BYTES, *arguments),
     ]
-    settings = {"pool_tokens": max(LENGTHS), "timeouts": {"start": "60s"}}
+    settings = {"pool_tokens": None, "timeouts": {"start": "60s"}}
     options = {"model": "hollow", "dtype": "bfloat16", "blocks": CACHE_TOKENS // 16, "settings": settings}
     return Server(folder(), name, transports, arguments=arguments, env=env, **options)
 

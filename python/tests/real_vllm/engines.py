@@ -3,9 +3,11 @@
 import itertools
 import time
 import unittest
+from unittest import mock
 
 from vllm.v1.request import RequestStatus
 
+from kvhaul._engine import cuts
 from tests.programs import require_private_network
 from tests.real_vllm.stepped import Engine, answer
 from tests.support import TIMEOUT
@@ -26,14 +28,15 @@ def client(engine, rank=0):
 
 
 class EngineCase(unittest.TestCase):
-    overlap = False
+    overlap = on_device = False
 
     def setUp(self):
         require_private_network()
         self.engines = []
+        self.enterContext(mock.patch.object(cuts, "PART_TOKENS", 8))
 
     def engine(self, *tables, **options):
-        self.engines.append(Engine(*tables, overlap=self.overlap, **options))
+        self.engines.append(Engine(*tables, overlap=self.overlap, on_device=self.on_device, **options))
         self.addCleanup(self.engines[-1].close)
         return self.engines[-1]
 
@@ -50,7 +53,7 @@ class EngineCase(unittest.TestCase):
 
     def prefill(self, engine, tokens):
         request = self.complete(engine.add(tokens, PREFILL))
-        engine.step()  # The one that offers it.
+        engine.step()  # The one that frees its blocks.
         return request.params
 
     def assert_right(self, request, tokens_run):
@@ -66,18 +69,12 @@ class EngineCase(unittest.TestCase):
         """Leases last far longer than this waits, so none is freed by running out."""
 
         def held(engine):
-            scheduler, pool = engine.connector._scheduler, engine.connector._pool
-            yield from (
-                engine.requests,
-                engine.reports,
-                scheduler._requests,
-                scheduler._readers,
-                scheduler.offers._families,
-                scheduler._endings,
-            )
-            yield pool._taken
+            scheduler, offers = engine.connector._scheduler, engine.connector._scheduler.offers
+            yield from (engine.requests, engine.reports, scheduler._requests, scheduler._readers)
+            yield from (offers._families, offers._live, offers._loans, offers._endings)
             for worker in (connector._worker for connector in engine.workers if connector._worker):
                 yield worker._context.transfers
+                yield not worker._context.pool.is_unused
                 worker._client.arena(TIMEOUT)
                 yield from worker._client.status()["live"].values()
 

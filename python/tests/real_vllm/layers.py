@@ -63,11 +63,11 @@ class Attention:
         kind = "MLAAttention" if self.latent else kind
         return getattr(caches, f"{kind}Spec")(block_size=block_size, **{**sizes, **rule, **self.fields})
 
-    def build(self, block_size, rank, tp, shard):
+    def build(self, block_size, rank, tp, shard, allocate):
         """Returns what vLLM would give a connector, and a function that runs some tokens."""
         spec = self.spec(block_size, tp)
         width = spec.state_content_size_bytes
-        memory = noise("stale", BLOCKS, spec.num_heads, block_size, width)
+        memory = allocate(BLOCKS, spec.num_heads, block_size, width)
         cells = memory.view(BLOCKS, -1, width, block_size).transpose(2, 3) if self.rearranged else memory
 
         @functools.cache
@@ -176,10 +176,10 @@ class State:
             return replace(spec, component_specs=(("temporal", state),))
         return spec
 
-    def build(self, block_size, rank, tp, _shard):
+    def build(self, block_size, rank, tp, _shard, allocate):
         spec = self.spec(block_size, tp)
         size = spec.state_content_size_bytes
-        pages = noise("stale", BLOCKS, size + 16)[:, :size]  # vLLM pads them.
+        pages = allocate(BLOCKS, size + 16)[:, :size]  # vLLM pads them.
         where, _, name = f"vllm.model_executor.layers.mamba.{self.family}".rpartition(".")
         members = {
             "num_spec": self.drafts,

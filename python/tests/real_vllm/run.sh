@@ -15,7 +15,8 @@ case $version in
 *) PYTHONPATH=$PYTHONPATH:$PWD/../examples/vllm/cpu ;;
 esac
 
-modules="tests.test_staging tests.test_copier tests.test_origin $(ls tests/real_vllm/test_*.py | sed 's/\.py$//; s,/,.,g')"
+modules="tests.test_staging tests.test_copier tests.test_transfers tests.test_simulated tests.test_origin"
+modules="$modules $(ls tests/real_vllm/test_*.py | sed 's/\.py$//; s,/,.,g')"
 if [ "${1:-}" = --bench ]; then
 	shift
 	set -- tests.real_vllm.bench "$@"

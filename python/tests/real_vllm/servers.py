@@ -132,11 +132,11 @@ class Server(Program):
                 "socket": str(folder / name),
                 "transports": transports,
                 "pool_tokens": POOL_TOKENS,
-                "pool_wait_seconds": 120,
                 "timeouts": {"start": "60s", "stall": "20s", "pull": "120s", "lease": f"{LEASE_SECONDS}s"},
                 **({} if OPAQUE else {"cache_form": "plain"}),
                 **dict(settings),
             }
+            extra = {key: value for key, value in extra.items() if value is not None}
             config = {"kv_connector": "KvhaulConnector", "kv_connector_module_path": "kvhaul.vllm"}
             config.update(kv_role="kv_both", kv_connector_extra_config=extra)
             config.update(

@@ -6,6 +6,7 @@ that they read was right.
 
 import collections
 import concurrent.futures
+import contextlib
 import copy
 import functools
 import itertools
@@ -32,7 +33,8 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from kvhaul._engine.lanes import Shard
 from kvhaul.vllm import KvhaulConnector, _connector
-from tests.real_vllm.layers import BLOCKS, Attention, cache_config, cache_group
+from tests.device import simulation
+from tests.real_vllm.layers import BLOCKS, Attention, cache_config, cache_group, noise
 
 VOCABULARY = 1 << 24
 DENSE = [[Attention("layers.0")]]
@@ -97,6 +99,25 @@ class Request(requests.Request):
         return self.is_finished()
 
 
+class _Memory:
+    """One layer's allocation. The stand-in for its kernels uses it as a CPU tensor, wherever it is."""
+
+    def __init__(self, simulation):
+        self._simulation = simulation
+
+    def __call__(self, *shape):
+        stale = noise("stale", *shape)
+        if not self._simulation:
+            return stale
+        self._on_device = stale.to(self._simulation.DEVICE)
+        return self._simulation.bytes_of(self._on_device)
+
+    def for_engine(self, view):
+        if not self._simulation:
+            return view
+        return self._on_device.view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())
+
+
 class Engine:
     def __init__(
         self,
@@ -110,6 +131,7 @@ class Engine:
         dcp=1,
         run=1,
         lookahead=0,
+        on_device=False,
         **options,
     ):
         """`tables` has the model's layers, by their block table.
@@ -117,15 +139,17 @@ class Engine:
         `stages` has the number of the first layer of each later pipeline stage. With `overlap`,
         a step is scheduled before the last one's output is seen, as vLLM does on a GPU. `chunk` limits
         a step's tokens. `pcp` and `dcp` are the sizes of context parallelism, which deals out the tokens in
-        runs of `run`. `lookahead` is how far past a token the draft model reads.
+        runs of `run`. `lookahead` is how far past a token the draft model reads. `on_device` puts each
+        layer in an allocation of its own on the simulated device, where steps run late.
         """
         options = {"listen": "127.0.0.1:0", "transports": ["tcp"], "pool_tokens": 64, **options}
-        options.setdefault("pool_wait_seconds", 120)
         options.setdefault(
             "timeouts", {"start": "60s", "stall": "60s", "pull": "120s", "lease": "120s", "drain": "1ms"}
         )
         self.tables, self.block_size, self.tp, self.dcp, self._run = tables, block_size, tp, dcp, run
         self.workers, self.caches, self._layers = [], [], []
+        self._device = simulation() if on_device else None
+        self.stream = torch.Stream(self._device.DEVICE) if on_device else None
         config = vllm_config(tp, 1 + len(stages), **options)
         config.cache_config.block_size, config.cache_config.num_gpu_blocks = block_size, BLOCKS
         config.cache_config.mamba_cache_mode = "align"
@@ -168,7 +192,10 @@ class Engine:
         shard = Shard(rank % self.dcp, self.dcp, self._run)
         for table, layers in enumerate(self.tables):
             for layer in (layer for layer in layers if holds(int(layer.name.split(".")[1]))):
-                module, caches[layer.name], run = layer.build(self.block_size, rank % tp, tp, shard)
+                module, caches[layer.name], run = layer.build(
+                    self.block_size, rank % tp, tp, shard, memory := _Memory(self._device)
+                )
+                caches[layer.name] = memory.for_engine(caches[layer.name])
                 config.compilation_config.static_forward_context[layer.name] = module
                 self._layers.append((table, run))
         own, whole = (
@@ -237,19 +264,32 @@ class Engine:
         step = self.scheduler.schedule()
         ids = list(step.num_scheduled_tokens)
         for worker in self.workers:
-            worker.bind_connector_metadata(pickle.loads(pickle.dumps(step.kv_connector_metadata)))
+            metadata = pickle.loads(pickle.dumps(step.kv_connector_metadata))
+            worker.handle_preemptions(metadata)
+            worker.bind_connector_metadata(metadata)
+        tokens = [[] for _ in ids]
+        with self.stream or contextlib.nullcontext():
+            for id, sampled in zip(ids, tokens):
+                forward = self._forward(self.requests[id], step.num_scheduled_tokens[id], sampled)
+                self._device.later(forward) if self._device else forward()
+            for worker in self.workers:
+                worker.wait_for_save()
+        computed = self.stream.record_event() if self.stream else None
+        for worker in self.workers:
             if self.prompt_copies and worker._worker:
                 worker._worker.flush()
-        tokens = [self._forward(self.requests[id], step.num_scheduled_tokens[id]) for id in ids]
         batch = {"req_ids": ids, "sampled_token_ids": tokens}
         if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # Not in 0.35.
             batch["req_id_to_index"] = {id: row for row, id in enumerate(ids)}
         outputs = [
             ModelRunnerOutput(**batch, kv_connector_output=_run_connector(w, step)) for w in self.workers
         ]
-        self._in_flight.append((step, self._aggregator.aggregate(outputs)))
+        self._in_flight.append((computed, step, self._aggregator.aggregate(outputs)))
         if len(self._in_flight) == self._depth:
-            for client in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
+            computed, *result = self._in_flight.popleft()
+            if computed:
+                computed.synchronize()
+            for client in self.scheduler.update_from_output(*result).values():
                 for output in client.outputs:
                     request = self._added[output.request_id]
                     request.token, request.params = (
@@ -257,14 +297,18 @@ class Engine:
                         output.kv_transfer_params,
                     )
 
-    def _forward(self, request, count):
-        """Returns the token that is sampled, if this is the prompt's last chunk."""
+    def _forward(self, request, count, sampled):
+        """Returns the step's work. It adds a token to `sampled`, if this is the prompt's last chunk."""
         tokens = tuple(request.all_token_ids[: request.num_computed_tokens])
         tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
-        request.tokens_run += count
-        for table, run in self._layers:
-            request.misled |= not run(tokens, len(tokens) - count, tables[table])
-        return [answer(tokens) ^ request.misled] if len(tokens) == request.num_tokens else []
+        request.tokens_run, is_last = request.tokens_run + count, len(tokens) == request.num_tokens
+
+        def forward():
+            for table, run in self._layers:
+                request.misled |= not run(tokens, len(tokens) - count, tables[table])
+            sampled.extend([answer(tokens) ^ request.misled] * is_last)
+
+        return forward
 
 
 def _run_connector(worker, step):

@@ -87,7 +87,7 @@ class Repeats(Case):
 
 class UnreadOffers(Case):
     def check(self, prefill_prompt, **options):
-        """A second offer would not fit in the pool, and the prefill would wait until a lease ran out."""
+        """A second offer would be left until its lease ran out."""
         prefill, decode = servers("tcp", "decode")
         tokens = prompt(POOL_TOKENS // 2 + 50)
         since = len(prefill.log.read_text())

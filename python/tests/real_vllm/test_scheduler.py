@@ -48,7 +48,7 @@ class HandingOver(EngineCase):
         consumer.step()
         producer.step()
         self.assertEqual(client(consumer).status()["live"], {"offers": 0, "holds": 1, "pulls": 0})
-        self.assertEqual(producer.requests, {}, "an offer needs no engine blocks once it is staged")
+        self.run_until(lambda: not producer.requests, "the blocks of an offer that is staged to be freed")
         consumer.admitting = True
         self.assert_right(request, 1)
 
@@ -93,14 +93,16 @@ class HandingOver(EngineCase):
         params = self.prefill(producer, tokens)
         tickets = [{"address": params["kvhaul"]["addresses"][0], "key": params["kvhaul"]["key"]}]
         client(rival, 1)._on_events(lambda: None)  # Or its worker would take the event.
-        client(rival, 1).pull("rival", tickets, client(rival, 1).arena(), range(6))
+        client(rival, 1).hold("rival", tickets)
+        client(rival, 1).watch("watch", "rival")
         self.assertTrue(client(rival, 1).events(TIMEOUT)[0].ok)
         self.assert_right(consumer.add(tokens, params), len(tokens))
+        client(rival, 1).cancel("rival")
         self.assert_nothing_held()
 
     def test_samples_share_an_offer_while_it_lasts(self):
         producer, consumer = self.engine(), self.engine()
-        tokens = prompt(40)  # The pool has room for one.
+        tokens = prompt(40)
         together = [producer.add(tokens, PREFILL, id=f"{n}_parent") for n in range(3)]
         producer.abort(together.pop(0))
         params = [self.complete(request).params["kvhaul"] for request in together]
@@ -122,57 +124,36 @@ class HandingOver(EngineCase):
         self.assert_hands_over(producer, consumer)
 
 
-class FullPools(EngineCase):
-    def test_a_prefill_waits_for_room_and_is_not_overtaken(self):
-        producer, consumer = self.engine(), self.engine()
-        tokens = prompt(50)
-        params = self.prefill(producer, tokens)
-        large, small = producer.add(prompt(50), PREFILL), producer.add(prompt(3), PREFILL)
-        for _ in range(5):
-            producer.step()
-        self.assertEqual([large.status, small.status], [RequestStatus.WAITING] * 2)
-        self.assert_right(consumer.add(tokens, params), 1)
-        for request in (large, small):
-            self.assert_right(consumer.add(list(request.prompt_token_ids), self.complete(request).params), 1)
+class SmallPools(EngineCase):
+    def test_all_of_a_prompt_that_is_longer_than_a_pool_is_moved(self):
+        small, large = self.engine(pool_tokens=12, chunk=20), self.engine(block_size=8, tp=2)
+        self.assert_hands_over(small, large, 150)
+        self.assert_hands_over(large, small, 150)
         self.assert_nothing_held()
 
-    def test_only_an_offer_that_other_engines_rival_gives_way(self):
-        producer, consumer = self.engine(), self.engine(**IMPATIENT)
-        for numbers, read in (([0, 1], 1), ([0], 20), ([1, 3], 20)):
-            tokens = prompt(20)
-            samples = [producer.add(tokens, PREFILL, id=f"{n}_{tokens[0]}") for n in numbers]
-            params = self.complete(samples[-1]).params
-            large = producer.add(prompt(60), PREFILL)
-            if read > 1:
-                self.complete(large)
-            for _ in range(5):
-                producer.step()
-            self.assert_right(consumer.add(tokens, params), read)
-            self.assert_right(consumer.add(list(large.prompt_token_ids), self.complete(large).params), 1)
-        self.assert_nothing_held()
-
-    def test_pulls_take_turns(self):
-        producer, consumer = self.engine(pool_tokens=256), self.engine(pool_tokens=24)
-        prompts = [prompt() for _ in range(5)]
-        handoffs = [self.prefill(producer, tokens) for tokens in prompts]
-        for request in list(map(consumer.add, prompts, handoffs)):
+    def test_prompts_wait_in_their_blocks_and_are_pulled_in_any_order(self):
+        producer, consumer = self.engine(pool_tokens=32, tp=2), self.engine(pool_tokens=16)
+        prompts = [prompt(55) for _ in range(16)]
+        handoffs = [(tokens, self.prefill(producer, tokens)) for tokens in prompts]
+        self.assertEqual(len(producer.requests), 16)
+        random.Random(0).shuffle(handoffs)
+        for tokens, params in handoffs[:4]:
+            self.assert_right(consumer.add(tokens, params), 1)
+        for request in list(itertools.starmap(consumer.add, handoffs[4:])):
             self.assert_right(request, 1)
         self.assert_nothing_held()
 
-    def test_after_the_wait_the_prompt_is_recomputed(self):
-        producer, impatient = self.engine(), self.engine(pool_wait_seconds=0)
-        self.assertIsNotNone(self.prefill(impatient, prompt(60)))
-        self.assertIsNone(self.prefill(impatient, prompt()))
-        tokens = prompt()
-        self.assert_right(impatient.add(tokens, self.prefill(producer, tokens)), len(tokens))
-        wait_for(lambda: client(producer).status()["live"]["offers"] == 0, "the lease to be released")
-
-    def test_of_a_prompt_longer_than_a_pool_the_start_is_moved(self):
-        small, large = self.engine(pool_tokens=12), self.engine(block_size=8)
-        for producer, consumer, moved in ((small, large, 8), (large, small, 12)):
-            tokens = prompt(30)
-            self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), 30 - moved)
+    def test_a_rank_that_fails_does_not_leave_the_others_waiting_for_room(self):
+        producer, consumer = self.engine(pool_tokens=1), self.engine(tp=2, policy="recompute")
+        tokens = prompt(150)
+        with mock.patch.object(client(consumer, 1), "pull", side_effect=Refused("busy", "")):
+            self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), len(tokens))
         self.assert_nothing_held()
+
+    def test_the_size_is_logged(self):
+        with self.assertLogs("vllm.kvhaul") as logs:
+            self.engine()
+        self.assertRegex("\n".join(logs.output), r"the staging pool takes \d+ MiB, in blocks: 16 of kv")
 
 
 class FailedPulls(EngineCase):
@@ -203,8 +184,6 @@ class FailedPulls(EngineCase):
                     request = self.start_pull(consumer, tokens, params)
                     kill(sidecar_pid(client(consumer, 1).status()))
                     self.run_until(lambda c=consumer: c.reports or not c.requests, "that rank to report")
-                    pool = consumer.connector._pool
-                    self.assertFalse(pool.has_room(pool.capacity), "the other rank may still write its slots")
                 if policy == "fail":
                     self.assertEqual(self.complete(request).status, RequestStatus.FINISHED_ERROR)
                 else:
@@ -234,7 +213,7 @@ class FailedPulls(EngineCase):
         pull = client(consumer).pull
 
         def pull_late(id, *arguments, **options):
-            wait_for(lambda: client(consumer)._ledger.has_ended(id), "the hold to fail")
+            wait_for(lambda: client(consumer)._ledger.has_ended(id.partition("/")[0]), "the hold to fail")
             pull(id, *arguments, **options)
 
         with mock.patch.object(client(consumer), "pull", pull_late), self.assertLogs("vllm.kvhaul") as logs:
@@ -389,6 +368,14 @@ class FailedPullsWithOverlap(FailedPulls):
 
 class AbortsWithOverlap(Aborts):
     overlap = True
+
+
+class HandingOverOnADevice(HandingOver):
+    overlap = on_device = True
+
+
+class SmallPoolsOnADevice(SmallPools):
+    overlap = on_device = True
 
 
 class Voiding(EngineCase):

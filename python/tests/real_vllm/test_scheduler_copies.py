@@ -1,5 +1,6 @@
 """Copies that finish late, and transfers in parts, under vLLM's own scheduler stepped by hand."""
 
+import concurrent.futures
 import contextlib
 import itertools
 import random
@@ -7,11 +8,11 @@ import threading
 import time
 from unittest import mock
 
-import torch
 from vllm.v1.request import RequestStatus
 
-from kvhaul._engine import parts
+from kvhaul._engine import cuts
 from kvhaul._engine.staging import Staging
+from tests.device import long_step
 from tests.real_vllm import test_scheduler_groups as hybrids
 from tests.real_vllm.engines import IMPATIENT, PREFILL, EngineCase, client, prompt
 from tests.real_vllm.stepped import DENSE, answer
@@ -62,13 +63,17 @@ class CopiesCase(EngineCase):
 
 
 class LateCopies(CopiesCase):
-    def test_each_block_is_staged_once_and_behind_the_next_chunk(self):
+    def test_each_part_is_staged_once_and_in_the_step_that_completes_it(self):
         producer, consumer = self.engine(chunk=10), self.engine()
         with mock.patch.object(Staging, "store", autospec=True, side_effect=Staging.store) as store:
-            request = self.chunks(producer, prompt(35), 4)
-            self.assertEqual([call.args[3] for call in store.call_args_list], [[0, 1], [2, 3, 4], [5, 6]])
+            request = producer.add(prompt(35), PREFILL)
+            for parts in (1, 2, 3, 5):
+                producer.step()
+                self.assertEqual(store.call_count, parts)
             self.assert_read(consumer, request)
-        self.assertEqual([call.args[3] for call in store.call_args_list[3:]], [[7, 8]])
+        self.assertEqual(
+            [call.args[3] for call in store.call_args_list], [[0, 1], [2, 3], [4, 5], [6, 7], [8]]
+        )
 
     def test_the_engine_goes_on_and_keeps_the_blocks_until_they_are_staged(self):
         producer, consumer = self.engine(), self.engine()
@@ -78,30 +83,28 @@ class LateCopies(CopiesCase):
             self.assert_right(producer.add(prompt(5)), 5)
             self.settle()
             self.assertIn(request.request_id, producer.requests)
-            self.assertEqual(client(producer).status()["live"]["offers"], 0)
         self.assert_read(consumer, request)
 
-    def test_an_aborted_prefill_keeps_its_slots_until_its_copy_is_over(self):
+    def test_an_aborted_prefill_keeps_its_blocks_and_slots_until_its_copy_is_over(self):
         producer = self.engine(chunk=8)
         with self.stuck("store") as reached:
             request = self.chunks(producer, prompt(60), 2)
             wait_for(reached, "the copy")
             producer.abort(request)
             self.settle()
-            self.assertTrue(producer.connector._pool._taken)
+            self.assertIn(request.request_id, producer.requests)
+            self.assertFalse(producer.workers[0]._worker._context.pool.is_unused)
         self.assert_nothing_held()
 
-    def test_a_preempted_prefill_is_staged_anew_even_from_the_same_blocks(self):
+    def test_the_step_that_reuses_a_preempted_prefills_blocks_waits_for_their_copy(self):
         producer, consumer = self.engine(chunk=8), self.engine()
-        cache = producer.caches[0]["layers.0"].view(torch.uint8)
-        with self.stuck("store"):
+        with concurrent.futures.ThreadPoolExecutor(1) as apart, self.stuck("store") as reached:
             request = self.chunks(producer, prompt(60), 3)
+            wait_for(reached, "the copy")
             producer.scheduler.running.remove(request)
             producer.scheduler._preempt_request(request, 0)
-            right = cache.clone()
-            cache.fill_(7)  # Another request has the blocks for a while.
-        producer.workers[0]._worker.flush()
-        cache.copy_(right)
+            step = apart.submit(producer.step)
+            self.assertRaises(TimeoutError, step.result, 0.2)
         self.assert_read(consumer, request)
 
     def test_chunks_that_went_to_a_dead_sidecar_are_staged_anew(self):
@@ -117,6 +120,8 @@ class LateCopies(CopiesCase):
         with mock.patch.object(Staging, "store", side_effect=MemoryError) as store:
             producer.step()
         store.assert_called_once()
+        for _ in range(2):  # The scheduler hears of it.
+            producer.step()
         self.assert_read(consumer, request)
 
     def test_a_sidecar_that_dies_under_the_last_copy_offers_nothing(self):
@@ -141,7 +146,7 @@ class LateCopies(CopiesCase):
             consumer.abort(request)
             self.settle()
             self.assertIn(request.request_id, consumer.requests)
-            self.assertTrue(consumer.connector._pool._taken)
+            self.assertFalse(consumer.workers[0]._worker._context.pool.is_unused)
         self.assert_nothing_held()
 
     def test_what_has_arrived_is_loaded_even_if_the_sidecar_dies_meanwhile(self):
@@ -160,15 +165,40 @@ class LateCopiesWithOverlap(LateCopies):
     overlap = True
 
 
+class LateCopiesOnADevice(LateCopies):
+    overlap = on_device = True
+
+    def test_a_handover_waits_for_no_step_after_the_prompts_own(self):
+        producer, consumer, tokens = self.engine(), self.engine(), prompt()
+        producer.prompt_copies = consumer.prompt_copies = False
+        request = producer.add(tokens, PREFILL)
+        producer.step()
+        producer.add(prompt())
+        with producer.stream, long_step():
+            producer.step()  # It is queued, and the first one's result is seen.
+            self.engines.remove(producer)
+            self.assert_right(consumer.add(tokens, request.params), 1)
+
+    def test_the_cache_is_not_unmapped_under_a_copy(self):
+        producer = self.engine()
+        with concurrent.futures.ThreadPoolExecutor(1) as apart, self.stuck("store") as reached:
+            self.complete(producer.add(prompt(200), PREFILL))
+            wait_for(reached, "the copy")
+            unmapping = apart.submit(producer.workers[0].unregister_kv_caches)
+            self.assertRaises(TimeoutError, unmapping.result, 0.2)
+        self.assertEqual(producer.workers[0]._worker._context.pool.refused, {}, "no copy is still to come")
+        self.assert_nothing_held()
+
+
 class InParts(CopiesCase):
     def setUp(self):
         super().setUp()
-        self.enterContext(mock.patch.multiple(parts, _LEAST_TOKENS=4, _ALIGNMENT=1))
+        self.enterContext(mock.patch.object(cuts, "PART_TOKENS", 4))
 
     def test_any_length_and_cached_prefix_between_unequal_blocks_ranks_and_stages(self):
         for model in (DENSE, hybrids.WINDOWS, hybrids.STATES, hybrids.SPARSE):
             self.engines, size = [], 4 if model is hybrids.SPARSE else 8  # Its blocks move whole.
-            one = self.engine(model)
+            one = self.engine(model, pool_tokens=16)
             two = self.engine(model, block_size=size, tp=2, stages=[] if model is DENSE else [1])
             for length, pair in itertools.product((5, 8, 9, 22, 33, 61), itertools.permutations((one, two))):
                 for cached in (0, length // 2):
@@ -176,7 +206,6 @@ class InParts(CopiesCase):
                     if cached:
                         self.complete(pair[1].add(tokens[:cached]))
                     params = self.prefill(pair[0], tokens)
-                    self.assertTrue(length < 22 or params["kvhaul"]["cuts"])
                     self.assert_right(pair[1].add(tokens, params), 1)
             self.assert_nothing_held()
 
@@ -198,8 +227,8 @@ class InParts(CopiesCase):
         producer, consumer = self.engine(), self.engine(**IMPATIENT)
         tokens = prompt()
         params = self.prefill(producer, tokens)
-        client(producer)._on_events(lambda: None)  # Or it would withdraw the others.
-        client(producer).cancel(client(producer).requests()[2]["id"])
+        wait_for(lambda: len(client(producer).requests()) == 7, "all parts to be on offer")
+        client(producer).cancel(client(producer).requests()[3]["id"])
         self.assert_right(consumer.add(tokens, params), len(tokens))
         self.assert_right(consumer.add(tokens), len(tokens) % 4)
 
@@ -210,21 +239,11 @@ class InParts(CopiesCase):
 
     def test_cuts_that_were_changed_on_the_way_never_give_wrong_kv(self):
         producer, consumer = self.engine(pool_tokens=512), self.engine(policy="recompute", **IMPATIENT)
-        for cuts in (
-            [],
-            [4],
-            [8, 12, 16, 20],
-            [4, 4],
-            [0],
-            [True],
-            "4",
-            list(range(1, 9)),
-            [4, 8, 12, 2**63],
-        ):
+        for changed in ([], [4], [8, 0], [4, 1], [0, 0], [4, -1], [True, 0], "4", [2**63, 0], [4, 2**63]):
             tokens = prompt()
             params = self.prefill(producer, tokens)
-            self.assertEqual(params["kvhaul"]["cuts"], [4, 8, 12, 16])
-            params["kvhaul"]["cuts"] = cuts
+            self.assertEqual(params["kvhaul"]["cuts"], [4, 0])
+            params["kvhaul"]["cuts"] = changed
             self.assert_right(consumer.add(tokens, params), len(tokens))
 
     def test_a_storm_of_aborts_with_copies_of_any_speed(self):

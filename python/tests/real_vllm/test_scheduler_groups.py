@@ -156,6 +156,16 @@ class Windows(GroupsCase):
         producer, consumer = (self.engine(WINDOWS[:2], pool_tokens=16) for _ in range(2))
         self.assertEqual(self.pulled(producer, consumer, prompt(102)), 3 * (101 - 92) * TOKEN_BYTES)
 
+    def test_a_window_that_is_wider_than_the_pool(self):
+        model = [
+            [Attention("layers.0")],
+            [Attention("layers.1", window=50)],
+            [Attention("layers.2", chunk=40)],
+        ]
+        one, two = self.engine(model, pool_tokens=1), self.engine(model, pool_tokens=1, block_size=8)
+        self.assert_both_ways(one, two, (9, 41, 50, 58, 81, 119))
+        self.assert_nothing_held()
+
     def test_parameters_that_misplace_a_window_load_nothing_wrong(self):
         producer, consumer = self.engine(WINDOWS), self.engine(WINDOWS, block_size=8, policy="recompute")
         for starts in (7, {"window10": "36"}, {"window10": 38}, {"kv": 1}, {"window10": -1}, {}):
@@ -219,11 +229,9 @@ class Hybrids(GroupsCase):
             self.assert_right(consumer.add(tokens), 1)
             self.assert_nothing_held()
 
-    def test_of_a_long_prompt_the_decoder_takes_all_that_is_offered_or_none(self):
-        for large, small in self.pairs(pool_tokens=24):
-            for producer, consumer, moved in ((small, large, 24), (large, small, 0)):
-                tokens = prompt(40)
-                self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), 40 - moved)
+    def test_a_prompt_that_is_longer_than_the_pool(self):
+        for large, small in self.pairs(pool_tokens=1):
+            self.assert_both_ways(large, small, (90, 97))
             self.assert_nothing_held()
 
     def test_requests_take_turns_at_the_slots_of_windows_and_states(self):
@@ -249,6 +257,10 @@ class Hybrids(GroupsCase):
 
 class HybridsWithOverlap(Hybrids):
     overlap = True
+
+
+class HybridsOnADevice(Hybrids):
+    overlap = on_device = True
 
 
 class StoppingEarly(GroupsCase):

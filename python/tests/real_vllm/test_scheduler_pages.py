@@ -155,7 +155,7 @@ class ContextParallelism(Case):
 
     def test_a_prefill_server_whose_ranks_have_copies(self):
         producer = self.engine(tp=2, pcp=2, role="kv_producer")
-        self.assertEqual(len(producer.connector._scheduler.addresses), 2)
+        self.assertEqual(len(producer.connector._scheduler.offers.addresses), 2)
         self.assert_hands_over(producer, self.engine())
         self.assert_nothing_held()
         self.assertRaisesRegex(ValueError, "kv_producer", self.engine, pcp=2)
