@@ -69,14 +69,24 @@ class Server(Endpoint):
     """`role` is prefill, decode or None. `settings` go in KVHAUL_CONFIG, and None leaves that unset."""
 
     def __init__(
-        self, name, role=None, *arguments, model="model", backend="kvhaul", settings=(), env=(), forked=True
+        self,
+        name,
+        role=None,
+        *arguments,
+        model="model",
+        backend="kvhaul",
+        settings=(),
+        env=(),
+        forked=True,
+        overlap=False,
     ):
         port, env = next(_ports), dict(env)
         self.bootstrap_port, self.started = port + 1, False
         command = [sys.executable, "-m", "sglang.launch_server"] if not forked else ["sglang"]
         command += ["--model-path", model if model == TRAINED else tiny_models(folder()) / model]
         command += ["--host", "127.0.0.1", "--port", port, "--device", "cpu"]
-        command += ["--attention-backend", "torch_native", "--disable-overlap-schedule", "--dtype", "float32"]
+        command += ["--attention-backend", "torch_native", "--dtype", "float32"]
+        command += [] if overlap else ["--disable-overlap-schedule"]
         command += ["--max-total-tokens", 8192, "--context-length", 2048, "--max-running-requests", 8]
         command += [
             "--admin-api-key",

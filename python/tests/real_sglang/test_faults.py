@@ -22,10 +22,11 @@ def shm_pid(status):
 
 @contextlib.contextmanager
 def midway(pair, tokens=None, **fields):
-    """Yields a request's connections once its first chunk has arrived. The second is not computed yet."""
-    with pair.prefill.hanging(step=2):
+    """Yields a request's connections once its first part has arrived. The third chunk is not computed yet."""
+    with pair.prefill.hanging(step=3):
+        before = pair.decode.pulled_bytes()
         connections = pair.send(tokens or prompt(LONG), **fields)
-        wait_for(lambda: any(live["bytes"] for live in pair.decode.ask("requests")["requests"]), "a chunk")
+        wait_for(lambda: pair.decode.pulled_bytes() > before, "a part")
         yield connections
 
 

@@ -56,9 +56,8 @@ class Handovers(Case):
     def test_chunks_move_while_later_ones_are_computed(self):
         pair, tokens = Pair(*servers("prefill", "decode")), prompt(3 * CHUNK - 10)
         with pair.prefill.hanging(step=3):
-            connections = pair.send(tokens)
-            moved = lambda: [live["bytes"] for live in pair.decode.ask("requests")["requests"]]  # noqa: E731
-            wait_for(lambda: moved() == [2 * CHUNK * TOKEN_BYTES], "two chunks to arrive")
+            before, connections = pair.decode.pulled_bytes(), pair.send(tokens)
+            wait_for(lambda: pair.decode.pulled_bytes() - before == 2 * CHUNK * TOKEN_BYTES, "two chunks")
         self.assert_right(pair.receive(connections), tokens)
 
     def test_unequal_ranks_and_pages(self):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 
+from kvhaul import Arena
 from kvhaul._api import API, Unreachable
 from tests import programs
 from tests.real_vllm import launch
@@ -182,6 +183,12 @@ class Server(Program):
                 return self.sidecars[rank].call("GET", "/v1/status")
 
         return wait_for(ask, f"the sidecar of {self.name}")
+
+    def transfers(self, op, rank=0):
+        """Counts the offers, holds or pulls that stand for a whole transfer, and not for a part of one."""
+        arena = Arena(None, self.status(rank)["incarnation"])
+        live = self.sidecars[rank].call("GET", "/v1/requests", arena)["requests"]
+        return sum(each["op"] == op and "/" not in each["id"] and each["phase"] != "open" for each in live)
 
     def live(self):
         return sum(sum(self.status(rank)["live"].values()) for rank in range(len(self.sidecars)))

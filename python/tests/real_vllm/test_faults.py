@@ -18,12 +18,12 @@ class Faults(Case):
         shared = prompt(40)
         prompts = [shared + prompt() for _ in range(3)]
         handoffs = [prefill.prefill(tokens) for tokens in prompts]
-        wait_for(lambda: prefill.status()["live"]["offers"] == 3, "the offers")
+        wait_for(lambda: prefill.transfers("offer") == 3, "the offers")
         with self.logged(decode, f"the pull of .* failed: {cause}"):
             with frozen(plugin_pid(prefill.status())):
                 connections = list(map(decode.send, prompts, handoffs))
                 for rank in range(len(decode.sidecars)):
-                    wait_for(lambda r=rank: decode.status(r)["live"]["pulls"] == 3, "the pulls to start")
+                    wait_for(lambda r=rank: decode.transfers("pull", r) == 3, "the pulls to start")
                 yield
             completions = list(map(decode.receive, connections))
         for completion, tokens in zip(completions, prompts):

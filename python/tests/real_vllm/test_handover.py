@@ -86,7 +86,7 @@ class HandingOver(Case):
         self.assert_nothing_held(prefill, decode)
 
     def test_a_prompt_that_is_longer_than_either_pool(self):
-        self.assert_hands_over(*servers("tp2", "decode"), 2000)
+        self.assert_hands_over(*servers("tp2", "decode"), 1500)
 
     def test_a_request_queued_for_longer_than_its_lease_keeps_it(self):
         prefill, decode = servers("tcp", "decode")

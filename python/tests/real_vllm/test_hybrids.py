@@ -119,11 +119,11 @@ class Family:
             self.assert_hands_over(prefill, decode)
             tokens = prompt(129)
             params, last = prefill.prefill(tokens), len(prefill.sidecars) - 1
-            wait_for(lambda p=prefill, r=last: p.status(r)["live"]["offers"] == 1, "the offer")
+            wait_for(lambda p=prefill, r=last: p.transfers("offer", r) == 1, "the offer")
             with self.subTest(decode=decode.name), self.logged(decode, "the pull of .* failed: peer_lost"):
                 with frozen(plugin := plugin_pid(prefill.status(last))):
                     connection = decode.send(tokens, params)
-                    wait_for(lambda d=decode: d.status(len(d.sidecars) - 1)["live"]["pulls"], "the pull")
+                    wait_for(lambda d=decode: d.transfers("pull", len(d.sidecars) - 1), "the pull")
                     kill(plugin)
                 if decode is self.ranks:
                     self.assertRaisesRegex(Failed, "answered 500", decode.receive, connection)

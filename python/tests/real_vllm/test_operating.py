@@ -179,7 +179,7 @@ class Stopping(Case):
         self.assert_hands_over(server, *servers("decode"))
         tokens = prompt()
         params = server.prefill(tokens)
-        wait_for(lambda: server.status()["live"]["offers"] == 1, "the offer")
+        wait_for(lambda: server.transfers("offer") == 1, "the offer")
         sidecar = sidecar_pid(server.status())
         server.process.terminate()
         wait_for(lambda: "kvhaul: shutting down" in server.log.read_text(), "the drain to begin")

@@ -109,7 +109,7 @@ class Weights(OriginCase):
 
     def test_a_reset_ends_the_offers_from_before_it_and_no_later_ones(self):
         self.prefill.prefill(prompt())
-        wait_for(lambda: self.prefill.live() == 1, "the offer")
+        wait_for(lambda: self.prefill.transfers("offer") == 1, "the offer")
         self.assert_no_blocks_used(self.prefill)
         with self.logged(self.prefill, "the offer of .* failed: cancelled"):
             self.prefill.post("/reset_prefix_cache?reset_external=true")
