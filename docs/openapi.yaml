@@ -325,6 +325,7 @@ components:
         key: {$ref: "#/components/schemas/Key"}
         open: {type: boolean, description: The offer will grow.}
         kept_by: {type: string, description: "Another offer's id. While that one is live, this one's lease does not run out. A PUT ignores it."}
+        note: {$ref: "#/components/schemas/Note"}
     Extension:
       type: object
       additionalProperties: false
@@ -352,9 +353,9 @@ components:
         offer_wait_ms: {$ref: "#/components/schemas/OfferWait"}
         note: {$ref: "#/components/schemas/Note"}
     Note:
-      description: Up to 256 bytes from a consumer's engine, which the offer's event passes on.
+      description: Up to 4,096 bytes for the other side's engine, which gets them in its event.
       type: string
-      maxLength: 256
+      maxLength: 4096
     Watch:
       type: object
       additionalProperties: false

@@ -36,7 +36,7 @@ type Event struct {
 	Peers []string
 	Times Times
 
-	// Note is what a consumer's hold or pull has said to an offer.
+	// Note is what the other side's engine has said in its offer, hold or pull.
 	Note string
 }
 

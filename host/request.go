@@ -82,6 +82,8 @@ type Offer struct {
 	// consumer need hold only one of the offers that a request is cut into. Once it does, no other host
 	// can take its share of the rest.
 	KeptBy string
+	// Note is passed to the consumers' engines, in their pulls' events. It has at most 4,096 bytes of UTF-8.
+	Note string
 }
 
 // A Hold keeps a producer's leases alive while a request waits for blocks. A Pull with the same
@@ -95,7 +97,7 @@ type Hold struct {
 	// OfferWait is how long a ticket without an incarnation waits for its offer, within Timeout. It
 	// defaults to Timeouts.Stall.
 	OfferWait time.Duration
-	// Note is passed to the producers' engines, in their offers' events. It has at most 256 bytes of UTF-8.
+	// Note is passed to the producers' engines, in their offers' events, as an Offer's is the other way.
 	Note string
 }
 
@@ -146,11 +148,10 @@ func (h *Host) Offer(o Offer) (Ticket, error) {
 		o.Key = randomHex()
 	}
 	extents, err := o.extents()
-	if err := cmp.Or(checkID(o.ID), checkKey(o.Key), err); err != nil {
+	if err := cmp.Or(checkID(o.ID), checkKey(o.Key), checkNote(o.Note), err); err != nil {
 		return Ticket{}, err
 	}
-	options := producer.Options{Open: o.Open, KeptBy: o.KeptBy}
-	h.driver.Step(func(l *ledger.Ledger) { err = l.Producer.Offer(h.caller, o.ID, o.Key, extents, options) })
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Producer.Offer(h.caller, o.ID, o.Key, extents, o.options()) })
 	if err != nil {
 		return Ticket{}, err
 	}
@@ -162,11 +163,15 @@ func (h *Host) Offer(o Offer) (Ticket, error) {
 // the offer has ended, as when its consumer has given up.
 func (h *Host) Extend(o Offer) error {
 	extents, err := o.extents()
-	if err := cmp.Or(checkID(o.ID), err); err != nil {
+	if err := cmp.Or(checkID(o.ID), checkNote(o.Note), err); err != nil {
 		return err
 	}
-	h.driver.Step(func(l *ledger.Ledger) { err = l.Producer.Extend(h.caller, o.ID, o.Key, extents, o.Open) })
+	h.driver.Step(func(l *ledger.Ledger) { err = l.Producer.Extend(h.caller, o.ID, o.Key, extents, o.options()) })
 	return err
+}
+
+func (o Offer) options() producer.Options {
+	return producer.Options{Open: o.Open, KeptBy: o.KeptBy, Note: o.Note}
 }
 
 func (o Offer) extents() ([]core.Extent, error) {
@@ -282,7 +287,7 @@ func (h *Host) Probe(ctx context.Context, address string) (transport string, err
 }
 
 func checkRequest(id string, tickets []Ticket, options consumer.Options) ([]consumer.Ticket, error) {
-	if err := checkID(id); err != nil {
+	if err := cmp.Or(checkID(id), checkNote(options.Note)); err != nil {
 		return nil, err
 	}
 	if options.Timeout < 0 || options.Timeout > maxTimeout {
@@ -290,9 +295,6 @@ func checkRequest(id string, tickets []Ticket, options consumer.Options) ([]cons
 	}
 	if options.OfferWait < 0 || options.OfferWait > maxTimeout {
 		return nil, fmt.Errorf("%w: the wait for the offer is %s, and must be from 0 to %s", ErrInvalid, options.OfferWait, maxTimeout)
-	}
-	if len(options.Note) > core.MaxNote || !utf8.ValidString(options.Note) {
-		return nil, fmt.Errorf("%w: a note must be UTF-8, of at most %d bytes", ErrInvalid, core.MaxNote)
 	}
 	if len(tickets) == 0 || len(tickets) > layout.MaxRanks {
 		return nil, fmt.Errorf("%w: there are %d tickets, and must be from 1 to %d", ErrInvalid, len(tickets), layout.MaxRanks)
@@ -314,6 +316,13 @@ func checkRequest(id string, tickets []Ticket, options consumer.Options) ([]cons
 func checkID(id string) error {
 	if id == "" || len(id) > maxID {
 		return fmt.Errorf("%w: the id has %d bytes, and must have from 1 to %d", ErrInvalid, len(id), maxID)
+	}
+	return nil
+}
+
+func checkNote(note string) error {
+	if len(note) > core.MaxNote || !utf8.ValidString(note) {
+		return fmt.Errorf("%w: a note must be UTF-8, of at most %d bytes", ErrInvalid, core.MaxNote)
 	}
 	return nil
 }

@@ -55,7 +55,7 @@ func toOffer(o api.Offer) (host.Offer, error) {
 	})
 	return host.Offer{
 		ID: o.ID, Blocks: o.Blocks, Tokens: o.Tokens, SkipTokens: o.SkipTokens, FirstBlock: o.FirstBlock, Groups: groups, Key: o.Key,
-		Open: o.Open, KeptBy: o.KeptBy,
+		Open: o.Open, KeptBy: o.KeptBy, Note: o.Note,
 	}, err
 }
 

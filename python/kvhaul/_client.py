@@ -99,6 +99,7 @@ class Client:
         groups: Groups | None = None,
         open: bool = False,
         kept_by: str | None = None,
+        note: str | None = None,
     ) -> Ticket:
         """Lends `blocks` to a consumer until the event, and returns the ticket that it needs.
 
@@ -107,10 +108,10 @@ class Client:
 
         `groups` takes the place of `blocks`, `tokens` and `skip_tokens`, and has those for each group.
         An `open` offer may start with no tokens, and grows through `extend`. The lease does not run out
-        while the offer with the id `kept_by` is live.
+        while the offer with the id `kept_by` is live. The consumer's engine gets `note` in the pull's event.
         """
         body = {**request_fields(blocks, tokens, skip_tokens, groups), "key": key, "open": open or None}
-        body["kept_by"] = kept_by
+        body.update(kept_by=kept_by, note=note)
         ticket: Ticket = self._submit("offers", arena, body, Event(id, "offer", ok=False))["ticket"]
         return ticket
 
@@ -125,13 +126,18 @@ class Client:
         first_block: int = 0,
         groups: Groups | None = None,
         open: bool = False,
+        note: str | None = None,
     ) -> None:
         """Gives an open offer all its tokens so far, and completes it unless it is to stay `open`.
 
         With `first_block`, `blocks` begins at that entry of the table, and leaves out what is offered
         already. If the offer has ended, as when its consumer gave up, this is refused as `conflict`.
         """
-        body = {**request_fields(blocks, tokens, skip_tokens, groups, first_block), "open": open}
+        body = {
+            **request_fields(blocks, tokens, skip_tokens, groups, first_block),
+            "open": open,
+            "note": note,
+        }
         self._call("PUT", f"/v1/offers/{segment(id)}", self._current(arena), body)
 
     def hold(

@@ -47,7 +47,7 @@ class Event:
     ms: Mapping[str, float] = field(default_factory=dict, compare=False)
     """Where a pull's time went, in milliseconds: `wait`, `read`, `confirm` and `total`."""
     note: str = ""
-    """What a consumer's hold or pull has said to an offer."""
+    """What the other side's engine has said in its offer, hold or pull."""
 
 
 class Error(Exception):

@@ -1,6 +1,5 @@
 """The parts of the vLLM connector that need neither vLLM nor torch."""
 
-import functools
 import itertools
 import os
 import unittest
@@ -41,11 +40,14 @@ def request(id="r", tokens=(1, 2, 3, 4, 5), media=(), params=None, output="FINAL
 
 
 NO_SECRET = Terms([b""], [])
-parse = functools.partial(Handoff.parse, terms=NO_SECRET)
+
+
+def parse(request, terms=NO_SECRET):
+    return Handoff.parse(request, request.kv_transfer_params["kvhaul"], terms)
 
 
 def offered(request, addresses, terms=NO_SECRET):
-    return Handoff.create(request, addresses, ["kv"], {}, Cuts(4, 512), Origin()).params(terms)
+    return {"kvhaul": Handoff.create(request, addresses, ["kv"], {}, Cuts(4, 512), Origin()).fields(terms)}
 
 
 class Configuring(unittest.TestCase):
@@ -59,6 +61,7 @@ class Configuring(unittest.TestCase):
             ("cache_form", "flat"),
             ("cache_form", True),
             ("pairing", 1),
+            ("transfer_mode", "both"),
             ("port_offset", 1),
         ]:
             self.assertRaisesRegex(ValueError, name, settings, **{name: value})

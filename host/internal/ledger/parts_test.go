@@ -48,7 +48,7 @@ func TestAWatchEndsWhenTheOfferIsComplete(t *testing.T) {
 	w.wait(testLease)
 	assert.Empty(t, w.codes(t))
 
-	require.NoError(t, w.Producer.Extend(core.Anyone, "o", "", block(0), false))
+	require.NoError(t, w.Producer.Extend(core.Anyone, "o", "", block(0), producer.Options{}))
 	w.flush()
 	assert.Equal(t, []string{"w="}, w.codes(t))
 	require.NoError(t, w.Consumer.Watch(core.Anyone, "late", "h"))
@@ -74,12 +74,14 @@ func TestAWatchFailsWithItsHoldButNotTheOtherWayRound(t *testing.T) {
 	assert.Zero(t, w.Retained())
 }
 
-func TestAnOfferOfNothingPassesOnItsConsumersNote(t *testing.T) {
+func TestAnOfferOfNothingCarriesANoteEachWay(t *testing.T) {
 	w := newLoopback(t, 4)
-	require.NoError(t, w.Producer.Offer(core.Anyone, "o", "k", nil, producer.Options{}))
-	require.NoError(t, w.Consumer.Pull(core.Anyone, "p", ticket("k"), nil, consumer.Options{Note: "from 7"}))
+	require.NoError(t, w.Producer.Offer(core.Anyone, "o", "k", nil, producer.Options{Open: true}))
+	require.NoError(t, w.Consumer.Pull(core.Anyone, "p", ticket("k"), nil, consumer.Options{Note: "question"}))
 	w.flush()
-	assert.Equal(t, "from 7", w.events()[0].Note)
+	require.NoError(t, w.Producer.Extend(core.Anyone, "o", "", nil, producer.Options{Note: "answer"}))
+	w.flush()
+	assert.Equal(t, []string{"question", "answer"}, []string{w.events()[0].Note, w.events()[1].Note})
 	assert.Equal(t, []string{"o=", "p="}, w.codes(t))
 
 	require.NoError(t, w.Hold("h", writtenAhead("k2"), time.Hour))

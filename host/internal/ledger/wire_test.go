@@ -68,7 +68,7 @@ func exchange(t testing.TB, grouped bool, edit func(proto.Message)) []string {
 	require.NoError(t, w.Producer.Offer(core.Anyone, "o", "k", extents(4, 0), producer.Options{Open: true}))
 	require.NoError(t, w.Consumer.Pull(core.Anyone, "p", ticket("k"), extents(8, 2, 3), consumer.Options{Timeout: testLease}))
 	read()
-	_ = w.Producer.Extend(core.Anyone, "o", "k", extents(8, 0, 1), false) // the offer may have ended
+	_ = w.Producer.Extend(core.Anyone, "o", "k", extents(8, 0, 1), producer.Options{}) // the offer may have ended
 	wait := func() {
 		for end := w.Clock.Now() + 3*testLease; w.Clock.Now() < end; read() {
 			w.Clock.Advance(w.Clock.Now() + testStall/10)

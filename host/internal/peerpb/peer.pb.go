@@ -1194,8 +1194,10 @@ type Claimed struct {
 	// The offered groups that the consumer's rank reads here.
 	Tables []*Table `protobuf:"bytes,7,rep,name=tables,proto3" json:"tables,omitempty"`
 	// The offer may still grow. Each time it does, a Claimed with a higher version comes unasked.
-	Open          bool   `protobuf:"varint,8,opt,name=open,proto3" json:"open,omitempty"`
-	Version       uint64 `protobuf:"varint,9,opt,name=version,proto3" json:"version,omitempty"`
+	Open    bool   `protobuf:"varint,8,opt,name=open,proto3" json:"open,omitempty"`
+	Version uint64 `protobuf:"varint,9,opt,name=version,proto3" json:"version,omitempty"`
+	// From the producer's engine, for the pull's event.
+	Note          string `protobuf:"bytes,10,opt,name=note,proto3" json:"note,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1270,6 +1272,13 @@ func (x *Claimed) GetVersion() uint64 {
 		return x.Version
 	}
 	return 0
+}
+
+func (x *Claimed) GetNote() string {
+	if x != nil {
+		return x.Note
+	}
+	return ""
 }
 
 type Table struct {
@@ -2161,14 +2170,16 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x17\n" +
 	"\await_ns\x18\x03 \x01(\x03R\x06waitNs\x12\x14\n" +
 	"\x05lease\x18\x04 \x01(\x04R\x05lease\x12\x12\n" +
-	"\x04note\x18\x05 \x01(\tR\x04note\"\xc7\x02\n" +
+	"\x04note\x18\x05 \x01(\tR\x04note\"\xdb\x02\n" +
 	"\aClaimed\x12\x14\n" +
 	"\x05claim\x18\x01 \x01(\x04R\x05claim\x129\n" +
 	"\averdict\x18\x02 \x01(\x0e2\x1f.kvhaul.peer.v1.Claimed.VerdictR\averdict\x12\x14\n" +
 	"\x05lease\x18\x03 \x01(\x04R\x05lease\x12-\n" +
 	"\x06tables\x18\a \x03(\v2\x15.kvhaul.peer.v1.TableR\x06tables\x12\x12\n" +
 	"\x04open\x18\b \x01(\bR\x04open\x12\x18\n" +
-	"\aversion\x18\t \x01(\x04R\aversion\"r\n" +
+	"\aversion\x18\t \x01(\x04R\aversion\x12\x12\n" +
+	"\x04note\x18\n" +
+	" \x01(\tR\x04note\"r\n" +
 	"\aVerdict\x12\x13\n" +
 	"\x0fVERDICT_MISSING\x10\x00\x12\x13\n" +
 	"\x0fVERDICT_GRANTED\x10\x01\x12\x14\n" +

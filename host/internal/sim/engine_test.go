@@ -252,7 +252,7 @@ func (h *host) grow(q, sofar *request, steps int) {
 				}
 			}
 			h.logf("%s grows to %v, open: %t", q, asked, q.open)
-			if err := l.Producer.Extend(h.caller, q.id, "", asked, q.open); err != nil {
+			if err := l.Producer.Extend(h.caller, q.id, "", asked, producer.Options{Open: q.open}); err != nil {
 				h.violated("%s could not grow: %v", q, err)
 			}
 			h.grow(q, sofar, steps-1)

@@ -55,6 +55,7 @@ type Offer struct {
 	Key        string            `json:"key,omitempty"`
 	Open       bool              `json:"open,omitempty"`
 	KeptBy     string            `json:"kept_by,omitempty"`
+	Note       string            `json:"note,omitempty"`
 }
 
 // An Extension is the body of PUT /v1/offers/{id}: an Offer that need not repeat its id.
@@ -68,6 +69,7 @@ type Extension struct {
 	Key        string            `json:"key,omitempty"`
 	Open       bool              `json:"open,omitempty"`
 	KeptBy     string            `json:"kept_by,omitempty"`
+	Note       string            `json:"note,omitempty"`
 }
 
 // Offered is the answer to an Offer.
@@ -130,7 +132,7 @@ type Event struct {
 	// These are there for every pull.
 	Peers []string `json:"peers,omitempty"`
 	MS    *Times   `json:"ms,omitempty"`
-	// Note may be there for an offer.
+	// Note is from the other side's engine.
 	Note string `json:"note,omitempty"`
 }
 

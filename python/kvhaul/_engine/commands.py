@@ -19,11 +19,18 @@ class Command:
 
 @dataclass(frozen=True)
 class Lend(Command):
-    """Begin an offer. A worker ignores the next three commands for an offer that has ended."""
+    """Begin an offer. Once that has ended, a worker ignores its Greet, Grow, Open and Reserve."""
 
     request_id: str
     cuts: Cuts
     extents: Extents
+
+
+@dataclass(frozen=True)
+class Greet(Command):
+    """Let a consumer that knows `key` enquire about the offer, before it is opened."""
+
+    key: str
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class Open(Command):
     """Let the consumer that knows `key` read what has been staged, and the rest as it is."""
 
     key: str
+    answer: str = ""
+    """For the consumer that enquires."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,13 @@ class Reclaim(Command):
 class Claim(Command):
     request_id: str
     tickets: list[Ticket]
+
+
+@dataclass(frozen=True)
+class Enquire(Claim):
+    """Get a greeting's answer. The producer has `patience` seconds to greet, and far longer to answer."""
+
+    patience: float
 
 
 @dataclass(frozen=True)

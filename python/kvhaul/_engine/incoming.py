@@ -12,13 +12,11 @@ from typing import Any
 from .. import Arena, Event, Refused
 from .commands import Claim, Command, Hold, Pull, Release
 from .leases import CALL, NOTHING, WHOLE, name_of, tickets_of
-from .transfer import Context, Transfer
+from .transfer import WAIT_SECONDS, Context, Transfer
 
 # How many parts may have slots at once, and how many more are watched while the pool is short of room.
 _PARTS_AT_ONCE = 8
 _PARTS_WATCHED = 3
-# A part waits this long to be computed and staged. The lease of the whole fails it sooner if anything breaks.
-_PART_WAIT_SECONDS = 600
 _WATCH = "watch-"
 
 
@@ -103,7 +101,7 @@ class Incoming(Transfer):
 
     @property
     def _waits(self) -> dict[str, float | None]:
-        return {"timeout": self._pull.timeout, "offer_wait": self._pull.timeout or _PART_WAIT_SECONDS}
+        return {"timeout": self._pull.timeout, "offer_wait": self._pull.timeout or WAIT_SECONDS}
 
     def _release(self) -> None:
         self._state = _State.OVER

@@ -6,6 +6,9 @@ alive, and is held by the consumer from the start. So either side hears at once 
 
 One more lease, the call, lends nothing. The consumer pulls it when it has blocks to load into, and its note
 names the first part that it needs.
+
+The greeting lends nothing either. It is for a consumer that got its request at the same time as the producer,
+and so has not been told the key. Its note tells it, once the producer begins to compute.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from collections.abc import Callable
 from .. import Client, Event, Refused, Ticket
 from .cuts import Cuts
 
-WHOLE, CALL = "", "call"
+WHOLE, CALL, GREETING = "", "call", "greeting"
 """The other requests are named by their parts' numbers."""
 NOTHING = "nothing"
 """The note of a consumer that needs no part."""
@@ -44,7 +47,7 @@ class Leases:
         self.failure: Event | None = None
         self._refused = False
         self.live: set[str] = set()
-        self._dropped: set[str] = set()
+        self._excused: set[str] = set()
 
     @staticmethod
     def owner(id: str) -> tuple[str, str]:
@@ -64,9 +67,13 @@ class Leases:
             except Refused as error:
                 self.refuse(error)
 
+    def excuse(self, name: str) -> None:
+        """Lets a request fail without failing the transfer."""
+        self._excused.add(name)
+
     def drop(self, name: str) -> None:
         """Cancels a request that has turned out not to be needed."""
-        self._dropped.add(name)
+        self.excuse(name)
         self._client.cancel(self.id_of(name))
 
     def refuse(self, error: Exception) -> None:
@@ -88,7 +95,7 @@ class Leases:
         if event.ok:
             total, transport = self._done.bytes + event.bytes, self._done.transport or event.transport
             self._done = dataclasses.replace(self._done, bytes=total, transport=transport)
-        elif name not in self._dropped:
+        elif name not in self._excused:
             # If our call was refused because its lease had just ended, report why that was.
             if self.failure and self._refused and event.code != "cancelled":
                 self.failure, self._refused = event, False

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import logging
 import time
 import zlib
 
 from .. import Arena, Event, Refused
-from .commands import Command, Grow, Lend, Open, Reclaim, Reserve
+from .commands import Command, Greet, Grow, Lend, Open, Reclaim, Reserve
 from .groups import Groups
-from .leases import CALL, WHOLE, key_of, name_of
+from .leases import CALL, GREETING, WHOLE, key_of, name_of
 from .transfer import Context, Transfer
 
 
@@ -30,7 +31,7 @@ class Outgoing(Transfer):
         self._offered: dict[str, int] = {}  # The parts' numbers, by their requests' names.
         self._computed = Grow(lend.id, [], 0)
         self._arena: Arena | None = None
-        self._key = ""
+        self._key = self._answer = ""
         self._has_opened = False
         self._is_called = False  # Whether the consumer waits, and the scheduler is still to hear of that.
         self._reclaimed_by: list[str] = []
@@ -39,7 +40,11 @@ class Outgoing(Transfer):
         if isinstance(command, Grow):
             self._computed = command
         elif isinstance(command, Open):
-            self._key, self._began = command.key, time.monotonic()
+            self._key, self._answer, self._began = command.key, command.answer, time.monotonic()
+        elif isinstance(command, Greet):
+            self._leases.request(
+                GREETING, lambda id: self._client.offer(id, self._client.arena(), key=command.key, open=True)
+            )
         elif isinstance(command, Reserve):
             self._context.pool.reserve(self.id)
         elif isinstance(command, Reclaim):
@@ -48,11 +53,15 @@ class Outgoing(Transfer):
             super().run(command)
 
     def on_event(self, name: str, event: Event) -> None:
+        if name == GREETING and event.code == "lease_expired":  # The router may pass the key on instead.
+            self._leases.excuse(name)
         super().on_event(name, event)
         if name in self._offered:
             self._free_slots(self._offered.pop(name))
         elif name == CALL and event.ok and not self._leases.failure:
             self._is_called = True
+            if GREETING in self._leases.live:
+                self._leases.drop(GREETING)
             self._skip_to(min(int(event.note), self._cuts.early) if event.note.isdecimal() else None)
 
     def advance(self) -> None:
@@ -118,6 +127,9 @@ class Outgoing(Transfer):
             self._leases.request(
                 CALL, functools.partial(offer, key=key_of(CALL, self._key), groups={}, kept_by=kept_by)
             )
+            if GREETING in self._leases.live:
+                with contextlib.suppress(Refused):  # It has just ended, and its event will say how.
+                    self._client.extend(self._leases.id_of(GREETING), arena, groups={}, note=self._answer)
         while self._unoffered and not self._leases.failure:
             if (number := self._unoffered.popleft()) < self._first:
                 self._free_slots(number)

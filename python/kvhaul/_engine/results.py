@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .._types import Event
+
 
 class Outcome(NamedTuple):
     """How an offer or a pull ended."""
@@ -39,6 +41,8 @@ class Results:
     """Offers that are over."""
     called: set[str] = field(default_factory=set)
     """Offers that need a Reserve."""
+    answers: dict[str, str | Event] = field(default_factory=dict)
+    """For each enquiry that is over, its answer or its failure."""
     outcomes: list[Outcome] = field(default_factory=list)
 
     def add(self, later: Results) -> None:
@@ -48,4 +52,5 @@ class Results:
         self.missed |= later.missed
         self.ended |= later.ended
         self.called |= later.called
+        self.answers.update(later.answers)
         self.outcomes += later.outcomes

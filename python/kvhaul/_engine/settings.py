@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from .pool import Pool, sizes_for
 from .trust import Trust
 
 _WILDCARDS = ("", "0.0.0.0", "[::]")
+_UNITS = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3}
 
 
 class Settings:
@@ -36,6 +38,11 @@ class Settings:
 
     def pool(self, groups: Iterable[Group], cache_tokens: int) -> Pool:
         return Pool(sizes_for(slot_bytes(groups), self._pool_tokens, self._pool_requests, cache_tokens))
+
+    def stall_seconds(self) -> float:
+        """Returns `timeouts.stall`, which a sidecar must have accepted first."""
+        stall = str((self._sidecar.get("timeouts") or {}).get("stall") or "5s").lower()
+        return sum(float(n) * _UNITS.get(unit, 0) for n, unit in re.findall(r"([\d.]+)(ms|\D)", stall))
 
     def trust(self) -> Trust:
         return Trust(self._sidecar)
@@ -64,11 +71,11 @@ class Settings:
             raise self._invalid(key, f"must be of type {kinds[-1].__name__}, not {value!r}")
         return value
 
-    def _take_form(self, *forms: str) -> str:
-        form: str = self._take("cache_form", "", str).strip().lower()
-        if form not in ("", *forms):
-            raise self._invalid("cache_form", f"must be {' or '.join(forms)}, not {form!r}")
-        return form
+    def _take_choice(self, key: str, *choices: str) -> str:
+        choice: str = self._take(key, "", str).strip().lower()
+        if choice not in ("", *choices):
+            raise self._invalid(key, f"must be {' or '.join(choices)}, not {choice!r}")
+        return choice
 
     def _take_count(self, key: str) -> int | None:
         if key not in self._sidecar:

@@ -19,6 +19,9 @@ from .results import Outcome, Results
 if TYPE_CHECKING:
     from .copier import Copied, Copier
 
+WAIT_SECONDS = 600
+"""How long a consumer waits for a producer that is alive, and has yet to compute or to find room."""
+
 
 @dataclass
 class Context:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import Client
-from .commands import Cancel, Claim, Command, Lend, Reclaim
+from .commands import Cancel, Claim, Command, Enquire, Lend, Reclaim
+from .enquiry import Enquiry
 from .groups import Group, Groups, offered_names
 from .incoming import Incoming
 from .leases import Leases
@@ -104,7 +105,7 @@ class Worker:
 
     def close(self) -> None:
         """Gives up the pulls, and serves the unread offers for up to the sidecar's drain time."""
-        self._post(functools.partial(self._cancel_all, Incoming))
+        self._post(functools.partial(self._cancel_all, Incoming, Enquiry))
         self.flush()
         self._client.close(drain=True)
         self._thread.close()
@@ -134,7 +135,9 @@ class Worker:
             if isinstance(command, Lend):
                 transfers[command.id] = Outgoing(self._context, command)
                 continue
-            if isinstance(command, Claim) and command.id not in transfers:
+            if isinstance(command, Enquire):
+                transfers[command.id] = Enquiry(self._context, command)
+            elif isinstance(command, Claim) and command.id not in transfers:
                 transfers[command.id] = Incoming(self._context, command)
             if isinstance(command, Cancel):
                 self._cancel(command.id)
@@ -158,7 +161,7 @@ class Worker:
                 transfer.on_event(name, event)
                 transfer.advance()
 
-    def _cancel_all(self, kind: type[Transfer]) -> None:
+    def _cancel_all(self, *kinds: type[Transfer]) -> None:
         for transfer in list(self._context.transfers.values()):
-            if isinstance(transfer, kind):
+            if isinstance(transfer, kinds):
                 self._cancel(transfer.id)

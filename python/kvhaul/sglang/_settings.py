@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from typing import Any
 
 import yaml
@@ -12,7 +11,6 @@ from .._engine import settings
 
 _VARIABLE = "KVHAUL_CONFIG"
 _MAX_BYTES = 1 << 20
-_UNITS = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3}
 
 
 class Settings(settings.Settings):
@@ -21,12 +19,7 @@ class Settings(settings.Settings):
         source = f"{_VARIABLE}={path}"
         # Two servers on one machine need no setting, since the rooms tell where each sidecar is.
         super().__init__(_read(path, source) if path else {}, source, "127.0.0.1:0")
-        self.cache_form = self._take_form("pages")
-
-    def stall_seconds(self) -> float:
-        """Returns `timeouts.stall`, which a sidecar must have accepted first."""
-        stall = str((self._sidecar.get("timeouts") or {}).get("stall") or "5s").lower()
-        return sum(float(n) * _UNITS.get(unit, 0) for n, unit in re.findall(r"([\d.]+)(ms|\D)", stall))
+        self.cache_form = self._take_choice("cache_form", "pages")
 
 
 class _Loader(yaml.CSafeLoader):

@@ -46,7 +46,7 @@ log = logging.getLogger("vllm.kvhaul")
 # step costs no latency, and lets the client's thread have the interpreter.
 _IDLE_SECONDS = 0.002
 
-Collected = TypeVar("Collected", set[Any], list[Any])
+Collected = TypeVar("Collected", set[Any], list[Any], dict[Any, Any])
 
 
 @dataclass
@@ -161,6 +161,7 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         report = connector_output.kv_connector_worker_meta or Report()
         self._scheduler.offers.hear(report.ended, report.called)
+        self._scheduler.take_answers(report.answers)
         self._scheduler.stop_loads(report.missed | report.failed)
         self._start_over(self._scheduler.unloaded(report.missed, connector_output.finished_recving or set()))
 
@@ -274,8 +275,10 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         if not self._worker:
             return None
         results = self._worker.results
-        sets = map(drain, (results.missed, self._failed, results.called))
-        report = Report(collections.Counter(drain(results.ended)), *sets)
+        report = Report(ended=collections.Counter(drain(results.ended)), answers=drain(results.answers))
+        report.missed, report.failed, report.called = map(
+            drain, (results.missed, self._failed, results.called)
+        )
         return report if report != Report() else None
 
     def shutdown(self) -> None:

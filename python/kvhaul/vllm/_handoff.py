@@ -101,21 +101,17 @@ class Handoff:
         return cls(addresses, tokens, nonce, key, groups, media, starts, cuts, origin)
 
     @classmethod
-    def parse(cls, request: Request, terms: Terms) -> Handoff:
-        """Reads a decode request's parameters, or raises ValueError saying what is wrong with them."""
-        fields = request.kv_transfer_params.get("kvhaul")
+    def parse(cls, request: Request, fields: object, terms: Terms) -> Handoff:
+        """Reads what `fields` has written, or raises ValueError saying what is wrong with it."""
         if not isinstance(fields, dict):
             raise ValueError("they were not written by KvhaulConnector")
         addresses, tokens, nonce = fields.get("addresses"), fields.get("tokens"), fields.get("nonce")
-        if not (isinstance(addresses, list) and 0 < len(addresses) <= _MAX_RANKS):
-            raise ValueError("`addresses` is not a list with an entry for each rank")
-        if not all(map(_is_address, addresses)):
-            raise ValueError("an address is not host:port")
+        addresses = checked_addresses(addresses)
         if not (isinstance(nonce, str) and 0 < len(nonce) <= _MAX_TEXT and nonce.isascii()):
             raise ValueError("`nonce` is not a short string")
         if not (isinstance(key := fields.get("key"), str) and _KEY.fullmatch(key)):
             raise ValueError("`key` is not a hash")
-        if terms.has_secret and not _is_signed(fields.get("signature"), addresses, key, terms):
+        if terms.has_secret and not is_signed(fields.get("signature"), addresses, key, terms):
             raise ValueError("they were not signed with this server's secret")
         if is_rejected(request):  # There is no prompt to check the key by, and so nothing may be pulled.
             return cls(addresses, 0, nonce, key)
@@ -139,8 +135,8 @@ class Handoff:
             raise ValueError("they were made for another prompt, LoRA adapter or multimodal input")
         return cls(addresses, tokens, nonce, key, groups, media, starts, cuts, origin)
 
-    def params(self, terms: Terms, position_delta: int = 0) -> dict[str, Any]:
-        ours = {
+    def fields(self, terms: Terms, position_delta: int = 0) -> dict[str, Any]:
+        ours: dict[str, Any] = {
             "addresses": self.addresses,
             "tokens": self.tokens,
             "nonce": self.nonce,
@@ -155,8 +151,8 @@ class Handoff:
         if origin := self.origin.fields():
             ours.update(origin=origin)
         if terms.has_secret:
-            ours.update(signature=_signature(terms.secrets[0], self.addresses, self.key))
-        return {"do_remote_prefill": True, "do_remote_decode": False, "kvhaul": ours}
+            ours.update(signature=signature_of(terms.secrets[0], self.addresses, self.key))
+        return ours
 
     @property
     def tickets(self) -> list[Ticket]:
@@ -204,14 +200,14 @@ def reaches_router(request: Request) -> bool:
     return not (whole and LATER_PROMPT_ID.fullmatch(request.request_id))
 
 
-def _signature(secret: bytes, addresses: list[str], key: str) -> str:
+def signature_of(secret: bytes, addresses: list[str], key: str) -> str:
     return sign(secret, "addresses", json.dumps([addresses, key]).encode())
 
 
-def _is_signed(signature: object, addresses: list[str], key: str, terms: Terms) -> bool:
+def is_signed(signature: object, addresses: list[str], key: str, terms: Terms) -> bool:
     if not (isinstance(signature, str) and signature.isascii()):
         return False
-    return any(hmac.compare_digest(signature, _signature(each, addresses, key)) for each in terms.secrets)
+    return any(hmac.compare_digest(signature, signature_of(each, addresses, key)) for each in terms.secrets)
 
 
 def _key(request: Request, tokens: int, salt: object, media: Media) -> str:
@@ -221,6 +217,14 @@ def _key(request: Request, tokens: int, salt: object, media: Media) -> str:
         sort_keys=True,
     )
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def checked_addresses(addresses: object) -> list[str]:
+    if not (isinstance(addresses, list) and 0 < len(addresses) <= _MAX_RANKS):
+        raise ValueError("`addresses` is not a list with an entry for each rank")
+    if not all(map(_is_address, addresses)):
+        raise ValueError("an address is not host:port")
+    return addresses
 
 
 def _is_address(value: object) -> bool:

@@ -31,6 +31,12 @@ SAMPLE_ID = re.compile(r"\d{1,9}_(?P<parent>.*)", re.DOTALL)
 LATER_PROMPT_ID = re.compile(r"(\d+_)?cmpl-.*-[1-9]\d{0,6}(-[0-9a-f]{8})?", re.DOTALL)
 
 
+def external_id(request: Request) -> str:
+    """Returns the id without what this server has added. A router gives both servers the same."""
+    sample = SAMPLE_ID.fullmatch(request.request_id)
+    return re.sub(r"-[0-9a-f]{8}$", "", sample["parent"] if sample else request.request_id)
+
+
 def shorten(request: Request, tokens: int, config: VllmConfig, cache: Any) -> None:
     """Makes a request that has not begun end when it has run its first `tokens` tokens."""
     prompt = request.prompt_token_ids  # It is replaced, since its fellow samples may share it.

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import collections
 import itertools
+import json
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from .._engine.commands import Cancel, Grow, Lend, Open, Reclaim, Reserve
+from .._engine.commands import Cancel, Greet, Grow, Lend, Open, Reclaim, Reserve
 from .._engine.cuts import Cuts, part_size, reach_of
+from .._engine.lanes import Extents
 from .._engine.origin import Origin
+from . import _push
 from ._handoff import Handoff, sample_of
+from ._internals import position_delta
+from ._settings import Settings
 from ._step import Step
 from ._tables import Table, blocks_of
 
@@ -34,8 +39,12 @@ class Offering:
     """How many of its samples have not finished."""
     id: str = ""
     """Set while the workers have a transfer for it."""
+    lender: str = ""
+    """The sample whose blocks that transfer reads."""
     handoff: Handoff | None = None
-    """Set once that transfer has been opened."""
+    """Set once it has been opened."""
+    is_complete: bool = False
+    """Whether it has all the tokens, or there is no use in giving it more."""
     is_promised: bool = False
     """Whether its parameters have been returned, so that a decoder may come for it."""
 
@@ -55,11 +64,14 @@ class Offers:
     however many vLLM has queued behind it by the time that it sees the result.
     """
 
-    def __init__(self, tables: Sequence[Table], workers: int, step: Callable[[], Step]) -> None:
+    def __init__(
+        self, tables: Sequence[Table], workers: int, settings: Settings, step: Callable[[], Step]
+    ) -> None:
         self.addresses: list[str] = []
         self.groups: list[str] = []  # Those that the workers offer.
         self._tables, self._workers, self._step = tables, workers, step
         self._lanes = [table.lane for table in tables]
+        self._pushes, self._trust = settings.pushes, settings.trust()
         self._numbers = itertools.count(1)
         self._families: dict[str, Offering] = {}
         self._live: dict[str, Offering] = {}
@@ -73,34 +85,43 @@ class Offers:
         cuts = Cuts.of(tokens, part_size(self._lanes), reach)
         offering = self._families.setdefault(name, Offering(name, cuts))
         offering.samples += 1
+        if self._pushes and not (offering.id or offering.is_complete):
+            self._begin(offering, request)
+            self._step().commands.append(Greet(offering.id, _push.greeting_key(request)))
         return offering
 
     def grow(
         self, offering: Offering, request: Request, tokens: int, blocks: Sequence[list[int]], origin: Origin
     ) -> None:
-        """Lends the first `tokens` tokens, which the step computes. With all of them, it opens the offer.
+        """Lends the first `tokens` tokens, which the step computes.
 
         Samples of one prompt have the same KV, so only one of them is staged.
         """
-        if offering.handoff or (offering.id and not self._is_lender(offering, request)):
+        if offering.is_complete or offering.lender not in ("", request.request_id):
             return
-        cuts = offering.cuts
-        extents = {lane: lane.extent(cuts.tokens) for lane in self._lanes}
-        step = self._step()
         if not offering.id:
-            offering.id = f"offer-{next(self._numbers)}"
-            self._live[offering.id] = offering
-            self._loans[request.request_id] = _Loan(offering.id, offering, request, request.num_preemptions)
-            step.commands.append(Lend(offering.id, request.request_id, cuts, extents))
-        step.after.append(Grow(offering.id, blocks_of(self._tables, blocks, extents), tokens))
-        if tokens >= cuts.tokens:
-            starts: dict[str, int] = {}
-            for lane, extent in extents.items():
-                if extent.skip and not lane.is_state:
-                    starts[lane.name] = max(extent.skip, starts.get(lane.name, 0))
-            offering.handoff = Handoff.create(request, self.addresses, self.groups, starts, cuts, origin)
-            step.after.append(Open(offering.id, offering.handoff.key))
-            self._last_made = time.monotonic()
+            self._begin(offering, request)
+        offering.lender, offering.is_complete = request.request_id, tokens >= offering.cuts.tokens
+        self._loans[request.request_id] = _Loan(offering.id, offering, request, request.num_preemptions)
+        step = self._step()
+        step.after.append(Grow(offering.id, blocks_of(self._tables, blocks, self._extents(offering)), tokens))
+        if offering.handoff:
+            return
+        if self._pushes:  # Its decoder is waiting already, and gets its blocks while this step runs.
+            step.commands.append(self._open(offering, request, origin))
+        elif offering.is_complete:  # Its lease begins only now, however long the steps take.
+            step.after.append(self._open(offering, request, origin))
+
+    def params(self, offering: Offering | None, request: Request) -> dict[str, Any] | None:
+        """Returns the `kv_transfer_params` of a request that has run to its end."""
+        terms, fields = self._trust.terms(), None
+        if offering and offering.handoff and offering.is_complete:
+            offering.is_promised, self._last_made = True, time.monotonic()
+            fields = offering.handoff.fields(terms, position_delta(request))
+        params = {"do_remote_prefill": True, "do_remote_decode": False, "kvhaul": fields}
+        if self._pushes:
+            return {**params, **_push.identity(self.addresses, terms)}
+        return params if fields else None
 
     def drop_preempted(self) -> None:
         """vLLM has taken back those requests' blocks, and the step may write to them."""
@@ -113,7 +134,7 @@ class Offers:
 
     def take_over(self, offering: Offering, request: Request) -> None:
         """For a sample that has finished before the one that began the offer."""
-        if not self._is_lender(offering, request):
+        if offering.lender not in ("", request.request_id):
             self._withdraw(offering)
 
     def withdraw_all(self) -> None:
@@ -123,7 +144,7 @@ class Offers:
     def leave(self, offering: Offering, request: Request) -> bool:
         """Takes note that a sample has finished. Returns whether its blocks must be kept for now."""
         offering.samples -= 1
-        is_cut_short = self._is_lender(offering, request) and not offering.handoff
+        is_cut_short = offering.lender == request.request_id and not offering.is_complete
         loan = self._loans.pop(request.request_id, None)
         if is_cut_short or not (offering.samples or offering.is_promised):
             self._withdraw(offering)
@@ -141,12 +162,33 @@ class Offers:
                 del self._endings[id]
                 if offering := self._live.get(id):
                     self._forget(offering, id)
+                    offering.is_complete = self._pushes  # Its decoder will not ask again.
 
     def may_end_soon(self) -> bool:
         return bool(self._live) and time.monotonic() - self._last_made < _WATCH_SECONDS
 
-    def _is_lender(self, offering: Offering, request: Request) -> bool:
-        return (loan := self._loans.get(request.request_id)) is not None and loan.id == offering.id
+    def _extents(self, offering: Offering) -> Extents:
+        return {lane: lane.extent(offering.cuts.tokens) for lane in self._lanes}
+
+    def _begin(self, offering: Offering, request: Request) -> None:
+        offering.id = f"offer-{next(self._numbers)}"
+        self._live[offering.id] = offering
+        self._step().commands.append(
+            Lend(offering.id, request.request_id, offering.cuts, self._extents(offering))
+        )
+
+    def _open(self, offering: Offering, request: Request, origin: Origin) -> Open:
+        starts: dict[str, int] = {}
+        for lane, extent in self._extents(offering).items():
+            if extent.skip and not lane.is_state:
+                starts[lane.name] = max(extent.skip, starts.get(lane.name, 0))
+        handoff = Handoff.create(request, self.addresses, self.groups, starts, offering.cuts, origin)
+        offering.handoff = handoff
+        if not self._pushes:
+            return Open(offering.id, handoff.key)
+        fields = handoff.fields(self._trust.terms())
+        del fields["addresses"]  # The decoder has them, and they could make the note too long.
+        return Open(offering.id, handoff.key, json.dumps(fields))
 
     def _withdraw(self, offering: Offering) -> None:
         if offering.id:
@@ -156,7 +198,8 @@ class Offers:
     def _forget(self, offering: Offering, id: str) -> None:
         """A sample that is still to finish will offer anew."""
         if self._live.pop(id, None):
-            offering.id, offering.handoff, offering.is_promised = "", None, False
+            offering.id, offering.lender, offering.handoff = "", "", None
+            offering.is_complete = offering.is_promised = False
             self._drop_if_unused(offering)
 
     def _drop_if_unused(self, offering: Offering) -> None:

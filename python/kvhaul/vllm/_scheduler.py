@@ -13,8 +13,19 @@ from typing import TYPE_CHECKING, Any
 from .._engine.commands import Cancel, Hold, Pull, Release
 from .._engine.origin import Origin
 from .._engine.results import Outcome
-from . import _interface, _internals
-from ._handoff import Handoff, Media, can_stop_after, is_transferable, reaches_router, wants_prompt_logprobs
+from .._types import Event
+from . import _interface, _internals, _push
+from ._enquiries import Enquiries
+from ._handoff import (
+    Handoff,
+    Media,
+    can_stop_after,
+    is_rejected,
+    is_transferable,
+    reaches_router,
+    wants_prompt_logprobs,
+)
+from ._limits import Unsupported
 from ._offers import Offering, Offers
 from ._origins import Origins
 from ._ranks import Ranks
@@ -76,9 +87,15 @@ class Scheduler:
     def __init__(
         self, config: VllmConfig, cache: KVCacheConfig, tables: Sequence[Table], settings: Settings
     ) -> None:
-        self.offers = Offers(tables, Ranks.of(config).in_all, lambda: self._step)
+        self.offers = Offers(tables, Ranks.of(config).in_all, settings, lambda: self._step)
+        # A prefill server may be in a long step when it gets the request.
+        self._enquiries = Enquiries(2 * settings.stall_seconds(), lambda: self._step)
         self.outcomes: list[Outcome] = []  # Transfers that were asked for and never begun.
         self.checksummed: bool = _interface.since(0, 36) and config.kv_transfer_config.enable_kv_checksum
+        if self.checksummed and settings.pushes:
+            raise Unsupported(
+                '`enable_kv_checksum` with "transfer_mode": "push", whose routers drop the checksums'
+            )
         self.origins = Origins(config, settings)
         self._config, self._cache, self._trust = config, cache, settings.trust()
         self._produces = config.kv_transfer_config.is_kv_producer
@@ -108,7 +125,10 @@ class Scheduler:
         if self._produces and params.get("do_remote_decode") and reaches_router(request):
             self._join(progress)
         if self._consumes and params.get("do_remote_prefill"):
-            self._hold(progress)
+            if _push.has_only_identity(params):
+                self._enquire(progress)
+            else:
+                self._hold(progress, params.get("kvhaul"))
         return progress
 
     def match(self, request: Request, cached: int) -> tuple[int | None, bool]:
@@ -119,6 +139,10 @@ class Scheduler:
         if progress.refused or (progress.reader and progress.reader.queued):
             return None, False  # What the reader loads will be in the prefix cache.
         progress.cached = cached
+        if request.request_id in self._enquiries:
+            if cached < request.num_prompt_tokens - self._left_out and not wants_prompt_logprobs(request):
+                return None, False
+            self._enquiries.leave(request.request_id)
         if self._loadable(progress):
             self._check_origin(progress)
         if tokens := self._loadable(progress):
@@ -149,20 +173,29 @@ class Scheduler:
         del self._requests[request.request_id]
         _internals.forget_refusal(request.request_id)
         progress.queued = False
+        self._enquiries.leave(request.request_id)
         if progress.key:
             del self._readers[progress.key]
             self._step.commands.append(Cancel(progress.pull_id))
-        if not (offering := progress.offering):
-            return False, None
-        self.offers.drop_preempted()
-        further, params = request.num_computed_tokens - offering.cuts.tokens, None
-        if completed and not offering.handoff and (further == 0 if self._exact else further >= 0):
-            self.offers.take_over(offering, request)
-            self._lend(progress, offering.cuts.tokens, blocks)
-        if completed and offering.handoff:
-            offering.is_promised = True
-            params = offering.handoff.params(self._trust.terms(), _internals.position_delta(request))
-        return self.offers.leave(offering, request), params
+        if offering := progress.offering:
+            self.offers.drop_preempted()
+            further = request.num_computed_tokens - offering.cuts.tokens
+            if completed and not offering.is_complete and (further == 0 if self._exact else further >= 0):
+                self.offers.take_over(offering, request)
+                self._lend(progress, offering.cuts.tokens, blocks)
+        is_asked = completed and self._produces and request.kv_transfer_params.get("do_remote_decode")
+        params = self.offers.params(offering, request) if is_asked else None
+        return bool(offering and self.offers.leave(offering, request)), params
+
+    def take_answers(self, answers: Mapping[str, str | Event]) -> None:
+        for id, answer in self._enquiries.answered(answers):
+            if isinstance(answer, Event):
+                log.warning(
+                    "recomputing %s: its prefill did not begin: %s: %s", id, answer.code, answer.cause
+                )
+                self.outcomes.append(Outcome("pull", answer.code))
+            else:
+                self._hold(self._requests[id], answer)
 
     def stop_loads(self, spoiled: set[str]) -> None:
         """Cancels the loads that have failed on some worker.
@@ -236,7 +269,7 @@ class Scheduler:
         self.offers.drop_preempted()
         for id, count in scheduled.items():
             progress = self._requests.get(id)
-            if progress and (offering := progress.offering) and not offering.handoff:
+            if progress and (offering := progress.offering) and not offering.is_complete:
                 request, wanted = progress.request, offering.cuts.tokens
                 # A request that goes on to generate is offered only when it ends, lest its lease run out.
                 most = wanted if request.max_tokens == 1 else wanted - 1
@@ -275,25 +308,41 @@ class Scheduler:
             progress.load = Load.UNWANTED if progress.load is Load.RUNNING else Load.NONE
         return loaded
 
+    def _offered_tokens(self, request: Request) -> int:
+        """Returns how many of the prompt's tokens a prefill server like this one offers."""
+        tokens: int = request.num_prompt_tokens - self._left_out
+        return 0 if tokens <= 0 or (self._stops_early and not can_stop_after(request, tokens)) else tokens
+
     def _join(self, progress: Progress) -> None:
         request = progress.request
-        tokens = request.num_prompt_tokens - self._left_out
-        if tokens <= 0 or (self._stops_early and not can_stop_after(request, tokens)):
+        if not (tokens := self._offered_tokens(request)):
             return
         progress.offering = self.offers.join(request, tokens)
         if self._stops_early:
             _internals.shorten(request, tokens, self._config, self._cache)
 
-    def _hold(self, progress: Progress) -> None:
+    def _enquire(self, progress: Progress) -> None:
+        request = progress.request
+        if is_rejected(request) or not reaches_router(request) or not self._offered_tokens(request):
+            return
+        try:
+            self._enquiries.join(request, _push.greeting_tickets(request, self._trust.terms()))
+        except ValueError as error:
+            self._ignore_params(request, error)
+
+    def _ignore_params(self, request: Request, error: ValueError) -> None:
+        log.warning("recomputing %s: ignoring its kv_transfer_params: %s", request.request_id, error)
+        self.outcomes.append(Outcome("pull", "bad_params"))
+
+    def _hold(self, progress: Progress, fields: object) -> None:
         request = progress.request
         try:
-            handoff = Handoff.parse(request, self._trust.terms())
+            handoff = Handoff.parse(request, fields, self._trust.terms())
             for lane in self._lanes:
                 if handoff.starts.get(lane.name, 0) > lane.first_needed(handoff.tokens):
                     raise ValueError(f"they offer too little of {lane.name}")
         except ValueError as error:
-            log.warning("recomputing %s: ignoring its kv_transfer_params: %s", request.request_id, error)
-            self.outcomes.append(Outcome("pull", "bad_params"))
+            self._ignore_params(request, error)
             return
         if handoff.media.count > Media.of(request).count:
             self._do_without(progress, handoff.media)

@@ -16,7 +16,8 @@ class Settings(settings.Settings):
     def __init__(self, config: VllmConfig) -> None:
         keys = config.kv_transfer_config.kv_connector_extra_config or {}
         super().__init__(keys, "kv_connector_extra_config", listen="127.0.0.1:5600")
-        self.cache_form = self._take_form("plain", "opaque", "pages")
+        self.cache_form = self._take_choice("cache_form", "plain", "opaque", "pages")
+        self.pushes = self._take_choice("transfer_mode", "pull", "push") == "push"
         if self._take("pairing", 2, int) != 2:
             raise self._invalid("pairing", "can only be 2: remove it, here and on the other servers")
         self._first_worker: int = config.parallel_config.data_parallel_index * Ranks.of(config).in_all

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 
 from .._engine.commands import Command
+from .._types import Event
 
 
 @dataclass
@@ -33,7 +34,8 @@ class Report:
     missed: set[str] = field(default_factory=set)
     failed: set[str] = field(default_factory=set)
     called: set[str] = field(default_factory=set)
+    answers: dict[str, str | Event] = field(default_factory=dict)
 
     def aggregate(self, other: Report) -> Report:
         sets = self.missed | other.missed, self.failed | other.failed, self.called | other.called
-        return Report(self.ended + other.ended, *sets)
+        return Report(self.ended + other.ended, *sets, {**other.answers, **self.answers})

@@ -27,7 +27,8 @@ type pull struct {
 	side      *Side
 	sources   []*source
 	offerWait time.Duration
-	note      string
+	note      string // our engine's
+	heard     string // the last note that an offer has had
 	watch     *watch // of a hold
 
 	holding   bool // Pull has not been called yet
@@ -253,7 +254,7 @@ func (p *pull) endIfStopped() {
 		return
 	}
 	f := cmp.Or(p.unfenced, p.failure)
-	e := core.Event{Op: "pull", Code: f.Code, Cause: f.Cause, Transport: p.transports(), Peers: p.peers(), Times: p.times()}
+	e := core.Event{Op: "pull", Code: f.Code, Cause: f.Cause, Transport: p.transports(), Peers: p.peers(), Times: p.times(), Note: p.heard}
 	if p.failed() {
 		e.Invalid = p.invalidBlocks()
 	} else {

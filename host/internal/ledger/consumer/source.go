@@ -123,6 +123,9 @@ func (p *peer) onClaimed(m *peerpb.Claimed) {
 			s.moveTo(admitted)
 		}
 		s.lease, s.open, s.version = m.Lease, m.Open, m.Version
+		if m.Note != "" && len(m.Note) <= core.MaxNote {
+			s.pull.heard = m.Note
+		}
 		if !s.setOffered(tables) {
 			s.fail(core.Failf(core.Incompatible, "%s sent a block table that does not fit its tokens or its cache", p))
 		}

@@ -65,11 +65,11 @@ type Event struct {
 	Times Times
 	// Served counts the bytes that an offer's consumers have confirmed, even if the offer then failed.
 	Served int
-	Note   string // of an offer: see host.Hold
+	Note   string // from the other side's engine
 }
 
 // MaxNote bounds the bytes of a note.
-const MaxNote = 256
+const MaxNote = 4096
 
 // Times says where the time of a pull went. host.Times documents its fields.
 type Times struct{ Wait, Read, Confirm, Total time.Duration }

@@ -18,7 +18,8 @@ type offer struct {
 	key     string
 	lease   uint64              // tells it from other offers that have had the same key
 	keeper  *offer              // while that one is live, this one's lease does not run out
-	note    string              // the last that a claim has brought
+	note    string              // our engine's
+	heard   string              // the last note that a claim has brought
 	open    bool                // it may still grow: see open.go
 	version uint64              // how often it has grown
 	lent    map[groupBlock]bool // its blocks while it is open, so that an extension need not list them to be checked
@@ -48,6 +49,7 @@ type leaseTable struct {
 type Options struct {
 	Open   bool
 	KeptBy string
+	Note   string
 }
 
 // Offer pins blocks under a new lease.
@@ -70,7 +72,7 @@ func (s *Side) Offer(by core.Caller, id, key string, extents []core.Extent, opti
 		return err
 	}
 
-	o := &offer{side: s, key: key, lease: s.clock.NewID(), open: options.Open}
+	o := &offer{side: s, key: key, lease: s.clock.NewID(), open: options.Open, note: options.Note}
 	if r := a.Request(options.KeptBy); r != nil {
 		o.keeper, _ = r.Role.(*offer)
 	}
@@ -118,8 +120,8 @@ func (o *offer) end(f core.Failure) {
 			s.answerConfirm(sh.link, sh.owner.claim, peerpb.Confirmed_VERDICT_MISSING)
 		}
 	}
-	s.book.End(o.Request, core.Event{Op: "offer", Code: f.Code, Cause: f.Cause, Served: o.served, Note: o.note})
-	o.Request, o.outcome, o.lent, o.keeper, o.note = nil, core.Failure{}, nil, nil, ""
+	s.book.End(o.Request, core.Event{Op: "offer", Code: f.Code, Cause: f.Cause, Served: o.served, Note: o.heard})
+	o.Request, o.outcome, o.lent, o.keeper, o.note, o.heard = nil, core.Failure{}, nil, nil, "", ""
 
 	o.forgetAt = s.clock.Now() + s.cfg.Lease
 	s.leases.ended = append(s.leases.ended, o)

@@ -13,15 +13,15 @@ import (
 // An open offer grows while it is being read. Each time it does, its consumers are sent the new blocks,
 // and read the added tokens in a further round: see consumer/round.go.
 
-// Extend gives an open offer all its extents again, with more tokens. Unless open is set, that
+// Extend gives an open offer all its extents again, with more tokens. Unless it is to stay open, that
 // completes it. The key may be empty.
-func (s *Side) Extend(by core.Caller, id, key string, extents []core.Extent, open bool) error {
+func (s *Side) Extend(by core.Caller, id, key string, extents []core.Extent, options Options) error {
 	a, err := s.book.Account(by)
 	if err != nil {
 		return err
 	}
 	grown, err := s.book.GrownTables(extents)
-	if err := cmp.Or(err, checkLendsSome(extents, open)); err != nil {
+	if err := cmp.Or(err, checkLendsSome(extents, options.Open)); err != nil {
 		return err
 	}
 	o, err := openOffer(a, id, key)
@@ -46,7 +46,7 @@ func (s *Side) Extend(by core.Caller, id, key string, extents []core.Extent, ope
 		t.Blocks, t.Omitted = append(known[i].Blocks, added[i].Reserved...), 0
 		t.Reserved = t.Blocks
 	}
-	o.Tables, o.open = grown, open
+	o.Tables, o.open, o.note = grown, options.Open, cmp.Or(options.Note, o.note)
 	o.noteLent(added)
 	o.version++
 	o.renew()

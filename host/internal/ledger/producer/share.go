@@ -98,7 +98,7 @@ func (c *consumer) onClaim(m *peerpb.Claim) {
 	} else if o != nil && c.settles && c.compatible && (m.Lease == 0 || m.Lease == o.lease) {
 		sh := o.takeShare(c, answer.Claim)
 		if sh != nil && m.Note != "" && len(m.Note) <= core.MaxNote {
-			o.note = m.Note
+			o.heard = m.Note
 		}
 		switch {
 		case sh == nil:
@@ -130,7 +130,7 @@ func (o *offer) grant(c *consumer, claim uint64, known core.Tables) {
 	}
 	c.reply(&peerpb.Reply{Kind: &peerpb.Reply_Claimed{Claimed: &peerpb.Claimed{
 		Claim: claim, Verdict: peerpb.Claimed_VERDICT_GRANTED, Lease: o.lease,
-		Tables: core.TablesProto(tables), Open: o.open, Version: o.version,
+		Tables: core.TablesProto(tables), Open: o.open, Version: o.version, Note: o.note,
 	}}})
 }
 
