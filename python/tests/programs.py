@@ -33,6 +33,7 @@ class Program:
     """A process group. With `main`, it is a fork that calls that instead of running the command."""
 
     patience = 300
+    host = "127.0.0.1"
 
     def __init__(self, folder, name, port, command, env=(), main=None):
         self.name, self.port = name, port
@@ -59,7 +60,7 @@ class Program:
     def ready(self):
         def healthy():
             assert self.process.is_alive(), f"{self.name} has exited:\n{self.log.read_text()[-8000:]}"
-            with contextlib.suppress(OSError, Failed), socket.create_connection(("127.0.0.1", self.port)):
+            with contextlib.suppress(OSError, Failed), socket.create_connection((self.host, self.port)):
                 return self.read(self.request("GET", "/health")) is not None
 
         wait_for(healthy, f"{self.name} to start", START_TIMEOUT)
@@ -67,7 +68,7 @@ class Program:
 
     def request(self, method, path, body=None, headers=()):
         """Sends a request, and returns its connection. Closing that aborts the request."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.patience)
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=self.patience)
         connection.request(
             method,
             path,
@@ -130,10 +131,9 @@ def tiny_models(folder):
 
 def only(pairs, turn):
     """Stops the other pairs of a benchmark. Some spin even while they are idle, and would slow a rival."""
-    for name, pair in pairs.items():
-        for server in pair:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(server.process.pid, signal.SIGCONT if name == turn else signal.SIGSTOP)
+    for server in itertools.chain(*pairs.values()):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.process.pid, signal.SIGCONT if server in pairs[turn] else signal.SIGSTOP)
     time.sleep(0.3)
     return pairs[turn]
 

@@ -18,7 +18,7 @@ from kvhaul._engine.cuts import Cuts, part_size
 from kvhaul._engine.device_copies import Scratch
 from kvhaul._engine.groups import Form, Group, Turns, slot_bytes
 from kvhaul._engine.lanes import Lane
-from kvhaul._engine.pool import Pool, sizes_for
+from kvhaul._engine.pool import Pool
 from kvhaul._engine.staging import Staging
 from kvhaul._engine.worker import Worker
 from tests.support import PROGRAM, TIMEOUT
@@ -71,6 +71,7 @@ class Engine:
         allocate, usual_size = ENGINES[kind]
         self.model, self.device, self.tp = model, device, tp
         self.lane = Lane.full(block_size or usual_size)
+        self.part_size = part_size([self.lane], pool_tokens)
         self._free = list(range(self.lane.blocks_for(tokens) + 32))
         random.shuffle(self._free)
         self.tables, self.caches, self.workers, self.clients = {}, [], [], []
@@ -87,7 +88,7 @@ class Engine:
             Group(name, self.lane, Form.TOKENS, Staging(layers, [0] * len(layers), scratch), turns=turns)
             for name, layers in self.caches[rank].items()
         ]
-        pool = Pool(sizes_for(slot_bytes(groups), pool_tokens, None, 1 << 20))
+        pool = Pool(slot_bytes(groups), pool_tokens, None, 1 << 20)
         shape = {
             "dtype": "bfloat16",
             "layers": model.layers,
@@ -162,7 +163,7 @@ class Engine:
     def lend(self, prompt, events=None, tokens=None):
         """Offers the prompt once the events have happened, by default all work so far."""
         if not prompt.cuts:
-            prompt.cuts = Cuts.of(prompt.tokens, part_size([self.lane]))
+            prompt.cuts = Cuts.of(prompt.tokens, self.part_size)
             prompt.tickets = [{"address": worker.address, "key": prompt.key} for worker in self.workers]
             extents = {self.lane: self.lane.extent(prompt.tokens)}
             self.run(

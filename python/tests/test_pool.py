@@ -6,13 +6,13 @@ import unittest
 
 from kvhaul._engine.cuts import PART_TOKENS, Cuts, part_size, reach_of
 from kvhaul._engine.lanes import Extent, Lane
-from kvhaul._engine.pool import Pool, sizes_for
+from kvhaul._engine.pool import Pool
 
 FULL, STATE, MIB = Lane.full(16), Lane.state(16), 1 << 20
 
 
 def total(slot_bytes, **options):
-    sizes = sizes_for(slot_bytes, **{"tokens": None, "requests": None, "cache_tokens": 1 << 30, **options})
+    sizes = Pool(slot_bytes, **{"tokens": None, "requests": None, "cache_tokens": 1 << 30, **options}).sizes
     return sum(slot_bytes[lane] * size for lane, size in sizes.items())
 
 
@@ -31,7 +31,7 @@ class Sizes(unittest.TestCase):
     def test_it_is_no_larger_than_the_engines_cache_unless_it_is_set(self):
         self.assertEqual(total({FULL: 1}, cache_tokens=4096), 256)
         self.assertEqual(total({FULL: 1}, cache_tokens=4096, tokens=8192), 512)
-        self.assertEqual(sizes_for({FULL: 1, STATE: 1}, 1, 5, 1), {FULL: 65, STATE: 5})
+        self.assertEqual(Pool({FULL: 1, STATE: 1}, 1024, 5, 1).sizes, {FULL: 64, STATE: 5})
 
 
 class Cutting(unittest.TestCase):
@@ -44,9 +44,9 @@ class Cutting(unittest.TestCase):
             extents = {lane: lane.extent(tokens, dice.randrange(tokens)) for lane in lanes}
             extents[Lane.of_rows("paged", row_tokens=size)] = Extent(0, dice.randint(0, pages + 1))
             extents[Lane.of_rows("ring", 5)] = Extent(0, 5)
-            cuts = Cuts.of(tokens, part_size(extents), max(itertools.starmap(reach_of, extents.items())))
+            cuts = Cuts.of(tokens, part_size(extents, 1), max(itertools.starmap(reach_of, extents.items())))
             self.assertEqual(Cuts.parse(tokens, cuts.fields()), cuts)
-            pool, moved = Pool(sizes_for(dict.fromkeys(extents, 1), 1, 1, 1)), {lane: [] for lane in extents}
+            pool, moved = Pool(dict.fromkeys(extents, 1), 1, 1, 1), {lane: [] for lane in extents}
             pool.reserve("r")
             for number in range(cuts.first(extents), cuts.last + 1):
                 spans = pool.take("r", cuts.part(number, extents), extents)
@@ -63,7 +63,7 @@ class Room(unittest.TestCase):
         return list(iter(lambda: pool.take(id, part, part, **options), None))
 
     def test_each_urgency_leaves_room_for_the_next(self):
-        pool = Pool({FULL: 32 * 32})
+        pool = Pool({FULL: 1}, 32 * PART_TOKENS, 1, 1)
         self.assertEqual(len(self.take_all(pool, "queueing")), 24)
         for id in "abcde":
             pool.reserve(id)
@@ -71,7 +71,7 @@ class Room(unittest.TestCase):
         self.assertEqual(len(self.take_all(pool, "pull", is_ready=True)), 2)
 
     def test_slots_are_never_shared_and_are_one_run_again_in_the_end(self):
-        pool, dice, taken = Pool({FULL: 100}), random.Random(0), []
+        pool, dice, taken = Pool({FULL: 1}, 1600, 1, 1), random.Random(0), []
         for _ in range(2000):
             part = {FULL: Extent(0, dice.randint(1, 500))}
             if spans := pool.take("r", part, part, is_ready=True):

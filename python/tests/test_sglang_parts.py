@@ -198,8 +198,8 @@ class SettingsFile(unittest.TestCase):
                 settings = self.read(text.encode(encoding))
                 config = settings.of_worker(1, "10.0.0.5")
                 self.assertEqual((config["listen"], config["advertise"]), ("0.0.0.0:5601", "10.0.0.5:5601"))
-                self.assertEqual((settings._pool_tokens, settings.stall_seconds()), (9, 60.5))
-        self.assertIsNone(self.read(b"# nothing\n")._pool_tokens)
+                self.assertEqual((settings.pool_tokens, settings.stall_seconds()), (9, 60.5))
+        self.assertIsNone(self.read(b"# nothing\n").pool_tokens)
         self.assertNotIn("pool_wait_seconds", self.read(b"pool_wait_seconds: 2.5").of_worker(0, ""))
         self.assertEqual(self.read(b"format: 2026-01-01").format, "2026-01-01")
 

@@ -174,7 +174,8 @@ class Window(Case):
             consumer.pull(prompt := producer.prefill(8000), cached=7200)
             run_until(lambda: producer.codes(prompt) and consumer.codes(prompt), producer, consumer)
         self.assertEqual((producer.codes(prompt), consumer.loaded(prompt)), (OK, [800]))
-        self.assertEqual(store.call_count, 2 * len(producer.caches[0]))
+        staged = sum(len(call.args[3]) for call in store.call_args_list) // len(producer.caches[0])
+        self.assertLess(staged * producer.lane.block_size, 2048, "what was staged ahead, and what was needed")
 
     def test_ranks_with_the_same_cache_each_stage_a_share(self):
         producer, consumer = self.engine(model=ranks.LATENT, tp=4), self.engine(model=ranks.LATENT, tp=2)
@@ -193,7 +194,7 @@ class WindowOfSGLang(Window):
 
 class Stopping(Case):
     def test_either_side_hears_at_once_that_the_other_has_given_up(self):
-        producer, consumer = self.engine(pool_tokens=1024), self.engine()
+        producer, consumer = self.engine(), self.engine()
         for quitter, codes in (
             (producer, ["cancelled", "lease_expired"]),
             (consumer, ["abandoned", "cancelled"]),

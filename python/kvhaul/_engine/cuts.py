@@ -35,7 +35,7 @@ class Cuts(NamedTuple):
         if not (isinstance(fields, list) and list(map(type, fields)) == [int, int]):
             raise ValueError("`cuts` is not two numbers")
         size, extra = fields
-        if not (PART_TOKENS // 2 <= size < 1 << 31 and 0 <= extra <= 2 * tokens // size + 2):
+        if not (PART_TOKENS // 8 <= size < 1 << 31 and 0 <= extra <= 2 * tokens // size + 2):
             raise ValueError("`cuts` does not fit the prompt")
         return cls(tokens, size, extra)
 
@@ -80,10 +80,14 @@ class Cuts(NamedTuple):
         return 0 if number == self.early else start, sys.maxsize if is_last else start + size
 
 
-def part_size(lanes: Iterable[Lane]) -> int:
-    """Returns the tokens in a part that this server offers. It never cuts one of its own blocks."""
+def part_size(lanes: Iterable[Lane], pool_tokens: int | None) -> int:
+    """Returns the tokens in a part that this server offers. It never cuts one of its own blocks.
+
+    A small pool has smaller parts, so that it can still stage some ahead.
+    """
+    most = min(max((pool_tokens or sys.maxsize) // 8, PART_TOKENS // 4), PART_TOKENS)
     unit = math.lcm(*(lane.row_tokens or lane.block_size for lane in lanes if lane.grows))
-    return max(unit, PART_TOKENS - PART_TOKENS % unit)
+    return max(unit, most - most % unit)
 
 
 def reach_of(lane: Lane, extent: Extent) -> int:

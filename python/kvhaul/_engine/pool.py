@@ -17,7 +17,7 @@ import bisect
 import collections
 import enum
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from . import cuts
 from .lanes import Extents, Lane, Span, Spans
@@ -34,8 +34,8 @@ class Urgency(enum.IntEnum):
     AHEAD = 2
 
 
-def sizes_for(
-    slot_bytes: Mapping[Lane, int], tokens: int | None, requests: int | None, cache_tokens: int
+def _sizes_for(
+    slot_bytes: Mapping[Lane, int], tokens: int | None, requests: int | None, cache_tokens: int, part: int
 ) -> dict[Lane, int]:
     """Returns each lane's slots, for `tokens` tokens and the windows and states of `requests` requests.
 
@@ -46,7 +46,7 @@ def sizes_for(
     def sizes(tokens: int, requests: int) -> dict[Lane, int]:
         wanted = {lane: requests * lane.most_blocks for lane in slot_bytes}
         wanted.update({lane: min(n, lane.blocks_for(tokens)) for lane, n in wanted.items() if lane.grows})
-        return {lane: max(n, sum(_rooms(lane, slot_bytes))) for lane, n in wanted.items()}
+        return {lane: max(n, sum(_rooms(lane, part))) for lane, n in wanted.items()}
 
     def most(limit: int, sizes_with: Callable[[int], dict[Lane, int]], budget: int) -> int:
         low, high = 1, limit
@@ -57,25 +57,27 @@ def sizes_for(
         return low
 
     count = requests or most(_DEFAULT_REQUESTS, lambda n: sizes(1, n), _DEFAULT_BYTES // 2)
-    limit = min(_DEFAULT_TOKENS, cache_tokens)
+    limit = min(_DEFAULT_TOKENS, max(cache_tokens, 8 * part))
     return sizes(tokens or most(limit, lambda n: sizes(n, count), _DEFAULT_BYTES), count)
 
 
-def _rooms(lane: Lane, lanes: Iterable[Lane]) -> tuple[int, int]:
+def _rooms(lane: Lane, size: int) -> tuple[int, int]:
     """Returns the slots for a part that we offer, and for one that we pull, which may begin in mid-block."""
     if not lane.grows:
         return lane.most_blocks, lane.most_blocks
-    size = cuts.part_size(lanes)
     ours, theirs = lane.blocks_for(size), lane.blocks_for(max(size, cuts.PART_TOKENS)) + 1
     return min(ours + (lane.reach is not None), lane.most_blocks), min(theirs, lane.most_blocks)
 
 
 class Pool:
-    def __init__(self, sizes: Mapping[Lane, int]) -> None:
-        self.sizes = dict(sizes)
+    def __init__(
+        self, slot_bytes: Mapping[Lane, int], tokens: int | None, requests: int | None, cache_tokens: int
+    ) -> None:
+        part = cuts.part_size(slot_bytes, tokens)
+        self.sizes = sizes = _sizes_for(slot_bytes, tokens, requests, cache_tokens, part)
         self.refused: dict[str, Urgency] = {}
         """The transfers that have found no room since `take_refused` was last called."""
-        self._rooms = {lane: _rooms(lane, sizes) for lane in sizes}
+        self._rooms = {lane: _rooms(lane, part) for lane in sizes}
         parts = [(sizes[lane] - pull) // offer for lane, (offer, pull) in self._rooms.items()]
         self._reservations = max(1, min([_MAX_RESERVATIONS, *(n // 4 for n in parts)]))
         self._free = {lane: _Slots(size) for lane, size in sizes.items()}

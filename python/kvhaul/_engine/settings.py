@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .groups import Group, slot_bytes
-from .pool import Pool, sizes_for
+from .pool import Pool
 from .trust import Trust
 
 _WILDCARDS = ("", "0.0.0.0", "[::]")
@@ -27,7 +27,7 @@ class Settings:
         self.program: str = self._take("program", "kvhaul", str)
         self.model: str = self._take("model", "", str)
         self.format: str = self._take("format", "", str)
-        self._pool_tokens, self._pool_requests = map(self._take_count, ("pool_tokens", "pool_requests"))
+        self.pool_tokens, self._pool_requests = map(self._take_count, ("pool_tokens", "pool_requests"))
         self._take(
             "pool_wait_seconds", 0, int, float
         )  # Config format 1 has it. No request now fails for room.
@@ -37,7 +37,7 @@ class Settings:
         self._socket = self._take("socket", "", str)
 
     def pool(self, groups: Iterable[Group], cache_tokens: int) -> Pool:
-        return Pool(sizes_for(slot_bytes(groups), self._pool_tokens, self._pool_requests, cache_tokens))
+        return Pool(slot_bytes(groups), self.pool_tokens, self._pool_requests, cache_tokens)
 
     def stall_seconds(self) -> float:
         """Returns `timeouts.stall`, which a sidecar must have accepted first."""

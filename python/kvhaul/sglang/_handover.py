@@ -231,7 +231,8 @@ class Sender(Handover, BaseKVSender):
                 str(name): max(0, int(n)) for note in decoders for name, n in dict(note["rows"]).items()
             }
             extents = self.kv_mgr.cache.extents(self.tokens, self.cached, self.rows)
-            cuts = Cuts.of(self.tokens, part_size(extents), max(itertools.starmap(reach_of, extents.items())))
+            size = part_size(extents, self.kv_mgr.settings.pool_tokens)
+            cuts = Cuts.of(self.tokens, size, max(itertools.starmap(reach_of, extents.items())))
             self._opened, self._origin, nonce = True, self._present_origin(), secrets.token_hex(16)
             id = self._transfer
             self._start(

@@ -72,6 +72,7 @@ class Offers:
         self._tables, self._workers, self._step = tables, workers, step
         self._lanes = [table.lane for table in tables]
         self._pushes, self._trust = settings.pushes, settings.trust()
+        self._part_size = part_size(self._lanes, settings.pool_tokens)
         self._numbers = itertools.count(1)
         self._families: dict[str, Offering] = {}
         self._live: dict[str, Offering] = {}
@@ -82,7 +83,7 @@ class Offers:
     def join(self, request: Request, tokens: int) -> Offering:
         name = sample_of(request) or f"request {next(self._numbers)}"
         reach = max(reach_of(lane, lane.extent(tokens)) for lane in self._lanes)
-        cuts = Cuts.of(tokens, part_size(self._lanes), reach)
+        cuts = Cuts.of(tokens, self._part_size, reach)
         offering = self._families.setdefault(name, Offering(name, cuts))
         offering.samples += 1
         if self._pushes and not (offering.id or offering.is_complete):

@@ -68,7 +68,7 @@ class Case(unittest.TestCase):
         """A scheduler that finds a page missing when it becomes idle ends its server."""
         for server in (prefill, decode):
             wait_for(lambda s=server: not s.ask("requests")["requests"], f"{server.name} to have no transfer")
-        self.assert_hands_over(prefill, decode, LONGEST)  # It moves only if the pools' slots are free.
+        self.assert_hands_over(prefill, decode, LONGEST)
 
     def assert_fails(self, server, connection, cause, logged=True):
         """Checks the error that the client gets, and that the server's log has it."""

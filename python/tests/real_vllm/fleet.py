@@ -78,7 +78,6 @@ class Case(unittest.TestCase):
     def assert_nothing_held(self, prefill, decode):
         for server in (prefill, decode):
             wait_for(lambda s=server: s.live() == 0, f"the sidecars of {server.name} to be idle")
-        # These pools have room for one part to offer, so this moves only if no slot is still taken.
         self.assert_hands_over(prefill, decode, POOL_TOKENS + 1)
         for server in (prefill, decode):
             self.assert_no_blocks_used(server)

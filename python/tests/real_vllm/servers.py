@@ -24,7 +24,7 @@ BLOCK_SIZE = 32 if OPAQUE else 16
 TRAINED = "distilbert/distilgpt2"
 CHAT_TEMPLATE = Path(__file__).with_name("chat.jinja")
 
-POOL_TOKENS = 1024
+POOL_TOKENS = 1280
 LEASE_SECONDS = 8
 
 _ports = itertools.count(9000, 10)
@@ -113,11 +113,12 @@ class Server(Program):
         forked=True,
         nested=False,
         checksums=False,
+        host=Program.host,
     ):
         port, self.block_size = next(_ports), block_size
-        self.warm = False
+        self.warm, self.host = False, host
         path = model if model == TRAINED else programs.tiny_models(folder) / model
-        command = ["vllm", "serve", path, "--host", "127.0.0.1", "--port", port, "--data-parallel-size", dp]
+        command = ["vllm", "serve", path, "--host", host, "--port", port, "--data-parallel-size", dp]
         command += [*cpu_arguments(dtype, block_size, tp, blocks), *arguments]
         if model == TRAINED:
             command += ["--max-model-len", 1024, "--chat-template", CHAT_TEMPLATE]
@@ -125,7 +126,7 @@ class Server(Program):
             command += ["--pipeline-parallel-size", len(stages)]
             env = {**dict(env), "VLLM_PP_LAYER_PARTITION": ",".join(map(str, stages))}
         workers = tp * dp * (len(stages) or 1)
-        self.address = f"127.0.0.1:{port + 1}"
+        self.address = f"{host}:{port + 1}"
         self.sidecars = [API(f"{folder / name}.{worker}", 60) for worker in range(workers)]
         if transports:
             extra = {
@@ -208,9 +209,9 @@ class Router(Program):
         command = ["vllm-router", "--vllm-pd-disaggregation", "--host", "127.0.0.1", "--port", port]
         command += [
             "--prefill",
-            f"http://127.0.0.1:{prefill.port}",
+            f"http://{prefill.host}:{prefill.port}",
             "--decode",
-            f"http://127.0.0.1:{decode.port}",
+            f"http://{decode.host}:{decode.port}",
         ]
         command += ["--prometheus-port", port + 1, "--worker-startup-check-interval", 1]
         super().__init__(folder, f"router-{prefill.name}", port, command)

@@ -1,12 +1,13 @@
 """What routers and their users really send to real servers."""
 
 import base64
+import concurrent.futures
 import io
 
 from tests.programs import Failed
 from tests.real_vllm.fleet import Case, folder, prompt, servers
 from tests.real_vllm.servers import POOL_TOKENS, SERIES, TRAINED, Router, Server
-from tests.support import wait_for
+from tests.support import frozen, wait_for
 
 NEARLY_GREEDY = {"temperature": 1, "min_p": 1}  # vLLM refuses several samples at temperature 0.
 
@@ -19,13 +20,16 @@ class BehindTheRouter(Case):
         for server in (cls.alone, cls.decode):
             cls.addClassCleanup(server.kill)
 
-    def check(self, transport, secret):
-        prefill = self.own(f"trained-{transport}", transport, model=TRAINED)
+    def start(self, name, transport, **settings):
+        prefill = self.own(f"trained-{name}", transport, model=TRAINED, settings=settings)
         router = Router(folder(), prefill.ready(), self.decode.ready())
         self.addCleanup(router.kill)
+        return prefill, router
+
+    def check(self, router, transport, secret):
         text = f'The secret word is "{secret}". ' + "Nothing here matters. " * 40 + 'The secret word is "'
         body = {"messages": [{"role": "user", "content": text}], "max_tokens": 10, "temperature": 0}
-        body.update(logprobs=True, cache_salt=transport)
+        body.update(logprobs=True, cache_salt=secret)
         routed, expected = (
             server.receive(server.ready().request("POST", "/v1/chat/completions", body))
             for server in (router, self.alone)
@@ -36,13 +40,28 @@ class BehindTheRouter(Case):
         self.assertGreater(self.decode.metric("kvhaul_bytes_total", f'transport="{transport}"'), 0)
 
     def test_over_shm(self):
-        self.check("shm", "pelican")
+        self.check(self.start("shm", "shm")[1], "shm", "pelican")
 
     def test_over_tcp(self):
-        self.check("tcp", "walnut")
+        self.check(self.start("tcp", "tcp")[1], "tcp", "walnut")
 
     def test_over_nixl(self):
-        self.check("nixl", "lantern")
+        self.check(self.start("nixl", "nixl")[1], "nixl", "lantern")
+
+    def test_both_at_once(self):
+        prefill, router = self.start("push", "shm", transfer_mode="push")
+        self.check(router, "shm", "compass")  # The router learns the mode from this one's answer.
+        with concurrent.futures.ThreadPoolExecutor(1) as apart, frozen(prefill.process.pid):
+            checking = apart.submit(self.check, router, "shm", "harbor")
+            wait_for(lambda: self.decode.transfers("pull"), "the decoder to have the request first")
+        checking.result()
+
+        tokens = prompt(97)
+        completion = router.complete(tokens, n=3, **NEARLY_GREEDY)
+        self.assert_right(completion, tokens, run=3)
+        prefill.kill()
+        self.assertRaises(Failed, router.complete, prompt())
+        self.assert_no_blocks_used(self.decode)
 
 
 class Repeats(Case):

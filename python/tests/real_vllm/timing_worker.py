@@ -1,6 +1,7 @@
 """vLLM's CPU worker for the benchmark. It notes when each forward pass ends, and computes next to nothing.
 
-The cache is written as ever. Projections and attention would take seconds on a CPU, and hide all else.
+Projections and attention would take seconds on a CPU, and hide all else. A prefill either writes the cache as
+ever or, while the `.timed` file exists, sleeps for as long as an H100 would compute.
 """
 
 import os
@@ -9,6 +10,8 @@ import time
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from tests.real_vllm.counting_worker import hasten_interpreted_kernels
+
+SECONDS_PER_TOKEN = 30e-6
 
 
 class Worker(CPUWorker):
@@ -23,13 +26,16 @@ class Worker(CPUWorker):
         config = self.vllm_config.model_config
 
         def only_cache(positions, **_):
-            width = layers[0].num_kv_heads * layers[0].head_size
-            rows = positions.to(config.dtype)[:, None].expand(-1, width).contiguous()
-            for layer in layers:
-                layer(rows, rows, rows)
+            if len(positions) >= 128 and os.path.exists(f"{os.environ['KVHAUL_TEST_STEPS']}.timed"):
+                time.sleep(len(positions) * SECONDS_PER_TOKEN)
+            else:
+                width = layers[0].num_kv_heads * layers[0].head_size
+                rows = positions.to(config.dtype)[:, None].expand(-1, width).contiguous()
+                for layer in layers:
+                    layer(rows, rows, rows)
             with open(os.environ["KVHAUL_TEST_STEPS"], "a") as steps:
                 print(time.monotonic(), file=steps)
-            return rows.new_zeros(len(rows), config.get_hidden_size())
+            return positions.new_zeros(len(positions), config.get_hidden_size(), dtype=config.dtype)
 
         Attention.forward = lambda *_, output, **__: output
         self.get_model().forward = only_cache
