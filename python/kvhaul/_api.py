@@ -61,9 +61,7 @@ class API:
         """
         opened = 0
         while True:
-            # A call that waits gets a new connection. That costs it nothing, and shows that the sidecar's
-            # socket file is still there.
-            sock = None if wait else self._take_idle()
+            sock = self._take_idle(wait)
             if not sock:
                 sock, opened = self._open(wait), opened + 1
             sock.wanted = wanted
@@ -74,21 +72,19 @@ class API:
                 if opened < 2 and isinstance(error, Unreachable) and _may_repeat(method, error.__cause__):
                     continue
                 raise
-            if wait:
-                sock.close()
-            elif sock.fileno() != -1:  # It has been closed if the answer said that it was the last.
+            if sock.fileno() != -1:  # It has been closed if the answer said that it was the last.
                 self._idle.append(sock)
             return answer
 
-    def _take_idle(self) -> PatientSocket | None:
+    def _take_idle(self, wait: float) -> PatientSocket | None:
         try:
             sock = self._idle.pop()
         except IndexError:
             return None
-        sock.patience = self.timeout
+        sock.patience = self.timeout + wait
         return sock
 
-    def _close_idle(self) -> None:
+    def close_idle(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
                 self._idle.pop().close()
@@ -136,7 +132,7 @@ class API:
 
     def map_arena(self) -> Arena:
         """Returns the arena once it is ours alone: no earlier engine's request can touch it any more."""
-        self._close_idle()  # They may lead to the last sidecar.
+        self.close_idle()  # They may lead to the last sidecar.
         path = self.path + ".arena"
         descriptors: list[int] = []
         try:
@@ -171,7 +167,7 @@ class API:
 
     def detach(self) -> None:
         """Lets the next engine in."""
-        self._close_idle()
+        self.close_idle()
         attachment, self._attachment = self._attachment, None
         if attachment:
             attachment.lifeline.close()
@@ -193,7 +189,7 @@ class API:
                 if isinstance(error.__cause__, (ConnectionRefusedError, FileNotFoundError)):
                     return True
             finally:
-                quick._close_idle()
+                quick.close_idle()
             time.sleep(0.05)
         return False
 

@@ -267,6 +267,7 @@ class Client:
             if self._ledger.has_ended(id):
                 raise Refused("conflict", f"request {id!r} has ended, and its event has not been taken")
             self._cancels.send(current, id)
+            self._keeper.free_id(id, current)
             try:
                 answer = self._api.call("POST", f"/v1/{route}", current, {"id": id, **fields})
                 with self._keeper.changed:

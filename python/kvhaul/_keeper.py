@@ -45,6 +45,7 @@ class Keeper:
         self.cancels = Cancels(sidecar.api, self.ledger)
         self._sidecar, self._api, self._log = sidecar, sidecar.api, QueuedLog(log)
         self._acknowledged = 0  # The number of the last event that was delivered.
+        self._latest: tuple[str, int, set[str]] = ("", 0, set())  # See `free_id`.
         self._thread = threading.Thread(target=self._run, name="kvhaul-events", daemon=True)
         self._thread.start()
 
@@ -54,6 +55,15 @@ class Keeper:
         while self._thread.is_alive() and not sys.is_finalizing():  # By then our thread no longer runs.
             if self.life.await_closed(_POLL_SECONDS):
                 break
+
+    def free_id(self, id: str, arena: Arena) -> None:
+        """Lets a new request have an id whose event has just been taken. The caller has that id's turn.
+
+        The next poll acknowledges that event, but may not have reached the sidecar yet.
+        """
+        incarnation, last, ids = self._latest
+        if incarnation == arena.incarnation and id in ids:
+            self._api.events(arena, last, 0)
 
     # The rest runs on the keeper's thread.
 
@@ -101,13 +111,13 @@ class Keeper:
             self.cancels.send_all(arena)
             events, last = self._api.events(arena, self._acknowledged, _POLL_SECONDS, wanted)
             if not events:
+                self._api.close_idle()  # A new connection shows that the sidecar's socket is still there.
                 return
             with self.ledger.turn([event.id for event in events], _POLL_SECONDS) as ours:
-                if self._running():
-                    if not ours:
-                        return  # The next poll fetches them again.
-                    self._acknowledge(arena, last)  # First, so that whoever takes an event may reuse its id.
                 # While closing, no id is reused, and a signal handler may have interrupted a turn for good.
+                if self._running() and not ours:
+                    return  # The next poll fetches them again.
+                self._latest = arena.incarnation, last, {event.id for event in events}
                 self.ledger.end(events)
                 self._acknowledged = last
         except (Unreachable, Refused) as error:
@@ -115,13 +125,6 @@ class Keeper:
                 self.life.pause(_BRIEFLY)
             elif wanted():  # Otherwise it is we who ended the wait.
                 self.life.lose(arena, str(error))
-
-    def _acknowledge(self, arena: Arena, last: int) -> None:
-        """If the sidecar has just been lost, this does not raise: the events that it gave are still true."""
-        try:
-            self._api.events(arena, last, 0)
-        except Unreachable as error:
-            self.life.lose(arena, str(error))
 
     def _give_up(self) -> None:
         if not (arena := self.life.losing()):

@@ -11,6 +11,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import threading
 import unittest
 from pathlib import Path
 from unittest import mock
@@ -435,7 +436,7 @@ class LosingAStartedSidecar(ClientCase):
 
 @contextlib.contextmanager
 def no_descriptors(client):
-    client._api._close_idle()
+    client._api.close_idle()
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     # The standard streams fill this. Under a limit of 0, poll fails even on a socket that is open.
     resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
@@ -464,17 +465,21 @@ class RunningOutOfDescriptors(ClientCase):
         self.offer(client, "r")
         self.assertEqual(client.events(1), [])
 
-    def test_an_event_waits_until_it_can_be_acknowledged(self):
-        client = self.start()
+    def test_an_id_is_free_once_its_event_is_taken_even_if_no_poll_has_acknowledged_that(self):
+        client, go_on = self.start(), threading.Event()
+        self.addCleanup(go_on.set)
         self.offer(client, "r")
-        with contextlib.ExitStack() as shortage:
-            with client._ledger.turn(["r"]):  # The event is fetched meanwhile, but not acknowledged.
-                client._api.call("DELETE", "/v1/requests/r", client.arena())
-                self.assertEqual(client.events(0.2), [])
-                shortage.enter_context(no_descriptors(client))
-            self.assertEqual(client.events(0.2), [])
-        self.assertEqual(self.outcomes(client, 1), [("r", "offer", "cancelled")])
-        self.offer(client, "r")
+        poll = client._api.events
+
+        def held_up(arena, after, wait, *rest):
+            if after and wait:
+                go_on.wait(TIMEOUT)
+            return poll(arena, after, wait, *rest)
+
+        with mock.patch.object(client._api, "events", held_up):
+            client.cancel("r")
+            self.assertEqual(self.outcomes(client, 1), [("r", "offer", "cancelled")])
+            self.offer(client, "r")
 
 
 class AttachCase(ClientCase):

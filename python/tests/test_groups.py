@@ -147,7 +147,7 @@ class Groups(ClientCase):
             ({"blocks": [1], "tokens": 1}, "give blocks and tokens under groups"),
             ({"blocks": [1], "tokens": 1, "groups": full}, "cannot stand beside groups"),
             ({}, "blocks is required, or else groups"),
-            ({"groups": {}}, "an offer needs at least 1"),
+            ({"groups": {"full": {"blocks": [], "tokens": 0}}}, "an offer needs at least 1"),
             ({"groups": {"ful": full["full"]}}, 'no group "ful"'),
             ({"groups": {"full": {"blocks": [1]}}}, "tokens is required"),
             ({"groups": {"full": {"blocks": [8], "tokens": 1}}}, "has blocks 0 to 7 .in the group full"),

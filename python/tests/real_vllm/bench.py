@@ -40,6 +40,7 @@ ROUTES = {
         {"name": "tcp", "options": {"encrypt": False}}, {**_TCP, "UCX_NET_DEVICES": "wire"}, 4, True
     ),
 }
+_BEFORE = "from tests.real_vllm import timing_worker; timing_worker.stop_spinning()\n"
 _side_channels = itertools.count(8000)
 
 
@@ -102,13 +103,13 @@ class Fleet:
             *("--kv-cache-memory-bytes", CACHE_TOKENS * TOKEN_BYTES, *arguments),
         ]
         env = {**dict(env), "VLLM_NIXL_SIDE_CHANNEL_PORT": str(next(_side_channels))}
+        env["KVHAUL_TEST_BEFORE"] = _BEFORE + self._enter_far * ("prefill" in role)
         if self._route.is_far:
             options["host"] = env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = FAR if "prefill" in role else NEAR
-            env.update(
-                KVHAUL_SECRET="of sixteen bytes or more",
-                KVHAUL_TEST_BEFORE=self._enter_far * ("prefill" in role),
-            )
-        options.update(model="hollow", dtype="bfloat16", blocks=CACHE_TOKENS // 16)
+            env["KVHAUL_SECRET"] = "of sixteen bytes or more"
+        options.update(
+            model="hollow", dtype="bfloat16", blocks=CACHE_TOKENS // 16, layout="LBHNC"
+        )  # NIXL asks for it.
         server = Server(
             folder(), f"{self._name}-{role}".replace(" ", "-"), arguments=arguments, env=env, **options
         )

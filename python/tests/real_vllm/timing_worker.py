@@ -40,3 +40,10 @@ class Worker(CPUWorker):
         Attention.forward = lambda *_, output, **__: output
         self.get_model().forward = only_cache
         return super().compile_or_warm_up_model()
+
+
+def stop_spinning():
+    """vLLM's processes wait for each other by spinning. A GPU's machine has cores to spare for that."""
+    from vllm.distributed.device_communicators import shm_broadcast
+
+    shm_broadcast.sched_yield = lambda: time.sleep(0.0002)

@@ -1,4 +1,4 @@
-// A simulated accelerator for torch. See __init__.py.
+// A simulated accelerator for torch. See simulated.py.
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>

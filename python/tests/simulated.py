@@ -5,7 +5,7 @@ cannot read the device's memory, and a kernel cannot read what has been freed or
 either ends the process. A copy to or from the host blocks unless that memory is pinned. It shows nothing of
 speed, nor of a real device's kernels and driver.
 
-Importing this builds device.cpp, which needs a C++ compiler and takes a minute the first time.
+Importing this builds simulated.cpp, which needs a C++ compiler and takes a minute the first time.
 """
 
 import ctypes
@@ -21,7 +21,7 @@ import torch
 
 from tests.support import ROOT
 
-_SOURCE, _TORCH = Path(__file__).with_name("device.cpp"), Path(torch.__file__).parent
+_SOURCE, _TORCH = Path(__file__).with_name("simulated.cpp"), Path(torch.__file__).parent
 
 
 def _built():
