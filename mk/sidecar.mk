@@ -4,7 +4,7 @@ SCHEMATHESIS_VERSION := 4.32.5
 SCHEMATHESIS := $(TOOLS)/schemathesis$(SCHEMATHESIS_VERSION)
 FUZZTIME ?= 1m
 
-bench-sidecar: ## measure a sidecar's memory under 10,000 live requests, and its CPU when idle
+bench-sidecar: ## measure a sidecar's memory under 10,000 live requests, its CPU when idle, and a pull's round trips
 	$(GO) test ./test/sidecar -run '^$$' -bench . -benchtime 1x
 
 fuzz-sidecar: ## fuzz the parsers of configs and API bodies, each for FUZZTIME

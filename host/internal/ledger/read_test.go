@@ -29,13 +29,11 @@ func TestAConnectionThatWasLostWhileIdleCostsNoPull(t *testing.T) {
 	}
 	neverUsed := func(t *testing.T) *loopback {
 		w := newLoopback(t, 2)
-		w.tamper = func(m *peerpb.Reply) {
-			if m.GetClaimed() != nil {
-				w.later(func() { w.later(func() { w.Cancel("p") }) }) // between the dial and its answer
-			}
-		}
-		w.start(t)
-		w.tamper = nil
+		require.NoError(t, w.Offer("o", "k", []int{0}, tokens(4)))
+		require.NoError(t, w.Hold("p", ticket("k"), time.Minute)) // which is reason enough to dial
+		w.flush()
+		w.Cancel("p")
+		w.flush()
 		require.Equal(t, []string{"p=cancelled", "o=abandoned"}, w.codes(t))
 		require.Empty(t, w.reads)
 		require.Len(t, w.plugins[0].conns, 1)

@@ -85,6 +85,7 @@ func (c *conn) dialFailed(why string, unreachable bool) {
 			a.probeAt = 0
 		}
 		c.peer.rerouteWaiting()
+		c.peer.dialAhead()
 	})
 }
 

@@ -246,6 +246,7 @@ func (p *peer) onWelcome(m *peerpb.Welcome) {
 		e.owner.onWelcome()
 	}
 	p.resendHealthChecks()
+	p.dialAhead()
 }
 
 const (

@@ -106,6 +106,33 @@ func (p *peer) route(ours *plugins.Plugin) *route {
 	return p.routes[ours.ID]
 }
 
+// dialAhead connects the transport that a pull would take, while its claim is on its way or its engine still
+// holds it. Only a route that has not failed is tried so.
+func (p *peer) dialAhead() {
+	if p.producer == nil || len(p.producer.overlaps) == 0 || !p.hasSource() {
+		return
+	}
+	for _, ours := range p.side.plugins.InUse() {
+		rt, theirs := p.route(ours), p.transport(ours.Name)
+		if theirs == nil || rt.aside != nil {
+			continue
+		}
+		if rt.conn == nil && rt.dialCrashes == 0 && ours.State() == plugins.Ready && theirs.GetState() == plugins.Ready {
+			p.dial(ours, theirs)
+		}
+		return
+	}
+}
+
+func (p *peer) hasSource() bool {
+	for id := range p.errands {
+		if p.source(id) != nil {
+			return true
+		}
+	}
+	return false
+}
+
 // start begins an attempt at the present round. It starts the read, leaves the errand waiting, or fails it.
 func (e *errand) start() {
 	if e.moveTo(waiting) {
