@@ -324,7 +324,7 @@ components:
         groups: {$ref: "#/components/schemas/Groups"}
         key: {$ref: "#/components/schemas/Key"}
         open: {type: boolean, description: The offer will grow.}
-        kept_by: {type: string, description: "Another offer's id. While that one is live, this one's lease does not run out. A PUT ignores it."}
+        part_of: {type: string, description: "Another offer's id. While that one is live, this one's lease does not run out. A PUT ignores it."}
         note: {$ref: "#/components/schemas/Note"}
     Extension:
       type: object
@@ -351,6 +351,7 @@ components:
         tickets: {$ref: "#/components/schemas/Tickets"}
         timeout_ms: {$ref: "#/components/schemas/Timeout"}
         offer_wait_ms: {$ref: "#/components/schemas/OfferWait"}
+        part_of: {type: string, description: "Another request's id. While that one is live, a drain lets this one in."}
         note: {$ref: "#/components/schemas/Note"}
     Note:
       description: Up to 4,096 bytes for the other side's engine, which gets them in its event.
@@ -377,6 +378,7 @@ components:
         groups: {$ref: "#/components/schemas/Groups"}
         timeout_ms: {$ref: "#/components/schemas/Timeout"}
         offer_wait_ms: {$ref: "#/components/schemas/OfferWait"}
+        part_of: {type: string, description: "Another request's id. While that one is live, a drain lets this one in."}
         note: {$ref: "#/components/schemas/Note"}
     Requests:
       type: object

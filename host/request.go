@@ -78,10 +78,10 @@ type Offer struct {
 	// Open means that the offer will grow, through [Host.Extend]. It may start with no token. Pulls
 	// read tokens as they are added, and end ok only once it is complete.
 	Open bool
-	// KeptBy is the ID of another offer. While that one is live, this one's lease does not run out. So a
+	// PartOf is the ID of another offer. While that one is live, this one's lease does not run out. So a
 	// consumer need hold only one of the offers that a request is cut into. Once it does, no other host
-	// can take its share of the rest.
-	KeptBy string
+	// can take its share of the rest. A host that is draining still takes such an offer.
+	PartOf string
 	// Note is passed to the consumers' engines, in their pulls' events. It has at most 4,096 bytes of UTF-8.
 	Note string
 }
@@ -99,6 +99,8 @@ type Hold struct {
 	OfferWait time.Duration
 	// Note is passed to the producers' engines, in their offers' events, as an Offer's is the other way.
 	Note string
+	// PartOf is the ID of another request. While that one is live, a host that is draining still takes this.
+	PartOf string
 }
 
 // AllTokens, as the Tokens of a pull, makes it go up to the offer's last token. The pull then reserves
@@ -140,6 +142,8 @@ type Pull struct {
 	OfferWait time.Duration
 	// Note is as in a Hold. A pull that continues a hold cannot have one.
 	Note string
+	// PartOf is as in a Hold.
+	PartOf string
 }
 
 // Offer pins blocks under a lease and returns the ticket to them.
@@ -171,7 +175,7 @@ func (h *Host) Extend(o Offer) error {
 }
 
 func (o Offer) options() producer.Options {
-	return producer.Options{Open: o.Open, KeptBy: o.KeptBy, Note: o.Note}
+	return producer.Options{Open: o.Open, PartOf: o.PartOf, Note: o.Note}
 }
 
 func (o Offer) extents() ([]core.Extent, error) {
@@ -183,7 +187,7 @@ func (o Offer) extents() ([]core.Extent, error) {
 
 // Hold claims a request's leases and keeps them alive until its Pull.
 func (h *Host) Hold(r Hold) error {
-	options := consumer.Options{Timeout: r.Timeout, OfferWait: r.OfferWait, Note: r.Note}
+	options := consumer.Options{Timeout: r.Timeout, OfferWait: r.OfferWait, Note: r.Note, PartOf: r.PartOf}
 	tickets, err := checkRequest(r.ID, r.Tickets, options)
 	if err != nil {
 		return err
@@ -204,7 +208,7 @@ func (h *Host) Watch(id, hold string) (err error) {
 
 // Pull starts to copy a request's tokens.
 func (h *Host) Pull(r Pull) error {
-	options := consumer.Options{Timeout: r.Timeout, OfferWait: r.OfferWait, Note: r.Note}
+	options := consumer.Options{Timeout: r.Timeout, OfferWait: r.OfferWait, Note: r.Note, PartOf: r.PartOf}
 	tickets, err := checkRequest(r.ID, r.Tickets, options)
 	if err != nil {
 		return err

@@ -22,7 +22,7 @@ test-vllm: build ## install two versions of vLLM once (14 GB) and test the conne
 	done
 
 test-vllm-short: ## the part of test-vllm that CI runs: staging, the scheduler and one real handover, on the newest vLLM
-	$(MAKE) test-vllm VLLM=$(VLLM_NEWEST) TESTS='-k test_staging -k test_copier -k test_transfers -k test_simulated -k test_scheduler -k BehindTheRouter.test_over_shm'
+	$(MAKE) test-vllm VLLM=$(VLLM_NEWEST) TESTS='-k test_staging -k test_copier -k tests.test_transfers -k test_simulated -k test_scheduler -k BehindTheRouter.test_over_shm'
 
 soak-vllm: build install-vllm ## send real servers mixed traffic with aborts and kills, for half an hour (or MINUTES=N)
 	python/tests/real_vllm/run.sh $(VLLM_NEWEST) $(VLLM_ENVS)/vllm-$(VLLM_NEWEST) --soak $(or $(MINUTES),30)

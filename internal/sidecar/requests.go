@@ -55,7 +55,7 @@ func toOffer(o api.Offer) (host.Offer, error) {
 	})
 	return host.Offer{
 		ID: o.ID, Blocks: o.Blocks, Tokens: o.Tokens, SkipTokens: o.SkipTokens, FirstBlock: o.FirstBlock, Groups: groups, Key: o.Key,
-		Open: o.Open, KeptBy: o.KeptBy, Note: o.Note,
+		Open: o.Open, PartOf: o.PartOf, Note: o.Note,
 	}, err
 }
 
@@ -65,7 +65,7 @@ func (s *handler) hold(caller *host.Host, r *http.Request) (any, error) {
 		return nil, err
 	}
 	return nil, caller.Hold(host.Hold{
-		ID: h.ID, Tickets: h.Tickets, Timeout: milliseconds(h.TimeoutMS), OfferWait: milliseconds(h.OfferWaitMS), Note: h.Note,
+		ID: h.ID, Tickets: h.Tickets, Timeout: milliseconds(h.TimeoutMS), OfferWait: milliseconds(h.OfferWaitMS), Note: h.Note, PartOf: h.PartOf,
 	})
 }
 
@@ -95,7 +95,7 @@ func (s *handler) pull(caller *host.Host, r *http.Request) (any, error) {
 	}
 	pull := host.Pull{
 		ID: p.ID, Tickets: p.Tickets, Blocks: plain.Blocks, Tokens: plain.Tokens, SkipTokens: plain.SkipTokens,
-		Groups: groups, Timeout: milliseconds(p.TimeoutMS), OfferWait: milliseconds(p.OfferWaitMS), Note: p.Note,
+		Groups: groups, Timeout: milliseconds(p.TimeoutMS), OfferWait: milliseconds(p.OfferWaitMS), Note: p.Note, PartOf: p.PartOf,
 	}
 	return nil, s.ifStillThere(r, func() error { return caller.Pull(pull) })
 }

@@ -98,7 +98,7 @@ class Client:
         key: str | None = None,
         groups: Groups | None = None,
         open: bool = False,
-        kept_by: str | None = None,
+        part_of: str | None = None,
         note: str | None = None,
     ) -> Ticket:
         """Lends `blocks` to a consumer until the event, and returns the ticket that it needs.
@@ -108,10 +108,10 @@ class Client:
 
         `groups` takes the place of `blocks`, `tokens` and `skip_tokens`, and has those for each group.
         An `open` offer may start with no tokens, and grows through `extend`. The lease does not run out
-        while the offer with the id `kept_by` is live. The consumer's engine gets `note` in the pull's event.
+        while the offer with the id `part_of` is live. The consumer's engine gets `note` in the pull's event.
         """
         body = {**request_fields(blocks, tokens, skip_tokens, groups), "key": key, "open": open or None}
-        body.update(kept_by=kept_by, note=note)
+        body.update(part_of=part_of, note=note)
         ticket: Ticket = self._submit("offers", arena, body, Event(id, "offer", ok=False))["ticket"]
         return ticket
 
@@ -147,14 +147,15 @@ class Client:
         *,
         timeout: float | None = None,
         offer_wait: float | None = None,
+        part_of: str | None = None,
         note: str | None = None,
     ) -> None:
         """Keeps the producer's lease alive until a pull with the same id. The two share one event.
 
         A ticket that was written ahead of its offer waits up to `offer_wait` for that. The producer's
-        engine gets `note` in the offer's event.
+        engine gets `note` in the offer's event. A drain lets this in while the request `part_of` is live.
         """
-        body = _consuming(tickets, timeout, offer_wait, note)
+        body = {**_consuming(tickets, timeout, offer_wait), "part_of": part_of, "note": note}
         self._submit("holds", None, body, Event(id, "pull", ok=False))
 
     def watch(self, id: str, hold: str) -> None:
@@ -173,6 +174,7 @@ class Client:
         timeout: float | None = None,
         groups: Groups | None = None,
         offer_wait: float | None = None,
+        part_of: str | None = None,
         note: str | None = None,
     ) -> None:
         """Starts to copy an offer into `blocks` of `arena`. `tickets` has one from each producer rank.
@@ -180,7 +182,7 @@ class Client:
         `groups` is as in `offer`. Only the groups that it names are copied.
         """
         fields = request_fields(blocks, tokens, skip_tokens, groups)
-        body = {**fields, **_consuming(tickets, timeout, offer_wait, note)}
+        body = {**fields, **_consuming(tickets, timeout, offer_wait), "part_of": part_of, "note": note}
         self._submit("pulls", arena, body, lost_pull(id, fields, self._sidecar.block_sizes))
 
     def cancel(self, id: str) -> None:
@@ -320,11 +322,9 @@ def _released_on_failure(sidecar: Sidecar) -> Iterator[None]:
         raise
 
 
-def _consuming(
-    tickets: Sequence[Ticket], timeout: float | None, offer_wait: float | None, note: str | None
-) -> dict[str, Any]:
+def _consuming(tickets: Sequence[Ticket], timeout: float | None, offer_wait: float | None) -> dict[str, Any]:
     waits = {"timeout_ms": _milliseconds(timeout), "offer_wait_ms": _milliseconds(offer_wait)}
-    return {"tickets": list(tickets), **waits, "note": note}
+    return {"tickets": list(tickets), **waits}
 
 
 def _milliseconds(seconds: float | None) -> int | None:

@@ -47,6 +47,7 @@ backend.is_available = backend.is_initialized = lambda: True
 backend.current_device, backend.device_count = lambda: 0, lambda: 1
 backend._is_in_bad_fork, backend.manual_seed_all = lambda: False, lambda _: None
 backend.check_error, backend.Event = _check_error, torch.Event
+backend.current_stream = torch.accelerator.current_stream
 backend.cudart = lambda: types.SimpleNamespace(
     cudaHostRegister=lambda start, size, _: not torch.ops.simulated.pin(start, size),
     cudaHostUnregister=lambda start: not torch.ops.simulated.unpin(start),

@@ -74,7 +74,7 @@ func TestAKeptOfferIsOnlyForTheHostThatHasItsKeeper(t *testing.T) {
 	producer, first, second := latentRanks(t, 1)[0], latentRanks(t, 1)[0], latentRanks(t, 1)[0]
 	keeper, err := producer.Offer(host.Offer{ID: "keeper", Groups: wholeBlock})
 	require.NoError(t, err)
-	kept, err := producer.Offer(host.Offer{ID: "kept", Groups: wholeBlock, KeptBy: "keeper"})
+	kept, err := producer.Offer(host.Offer{ID: "kept", Groups: wholeBlock, PartOf: "keeper"})
 	require.NoError(t, err)
 	require.NoError(t, first.Hold(host.Hold{ID: "hold", Tickets: []host.Ticket{keeper}}))
 	require.NoError(t, first.Watch("watch", "hold"))

@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"errors"
 	"testing"
 	"time"
 
@@ -24,8 +25,8 @@ func block(number int) []core.Extent { return []core.Extent{{Blocks: []int{numbe
 func TestAKeptOfferLastsUntilItsKeeperHasEnded(t *testing.T) {
 	w := newLoopback(t, 4)
 	require.NoError(t, w.Offer("keeper", "k", []int{0}, tokens(4)))
-	require.NoError(t, w.Producer.Offer(core.Anyone, "kept", "k2", block(1), producer.Options{KeptBy: "keeper"}))
-	require.NoError(t, w.Producer.Offer(core.Anyone, "orphan", "k3", block(2), producer.Options{KeptBy: "nobody"}))
+	require.NoError(t, w.Producer.Offer(core.Anyone, "kept", "k2", block(1), producer.Options{PartOf: "keeper"}))
+	require.NoError(t, w.Producer.Offer(core.Anyone, "orphan", "k3", block(2), producer.Options{PartOf: "nobody"}))
 	require.NoError(t, w.Hold("h", ticket("k"), time.Hour))
 	w.wait(3 * testLease)
 	assert.Equal(t, []string{"orphan=lease_expired"}, w.codes(t))
@@ -124,4 +125,21 @@ func TestFirstBlockLeavesOutOnlyBlocksThatHoldNoToken(t *testing.T) {
 	w.flush()
 	w.finish(w.reads[0])
 	assert.Equal(t, []string{"o=", "p="}, w.codes(t))
+}
+
+func TestADrainLetsInOnlyThePartsOfLiveRequests(t *testing.T) {
+	w := newLoopback(t, 4)
+	require.NoError(t, w.Offer("o", "k", []int{0}, tokens(4)))
+	require.NoError(t, w.Hold("h", ticket("k"), time.Hour))
+	w.BeginClosing()
+	part := func(name string) error {
+		return errors.Join(
+			w.Producer.Offer(core.Anyone, "o"+name, name, block(1), producer.Options{PartOf: "o"}),
+			w.Consumer.Hold(core.Anyone, "h"+name, ticket(name), consumer.Options{PartOf: "h"}),
+			w.Consumer.Watch(core.Anyone, "w"+name, "h"+name))
+	}
+	require.NoError(t, part("first"))
+	w.Cancel("o")
+	w.Cancel("h")
+	assert.ErrorIs(t, part("second"), core.ErrShutdown)
 }

@@ -54,7 +54,7 @@ type Offer struct {
 	Groups     map[string]Extent `json:"groups,omitzero"`
 	Key        string            `json:"key,omitempty"`
 	Open       bool              `json:"open,omitempty"`
-	KeptBy     string            `json:"kept_by,omitempty"`
+	PartOf     string            `json:"part_of,omitempty"`
 	Note       string            `json:"note,omitempty"`
 }
 
@@ -68,7 +68,7 @@ type Extension struct {
 	Groups     map[string]Extent `json:"groups,omitzero"`
 	Key        string            `json:"key,omitempty"`
 	Open       bool              `json:"open,omitempty"`
-	KeptBy     string            `json:"kept_by,omitempty"`
+	PartOf     string            `json:"part_of,omitempty"`
 	Note       string            `json:"note,omitempty"`
 }
 
@@ -83,6 +83,7 @@ type Hold struct {
 	Tickets     []Ticket `json:"tickets"`
 	TimeoutMS   int      `json:"timeout_ms,omitempty"`
 	OfferWaitMS int      `json:"offer_wait_ms,omitempty"`
+	PartOf      string   `json:"part_of,omitempty"`
 	Note        string   `json:"note,omitempty"`
 }
 
@@ -103,6 +104,7 @@ type Pull struct {
 	Groups      map[string]Extent `json:"groups,omitzero"`
 	TimeoutMS   int               `json:"timeout_ms,omitempty"`
 	OfferWaitMS int               `json:"offer_wait_ms,omitempty"`
+	PartOf      string            `json:"part_of,omitempty"`
 	Note        string            `json:"note,omitempty"`
 }
 

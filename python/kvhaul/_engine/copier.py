@@ -94,7 +94,11 @@ class DeviceCopier(Copier):
         self._pin(arena)
 
     def mark(self) -> list[Any]:
-        return [torch.accelerator.current_stream(self._device).record_event()]
+        backend = torch.get_device_module(self._device)
+        # CUDA's default event spins while it is waited for.
+        event = backend.Event(blocking=True) if _is_cuda(backend) else backend.Event()
+        event.record(backend.current_stream(self._device))
+        return [event]
 
     def close(self) -> None:
         super().close()
@@ -126,7 +130,7 @@ class DeviceCopier(Copier):
             if arena:
                 self._seen.add(arena)
             backend = torch.get_device_module(self._device)
-            if not hasattr(backend, "cudart"):  # Only CUDA and ROCm have a call to pin memory.
+            if not _is_cuda(backend):  # No other device has a call to pin memory.
                 return
             runtime, old, self._pinned = backend.cudart(), self._pinned, None
             if old is not None:
@@ -137,6 +141,11 @@ class DeviceCopier(Copier):
                 self._pinned = memory
         except RuntimeError as error:
             self._log.warning("the staging pool is not pinned, so copies are slower: %s", error)
+
+
+def _is_cuda(backend: Any) -> bool:
+    """ROCm counts too."""
+    return hasattr(backend, "cudart")
 
 
 def copier_for(device: torch.device, arena: Arena, log: logging.Logger) -> Copier:

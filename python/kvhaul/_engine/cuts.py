@@ -35,7 +35,7 @@ class Cuts(NamedTuple):
         if not (isinstance(fields, list) and list(map(type, fields)) == [int, int]):
             raise ValueError("`cuts` is not two numbers")
         size, extra = fields
-        if not (PART_TOKENS // 8 <= size < 1 << 31 and 0 <= extra <= 2 * tokens // size + 2):
+        if not (PART_TOKENS // 8 < size < 1 << 31 and 0 <= extra <= 2 * tokens // size + 2):
             raise ValueError("`cuts` does not fit the prompt")
         return cls(tokens, size, extra)
 

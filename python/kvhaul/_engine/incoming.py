@@ -7,6 +7,7 @@ import enum
 import functools
 import itertools
 import time
+from collections.abc import Callable
 from typing import Any
 
 from .. import Arena, Event, Refused
@@ -89,15 +90,15 @@ class Incoming(Transfer):
         if self._state is _State.OVER and not self._leases.live:
             self._end()
 
+    def _request(self, call: Callable[..., None], name: str, **fields: Any) -> None:
+        fields.update(tickets=tickets_of(name, self._tickets), part_of=self.id)
+        self._leases.request(name, functools.partial(call, **fields))
+
     def _hold(self, name: str, **waits: Any) -> None:
-        tickets = tickets_of(name, self._tickets)
-        self._leases.request(name, functools.partial(self._client.hold, tickets=tickets, **waits))
+        self._request(self._client.hold, name, **waits)
 
     def _ask(self, name: str, **fields: Any) -> None:
-        tickets = tickets_of(name, self._tickets)
-        self._leases.request(
-            name, functools.partial(self._client.pull, tickets=tickets, arena=self._arena, **fields)
-        )
+        self._request(self._client.pull, name, arena=self._arena, **fields)
 
     @property
     def _waits(self) -> dict[str, float | None]:

@@ -32,16 +32,18 @@ class Outgoing(Transfer):
         self._computed = Grow(lend.id, [], 0)
         self._arena: Arena | None = None
         self._key = self._answer = ""
-        self._has_opened = False
+        self._has_opened = self._may_be_unheld = False
         self._is_called = False  # Whether the consumer waits, and the scheduler is still to hear of that.
         self._reclaimed_by: list[str] = []
 
     def run(self, command: Command) -> None:
         if isinstance(command, Grow):
-            self._computed = command
+            self._computed = max(self._computed, command, key=lambda grow: grow.tokens)
+            self._renew()
         elif isinstance(command, Open):
             self._key, self._answer, self._began = command.key, command.answer, time.monotonic()
         elif isinstance(command, Greet):
+            self._may_be_unheld = True
             self._leases.request(
                 GREETING, lambda id: self._client.offer(id, self._client.arena(), key=command.key, open=True)
             )
@@ -59,7 +61,7 @@ class Outgoing(Transfer):
         if name in self._offered:
             self._free_slots(self._offered.pop(name))
         elif name == CALL and event.ok and not self._leases.failure:
-            self._is_called = True
+            self._is_called, self._may_be_unheld = True, False
             if GREETING in self._leases.live:
                 self._leases.drop(GREETING)
             self._skip_to(min(int(event.note), self._cuts.early) if event.note.isdecimal() else None)
@@ -95,6 +97,12 @@ class Outgoing(Transfer):
         self._arena = arena
         return arena
 
+    def _renew(self) -> None:
+        """Keeps alive an offer that was opened early, for a consumer that may come only after the prefill."""
+        if self._arena and self._may_be_unheld and WHOLE in self._leases.live - self._offered.keys():
+            with contextlib.suppress(Refused):  # It has just ended, and its event will say how.
+                self._client.extend(self._leases.id_of(WHOLE), self._arena, groups={}, open=True)
+
     def _groups(self, number: int) -> Groups:
         """The id decides who begins, so that short prompts are not all the same rank's turn."""
         return self._context.groups.offered.in_turn(zlib.crc32(self.id.encode()) + number)
@@ -120,12 +128,12 @@ class Outgoing(Transfer):
                 self._context.results.called.add(self.id)
 
     def _offer(self, arena: Arena) -> None:
-        offer, kept_by = functools.partial(self._client.offer, arena=arena), self._leases.id_of(WHOLE)
+        offer, part_of = functools.partial(self._client.offer, arena=arena), self._leases.id_of(WHOLE)
         if not self._has_opened:
             self._has_opened = True
             self._leases.request(WHOLE, functools.partial(offer, key=self._key, open=True))
             self._leases.request(
-                CALL, functools.partial(offer, key=key_of(CALL, self._key), groups={}, kept_by=kept_by)
+                CALL, functools.partial(offer, key=key_of(CALL, self._key), groups={}, part_of=part_of)
             )
             if GREETING in self._leases.live:
                 with contextlib.suppress(Refused):  # It has just ended, and its event will say how.
@@ -141,7 +149,7 @@ class Outgoing(Transfer):
                 self._complete(arena, groups)
             else:
                 key = key_of(name, self._key)
-                self._leases.request(name, functools.partial(offer, key=key, groups=groups, kept_by=kept_by))
+                self._leases.request(name, functools.partial(offer, key=key, groups=groups, part_of=part_of))
 
     def _complete(self, arena: Arena, groups: dict[str, dict[str, object]]) -> None:
         try:

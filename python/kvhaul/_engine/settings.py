@@ -28,9 +28,7 @@ class Settings:
         self.model: str = self._take("model", "", str)
         self.format: str = self._take("format", "", str)
         self.pool_tokens, self._pool_requests = map(self._take_count, ("pool_tokens", "pool_requests"))
-        self._take(
-            "pool_wait_seconds", 0, int, float
-        )  # Config format 1 has it. No request now fails for room.
+        self._take("pool_wait_seconds", 0, int, float)  # Config format 1 has it. It has no effect.
         self._listen = self._take("listen", listen, str)
         self._advertise = self._take("advertise", "", str)
         self._metrics = self._take("metrics", "", str)

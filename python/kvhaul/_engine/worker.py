@@ -153,13 +153,17 @@ class Worker:
             transfer.advance()
 
     def _take_events(self) -> None:
+        """Each transfer hears all its events before it acts, so that it stops once a lease has failed."""
+        affected: dict[str, Transfer] = {}
         for event in self._client.events():
             if event.code == "unfenced":
                 self._client.restart()  # Those slots can be trusted again only in a new arena.
             id, name = Leases.owner(event.id)
             if transfer := self._context.transfers.get(id):
                 transfer.on_event(name, event)
-                transfer.advance()
+                affected[id] = transfer
+        for transfer in affected.values():
+            transfer.advance()
 
     def _cancel_all(self, *kinds: type[Transfer]) -> None:
         for transfer in list(self._context.transfers.values()):

@@ -117,7 +117,7 @@ class Handover:
 
     def failure_exception(self) -> None:
         ours = self.conclude_state == KVPoll.Failed
-        self.fail(self._seat.cause or "another rank has failed")
+        self.fail(self._seat.cause or "another rank has failed, and has logged the cause")
         raise KVTransferError(self.bootstrap_room, self._reason(), is_from_another_rank=not ours)
 
     def on_end(self, outcome: Outcome) -> None:

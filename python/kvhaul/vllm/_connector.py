@@ -156,11 +156,13 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
         blocks = scheduler_output.kv_connector_block_state
+        if scheduler_output.has_sync_kv_loads:
+            self._scheduler.doubt(scheduler_output.num_scheduled_tokens)
         return self._scheduler.end_step(scheduler_output.num_scheduled_tokens, blocks.get_block_ids)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         report = connector_output.kv_connector_worker_meta or Report()
-        self._scheduler.offers.hear(report.ended, report.called)
+        self._scheduler.offers.hear(report.ended, report.called, connector_output.finished_sending or ())
         self._scheduler.take_answers(report.answers)
         self._scheduler.stop_loads(report.missed | report.failed)
         self._start_over(self._scheduler.unloaded(report.missed, connector_output.finished_recving or set()))

@@ -35,9 +35,6 @@ class Enquiries:
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._by_request
 
-    def __bool__(self) -> bool:
-        return bool(self._by_request)
-
     def join(self, request: Request, tickets: list[Ticket]) -> None:
         if not (enquiry := self._by_key.get(tickets[0]["key"])):
             enquiry = _Enquiry(f"enquiry-{next(self._numbers)}", tickets)

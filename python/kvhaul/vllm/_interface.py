@@ -54,12 +54,13 @@ _NAMES: dict[Series, dict[str, str]] = {
         "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "get_block_ids",
         "vllm.v1.core.kv_cache_manager:KVCacheManager": "coordinator free",
         "vllm.v1.core.sched.output:SchedulerOutput": "kv_connector_block_state num_scheduled_tokens "
-        "total_num_scheduled_tokens",
+        "has_sync_kv_loads",
         "vllm.v1.core.sched.output:KVConnectorBlockState": "get_block_ids",
         "vllm.v1.core.sched.scheduler:Scheduler": "finish_requests has_unfinished_requests kv_cache_manager "
         "requests reset_prefix_cache schedule update_from_output",
         "vllm.v1.engine.core:EngineCore": "add_lora add_request collective_rpc get_weight_version "
-        "model_executor release_kv_cache_memory remove_lora scheduler set_weight_version sleep",
+        "is_scheduler_paused model_executor release_kv_cache_memory remove_lora scheduler "
+        "set_weight_version sleep",
         "vllm.v1.executor.abstract:Executor": "collective_rpc is_sleeping",
         "vllm.v1.worker.worker_base:WorkerBase": "get_model model_config rank vllm_config",
         "vllm.v1.engine:EngineCoreOutput": "finish_reason stop_reason",

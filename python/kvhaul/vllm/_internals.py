@@ -128,6 +128,10 @@ class Engine:
         """Its weights and its cache may then be unmapped."""
         return bool(self._core.model_executor.is_sleeping)
 
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._core.is_scheduler_paused())
+
     def read_weights(self) -> list[Shard]:
         return list(self._core.model_executor.collective_rpc(_read_shard))
 

@@ -57,6 +57,13 @@ class _Loan:
     offering: Offering
     request: Request
     preemptions: int
+    tokens: int
+
+    @property
+    def is_void(self) -> bool:
+        """Whether vLLM has taken the blocks back, or found that another connector's load into them failed."""
+        request = self.request
+        return bool(self.preemptions != request.num_preemptions or request.num_computed_tokens < self.tokens)
 
 
 class Offers:
@@ -77,6 +84,7 @@ class Offers:
         self._families: dict[str, Offering] = {}
         self._live: dict[str, Offering] = {}
         self._loans: dict[str, _Loan] = {}  # By the request's id.
+        self._unreturned: dict[str, str] = {}  # For finished requests that keep their blocks, the transfer.
         self._endings: collections.Counter[str] = collections.Counter()
         self._last_made = 0.0
 
@@ -94,7 +102,7 @@ class Offers:
     def grow(
         self, offering: Offering, request: Request, tokens: int, blocks: Sequence[list[int]], origin: Origin
     ) -> None:
-        """Lends the first `tokens` tokens, which the step computes.
+        """Lends the first `tokens` tokens, which the next step computes unless the request has finished.
 
         Samples of one prompt have the same KV, so only one of them is staged.
         """
@@ -103,15 +111,20 @@ class Offers:
         if not offering.id:
             self._begin(offering, request)
         offering.lender, offering.is_complete = request.request_id, tokens >= offering.cuts.tokens
-        self._loans[request.request_id] = _Loan(offering.id, offering, request, request.num_preemptions)
+        self._loans[request.request_id] = _Loan(
+            offering.id, offering, request, request.num_preemptions, tokens
+        )
         step = self._step()
-        step.after.append(Grow(offering.id, blocks_of(self._tables, blocks, self._extents(offering)), tokens))
+        when_computed = step.commands if request.is_finished() else step.after
+        when_computed.append(
+            Grow(offering.id, blocks_of(self._tables, blocks, self._extents(offering)), tokens)
+        )
         if offering.handoff:
             return
         if self._pushes:  # Its decoder is waiting already, and gets its blocks while this step runs.
             step.commands.append(self._open(offering, request, origin))
         elif offering.is_complete:  # Its lease begins only now, however long the steps take.
-            step.after.append(self._open(offering, request, origin))
+            when_computed.append(self._open(offering, request, origin))
 
     def params(self, offering: Offering | None, request: Request) -> dict[str, Any] | None:
         """Returns the `kv_transfer_params` of a request that has run to its end."""
@@ -124,11 +137,9 @@ class Offers:
             return {**params, **_push.identity(self.addresses, terms)}
         return params if fields else None
 
-    def drop_preempted(self) -> None:
-        """vLLM has taken back those requests' blocks, and the step may write to them."""
-        for id in [
-            id for id, loan in self._loans.items() if loan.preemptions != loan.request.num_preemptions
-        ]:
+    def drop_void_loans(self) -> None:
+        """The next step may write to the blocks of those."""
+        for id in [id for id, loan in self._loans.items() if loan.is_void]:
             loan = self._loans.pop(id)
             self._step().fenced.append(loan.id)
             self._forget(loan.offering, loan.id)
@@ -137,6 +148,13 @@ class Offers:
         """For a sample that has finished before the one that began the offer."""
         if offering.lender not in ("", request.request_id):
             self._withdraw(offering)
+
+    def free_blocks(self) -> list[str]:
+        """Withdraws the offers that keep the blocks of finished requests. Returns those requests' ids."""
+        kept = {request_id: self._live[id] for request_id, id in self._unreturned.items() if id in self._live}
+        for offering in kept.values():
+            self._withdraw(offering)
+        return list(kept)
 
     def withdraw_all(self) -> None:
         for offering in list(self._live.values()):
@@ -151,12 +169,15 @@ class Offers:
             self._withdraw(offering)
         self._drop_if_unused(offering)
         if loan:
+            self._unreturned[request.request_id] = loan.id
             self._step().commands.append(Reclaim(loan.id, request.request_id))
         return bool(loan)
 
-    def hear(self, endings: Mapping[str, int], called: Iterable[str]) -> None:
+    def hear(self, endings: Mapping[str, int], called: Iterable[str], sent: Iterable[str]) -> None:
         """Takes on how many workers each transfer has newly ended, and which need a reservation."""
         self._step().commands += map(Reserve, sorted(called))
+        for request_id in sent:
+            self._unreturned.pop(request_id, None)
         self._endings.update(endings)
         for id in endings:
             if self._endings[id] >= self._workers:

@@ -6,6 +6,7 @@ import enum
 import itertools
 import logging
 import math
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -73,6 +74,8 @@ class Progress:
     absent: Media | None = None
     """The media that the prefill server had, and this request lacks. It must not compute their tokens."""
     refused: bool = False
+    is_doubted: bool = False
+    """Whether another connector may have loaded some of its KV, and vLLM may yet find that this failed."""
     is_outdated: bool = False
     """Whether it has been logged that its KV will not be offered."""
 
@@ -88,8 +91,9 @@ class Scheduler:
         self, config: VllmConfig, cache: KVCacheConfig, tables: Sequence[Table], settings: Settings
     ) -> None:
         self.offers = Offers(tables, Ranks.of(config).in_all, settings, lambda: self._step)
-        # A prefill server may be in a long step when it gets the request.
-        self._enquiries = Enquiries(2 * settings.stall_seconds(), lambda: self._step)
+        self._patience = 2 * settings.stall_seconds()  # For the other server, which may be in a long step.
+        self._stuck_since: float | None = None
+        self._enquiries = Enquiries(self._patience, lambda: self._step)
         self.outcomes: list[Outcome] = []  # Transfers that were asked for and never begun.
         self.checksummed: bool = _interface.since(0, 36) and config.kv_transfer_config.enable_kv_checksum
         if self.checksummed and settings.pushes:
@@ -157,6 +161,7 @@ class Scheduler:
         progress = self._requests.get(request.request_id)
         if not progress:
             return None
+        self._enquiries.leave(request.request_id)
         progress.queued, progress.load = tokens > 0, Load.RUNNING if tokens else Load.NONE
         progress.origin = self.origins.of(request)
         pull = self._pull(progress, tokens, blocks) if tokens and progress.handoff else None
@@ -178,7 +183,7 @@ class Scheduler:
             del self._readers[progress.key]
             self._step.commands.append(Cancel(progress.pull_id))
         if offering := progress.offering:
-            self.offers.drop_preempted()
+            self.offers.drop_void_loans()
             further = request.num_computed_tokens - offering.cuts.tokens
             if completed and not offering.is_complete and (further == 0 if self._exact else further >= 0):
                 self.offers.take_over(offering, request)
@@ -264,20 +269,46 @@ class Scheduler:
         loading = any(each.load in (Load.RUNNING, Load.UNWANTED) for each in self._requests.values())
         return self._step.has_work or loading or self.offers.may_end_soon()
 
+    def doubt(self, scheduled: Iterable[str]) -> None:
+        """Has these requests offered only once they have finished."""
+        for id in self._requests.keys() & scheduled:
+            self._requests[id].is_doubted = True
+
     def end_step(self, scheduled: Mapping[str, int], blocks: Callable[[str], Sequence[list[int]]]) -> Step:
         """`scheduled` has the number of tokens that the step computes for each request."""
-        self.offers.drop_preempted()
+        self.offers.drop_void_loans()
         for id, count in scheduled.items():
             progress = self._requests.get(id)
             if progress and (offering := progress.offering) and not offering.is_complete:
                 request, wanted = progress.request, offering.cuts.tokens
                 # A request that goes on to generate is offered only when it ends, lest its lease run out.
                 most = wanted if request.max_tokens == 1 else wanted - 1
-                if request.num_computed_tokens < request.num_prompt_tokens:
+                if request.num_computed_tokens < request.num_prompt_tokens and not progress.is_doubted:
                     self._lend(progress, min(request.num_computed_tokens + count, most), blocks(id))
+        self._break_standstill(is_computing=bool(scheduled))
         step, self._step = self._step, Step()
         step.computes = bool(scheduled)
         return step
+
+    def _break_standstill(self, is_computing: bool) -> None:
+        """Gives up the transfers that a pause waits for, or whose blocks a load does, if that takes long.
+
+        The other server may be waiting in the same way, for this one.
+        """
+        is_paused = bool(self.origins.engine and self.origins.engine.is_paused)
+        idle = [] if is_computing else self._requests.values()
+        loading = [each for each in idle if each.load is Load.RUNNING]
+        lacks_blocks = not loading and any(each.handoff for each in idle)
+        if is_computing or not (is_paused or lacks_blocks):
+            self._stuck_since = None
+        elif self._stuck_since is None:
+            self._stuck_since = time.monotonic()
+        elif time.monotonic() - self._stuck_since > self._patience:
+            self._stuck_since = None
+            cause = "vLLM is pausing" if is_paused else "this server's loads need its blocks"
+            for id in self.offers.free_blocks():
+                log.warning("withdrawing the offer of %s, which its decoder has not read: %s", id, cause)
+            self._give_up(loading, "cancelled", cause)
 
     def _lend(self, progress: Progress, tokens: int, blocks: Sequence[list[int]]) -> None:
         assert progress.offering
@@ -305,6 +336,8 @@ class Scheduler:
             self._release(progress)
             if progress.load is Load.OVER:
                 loaded.append(progress.request)
+            elif progress.load is Load.RUNNING:
+                self._step.commands.append(Cancel(progress.pull_id))
             progress.load = Load.UNWANTED if progress.load is Load.RUNNING else Load.NONE
         return loaded
 

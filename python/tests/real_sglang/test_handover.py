@@ -167,8 +167,12 @@ class OpaquePages(Case):
 
     def test_an_unlike_peer_is_told_the_field_and_both_values(self):
         prefill, paged, _, wide = self.start("model", (), ("--page-size", 4), (), ("--tp", 2))
-        for decode, cause in ((paged, "page_size=4.*page_size=1"), (wide, "tp_size=2.* here and .*")):
-            self.assert_fails(decode, Pair(prefill, decode).send(prompt())[1], f"incompatible: .*{cause}")
+        self.assert_fails(
+            paged, Pair(prefill, paged).send(prompt())[1], "incompatible: .*page_size=4.*page_size=1"
+        )
+        # The first rank answers the client, and may do so before it has heard why the second has failed.
+        self.assert_fails(wide, Pair(prefill, wide).send(prompt())[1], "kvhaul: ", logged=False)
+        self.assertRegex(wide.log.read_text(), "incompatible: .*tp_size=2.* here and ")
 
 
 class Strangers(Case):

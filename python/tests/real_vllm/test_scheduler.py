@@ -14,7 +14,7 @@ from kvhaul import Event, Refused, StartError
 from kvhaul._engine.staging import Staging
 from kvhaul.vllm import KvhaulConnector
 from tests.real_vllm.engines import IMPATIENT, PREFILL, EngineCase, client, prompt
-from tests.real_vllm.layers import cache_config, cache_group
+from tests.real_vllm.layers import BLOCKS, cache_config, cache_group
 from tests.real_vllm.stepped import DENSE, answer, vllm_config
 from tests.support import TIMEOUT, frozen, kill, plugin_pid, sidecar_pid, wait_for
 
@@ -149,6 +149,33 @@ class SmallPools(EngineCase):
         with mock.patch.object(client(consumer, 1), "pull", side_effect=Refused("busy", "")):
             self.assert_right(consumer.add(tokens, self.prefill(producer, tokens)), len(tokens))
         self.assert_nothing_held()
+
+    def test_two_servers_whose_caches_are_full_of_offers_for_each_other(self):
+        pair = [self.engine(pool_tokens=16, timeouts={"start": "60s", "stall": "1s"}) for _ in range(2)]
+        prompts = [prompt(BLOCKS * 3), prompt(BLOCKS * 3)]
+        handoffs = list(map(self.prefill, pair, prompts))
+        for request in list(map(type(pair[0]).add, reversed(pair), prompts, handoffs)):
+            self.assertEqual(self.complete(request).token, answer(list(request.prompt_token_ids)))
+
+    def test_a_pause_does_not_wait_long_for_a_decoder_that_only_holds(self):
+        producer, consumer = self.engine(timeouts={"start": "60s", "stall": "1s"}), self.engine()
+        tokens, consumer.admitting = prompt(200), False
+        request = consumer.add(tokens, self.prefill(producer, tokens))
+        origins = producer.connector._scheduler.origins
+        origins.engine = Fields(weight_version="", is_asleep=False, is_paused=True)
+        self.run_until(lambda: not producer.requests, "the blocks to be freed")
+        consumer.admitting = True
+        self.assert_right(request, len(tokens))
+
+    def test_a_handover_that_has_begun_outlasts_a_drain_of_both_sidecars(self):
+        producer, consumer = self.engine(pool_tokens=16), self.engine(pool_tokens=16)
+        tokens, consumer.admitting = prompt(100), False
+        request = consumer.add(tokens, self.prefill(producer, tokens))
+        self.run_until(lambda: client(consumer).requests(), "the hold")
+        for engine in self.engines:
+            client(engine).drain()
+        consumer.admitting = True
+        self.assert_right(request, 1)
 
     def test_the_size_is_logged(self):
         with self.assertLogs("vllm.kvhaul") as logs:
@@ -383,7 +410,7 @@ class Voiding(EngineCase):
 
     def new_weights(self, *engines):
         for origins in (engine.connector._scheduler.origins for engine in engines):
-            origins.engine = Fields(weight_version=f"v{self.round}", is_asleep=False)
+            origins.engine = Fields(weight_version=f"v{self.round}", is_asleep=False, is_paused=False)
 
     def test_on_the_decoder(self):
         producer, consumer = self.engine(), self.engine()

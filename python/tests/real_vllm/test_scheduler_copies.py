@@ -107,6 +107,16 @@ class LateCopies(CopiesCase):
             self.assertRaises(TimeoutError, step.result, 0.2)
         self.assert_read(consumer, request)
 
+    def test_chunks_that_vllm_computes_again_are_staged_anew(self):
+        """It does so if another connector's load into them has failed."""
+        producer, consumer = self.engine(chunk=8), self.engine()
+        request = producer.add(prompt(60), PREFILL)
+        with mock.patch.object(Staging, "store"):  # So what is staged now is wrong.
+            for _ in range(3):
+                producer.step()
+        request.num_computed_tokens = 0
+        self.assert_read(consumer, request)
+
     def test_chunks_that_went_to_a_dead_sidecar_are_staged_anew(self):
         producer, consumer = self.engine(chunk=8), self.engine()
         request = self.chunks(producer, prompt(60), 4)

@@ -4,6 +4,7 @@ import itertools
 import random
 import secrets
 import tempfile
+import time
 from types import SimpleNamespace as Fields
 from unittest import mock
 
@@ -80,6 +81,14 @@ class Together(EngineCase):
     def test_a_router_that_sends_one_after_the_other_and_passes_all_on(self):
         self.assert_hands_over(self.producer(), self.engine())
         self.assert_nothing_held()
+
+    def test_such_a_prefill_may_take_longer_than_a_lease(self):
+        producer, consumer = self.producer(chunk=1, timeouts={"start": "60s", "lease": "1s"}), self.engine()
+        request = producer.add(tokens := prompt(600), PREFILL)
+        while not request.finished:
+            producer.step()
+            time.sleep(0.003)
+        self.assert_right(consumer.add(tokens, request.params), 1)
 
     def test_samples_share_one_transfer(self):
         producer, consumer = self.producer(), self.engine()
@@ -176,7 +185,9 @@ class Together(EngineCase):
         request = self.dispatch(4)
         request.prefill(producer)
         self.assert_right(request.decode(consumer, lora_request=LoRARequest("x", 1, "/x")), 4)
-        consumer.connector._scheduler.origins.engine = Fields(weight_version="v2", is_asleep=False)
+        consumer.connector._scheduler.origins.engine = Fields(
+            weight_version="v2", is_asleep=False, is_paused=False
+        )
         request = self.dispatch()
         request.prefill(producer)
         self.assert_right(request.decode(consumer), 40)

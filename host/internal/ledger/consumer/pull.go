@@ -17,6 +17,7 @@ type Options struct {
 	Timeout   time.Duration
 	OfferWait time.Duration // for an offer whose ticket was written ahead
 	Note      string        // for the offers' events
+	PartOf    string        // see Book.Admit
 }
 
 // A pull is the consumer's request: a Pull, or a Hold and the Pull that continues it. Its steps are
@@ -51,7 +52,7 @@ func (s *Side) Hold(by core.Caller, id string, tickets []Ticket, options Options
 	if err != nil {
 		return err
 	}
-	if err := s.book.Admit(a, id, nil); err != nil {
+	if err := s.book.Admit(a, id, options.PartOf, nil); err != nil {
 		return err
 	}
 	if err := s.makeRoomForPeers(tickets); err != nil {
@@ -91,7 +92,7 @@ func (s *Side) Pull(by core.Caller, id string, tickets []Ticket, extents []core.
 		return nil
 	}
 
-	if err := cmp.Or(s.book.Admit(a, id, tables), s.book.CheckFree(tables, core.Pull)); err != nil {
+	if err := cmp.Or(s.book.Admit(a, id, options.PartOf, tables), s.book.CheckFree(tables, core.Pull)); err != nil {
 		return err
 	}
 	if err := s.makeRoomForPeers(tickets); err != nil {

@@ -19,7 +19,7 @@ func (s *Side) Watch(by core.Caller, id, hold string) error {
 	if err != nil {
 		return err
 	}
-	if err := s.book.Admit(a, id, nil); err != nil {
+	if err := s.book.Admit(a, id, hold, nil); err != nil {
 		return err
 	}
 	p := holdOf(a, hold)

@@ -73,12 +73,14 @@ type Request struct {
 // Ended reports whether the request has its event.
 func (r *Request) Ended() bool { return r.ended }
 
-// Admit returns nil if the account may have a new request with this id and these tables.
-func (b *Book) Admit(a *Account, id string, tables Tables) error {
-	switch {
-	case b.closing:
+// Admit returns nil if the account may have a new request with this id and these tables. If it is a part of
+// a live request, whose id is partOf, it is no new work, and a drain lets it in.
+func (b *Book) Admit(a *Account, id, partOf string, tables Tables) error {
+	whole := a.ids[partOf]
+	switch isNew := whole == nil || whole.ended || whole.eviction != 0; {
+	case b.closing && isNew:
 		return ErrShutdown
-	case b.draining:
+	case b.draining && isNew:
 		return drainingError{}
 	case a.ids[id] != nil:
 		return fmt.Errorf("%w: the id %q is live until its event is acknowledged", ErrConflict, id)

@@ -48,7 +48,7 @@ type leaseTable struct {
 // Options are those of an offer. host.Offer documents them.
 type Options struct {
 	Open   bool
-	KeptBy string
+	PartOf string
 	Note   string
 }
 
@@ -62,7 +62,7 @@ func (s *Side) Offer(by core.Caller, id, key string, extents []core.Extent, opti
 	if err := cmp.Or(err, checkLendsSome(extents, options.Open)); err != nil {
 		return err
 	}
-	if err := s.book.Admit(a, id, tables); err != nil {
+	if err := s.book.Admit(a, id, options.PartOf, tables); err != nil {
 		return err
 	}
 	if o := s.leases.byKey[key]; o.live() {
@@ -73,7 +73,7 @@ func (s *Side) Offer(by core.Caller, id, key string, extents []core.Extent, opti
 	}
 
 	o := &offer{side: s, key: key, lease: s.clock.NewID(), open: options.Open, note: options.Note}
-	if r := a.Request(options.KeptBy); r != nil {
+	if r := a.Request(options.PartOf); r != nil {
 		o.keeper, _ = r.Role.(*offer)
 	}
 	o.Request = a.NewRequest(id, o)
