@@ -29,13 +29,13 @@ class Starting(Case):
             self.assertRegex(server.log.read_text(), "(?s)StartError: .*no RDMA device was found")
 
     @unittest.skipIf(OPAQUE, "the connector knows this backend")
-    def test_an_unknown_backend_must_be_declared(self):
+    def test_an_unknown_backend_pairs_with_unlike_servers_only_if_it_is_declared(self):
         silent = self.own("undeclared", "tcp", settings={"cache_form": ""})
         one, two = (
             self.own(f"opaque-tp{tp}", "tcp", tp=tp, settings={"cache_form": "opaque"}) for tp in (1, 2)
         )
-        self.assertNotEqual(silent.exit_code(), 0)
-        self.assertRegex(silent.log.read_text(), "does not support the attention backend CUSTOM .*cache_form")
+        self.assert_incompatible(silent, *servers("decode"), "pages")
+        self.assertRegex(silent.log.read_text(), "move as opaque pages.*CUSTOM")
         self.assert_hands_over(one, two)
         self.assert_hands_over(two, one)
         self.assert_incompatible(one, *servers("decode"), "arrangement=CUSTOM")
