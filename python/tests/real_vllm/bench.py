@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import statistics
@@ -41,6 +42,7 @@ ROUTES = {
     ),
 }
 _BEFORE = "from tests.real_vllm import timing_worker; timing_worker.stop_spinning()\n"
+_SHOW_DEVICES = "mount -t sysfs sysfs /sys"  # UCX looks there, and sees the namespace that mounted it.
 _side_channels = itertools.count(8000)
 
 
@@ -56,9 +58,13 @@ def far_machine():
             script += [f"{inside}ip address add {address}/24 dev wire", f"{inside}ip link set dev wire up"]
             script += [f"{inside}ip link set lo up"]
             script += [f"{inside}tc qdisc add dev wire root tbf rate 10gbit burst 4mb latency 20ms"]
-        subprocess.run(["sh", "-ec", "\n".join(script)], check=True)
+        subprocess.run(["sh", "-ec", "\n".join([*script, _SHOW_DEVICES])], check=True)
         namespace = f"os.open('/proc/{far.pid}/ns/net', os.O_RDONLY)"
-        yield f"import ctypes, os; assert not ctypes.CDLL(None).setns({namespace}, 0)"
+        yield (
+            "import ctypes, os; libc = ctypes.CDLL(None); CLONE_NEWNS = 0x20000\n"
+            f"assert not (libc.setns({namespace}, 0) or libc.unshare(CLONE_NEWNS))\n"
+            f"assert not os.system({_SHOW_DEVICES!r})"
+        )
 
 
 class Fleet:
@@ -107,9 +113,8 @@ class Fleet:
         if self._route.is_far:
             options["host"] = env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = FAR if "prefill" in role else NEAR
             env["KVHAUL_SECRET"] = "of sixteen bytes or more"
-        options.update(
-            model="hollow", dtype="bfloat16", blocks=CACHE_TOKENS // 16, layout="LBHNC"
-        )  # NIXL asks for it.
+        options.update(model="hollow", dtype="bfloat16", blocks=CACHE_TOKENS // 16)
+        options.update(layout="LBHNC")  # NIXL asks for it.
         server = Server(
             folder(), f"{self._name}-{role}".replace(" ", "-"), arguments=arguments, env=env, **options
         )
@@ -156,20 +161,21 @@ def hand_over(prefill, decode, router, length):
     return last_forward(prefill), ended
 
 
-def added(prefill, decode, router, length):
-    """What a handover takes beyond the time in which the prefill server would have answered itself."""
+def added(prefill, decode, router, length, count=1):
+    """How much later the last of so many requests is answered than by the prefill server itself.
+
+    That includes whatever the handover costs the prefill.
+    """
+    prompts = [prompt(length) for _ in range(count)]
+    began, ended = through(router, decode, prompts)
+    began_alone, ended_alone = first_tokens(prefill, prompts)
+    return ended - began - (ended_alone - began_alone)
+
+
+def added_after_prefill(prefill, decode, router, length):
+    """The same from the last forward pass on, for a prefill whose time is only noise."""
     began, ended = hand_over(prefill, decode, router, length)
     return ended - began - (first_tokens(prefill, [prompt(16)])[1] - last_forward(prefill))
-
-
-def added_to_crowd(prefill, decode, router, length):
-    """How much later the last of many requests is answered than by the prefill server itself."""
-    prompts = [prompt(length) for _ in range(CROWD)]
-    (began, ended), (began_alone, ended_alone) = (
-        through(router, decode, prompts),
-        first_tokens(prefill, prompts),
-    )
-    return ended - began - (ended_alone - began_alone)
 
 
 def gap(prefill, decode, router, length):
@@ -180,8 +186,8 @@ def gap(prefill, decode, router, length):
 # For each kind of row: its figure, whether the prefill takes time, and the prompts' lengths.
 ROWS = {
     "Added": (added, True, LENGTHS),
-    "Added, instant prefill": (added, False, LENGTHS),
-    f"Added to {CROWD} at once": (added_to_crowd, True, (2048,)),
+    "Added, instant prefill": (added_after_prefill, False, LENGTHS),
+    f"Added to {CROWD} at once": (functools.partial(added, count=CROWD), True, (2048,)),
     "Longest gap": (gap, True, LENGTHS),
 }
 
