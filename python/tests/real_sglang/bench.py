@@ -56,7 +56,7 @@ def added(prefill, decode, length):
 def gap(prefill, decode, length):
     other = decode.send(prompt(16), new=1900, stream=True, rid="other", **NO_PREFILL, **BARE)
     seconds = longest_gap(other, lambda: hand_over(prefill, decode, length))
-    decode.read(decode.request("POST", "/abort_request", {"rid": "other"}))
+    decode.post("/abort_request", rid="other")
     time.sleep(0.3)
     return seconds
 
