@@ -77,8 +77,8 @@ func TestTheStallTimeDoesNotRunWhileAnOfferIsAwaited(t *testing.T) {
 	event := consumer.event()
 	assert.True(t, event.OK() && consumer.holds(tokens), "%+v", event)
 
-	err = consumer.Hold(t.Context(), api.Hold{ID: "s", Tickets: []api.Ticket{early}, OfferWaitMS: 600_001})
-	assert.ErrorContains(t, err, "must be from 0 to 10m")
+	err = consumer.Hold(t.Context(), api.Hold{ID: "s", Tickets: []api.Ticket{early}, OfferWaitMS: 30*24*3600_000 + 1})
+	assert.ErrorContains(t, err, "must be from 0 to 720h")
 }
 
 func TestEitherSideCanEndAnOpenOffer(t *testing.T) {
@@ -120,7 +120,7 @@ func TestAnOfferOnlyGrows(t *testing.T) {
 		assert.ErrorContains(t, producer.Extend(t.Context(), o), cause)
 	}
 	_, err = producer.Offer(t.Context(), api.Offer{ID: "new", Blocks: []int{31}, FirstBlock: 1, Tokens: 20})
-	assert.ErrorContains(t, err, "only for extending")
+	assert.ErrorContains(t, err, "may leave out only blocks before skip_tokens")
 
 	producer.fill("r")
 	require.NoError(t, producer.Extend(t.Context(), api.Offer{ID: "r", Blocks: sourceBlocks[2:], FirstBlock: 2, Tokens: tokens}))
