@@ -28,13 +28,13 @@ def finish(*clients):
 def calls(producer, consumer):
     seconds = {"offer": [], "hold": [], "pull": []}
     blocks = list(range(16))
-    for _ in range(300):
+    for id in map(str, range(300)):  # To use an id again at once would cost one more call.
         time.sleep(0.002)  # An engine's calls are not back to back.
-        ticket = timed(seconds["offer"], producer.offer, "r", producer.arena(), blocks, 256)
+        ticket = timed(seconds["offer"], producer.offer, id, producer.arena(), blocks, 256)
         time.sleep(0.002)
-        timed(seconds["hold"], consumer.hold, "r", [ticket])
+        timed(seconds["hold"], consumer.hold, id, [ticket])
         time.sleep(0.002)
-        timed(seconds["pull"], consumer.pull, "r", [ticket], consumer.arena(), blocks, 256, skip_tokens=255)
+        timed(seconds["pull"], consumer.pull, id, [ticket], consumer.arena(), blocks, 256, skip_tokens=255)
         finish(consumer, producer)
     return {name: statistics.median(times) for name, times in seconds.items()}
 
