@@ -221,6 +221,7 @@ class Copies(unittest.TestCase):
         copies = read([torch.zeros(BLOCKS, HEADS, TOKENS, 2 * SIZE, device=device())]).staging
         with Allocations():
             copies.load(empty_arena(), [0, 1], [[4, 2]])
+        finish(device())  # The cache must outlive the kernel that writes to it.
         self.assertEqual(made, [])
 
     def test_a_rearranged_block_moves_whole_and_each_head_by_itself(self):
