@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := build
-.PHONY: help build demo test test-go test-sim soak generate dist test-dist clean
+.PHONY: help build demo test test-go test-sim soak generate wheel dist test-dist clean
 
 GO ?= go
 # As the programs are built. What else can be built so shares their build cache.
@@ -36,6 +36,9 @@ soak: ## run the simulation on a million seeds
 
 generate: $(TOOLS)/buf ## regenerate the Go code of proto/
 	cd proto && $(TOOLS)/buf lint && PATH="$(TOOLS):$$PATH" $(TOOLS)/buf generate
+
+wheel: ## put the Python wheel for this machine, with the programs in it, in dist/
+	GO=$(GO) PYTHON=$(PYTHON) scripts/dist.sh wheel
 
 dist: build ## put release archives, the Python wheels and checksums in dist/
 	GOARCH=arm64 $(PURE_GO) vet ./plugins/shm ./plugins/tcp # the portable twins of the assembly

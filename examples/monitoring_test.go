@@ -23,7 +23,7 @@ func read(t *testing.T, path string) string {
 func TestMonitoringNamesOnlyMetricsThatExist(t *testing.T) {
 	metric := regexp.MustCompile(`kvhaul_\w+`)
 	known := metric.FindAllString(read(t, "../docs/metrics.md"), -1) // test/sidecar compares that with a real sidecar
-	for _, file := range []string{"alerts.yaml", "alerts_test.yaml", "dashboard.json"} {
+	for _, file := range []string{"alerts.yaml", "alerts_test.yaml", "dashboard.json", "sidecar-dashboard.json"} {
 		names := metric.FindAllString(read(t, "monitoring/"+file), -1)
 		require.NotEmpty(t, names)
 		for _, name := range names {
@@ -32,19 +32,28 @@ func TestMonitoringNamesOnlyMetricsThatExist(t *testing.T) {
 	}
 }
 
+func TestTheEnginesDashboardAndAlertsNeedNoSidecarsPort(t *testing.T) {
+	alerts, _, found := strings.Cut(read(t, "monitoring/alerts.yaml"), "- name: kvhaul\n")
+	require.True(t, found)
+	assert.NotRegexp(t, `[^:]kvhaul_`, alerts+read(t, "monitoring/dashboard.json"))
+}
+
 func TestPromtoolAcceptsTheAlertsAndTheDashboard(t *testing.T) {
 	if _, err := exec.LookPath("promtool"); err != nil {
 		t.Skip("this needs promtool, which `make test-deployment` installs")
 	}
-	var dashboard struct {
-		Panels []struct{ Targets []struct{ Expr string } }
-	}
-	require.NoError(t, json.Unmarshal([]byte(read(t, "monitoring/dashboard.json")), &dashboard))
-	require.NotEmpty(t, dashboard.Panels)
-	rules := "groups:\n- name: dashboard\n  rules:\n"
-	for i, panel := range dashboard.Panels {
-		for j, target := range panel.Targets {
-			rules += fmt.Sprintf("  - {record: panel_%d_%d, expr: %q}\n", i, j, strings.ReplaceAll(target.Expr, "$__rate_interval", "1m"))
+	rules := "groups:\n"
+	for _, name := range []string{"dashboard", "sidecar-dashboard"} {
+		var dashboard struct {
+			Panels []struct{ Targets []struct{ Expr string } }
+		}
+		require.NoError(t, json.Unmarshal([]byte(read(t, "monitoring/"+name+".json")), &dashboard))
+		require.NotEmpty(t, dashboard.Panels)
+		rules += "- name: " + name + "\n  rules:\n"
+		for i, panel := range dashboard.Panels {
+			for j, target := range panel.Targets {
+				rules += fmt.Sprintf("  - {record: panel_%d_%d, expr: %q}\n", i, j, strings.ReplaceAll(target.Expr, "$__rate_interval", "1m"))
+			}
 		}
 	}
 	queries := filepath.Join(t.TempDir(), "queries.yaml")

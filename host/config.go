@@ -12,6 +12,7 @@ package host
 
 import (
 	"cmp"
+	"maps"
 	"os"
 	"slices"
 	"strings"
@@ -51,11 +52,13 @@ type Config struct {
 	// Checksum has both sides' CRC-32C compared before a pull ends ok. Either side may ask for it.
 	Checksum bool `yaml:"checksum"`
 
-	// OverlayFile and PortOffset are for a config that a program writes, as an engine does for each
+	// These three are for a config that a program writes, as an engine does for each
 	// of its workers. [LoadConfig] reads OverlayFile last, and its keys win; it may have those that
 	// [Host.Reload] can change. PortOffset is added to the plugins' fixed ports: see sdk.Port.
-	OverlayFile string `yaml:"overlay_file"`
-	PortOffset  int    `yaml:"port_offset"`
+	// TransportDefaults hold for whichever transports the config or its overlay lists.
+	OverlayFile       string             `yaml:"overlay_file"`
+	PortOffset        int                `yaml:"port_offset"`
+	TransportDefaults []TransportDefault `yaml:"transport_defaults"`
 
 	// Socket, Metrics and Log are for `kvhaul serve`: the path of its API, by default kvhaul.sock; the
 	// host:port of its metrics and probes; how it logs. Open uses only Socket's folder, for a moment at
@@ -86,6 +89,12 @@ type Transport struct {
 	Options map[string]string `yaml:"options"`
 }
 
+// A TransportDefault gives the transport of that name the options that it does not set itself.
+type TransportDefault struct {
+	Name    string            `yaml:"name"`
+	Options map[string]string `yaml:"options"`
+}
+
 // Timeouts bound every wait.
 type Timeouts struct {
 	Start time.Duration `yaml:"start"` // for a plugin to start: 10 s
@@ -109,7 +118,7 @@ func LoadConfig(path string) (Config, error) {
 	if found == nil && c.OverlayFile != "" {
 		path = c.OverlayFile
 		c, found = config.Load(path, c, Config.withDefaults, Config.checkWithHints,
-			"cache", "listen", "advertise", "socket", "metrics", "overlay_file", "port_offset")
+			"cache", "listen", "advertise", "socket", "metrics", "overlay_file", "port_offset", "transport_defaults")
 	}
 	return c, problems(found).errIn(path)
 }
@@ -130,7 +139,15 @@ func (c Config) withDefaults() Config {
 		c.Transports = []Transport{{Name: "shm"}, {Name: "tcp"}}
 	}
 	for i := range c.Transports {
-		c.Transports[i].Name = strings.ToLower(c.Transports[i].Name)
+		t := &c.Transports[i]
+		t.Name = strings.ToLower(t.Name)
+		for _, d := range c.TransportDefaults {
+			if strings.EqualFold(d.Name, t.Name) && len(d.Options) > 0 {
+				options := maps.Clone(d.Options)
+				maps.Copy(options, t.Options)
+				t.Options = options
+			}
+		}
 	}
 
 	t := &c.Timeouts

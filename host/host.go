@@ -73,6 +73,9 @@ func Open(ctx context.Context, cfg Config) (*Host, error) {
 	bound := reach.Bound(ctx, listener, cfg.Listen)
 	h := &Host{incarnation: randomHex(), address: cfg.address(bound), geometry: geometry, listen: cfg.Listen, bound: bound}
 	h.warnings = reach.Warnings(ctx, cfg.Listen, cfg.Advertise)
+	if trust.HasSecret() {
+		h.warnings = append(h.warnings, reach.NeedlessSecret(cfg.Listen, cfg.Advertise)...)
+	}
 	for _, warning := range h.warnings { // such addresses do serve peers on this machine
 		log.Warn(warning, "fix", "for peers on other machines, listen on and advertise a routable address")
 	}

@@ -227,14 +227,6 @@ func TestLoadConfigOnTheExamples(t *testing.T) {
 		_, err := LoadConfig(file)
 		assert.NoError(t, err)
 	}
-
-	manifest, err := os.Open("../examples/kubernetes/pod.yaml")
-	require.NoError(t, err)
-	defer manifest.Close()
-	var configMap struct{ Data map[string]string }
-	require.NoError(t, yaml.NewDecoder(manifest).Decode(&configMap))
-	_, err = loadText(t, strings.ReplaceAll(configMap.Data["kvhaul.yaml"], "POD_IP", "10.0.0.5"))
-	assert.NoError(t, err)
 }
 
 // FuzzLoadConfig checks that whatever loads is valid and survives being saved, and that every
@@ -264,4 +256,17 @@ func FuzzLoadConfig(f *testing.F) {
 		require.NoError(t, err, "%s", saved)
 		require.Equal(t, config.Cache.Bytes(), again.Cache.Bytes())
 	})
+}
+
+func TestTransportDefaultsHoldForTheTransportsOfAnOverlayToo(t *testing.T) {
+	overlay := filepath.Join(t.TempDir(), "overlay.yaml")
+	require.NoError(t, os.WriteFile(overlay, []byte("transports: [{name: nixl, options: {near: mine}}, TCP, shm]"), 0o600))
+	config, err := loadText(t, `
+cache: {model: m, dtype: int8, layers: 1, kv_heads: 1, head_size: 1, blocks: 1}
+overlay_file: `+overlay+`
+transport_defaults: [{name: tcp, options: {port: 6600}}, {name: nixl, options: {near: gpu}}, {name: nixl, options: {devices: [a, b]}}]`)
+	require.NoError(t, err)
+	assert.Equal(t, map[string]string{"near": "mine", "devices": "a,b"}, config.Transports[0].Options)
+	assert.Equal(t, map[string]string{"port": "6600"}, config.Transports[1].Options)
+	assert.Empty(t, config.Transports[2].Options)
 }

@@ -57,6 +57,15 @@ func Warnings(ctx context.Context, listen, advertise string) (warnings []string)
 	return warnings
 }
 
+// NeedlessSecret returns a warning for a host that has a secret, and so is probably meant for other machines, if it
+// keeps to loopback.
+func NeedlessSecret(listen, advertise string) []string {
+	if advertise != "" || !saysLoopback(HostOf(listen)) {
+		return nil
+	}
+	return []string{fmt.Sprintf("there is a secret, but listen is %q, which is loopback: no other machine can connect", listen)}
+}
+
 // Bound returns the listener's address. A link-local one needs its zone, which Linux leaves
 // out where the listener is of multipath TCP, as Go's are.
 func Bound(ctx context.Context, l net.Listener, listen string) *net.TCPAddr {

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/kvhaul/kvhaul/plugins/nixl/internal/capi"
 )
@@ -44,6 +45,15 @@ func (t *transport) startBackend(agent *capi.Agent) error {
 		return fmt.Errorf("NIXL's %s backend did not start (%s): %w", have[i], advice, t.explain(err))
 	}
 	return nil
+}
+
+// progressIdle is how long the source's progress thread sleeps when it has nothing to do. With UCX, traffic wakes
+// it sooner. With LIBFABRIC nothing does, so every handshake and all progress on the source wait that long.
+func (o options) progressIdle() time.Duration {
+	if o.Backend == backendUCX {
+		return 100 * time.Millisecond
+	}
+	return 100 * time.Microsecond
 }
 
 // loadsOnce reports whether a peer can be loaded only once in an agent's life. A LIBFABRIC source

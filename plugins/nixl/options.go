@@ -3,6 +3,7 @@ package nixl
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"strconv"
 	"strings"
 
@@ -15,11 +16,14 @@ type options struct {
 	Backend     string            `option:"backend"`
 	Params      map[string]string `option:"params"`
 	Devices     []string          `option:"devices"`
+	Near        string            `option:"near"`
 	RequireRDMA bool              `option:"require_rdma"`
 	AnyVersion  bool              `option:"any_version"`
 	Window      int               `option:"window"`
 	Parallel    int               `option:"parallel"`
 }
+
+var pciAddress = regexp.MustCompile(`(?i)^[\da-f]{4,8}:[\da-f]{2}:[\da-f]{2}\.\d$`)
 
 func decodeOptions(given *sdk.Options) (options, error) {
 	o := options{Backend: backendUCX, Window: 256, Parallel: 2}
@@ -32,6 +36,8 @@ func decodeOptions(given *sdk.Options) (options, error) {
 		return o, fmt.Errorf("option window is %d, and must be from 1 to 65536", o.Window)
 	case o.Parallel < 1 || o.Parallel > 64:
 		return o, fmt.Errorf("option parallel is %d, and must be from 1 to 64", o.Parallel)
+	case o.Near != "" && !pciAddress.MatchString(o.Near):
+		return o, fmt.Errorf("option near is %q, and must be a PCI address such as 0000:1b:00.0", o.Near)
 	case o.Backend == backendMooncake:
 		return o, errors.New("NIXL's Mooncake backend reports a transfer that timed out as done, so it could corrupt the cache: use another")
 	case o.Backend != backendUCX && o.RequireRDMA:

@@ -18,14 +18,8 @@ import (
 	"github.com/kvhaul/kvhaul/sdk"
 )
 
-const (
-	// progressIdle is how long the source's progress thread sleeps when it has
-	// nothing to do. Traffic wakes it sooner.
-	progressIdle = 100 * time.Millisecond
-
-	// progressEvery is how often the reader gets to finish closing its connections.
-	progressEvery = 250 * time.Millisecond
-)
+// progressEvery is how often the reader gets to finish closing its connections.
+const progressEvery = 250 * time.Millisecond
 
 type transport struct {
 	options options
@@ -85,7 +79,7 @@ func openTransport(ctx context.Context, env sdk.Env) (sdk.Transport, error) {
 }
 
 func (t *transport) load(bindHost string) error {
-	env, err := ucxEnvironment(t.options, bindHost, hasNvidiaGPU(os.DirFS("/sys")), os.Getenv)
+	env, err := ucxEnvironment(t.options, bindHost, os.DirFS("/"), os.Getenv)
 	if err != nil {
 		return err
 	}
@@ -122,7 +116,7 @@ func (t *transport) start(ctx context.Context, regions []sdk.Region) error {
 		span := capi.SpanOf(r.Data)
 		spans, t.self.Regions = append(spans, span), append(t.self.Regions, region(span))
 	}
-	if t.source, err = t.newAgent(t.self.Agent, progressIdle, spans); err != nil {
+	if t.source, err = t.newAgent(t.self.Agent, t.options.progressIdle(), spans); err != nil {
 		return err
 	}
 	if t.reader, err = t.newAgent(t.self.Agent+"-reader", capi.NoThread, append(spans, t.scratch)); err != nil {

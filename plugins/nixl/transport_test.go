@@ -63,7 +63,7 @@ func TestAnyVersionCanBeAskedFor(t *testing.T) {
 
 func TestOnlyNvidiasGPUsCount(t *testing.T) {
 	machine := func(vendor, class string) bool {
-		return hasNvidiaGPU(fstest.MapFS{"bus/pci/devices/0/vendor": {Data: []byte(vendor)}, "bus/pci/devices/0/class": {Data: []byte(class)}})
+		return hasNvidiaGPU(fstest.MapFS{"sys/bus/pci/devices/0/vendor": {Data: []byte(vendor)}, "sys/bus/pci/devices/0/class": {Data: []byte(class)}})
 	}
 	assert.True(t, machine("0x10de\n", "0x030200\n"))
 	assert.False(t, machine("0x10de\n", "0x068000\n"), "a switch")
@@ -147,7 +147,11 @@ func TestUCXEnvironment(t *testing.T) {
 		"RDMA with a list of refusal": {options: options{RequireRDMA: true}, given: settings{"UCX_TLS": "^rc"}, wantErrorAbout: "UCX_TLS=^rc"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			env, err := ucxEnvironment(c.options, c.bind, c.gpu, func(name string) string { return c.given[name] })
+			m := newMachine()
+			if c.gpu {
+				m.gpu(below(1, 2), 0)
+			}
+			env, err := ucxEnvironment(c.options, c.bind, m, func(name string) string { return c.given[name] })
 			if c.wantErrorAbout != "" {
 				require.ErrorContains(t, err, c.wantErrorAbout)
 				return

@@ -10,8 +10,8 @@ import (
 )
 
 // ucxEnvironment returns the variables to set before UCX is loaded, given those
-// that getenv has.
-func ucxEnvironment(o options, bindHost string, gpu bool, getenv func(string) string) (map[string]string, error) {
+// that getenv has and the machine whose /sys and /dev are under root.
+func ucxEnvironment(o options, bindHost string, root fs.FS, getenv func(string) string) (map[string]string, error) {
 	env := map[string]string{
 		// UCX's handlers do not run on Go's signal stack, which turns a fault that
 		// Go could report or recover from into a silent death.
@@ -37,6 +37,10 @@ func ucxEnvironment(o options, bindHost string, gpu bool, getenv func(string) st
 	} else if addr, err := netip.ParseAddr(bindHost); err == nil && addr.IsLoopback() && !o.RequireRDMA {
 		// A host that keeps to loopback must not be opened up by its plugin.
 		byDefault("UCX_NET_DEVICES", "lo")
+	} else if o.Near != "" && o.Params["device_list"] == "" && !namesTCP(getenv("UCX_TLS")) {
+		if nics := nearestNICs(root, o.Near); len(nics) > 0 {
+			byDefault("UCX_NET_DEVICES", strings.Join(nics, ","))
+		}
 	}
 
 	if o.RequireRDMA {
@@ -67,7 +71,7 @@ func ucxEnvironment(o options, bindHost string, gpu bool, getenv func(string) st
 	covers := func(name string) bool {
 		return slices.Contains([]string{"cuda", "cuda_copy"}, strings.TrimPrefix(name, `\`))
 	}
-	if gpu && isList(tls) && !slices.ContainsFunc(strings.Split(tls, ","), covers) {
+	if hasNvidiaGPU(root) && isList(tls) && !slices.ContainsFunc(strings.Split(tls, ","), covers) {
 		env["UCX_TLS"] = tls + ",cuda_copy"
 	}
 	return env, nil
@@ -78,18 +82,18 @@ func isList(tls string) bool {
 	return tls != "" && tls[0] != '^' && !slices.Contains(strings.Split(tls, ","), "all")
 }
 
+func namesTCP(tls string) bool { return isList(tls) && slices.Contains(strings.Split(tls, ","), "tcp") }
+
 // isInterface reports whether one of UCX's devices is a network interface, which has only TCP. An RDMA
 // device comes with a port, as in mlx5_0:1.
 func isInterface(device string) bool { return device != "all" && !strings.ContainsAny(device, ":^") }
 
 // hasNvidiaGPU looks at the PCI devices under /sys, as NIXL does.
-func hasNvidiaGPU(sys fs.FS) bool {
+func hasNvidiaGPU(root fs.FS) bool {
 	const nvidia, displayClass = "0x10de", "0x03"
-	devices, _ := fs.Glob(sys, "bus/pci/devices/*") // the pattern is well formed
+	devices, _ := fs.Glob(root, "sys/bus/pci/devices/*") // the pattern is well formed
 	return slices.ContainsFunc(devices, func(device string) bool {
-		vendor, _ := fs.ReadFile(sys, device+"/vendor") // one that cannot be read is none to NIXL either
-		class, _ := fs.ReadFile(sys, device+"/class")
-		return strings.HasPrefix(string(vendor), nvidia) && strings.HasPrefix(string(class), displayClass)
+		return readLine(root, device, "vendor") == nvidia && strings.HasPrefix(readLine(root, device, "class"), displayClass)
 	})
 }
 

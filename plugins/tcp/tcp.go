@@ -164,7 +164,8 @@ func (t *transport) Describe() string {
 	// What is wrong comes first, since a long line is cut short.
 	parts := []string{
 		t.pool.Describe(), t.describeDown(),
-		fmt.Sprintf("%d streams to each peer, %s sends from %s", t.Streams, sends, strings.Join(t.address.Endpoints, " and ")),
+		"listens on " + strings.Join(t.address.Endpoints, " and "),
+		fmt.Sprintf("%d streams to each peer, %s sends", t.Streams, sends),
 		encrypted,
 	}
 	return strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), "; ")

@@ -1,6 +1,7 @@
 """What the tests share: the built programs, and ways to watch and disturb real processes."""
 
 import contextlib
+import json
 import os
 import signal
 import time
@@ -56,3 +57,12 @@ def frozen(pid):
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGCONT)
+
+
+def inside(params):
+    """Returns what is kvhaul's own in a prefill server's kv_transfer_params."""
+    return json.loads(params["kvhaul"])
+
+
+def tampered(params, **changes):
+    return {**params, "kvhaul": json.dumps({**inside(params), **changes})}

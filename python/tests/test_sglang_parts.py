@@ -196,11 +196,23 @@ class SettingsFile(unittest.TestCase):
         for text in (typed, json.dumps(keys, indent="\t")):
             for encoding in ("utf-8", "utf-8-sig", "utf-16"):
                 settings = self.read(text.encode(encoding))
-                config = settings.of_worker(1, "10.0.0.5")
+                config = settings.of_worker(1, lambda: "10.0.0.5", "")
                 self.assertEqual((config["listen"], config["advertise"]), ("0.0.0.0:5601", "10.0.0.5:5601"))
                 self.assertEqual((settings.pool_tokens, settings.stall_seconds()), (9, 60.5))
         self.assertIsNone(self.read(b"# nothing\n").pool_tokens)
-        self.assertNotIn("pool_wait_seconds", self.read(b"pool_wait_seconds: 2.5").of_worker(0, ""))
+        self.assertNotIn(
+            "pool_wait_seconds", self.read(b"pool_wait_seconds: 2.5").sidecar_config(0, "", None)
+        )
+
+    def test_the_ib_devices_of_the_command_line_are_nixls(self):
+        config = self.read(b"{}").sidecar_config(0, "0000:1b:00.0", "mlx5_0, mlx5_1:2")
+        self.assertEqual(config["transports"], ["shm", {"name": "nixl", "optional": True}, "tcp"])
+        options = [each["options"] for each in config["transport_defaults"] if each["name"] == "nixl"]
+        self.assertEqual(options, [{"near": "0000:1b:00.0"}, {"devices": ["mlx5_0:1", "mlx5_1:2"]}])
+        self.assertEqual(
+            self.read(b"transports: [tcp]").sidecar_config(0, "", "mlx5_0")["transports"], ["tcp"]
+        )
+        self.assertNotIn("transports", self.read(b"{}").sidecar_config(0, "", None))
         self.assertEqual(self.read(b"format: 2026-01-01").format, "2026-01-01")
 
     def test_mistakes_are_named(self):

@@ -31,7 +31,9 @@ def request(id="r", tokens=(1, 2, 3, 4, 5), media=(), params=None, output="FINAL
         request_id=id,
         prompt_token_ids=list(tokens),
         num_prompt_tokens=len(tokens),
-        mm_features=[Fields(identifier=name, mm_position=Fields(offset=0, length=2)) for name in media],
+        mm_features=[
+            Fields(data=None, identifier=name, mm_position=Fields(offset=0, length=2)) for name in media
+        ],
         lora_request=None,
         abort_immediately=False,
         kv_transfer_params=params,
@@ -65,25 +67,45 @@ class Configuring(unittest.TestCase):
             ("port_offset", 1),
         ]:
             self.assertRaisesRegex(ValueError, name, settings, **{name: value})
-        self.assertRaisesRegex(ValueError, "listen", settings(listen="5600").sidecar_config, 0)
+        self.assertRaisesRegex(ValueError, "listen", settings(listen="5600").sidecar_config, 0, "")
 
     def test_letter_case_does_not_matter_in_a_form(self):
         self.assertEqual(settings(cache_form=" Opaque").cache_form, "opaque")
 
     def test_each_worker_has_addresses_of_its_own(self):
         second_engine = settings(tp=2, engine=1, listen="[::]:7000", metrics=":9000", socket="/run/k")
-        with mock.patch.dict(os.environ, VLLM_HOST_IP="::1"):
+        with mock.patch("kvhaul.vllm._settings.own_ip", lambda: "::1"):
             self.assertEqual(
-                second_engine.sidecar_config(1),
+                second_engine.sidecar_config(1, "0000:1b:00.0"),
                 {
                     "listen": "[::]:7003",
                     "advertise": "[::1]:7003",
                     "metrics": ":9003",
                     "socket": "/run/k.3",
                     "port_offset": 3,
+                    "transport_defaults": [
+                        {"name": "tcp", "options": {"port": 8000}},
+                        {"name": "nixl", "options": {"near": "0000:1b:00.0"}},
+                    ],
                 },
             )
-        self.assertEqual(settings(tp=2, pp=3, engine=1).sidecar_config(5)["listen"], "127.0.0.1:5611")
+        later_stage = settings(tp=2, pp=3, engine=1, listen="127.0.0.1:5600")
+        self.assertEqual(later_stage.sidecar_config(5, "")["listen"], "127.0.0.1:5611")
+        defaults = settings(listen="a:65000").sidecar_config(0, "")["transport_defaults"]
+        self.assertEqual(defaults, [{"name": "tcp", "options": {"port": 64000}}])
+
+    def test_by_default_it_takes_free_ports_at_the_address_that_a_platform_gives_nixl(self):
+        def listen(host, secret="", **keys):
+            with mock.patch.dict(os.environ, VLLM_NIXL_SIDE_CHANNEL_HOST=host, KVHAUL_SECRET=secret):
+                chosen = settings(tp=2, **keys)
+            return chosen.sidecar_config(1, "")["listen"], "no secret" in chosen.warning
+
+        self.assertEqual(listen(""), ("127.0.0.1:0", False))
+        self.assertEqual(listen("localhost"), ("127.0.0.1:0", False))
+        self.assertEqual(listen("10.0.0.5"), ("127.0.0.1:0", True))
+        self.assertEqual(listen("10.0.0.5", "s" * 16), ("10.0.0.5:0", False))
+        self.assertEqual(listen("fd00::5", "s" * 16), ("[fd00::5]:0", False))
+        self.assertEqual(listen("10.0.0.5", "s" * 16, listen="10.0.0.6:5600"), ("10.0.0.6:5601", False))
 
 
 class Parameters(unittest.TestCase):

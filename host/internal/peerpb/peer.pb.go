@@ -975,7 +975,9 @@ type Transport struct {
 	// purpose. One that has been replaced may still serve the reads that it has.
 	CrashedEpoch uint64 `protobuf:"varint,5,opt,name=crashed_epoch,json=crashedEpoch,proto3" json:"crashed_epoch,omitempty"`
 	// The size of the region that its plugin has for probes, which follows the cache's, or 0.
-	ProbeBytes    uint64 `protobuf:"varint,6,opt,name=probe_bytes,json=probeBytes,proto3" json:"probe_bytes,omitempty"`
+	ProbeBytes uint64 `protobuf:"varint,6,opt,name=probe_bytes,json=probeBytes,proto3" json:"probe_bytes,omitempty"`
+	// What its plugin said of itself at its start, such as the port that it listens on.
+	Detail        string `protobuf:"bytes,7,opt,name=detail,proto3" json:"detail,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1050,6 +1052,13 @@ func (x *Transport) GetProbeBytes() uint64 {
 		return x.ProbeBytes
 	}
 	return 0
+}
+
+func (x *Transport) GetDetail() string {
+	if x != nil {
+		return x.Detail
+	}
+	return ""
 }
 
 // Ref names one request's share of a lease.
@@ -2148,7 +2157,7 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"Transports\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x04R\aversion\x12-\n" +
 	"\x04list\x18\x02 \x03(\v2\x19.kvhaul.peer.v1.TransportR\x04list\x12\x18\n" +
-	"\aclosing\x18\x03 \x01(\bR\aclosing\"\x8a\x02\n" +
+	"\aclosing\x18\x03 \x01(\bR\aclosing\"\xa2\x02\n" +
 	"\tTransport\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x125\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x1f.kvhaul.peer.v1.Transport.StateR\x05state\x12\x14\n" +
@@ -2156,7 +2165,8 @@ const file_kvhaul_peer_v1_peer_proto_rawDesc = "" +
 	"\aaddress\x18\x04 \x01(\fR\aaddress\x12#\n" +
 	"\rcrashed_epoch\x18\x05 \x01(\x04R\fcrashedEpoch\x12\x1f\n" +
 	"\vprobe_bytes\x18\x06 \x01(\x04R\n" +
-	"probeBytes\"<\n" +
+	"probeBytes\x12\x16\n" +
+	"\x06detail\x18\a \x01(\tR\x06detail\"<\n" +
 	"\x05State\x12\x12\n" +
 	"\x0eSTATE_STARTING\x10\x00\x12\x0f\n" +
 	"\vSTATE_READY\x10\x01\x12\x0e\n" +

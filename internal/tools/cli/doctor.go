@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"path/filepath"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -13,7 +15,7 @@ import (
 )
 
 func doctorCommand() *cobra.Command {
-	var path string
+	var t target
 	var peers []string
 	var asJSON bool
 	cmd := &cobra.Command{
@@ -23,6 +25,7 @@ func doctorCommand() *cobra.Command {
 checks the socket, the ports, memory, huge pages, limits and RDMA devices.
 
 It does not allocate the config's arena, and can run beside the config's sidecar.
+With no config, it checks those of the sidecars that vLLM or SGLang are running.
 It exits 1 if a check fails, and 0 if there are only warnings.`,
 		Example: "  kvhaul doctor --config kvhaul.yaml --peer prefill-0:5600",
 		Args:    cobra.NoArgs,
@@ -32,39 +35,55 @@ It exits 1 if a check fails, and 0 if there are only warnings.`,
 					return usagef("--peer is %q, and must be host:port, such as 10.0.0.5:5600", peer)
 				}
 			}
-			config, err := loadConfig(path)
-			if err != nil {
-				return err
+			if engines := t.engines(cmd); len(engines) > 0 {
+				return forEachEngine(cmd, engines, asJSON, func(e engineSidecar) (any, error) { return examine(cmd, e.configFile, peers, asJSON) })
 			}
-			var checks []doctor.Check
-			failed := 0
-			for check := range doctor.Examine(cmd.Context(), config, peers) {
-				checks = append(checks, check)
-				if check.Status == doctor.Fail {
-					failed++
+			if t.socket != "" {
+				socket, _ := filepath.Abs(t.socket) // without a working directory, none matches
+				engines := engineSidecars(cmd.Context())
+				i := slices.IndexFunc(engines, func(e engineSidecar) bool { return e.config.Socket == socket })
+				if i < 0 {
+					return usagef("no engine of this user has a sidecar at %s: name that sidecar's config with --config", t.socket)
 				}
-				if !asJSON {
-					printFinding(cmd.OutOrStdout(), check)
-				}
+				t.config = engines[i].configFile
 			}
-			if cmd.Context().Err() != nil {
-				return errors.New("interrupted")
+			result, err := examine(cmd, t.config, peers, asJSON)
+			if asJSON && result != nil {
+				return errors.Join(printJSON(cmd, result), err)
 			}
-			if asJSON {
-				if err := printJSON(cmd, map[string]any{"checks": checks}); err != nil {
-					return err
-				}
-			}
-			if failed > 0 {
-				return fmt.Errorf("%d of %d checks failed", failed, len(checks))
-			}
-			return nil
+			return err
 		},
 	}
-	configFlag(cmd, &path)
+	t.define(cmd)
 	cmd.Flags().StringArrayVar(&peers, "peer", nil, "also check that the host at `ADDRESS` can be pulled from; may be repeated")
 	jsonFlag(cmd, &asJSON)
 	return cmd
+}
+
+// examine returns the findings, also if some are failures. Unless they are wanted as JSON, it prints each as it is made.
+func examine(cmd *cobra.Command, path string, peers []string, asJSON bool) (result any, err error) {
+	config, err := loadConfig(path)
+	if err != nil {
+		return nil, err
+	}
+	var checks []doctor.Check
+	failed := 0
+	for check := range doctor.Examine(cmd.Context(), config, peers) {
+		checks = append(checks, check)
+		if check.Status == doctor.Fail {
+			failed++
+		}
+		if !asJSON {
+			printFinding(cmd.OutOrStdout(), check)
+		}
+	}
+	if cmd.Context().Err() != nil {
+		return nil, errors.New("interrupted")
+	}
+	if failed > 0 {
+		err = fmt.Errorf("%d of %d checks failed", failed, len(checks))
+	}
+	return map[string]any{"checks": checks}, err
 }
 
 func printFinding(out io.Writer, c doctor.Check) {

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"cmp"
+	"io"
 	"slices"
 	"strings"
 	"time"
@@ -13,30 +14,28 @@ import (
 )
 
 func requestsCommand() *cobra.Command {
-	return onSidecar(&cobra.Command{
+	return showing(&cobra.Command{
 		Use:   "requests",
 		Short: "List a running sidecar's live requests, oldest first",
 		Args:  cobra.NoArgs,
-	}, func(s *running, _ []string) error {
+	}, func(s *running) (api.Requests, error) {
 		ctx, cancel := s.quickly()
 		defer cancel()
 		live, err := s.Requests(ctx)
-		if err != nil {
-			return err
-		}
 		slices.SortStableFunc(live, func(a, b api.Request) int { return cmp.Compare(b.AgeMS, a.AgeMS) })
-		if s.asJSON {
-			return printJSON(s.cmd, api.Requests{Requests: live})
+		return api.Requests{Requests: live}, err
+	}, printRequests)
+}
+
+func printRequests(out io.Writer, live api.Requests) error {
+	table := newTable(out)
+	table.row("ID", "OP", "AGE", "PHASE", "PEER", "TRANSPORT", "BYTES")
+	for _, r := range live.Requests {
+		bytes := arena.Size(r.Bytes).String()
+		if r.TotalBytes > 0 {
+			bytes += " of " + arena.Size(r.TotalBytes).String()
 		}
-		table := newTable(s.cmd.OutOrStdout())
-		table.row("ID", "OP", "AGE", "PHASE", "PEER", "TRANSPORT", "BYTES")
-		for _, r := range live {
-			bytes := arena.Size(r.Bytes).String()
-			if r.TotalBytes > 0 {
-				bytes += " of " + arena.Size(r.TotalBytes).String()
-			}
-			table.row(r.ID, r.Op, (time.Duration(r.AgeMS) * time.Millisecond).String(), r.Phase, strings.Join(r.Peers, ","), r.Transport, bytes)
-		}
-		return table.Flush()
-	})
+		table.row(r.ID, r.Op, (time.Duration(r.AgeMS) * time.Millisecond).String(), r.Phase, strings.Join(r.Peers, ","), r.Transport, bytes)
+	}
+	return table.Flush()
 }

@@ -29,7 +29,7 @@ func TestExitCodes(t *testing.T) {
 		"--version":                              {0, "kvhaul " + release},
 		"completion bash":                        {0, "__start_kvhaul"},
 		"__complete init --model qw":             {0, "qwen3-0.6b"},
-		"status":                                 {1, "no sidecar answers at kvhaul.sock"},
+		"status --socket absent":                 {1, "no sidecar answers at absent"},
 		"sevre":                                  {2, "serve"},
 		"serve --port 1":                         {2, "unknown flag"},
 		"serve my.yaml":                          {2, "--help"},

@@ -22,6 +22,8 @@ import (
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
+const defaultSocket = "kvhaul.sock"
+
 // statusTimeout bounds the calls that a sidecar answers at once.
 const statusTimeout = 5 * time.Second
 
@@ -33,31 +35,102 @@ type running struct {
 	asJSON bool
 }
 
+// A target is the flags that name a sidecar.
+type target struct{ config, socket string }
+
+func (t *target) define(cmd *cobra.Command) {
+	configFlag(cmd, &t.config)
+	cmd.Flags().StringVar(&t.socket, "socket", "", "the sidecar's socket (default: the config's, or "+defaultSocket+")")
+	cmd.MarkFlagsMutuallyExclusive("config", "socket")
+}
+
+func (t *target) hasConfig(cmd *cobra.Command) bool {
+	_, err := os.Stat(t.config)
+	return t.socket == "" && (cmd.Flags().Changed("config") || !errors.Is(err, fs.ErrNotExist))
+}
+
+// engines returns the sidecars of running engines, unless the flags or the working directory name another.
+func (t *target) engines(cmd *cobra.Command) []engineSidecar {
+	if _, err := os.Stat(defaultSocket); err == nil || t.socket != "" || t.hasConfig(cmd) {
+		return nil
+	}
+	return engineSidecars(cmd.Context())
+}
+
+func (t *target) findSocket(cmd *cobra.Command) (string, error) {
+	if !t.hasConfig(cmd) {
+		return cmp.Or(t.socket, defaultSocket), nil
+	}
+	config, err := loadConfig(t.config)
+	return config.Socket, err
+}
+
 // onSidecar gives cmd the flags that name a running sidecar, and has it do work on that.
 func onSidecar(cmd *cobra.Command, work func(s *running, args []string) error) *cobra.Command {
-	var path, socket string
+	var t target
 	s := &running{cmd: cmd}
-	configFlag(cmd, &path)
-	cmd.Flags().StringVar(&socket, "socket", "", "the sidecar's socket (default: the config's, or kvhaul.sock)")
-	cmd.MarkFlagsMutuallyExclusive("config", "socket")
+	t.define(cmd)
 	jsonFlag(cmd, &s.asJSON)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if _, err := os.Stat(path); socket == "" && (cmd.Flags().Changed("config") || !errors.Is(err, fs.ErrNotExist)) {
-			config, err := loadConfig(path)
-			if err != nil {
-				return err
+		if engines := t.engines(cmd); len(engines) > 0 {
+			var sockets []string
+			for _, e := range engines {
+				sockets = append(sockets, e.config.Socket)
 			}
-			socket = config.Socket
+			return usagef("name the sidecar with --socket. Those of running engines are %s", strings.Join(sockets, ", "))
 		}
-		if err := s.connect(cmp.Or(socket, "kvhaul.sock")); err != nil {
+		socket, err := t.findSocket(cmd)
+		if err != nil {
+			return err
+		}
+		if err := s.connect(socket); err != nil {
 			return err
 		}
 		defer s.Close()
-		err := work(s, args)
+		err = work(s, args)
 		if refusal, ok := errors.AsType[*api.Error](err); ok && refusal.Code == api.Invalid {
 			return usagef("refused: %s", refusal.Message)
 		}
 		return err
+	}
+	return cmd
+}
+
+// showing makes cmd one that only reads from a sidecar. If none is named, it shows all those of running engines.
+func showing[T any](cmd *cobra.Command, read func(*running) (T, error), show func(io.Writer, T) error) *cobra.Command {
+	var t target
+	s := &running{cmd: cmd}
+	t.define(cmd)
+	jsonFlag(cmd, &s.asJSON)
+	from := func(socket string) (result T, err error) {
+		if err := s.connect(socket); err != nil {
+			return result, err
+		}
+		defer s.Close()
+		if result, err = read(s); err == nil && !s.asJSON {
+			err = show(cmd.OutOrStdout(), result)
+		}
+		return result, err
+	}
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if engines := t.engines(cmd); len(engines) > 0 {
+			return forEachEngine(cmd, engines, s.asJSON, func(e engineSidecar) (any, error) {
+				result, err := from(e.config.Socket)
+				if err != nil {
+					return nil, err
+				}
+				return result, nil
+			})
+		}
+		socket, err := t.findSocket(cmd)
+		if err != nil {
+			return err
+		}
+		result, err := from(socket)
+		if err != nil || !s.asJSON {
+			return err
+		}
+		return printJSON(cmd, result)
 	}
 	return cmd
 }

@@ -13,16 +13,11 @@ import (
 )
 
 func statusCommand() *cobra.Command {
-	return onSidecar(&cobra.Command{
+	return showing(&cobra.Command{
 		Use:   "status",
 		Short: "Show a running sidecar's transports, peers and requests",
 		Args:  cobra.NoArgs,
-	}, func(s *running, _ []string) error {
-		if s.asJSON {
-			return printJSON(s.cmd, s.status)
-		}
-		return printStatus(s.cmd.OutOrStdout(), s.status)
-	})
+	}, func(s *running) (host.Status, error) { return s.status, nil }, printStatus)
 }
 
 func printStatus(out io.Writer, s host.Status) error {

@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"strings"
 	"syscall"
 	"time"
 
+	"github.com/kvhaul/kvhaul/internal/plugin/launch"
 	"github.com/kvhaul/kvhaul/internal/reach"
 	"github.com/kvhaul/kvhaul/internal/sidecar"
 )
@@ -67,6 +69,9 @@ func (d checker) advertise(ctx context.Context) Check {
 // reach looks for addresses that mean something else on another machine.
 func (d checker) reach(ctx context.Context) Check {
 	found := reach.Warnings(ctx, d.config.Listen, d.config.Advertise)
+	if d.config.SecretFile != "" || os.Getenv(launch.SecretVariable) != "" {
+		found = append(found, reach.NeedlessSecret(d.config.Listen, d.config.Advertise)...)
+	}
 	for _, t := range d.config.Transports {
 		for item := range strings.SplitSeq(t.Options["interfaces"], ",") {
 			if ip, _ := netip.ParseAddr(strings.TrimSpace(item)); t.Name == "tcp" && reach.NeedsZone(ip) {

@@ -42,6 +42,8 @@ func rdma(root fs.FS, ports []rdmaPort, wanted bool) Check {
 	switch {
 	case !wanted && len(ports) == 0:
 		return finding(Skip, "there is no device, and no transport here uses one")
+	case !wanted && active:
+		return finding(Warn, "other machines are reached over tcp, though %s", all).withFix("install NIXL, and list nixl before tcp in transports")
 	case !wanted:
 		return finding(Skip, "no transport here uses the devices, as nixl would: %s", all)
 	case len(ports) == 0:
@@ -62,7 +64,7 @@ func mayUseRDMA(t host.Transport) bool { return t.Name != "shm" && t.Name != "tc
 var deviceName = regexp.MustCompile(`[\w.-]+`)
 
 // devicesUsed returns the most devices that one of the transports may use: all, unless its option
-// devices or UCX_NET_DEVICES picks some.
+// devices or UCX_NET_DEVICES picks some. With the option near it is seldom more than one.
 func devicesUsed(transports []host.Transport, ports []rdmaPort) (most int) {
 	for _, t := range transports {
 		picked := cmp.Or(t.Options["devices"], t.Env["UCX_NET_DEVICES"], os.Getenv("UCX_NET_DEVICES"), "all")
@@ -73,7 +75,11 @@ func devicesUsed(transports []host.Transport, ports []rdmaPort) (most int) {
 				used[device] = true
 			}
 		}
-		most = max(most, len(used))
+		count := len(used)
+		if picked == "all" && t.Options["near"] != "" {
+			count = min(count, 1)
+		}
+		most = max(most, count)
 	}
 	return most
 }

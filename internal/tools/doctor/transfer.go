@@ -30,7 +30,7 @@ func (d checker) trialConfig(cache host.Cache, transports ...host.Transport) hos
 	c := d.config
 	c.Cache, c.Logger, c.Timeouts.Drain = cache, hclog.NewNullLogger(), time.Nanosecond
 	c.Listen, c.Advertise = net.JoinHostPort(reach.HostOf(c.Listen), "0"), reach.HostOf(c.Advertise)
-	c.Transports = nil
+	c.Transports, c.TransportDefaults = nil, nil // the transports have taken those
 	for _, t := range transports {
 		t.Options = maps.Clone(t.Options)
 		delete(t.Options, "port")

@@ -5,11 +5,17 @@
 
 from __future__ import annotations
 
+import urllib.parse
 from dataclasses import dataclass
 
 from .._types import Ticket
 from .cuts import Cuts
 from .lanes import Extents, Tables
+
+
+def transfer_id(kind: str, number: int, request_id: str) -> str:
+    """The sidecar's log and `kvhaul requests` show this. A client may have chosen the request's id."""
+    return f"{kind}-{number}:{urllib.parse.quote(request_id[:128], safe='', errors='replace')[:256]}"
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,17 @@ from typing import Any
 from .. import Arena, Event, Refused
 from .commands import Claim, Command, Hold, Pull, Release
 from .leases import CALL, NOTHING, WHOLE, name_of, tickets_of
+from .timeline import Timeline
 from .transfer import WAIT_SECONDS, Context, Transfer
 
 # How many parts may have slots at once, and how many more are watched while the pool is short of room.
 _PARTS_AT_ONCE = 8
 _PARTS_WATCHED = 3
 _WATCH = "watch-"
+_ADVICE = {
+    "incompatible": ". A hash after @ stands for a checkpoint's weights, and the others for its settings. "
+    'Each server logs what it has loaded at start, in the line "kvhaul pairs with"'
+}
 
 
 class _State(enum.Enum):
@@ -47,7 +52,7 @@ class Incoming(Transfer):
     def __init__(self, context: Context, claim: Claim) -> None:
         super().__init__(context, claim.id, claim.request_id, "pull")
         self._tickets = claim.tickets
-        self._state = _State.HOLDING
+        self._state, self._timeline = _State.HOLDING, Timeline()
         self._groups = context.groups
         self._unpulled: collections.deque[int] = collections.deque()
         self._uncopied: collections.deque[int] = collections.deque()  # Those whose copy has not been queued.
@@ -68,6 +73,7 @@ class Incoming(Transfer):
 
     def on_event(self, name: str, event: Event) -> None:
         super().on_event(name, event)
+        self._timeline.add(event)
         if event.ok and name.startswith(_WATCH):
             self._ready.add(int(name.removeprefix(_WATCH)))
         elif event.ok and name != CALL and self._state is _State.LOADING:
@@ -116,6 +122,7 @@ class Incoming(Transfer):
 
     def _begin(self, pull: Pull) -> None:
         self._pull, self._state, self._began = pull, _State.LOADING, time.monotonic()
+        self._timeline.begin()
         try:
             self._groups, self._arena = self._groups.pulled(pull.offered), self._client.arena()
         except Refused as error:
@@ -173,13 +180,16 @@ class Incoming(Transfer):
             self._explain(event)
             if not event.ok:
                 (results.missed if event.code == "lease_expired" else results.failed).add(self.request_id)
+                results.failures[self.request_id] = event
         self._report()
         self._state = _State.OVER
 
     def _explain(self, event: Event) -> None:
+        id, times = self.request_id, self._timeline.describe(event, self._staging_seconds)
+        if not event.ok:
+            cause, advice = f"{event.code}: {event.cause}", _ADVICE.get(event.code, "")
+            self._log.warning("the pull of %s failed: %s. It got %s%s", id, cause, times, advice)
+        elif self._timeline.is_slow:
+            self._log.info("the pull of %s was slow. It got %s", id, times)
         if event.ok:
-            self._log.debug("pulled %d bytes for %s over %s", event.bytes, self.request_id, event.transport)
-        elif event.code == "lease_expired" and self._pull.timeout is None:
-            self._log.info("recomputing %s: %s: %s", self.request_id, event.code, event.cause)
-        else:
-            self._log.warning("the pull of %s failed: %s: %s", self.request_id, event.code, event.cause)
+            self._log.debug("pulled %d bytes for %s over %s", event.bytes, id, event.transport)

@@ -9,9 +9,10 @@ from .._types import Event
 
 
 class Outcome(NamedTuple):
-    """How an offer or a pull ended."""
+    """How an offer or a pull ended, or that a prompt is computed again."""
 
     op: str
+    """`offer`, `pull` or `recompute`."""
     code: str = ""
     """Why it failed, if it did."""
     transport: str = ""
@@ -21,6 +22,10 @@ class Outcome(NamedTuple):
     staging_seconds: float = 0
     id: str = ""
     cause: str = ""
+    is_without_rdma: bool = False
+    """Whether it used tcp on a machine that has RDMA."""
+    tokens: int = 0
+    """How many are computed again."""
 
 
 @dataclass
@@ -37,6 +42,8 @@ class Results:
     """Requests whose blocks a fault left unwritten."""
     missed: set[str] = field(default_factory=set)
     """Requests whose blocks are unwritten though nothing is broken: the offer was no longer there."""
+    failures: dict[str, Event] = field(default_factory=dict)
+    """What happened to each request of those two sets."""
     ended: set[str] = field(default_factory=set)
     """Offers that are over."""
     called: set[str] = field(default_factory=set)
@@ -50,6 +57,7 @@ class Results:
         self.received |= later.received
         self.failed |= later.failed
         self.missed |= later.missed
+        self.failures.update(later.failures)
         self.ended |= later.ended
         self.called |= later.called
         self.answers.update(later.answers)

@@ -13,6 +13,7 @@ from .commands import Command
 from .groups import Groups
 from .lanes import Extents, Spans
 from .leases import Leases
+from .machine import RdmaWatch
 from .pool import Pool
 from .results import Outcome, Results
 
@@ -34,6 +35,7 @@ class Context:
     post: Callable[[Callable[[], None]], None]
     """Runs a step on the transfers' thread."""
     log: logging.Logger
+    rdma: RdmaWatch
     results: Results = field(default_factory=Results)
     transfers: dict[str, Transfer] = field(default_factory=dict)
     fenced: set[str] = field(default_factory=set)
@@ -114,8 +116,9 @@ class Transfer:
     def _report(self) -> None:
         event, seconds = self._leases.outcome, time.monotonic() - self._began
         figures = event.bytes, seconds, self._staging_seconds
+        is_without_rdma = self._context.rdma.is_bypassed(event.transport)
         self._context.results.outcomes.append(
-            Outcome(event.op, event.code, event.transport, *figures, self.id, event.cause)
+            Outcome(event.op, event.code, event.transport, *figures, self.id, event.cause, is_without_rdma)
         )
 
 

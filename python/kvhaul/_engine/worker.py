@@ -15,6 +15,7 @@ from .enquiry import Enquiry
 from .groups import Group, Groups, offered_names
 from .incoming import Incoming
 from .leases import Leases
+from .machine import RdmaWatch
 from .outgoing import Outgoing
 from .pool import Pool
 from .results import Results
@@ -39,7 +40,8 @@ class Worker:
         self.address: str = status["address"]
         self.offered = offered_names(groups)
         self._client, self._copier = client, copier
-        self._context = Context(client, Groups.of(groups, status), pool, copier, self._post, log)
+        rdma = RdmaWatch(status, log)
+        self._context = Context(client, Groups.of(groups, status), pool, copier, self._post, log, rdma)
         self._news: queue.SimpleQueue[Results | Exception] = queue.SimpleQueue()
         self._thread = Serial("kvhaul-transfers")
         client._on_events(functools.partial(self._post, self._take_events))

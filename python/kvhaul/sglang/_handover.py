@@ -45,36 +45,39 @@ _serials = itertools.count()
 
 
 class Handover:
+    op: str
+
     def __init__(self, mgr: Manager, bootstrap_room: int, **_: object) -> None:
         self.kv_mgr, self.bootstrap_room = mgr, bootstrap_room
-        self.id = f"room {bootstrap_room!r:.20} ({next(_serials)})"
+        self.id = ""
         self.conclude_state: int | None = None
         self.tokens = self.cached = 0
         self.rows: dict[str, int] = {}
         self.staged = False
         self.cause = ""
-        self._attempts = 0
+        self._attempts, self._began = 0, time.monotonic()
         self._running = False  # Whether the worker has the transfer.
         self._deadline, self._overdue = float("inf"), ""
 
     def begin(self, request: Any, board: Address) -> None:
         """SGLang does not give a backend the request. A hook does, right after the constructor."""
         self._request, self.tokens = request, pre_alloc_fill_len(request)
+        self.id = commands.transfer_id("request", next(_serials), str(request.rid))
         self.kv_mgr.unfinished.add(self.id)
         self._join(board)
         if request.positional_embed_overrides is not None:
-            self.fail("a request with `positional_embed_overrides` cannot be handed over")
+            self.fail("not_offered", "a request with `positional_embed_overrides` cannot be handed over")
 
     def _join(self, board: Address) -> None:
         manager, self._attempts = self.kv_mgr, self._attempts + 1
-        self._transfer = f"{self.id} {self._attempts}"
+        self._transfer = f"{self.id}:{self._attempts}"
         self._seat, self._origin = (
             Seat(board, functools.partial(manager.worker.cancel, self._transfer)),
             self._present_origin(),
         )
         self._wait(envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT, "the other server was not ready for it")
         if type(self.bootstrap_room) is not int or not 0 < self.bootstrap_room < 1 << 63:
-            return self.fail("`bootstrap_room` must be a number above 0, of at most 63 bits")
+            return self.fail("bad_params", "`bootstrap_room` must be a number above 0, of at most 63 bits")
         # The prompt's hash is salted with the room's number. That is kept from the wire too, so that
         # nobody who sees the hash can try guesses at the prompt.
         room, self._prompt = int(_hash(self.bootstrap_room)[:16], 16), _digest(self._request)
@@ -90,26 +93,33 @@ class Handover:
     def poll(self) -> int:
         self.kv_mgr.poll()
         if self.conclude_state is None:
-            if self._seat.cause or time.monotonic() > self._deadline:
-                self.fail(self._seat.cause or self._overdue)
+            if self._seat.cause:
+                self._fail_for_seat()
+            elif time.monotonic() > self._deadline:
+                self.fail("timeout", self._overdue)
             else:
                 try:
                     self._advance()
                 except (ArithmeticError, KeyError, TypeError, ValueError) as error:
-                    self.fail(f"the other server said what makes no sense: {error!r}")
+                    self.fail("bad_params", f"the other server said what makes no sense: {error!r}")
         return self._phase() if self.conclude_state is None else self.conclude_state
 
-    def fail(self, cause: str) -> None:
+    def fail(self, code: str, cause: str) -> None:
         """Afterwards no copy touches the request's pages, so the engine may free them."""
         if self.conclude_state != KVPoll.Failed:
             self.conclude_state, self.cause = KVPoll.Failed, cause
             self.kv_mgr.seats.leave(self._seat, cause)
             if self._running:
                 self.kv_mgr.worker.fence(self._transfer)
+            level = logging.INFO if code in ("abandoned", "cancelled") else logging.WARNING
+            took = time.monotonic() - self._began
+            stage = "in mid-transfer" if self._running else "with no transfer running"
+            log.log(level, "the %s of %s failed after %.2f s, %s: %s", self.op, self.id, took, stage, cause)
+            self.kv_mgr.count(Outcome(self.op, code))
             self._release()
 
     def abort(self) -> None:
-        self.fail(_ABORTED)
+        self.fail("cancelled", _ABORTED)
 
     def clear(self) -> None:
         if self.conclude_state is None:
@@ -117,14 +127,22 @@ class Handover:
 
     def failure_exception(self) -> None:
         ours = self.conclude_state == KVPoll.Failed
-        self.fail(self._seat.cause or "another rank has failed, and has logged the cause")
+        self.fail("cancelled", self._seat.cause or "another rank has failed, and has logged the cause")
         raise KVTransferError(self.bootstrap_room, self._reason(), is_from_another_rank=not ours)
 
     def on_end(self, outcome: Outcome) -> None:
         self._running = False
-        if outcome.code:
-            self.fail(self._seat.cause or f"{outcome.code}: {outcome.cause}")
+        if not outcome.code:
+            self.kv_mgr.count(outcome)
+        elif self._seat.cause:
+            self._fail_for_seat()
+        else:
+            self.fail(outcome.code, f"{outcome.code}: {outcome.cause}")
         self.kv_mgr.seats.leave(self._seat)
+
+    def _fail_for_seat(self) -> None:
+        """The other server has given up, or is lost."""
+        self.fail("abandoned" if self._seat.cause.endswith(_ABORTED) else "peer_lost", self._seat.cause)
 
     def _advance(self) -> None:
         raise NotImplementedError
@@ -161,6 +179,7 @@ class Sender(Handover, BaseKVSender):
     without waiting for the network.
     """
 
+    op = "offer"
     _next_send_wait_event: Any = None  # SGLang sets this while a forward pass may still write the pages.
     # Page numbers then come in host memory that fills later, so the scheduler need not wait for its device.
     supports_host_tensor_indices = True
@@ -206,7 +225,7 @@ class Sender(Handover, BaseKVSender):
             try:
                 others()  # Their lengths are known already.
             except ValueError as error:
-                return self.fail(str(error))
+                return self.fail("incompatible", str(error))
         written, self._next_send_wait_event = self._next_send_wait_event, None
         self.kv_mgr.worker.run_after([event for event in (written, indices_event) if event is not None], grow)
 
@@ -262,16 +281,21 @@ class Sender(Handover, BaseKVSender):
 class Receiver(Handover, BaseKVReceiver):
     """The decode side. Until SGLang takes the request over, a change of weights can make it start again."""
 
+    op = "pull"
     _theirs: Sequence[Origin] = ()  # Of each prefill rank. Those of different stages have different weights.
     _tables: Sequence[list[int]] = ()
     _landed = False
     _outdated = False  # Whether the prefill server's weights changed under what has landed.
     _asking = False  # Whether the prefill server is still to be asked for the request.
 
-    def ask_for_prefill(self) -> None:
+    def ask_for_prefill(self, reason: str, cause: str) -> None:
         """Has the prefill server asked to compute the request again, which the router will not do for us."""
         if obstacle := _prefills.obstacle(self._request):
-            self.fail(f"the request must be prefilled again for new weights, and cannot be: {obstacle}")
+            cause = f"the request must be prefilled again for new weights, and cannot be: {obstacle}"
+            return self.fail("other_weights", cause)
+        log.warning("recomputing %s: %s (%s, %d tokens)", self.id, cause, reason, self.tokens)
+        if self.kv_mgr.prefills:  # Only one of the request's ranks has those.
+            self.kv_mgr.count(Outcome("recompute", reason, tokens=self.tokens))
         self._asking = True
 
     def clear(self) -> None:
@@ -319,7 +343,7 @@ class Receiver(Handover, BaseKVReceiver):
         elif self._tables and not self._running and (offers := self._heard()):
             self._theirs = [Origin.parse(offer["origin"]) for offer in offers]
             if self._present_origin() == self._origin and (difference := self._difference()):
-                return self.fail(f"other_weights: {difference}")
+                return self.fail("other_weights", f"other_weights: {difference}")
             tickets = [
                 {"address": str(offer["address"]), "key": self._key(str(offer["nonce"]), origin)}
                 for offer, origin in zip(offers, self._theirs)
@@ -341,11 +365,10 @@ class Receiver(Handover, BaseKVReceiver):
         return next(filter(None, map(self._present_origin().difference, self._theirs)), "")
 
     def _start_again(self) -> None:
-        log.info("%s is prefilled again, since the weights have changed on its way", self.id)
         self._landed = False
         self._join(self._seat.board)
         self._say_ready()
-        self.ask_for_prefill()
+        self.ask_for_prefill("other_weights", "the weights have changed on its way")
 
     def _phase(self) -> int:
         if self._landed:

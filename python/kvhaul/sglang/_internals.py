@@ -96,7 +96,7 @@ def _begin_receiver(entry: Any, *_: Any) -> None:
         host = str(entry.req.bootstrap_host).strip("[]")
         entry.kv_receiver.begin(entry.req, (host, entry.req.bootstrap_port))
         if entry.is_rebootstrap:
-            entry.kv_receiver.ask_for_prefill()
+            entry.kv_receiver.ask_for_prefill("preempted", "SGLang has retracted it")
 
 
 def _stop_failed_chunks(_: None, scheduler: Any) -> None:

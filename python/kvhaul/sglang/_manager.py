@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import logging
-import os
 import types
 from typing import Any, Protocol
 
 from sglang.srt import runtime_context as options
 from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.disaggregation.base.conn import BaseKVManager
+from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import get_ib_devices_for_gpu
 from sglang.srt.utils.network import NetworkAddress
 
 from .. import Client
 from .._engine.copier import copier_for
+from .._engine.machine import pci_address
 from .._engine.origin import Origin
 from .._engine.release import Release
 from .._engine.results import Outcome
@@ -22,6 +23,7 @@ from .._engine.worker import Worker
 from . import _interface, _limits, _model, _plugin
 from ._adapters import Adapters
 from ._cache import Cache
+from ._metrics import counter_of_outcomes
 from ._pools import Pools
 from ._prefills import Prefills
 from ._ranks import Ranks
@@ -80,8 +82,6 @@ class Manager(BaseKVManager):
         worker = ranks.worker
         if not release.is_tested and not worker:
             log.warning("%s", release.warning)
-        if args.ib_device and not worker:
-            log.warning("kvhaul ignores --disaggregation-ib-device. For RDMA, list nixl in its `transports`")
         name, traits = _model.identify(model, settings)
         geometry = {
             "model": name,
@@ -92,11 +92,16 @@ class Manager(BaseKVManager):
             "pp_size": ranks.stages,
             "pp_rank": ranks.stage,
         }
-        config = {**settings.of_worker(worker, os.environ.get("SGLANG_HOST_IP", "")), "cache": geometry}
+        ib_devices = get_ib_devices_for_gpu(args.ib_device, args.gpu_id)
+        config = {**settings.sidecar_config(worker, pci_address(cache.device), ib_devices), "cache": geometry}
         client = Client.start(config, program=settings.program, log=log)
         self.worker = Worker(client, cache.groups, pool, copier_for(cache.device, client.arena(), log), log)
-        log.info("kvhaul pairs with servers of the model %r, at %s", geometry["model"], self.worker.address)
+        described = name, model.model_path, traits, self.worker.address
+        log.info(
+            "kvhaul pairs with servers of the model %r (here from %r) and the format %r, at %s", *described
+        )
 
+        self.count = counter_of_outcomes(mode.value)
         self.handovers: dict[str, Tenant] = {}
         """The requests that the worker has, by their transfers' ids."""
         self.unfinished: set[str] = set()

@@ -17,9 +17,17 @@ class Settings(settings.Settings):
     def __init__(self) -> None:
         path = os.environ.get(_VARIABLE, "")
         source = f"{_VARIABLE}={path}"
-        # Two servers on one machine need no setting, since the rooms tell where each sidecar is.
-        super().__init__(_read(path, source) if path else {}, source, "127.0.0.1:0")
+        super().__init__(_read(path, source) if path else {}, source)
         self.cache_form = self._take_choice("cache_form", "pages")
+
+    def sidecar_config(self, worker: int, gpu: str, ib_devices: str | None) -> dict[str, Any]:
+        """Returns all but the `cache`. `ib_devices` are this rank's of --disaggregation-ib-device."""
+        config = self.of_worker(worker, lambda: os.environ.get("SGLANG_HOST_IP", ""), gpu)
+        if names := [name.strip() for name in (ib_devices or "").split(",") if name.strip()]:
+            devices = [name if ":" in name else f"{name}:1" for name in names]
+            config["transport_defaults"].append({"name": "nixl", "options": {"devices": devices}})
+            config.setdefault("transports", ["shm", {"name": "nixl", "optional": True}, "tcp"])
+        return config
 
 
 class _Loader(yaml.CSafeLoader):

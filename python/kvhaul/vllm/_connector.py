@@ -23,6 +23,7 @@ from .. import Client
 from .._engine.commands import Command, Reclaim
 from .._engine.copier import copier_for
 from .._engine.groups import Turns
+from .._engine.machine import pci_address
 from .._engine.model import format_of
 from .._engine.worker import Worker
 from . import _groups, _interface, _internals, _layers, _model, _ranks, _tables
@@ -84,6 +85,8 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
     def _prepare_engine(self) -> None:
         if not self._release.is_tested:
             log.warning("%s", self._release.warning)
+        if self._settings.warning:
+            log.warning("%s", self._settings.warning)
         _internals.let_workers_drain(self._config)
         if _interface.since(0, 32):
             from vllm.v1.metrics.cache_hit_source import CacheHitSource
@@ -164,6 +167,8 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         report = connector_output.kv_connector_worker_meta or Report()
         self._scheduler.offers.hear(report.ended, report.called, connector_output.finished_sending or ())
         self._scheduler.take_answers(report.answers)
+        for id, event in report.failures.items():
+            self._scheduler.recomputes.explain(id, event.code, event.cause)
         self._scheduler.stop_loads(report.missed | report.failed)
         self._start_over(self._scheduler.unloaded(report.missed, connector_output.finished_recving or set()))
 
@@ -209,14 +214,16 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
             "pp_rank": stage,
         }
         log.info(
-            "kvhaul pairs with servers of the model %r and the format %r, in the groups %s",
+            "kvhaul pairs with servers of the model %r (here from %r) and the format %r, in the groups %s",
             cache["model"],
+            config.model_config.model,
             cache["format"],
             ", ".join(group.name for group in layout.groups),
         )
-        sidecar = settings.sidecar_config(stage * ranks + rank)
+        device = pieces[0].view.device if pieces else torch.device("cpu")
+        sidecar = settings.sidecar_config(stage * ranks + rank, pci_address(device))
         client = Client.start({**sidecar, "cache": cache}, program=settings.program, log=log)
-        copier = copier_for(pieces[0].view.device if pieces else torch.device("cpu"), client.arena(), log)
+        copier = copier_for(device, client.arena(), log)
         return Worker(client, layout.groups, pool, copier, log)
 
     def unregister_kv_caches(self) -> None:
@@ -281,6 +288,7 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         report.missed, report.failed, report.called = map(
             drain, (results.missed, self._failed, results.called)
         )
+        report.failures = drain(results.failures)
         return report if report != Report() else None
 
     def shutdown(self) -> None:
@@ -322,7 +330,9 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
 
 
 def register() -> None:
-    """MultiConnector finds a connector by its bare name to read its stats, and dies if it cannot."""
+    """Runs in each of vLLM's processes that asks for the connector."""
+    _internals.restore_flag_in_bodies()
+    # MultiConnector finds a connector by its bare name to read its stats, and dies if it cannot.
     with contextlib.suppress(ValueError):  # It has been done.
         KVConnectorFactory.register_connector("KvhaulConnector", __package__, "KvhaulConnector")
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .._engine.commands import Cancel, Enquire
+from .._engine.commands import Cancel, Enquire, transfer_id
 from .._types import Event, Ticket
+from ._envelope import unseal
 from ._step import Step
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Enquiries:
 
     def join(self, request: Request, tickets: list[Ticket]) -> None:
         if not (enquiry := self._by_key.get(tickets[0]["key"])):
-            enquiry = _Enquiry(f"enquiry-{next(self._numbers)}", tickets)
+            enquiry = _Enquiry(transfer_id("enquiry", next(self._numbers), request.request_id), tickets)
             self._by_key[tickets[0]["key"]] = self._by_id[enquiry.id] = enquiry
             self._step().commands.append(Enquire(enquiry.id, request.request_id, tickets, self._patience))
         enquiry.requests.add(request.request_id)
@@ -57,17 +57,14 @@ class Enquiries:
             if enquiry := self._by_id.get(id):
                 self._forget(enquiry)
                 addresses = [ticket["address"] for ticket in enquiry.tickets]
-                result = answer if isinstance(answer, Event) else {**_decoded(answer), "addresses": addresses}
+                result = (
+                    answer
+                    if isinstance(answer, Event)
+                    else {**(unseal(answer) or {}), "addresses": addresses}
+                )
                 for request_id in sorted(enquiry.requests):
                     del self._by_request[request_id]
                     yield request_id, result
 
     def _forget(self, enquiry: _Enquiry) -> None:
         del self._by_id[enquiry.id], self._by_key[enquiry.tickets[0]["key"]]
-
-
-def _decoded(answer: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(answer))
-    except (TypeError, ValueError, RecursionError):
-        return {}  # Handoff.parse then says what is missing.

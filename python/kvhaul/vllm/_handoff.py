@@ -11,7 +11,8 @@ parameters state that origin, and the decoder compares it with its own when it i
 Where there is a secret, the prefill server signs its addresses, and the decoder dials no others.
 
 The key covers the prompt's images and other media too, by a hash that the parameters state. So a
-decoder that has been sent only the tokens can still check the key, and knows what it lacks.
+decoder that has been sent only the tokens, or stand-ins for the media, can still check the key, and
+knows what it lacks.
 """
 
 from __future__ import annotations
@@ -69,6 +70,22 @@ class Media:
             raise ValueError("`media` does not describe a prompt's media")
         return cls(*fields)
 
+    def fields(self) -> list[object]:
+        return list(astuple(self))
+
+    def has_stand_ins(self, request: Request) -> bool:
+        """Reports whether the request has other embeddings in the places of these media.
+
+        Dynamo gives its decoders such, so that they work out the right positions. Their values mean nothing.
+        """
+        ours = Media.of(request)
+        inputs = (name for each in request.mm_features or () for name in each.data or ())
+        is_alike = (ours.count, ours.end) == (self.count, self.end) and ours.digest != self.digest
+        return is_alike and any(name.endswith("_embeds") for name in inputs)
+
+    def are_absent_from(self, request: Request) -> bool:
+        return self.count > Media.of(request).count or self.has_stand_ins(request)
+
 
 @dataclass(frozen=True)
 class Handoff:
@@ -122,14 +139,14 @@ class Handoff:
         if not (isinstance(starts, dict) and all(type(start) is int for start in starts.values())):
             raise ValueError("`starts` does not give a token for each window")
         origin = Origin.parse(fields.get("origin", {}))
-        groups, media = fields.get("groups"), Media.parse(fields.get("media", list(astuple(Media()))))
+        groups, media = fields.get("groups"), Media.parse(fields.get("media", Media().fields()))
         if not (
             isinstance(groups, list)
             and all(isinstance(name, str) and _GROUP.fullmatch(name) for name in groups)
         ):
             raise ValueError("`groups` is not a list of names")
         ours = Media.of(request, media.position_delta)
-        if (ours != media and ours.count >= media.count) or key != _key(
+        if (ours != media and not media.are_absent_from(request)) or key != _key(
             request, tokens, [nonce, origin.fields(), groups, cuts], media
         ):
             raise ValueError("they were made for another prompt, LoRA adapter or multimodal input")
@@ -145,7 +162,7 @@ class Handoff:
             "cuts": self.cuts.fields(),
         }
         if self.media.count:
-            ours.update(media=list(astuple(replace(self.media, position_delta=position_delta))))
+            ours.update(media=replace(self.media, position_delta=position_delta).fields())
         if self.starts:
             ours.update(starts=self.starts)
         if origin := self.origin.fields():

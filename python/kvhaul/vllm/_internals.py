@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._engine.weights import Shard, read_shard
+from ._envelope import restore_flag
 from ._interface import since
 
 if TYPE_CHECKING:
@@ -91,6 +92,33 @@ def start_over(manager: Any, request: Request) -> None:
 def keep_out_of_prefix_cache(manager: Any, request: Request, table: int, blocks: int) -> None:
     """Has vLLM pass over the request's first blocks in one table when it fills its prefix cache."""
     manager.coordinator.single_type_managers[table].num_cached_block[request.request_id] = blocks
+
+
+@functools.cache
+def restore_flag_in_bodies() -> None:
+    """Sets `do_remote_prefill` again before the API server looks at a request. See _envelope.py.
+
+    Only with it does that server tell the connector of a request that it rejects, report the prefill server's
+    cached tokens, and accept media of which it has only the metadata.
+    """
+    from starlette.requests import Request as HttpRequest
+
+    read = HttpRequest.json
+
+    @functools.wraps(read)
+    async def read_and_restore(request: Any) -> Any:
+        if isinstance(body := await read(request), dict):
+            restore_flag(body.get("kv_transfer_params"))
+        return body
+
+    HttpRequest.json = read_and_restore
+
+
+def own_ip() -> str:
+    """Returns VLLM_HOST_IP, or else the address of the default route."""
+    from vllm.utils.network_utils import get_ip
+
+    return str(get_ip())
 
 
 # The engine and its scheduler, which tell a connector nothing of weights, adapters and pauses.

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .._engine.commands import Cancel, Greet, Grow, Lend, Open, Reclaim, Reserve
+from .._engine.commands import Cancel, Greet, Grow, Lend, Open, Reclaim, Reserve, transfer_id
 from .._engine.cuts import Cuts, part_size, reach_of
 from .._engine.lanes import Extents
 from .._engine.origin import Origin
-from . import _push
-from ._handoff import Handoff, sample_of
+from . import _envelope, _push
+from ._handoff import Handoff, Media, sample_of
 from ._internals import position_delta
 from ._settings import Settings
 from ._step import Step
@@ -126,16 +126,17 @@ class Offers:
         elif offering.is_complete:  # Its lease begins only now, however long the steps take.
             when_computed.append(self._open(offering, request, origin))
 
-    def params(self, offering: Offering | None, request: Request) -> dict[str, Any] | None:
-        """Returns the `kv_transfer_params` of a request that has run to its end."""
-        terms, fields = self._trust.terms(), None
+    def params(self, offering: Offering | None, request: Request, otherwise: str) -> dict[str, Any]:
+        """Returns the `kv_transfer_params` of a finished request. `otherwise` is why it may have no offer."""
+        terms = self._trust.terms()
         if offering and offering.handoff and offering.is_complete:
             offering.is_promised, self._last_made = True, time.monotonic()
-            fields = offering.handoff.fields(terms, position_delta(request))
-        params = {"do_remote_prefill": True, "do_remote_decode": False, "kvhaul": fields}
-        if self._pushes:
-            return {**params, **_push.identity(self.addresses, terms)}
-        return params if fields else None
+            params = _envelope.seal(offering.handoff.fields(terms, position_delta(request)))
+        else:
+            params = _envelope.seal({"no_offer": otherwise, "media": Media.of(request).fields()})
+        if self._pushes and otherwise != "wrong_role":
+            params.update(_push.identity(self.addresses, terms))
+        return params
 
     def drop_void_loans(self) -> None:
         """The next step may write to the blocks of those."""
@@ -193,7 +194,7 @@ class Offers:
         return {lane: lane.extent(offering.cuts.tokens) for lane in self._lanes}
 
     def _begin(self, offering: Offering, request: Request) -> None:
-        offering.id = f"offer-{next(self._numbers)}"
+        offering.id = transfer_id("offer", next(self._numbers), request.request_id)
         self._live[offering.id] = offering
         self._step().commands.append(
             Lend(offering.id, request.request_id, offering.cuts, self._extents(offering))

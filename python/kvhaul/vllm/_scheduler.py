@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import itertools
 import logging
@@ -11,11 +12,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from .._engine.commands import Cancel, Hold, Pull, Release
+from .._engine.commands import Cancel, Hold, Pull, Release, transfer_id
 from .._engine.origin import Origin
 from .._engine.results import Outcome
 from .._types import Event
-from . import _interface, _internals, _push
+from . import _envelope, _interface, _internals, _push
 from ._enquiries import Enquiries
 from ._handoff import (
     Handoff,
@@ -30,6 +31,7 @@ from ._limits import Unsupported
 from ._offers import Offering, Offers
 from ._origins import Origins
 from ._ranks import Ranks
+from ._recomputes import Recomputes
 from ._settings import Settings
 from ._step import Step
 from ._tables import Table, blocks_of
@@ -113,6 +115,7 @@ class Scheduler:
         # The decoder has to run the prompt's last token, to sample from it, so that need not move. But vLLM
         # compares the checksums of a block only if both servers have the same tokens in it.
         self._left_out = max(1, unsettled) if self._stops_early or not self.checksummed else 0
+        self.recomputes = Recomputes(self._left_out, max(lane.block_size for lane in self._lanes))
         self._numbers = itertools.count(1)
         self._requests: dict[str, Progress] = {}
         self._readers: dict[str, Progress] = {}  # By the key of their lease.
@@ -122,17 +125,23 @@ class Scheduler:
         """Takes note of a request, however often it is told. Returns None for one that moves no KV."""
         if request.request_id in self._requests:
             return self._requests[request.request_id]
-        params = request.kv_transfer_params
-        if not isinstance(params, dict) or not is_transferable(request):
+        id, params = request.request_id, request.kv_transfer_params
+        _envelope.restore_flag(params)
+        params = params if isinstance(params, dict) else {}
+        if params.get("do_remote_prefill"):
+            self.recomputes.expect(request)
+        elif not (self._produces or params.get("do_remote_decode")):
+            self.recomputes.expect(request)
+            self.recomputes.explain(id, "no_params", "the router has sent it with no kv_transfer_params")
+        if not is_transferable(request):
+            self.recomputes.explain(id, "not_offered", "a prompt with embeddings cannot be handed over")
+        if not (params and is_transferable(request)):
             return None
-        progress = self._requests[request.request_id] = Progress(request, f"pull-{next(self._numbers)}")
+        progress = self._requests[id] = Progress(request, transfer_id("pull", next(self._numbers), id))
         if self._produces and params.get("do_remote_decode") and reaches_router(request):
             self._join(progress)
-        if self._consumes and params.get("do_remote_prefill"):
-            if _push.has_only_identity(params):
-                self._enquire(progress)
-            else:
-                self._hold(progress, params.get("kvhaul"))
+        if params.get("do_remote_prefill"):
+            self._read_params(progress, params)
         return progress
 
     def match(self, request: Request, cached: int) -> tuple[int | None, bool]:
@@ -147,6 +156,8 @@ class Scheduler:
             if cached < request.num_prompt_tokens - self._left_out and not wants_prompt_logprobs(request):
                 return None, False
             self._enquiries.leave(request.request_id)
+        if wants_prompt_logprobs(request):
+            self.recomputes.explain(request.request_id, "unusable", "it asks for prompt_logprobs")
         if self._loadable(progress):
             self._check_origin(progress)
         if tokens := self._loadable(progress):
@@ -164,6 +175,10 @@ class Scheduler:
         self._enquiries.leave(request.request_id)
         progress.queued, progress.load = tokens > 0, Load.RUNNING if tokens else Load.NONE
         progress.origin = self.origins.of(request)
+        if progress.handoff and not tokens:
+            self.recomputes.suspect(request.request_id, "unusable", "the offer ends where no block does here")
+        elif progress.reader and not tokens:
+            self.recomputes.suspect(request.request_id, "other_sample", "another sample has read the offer")
         pull = self._pull(progress, tokens, blocks) if tokens and progress.handoff else None
         self._release(progress)
         return pull
@@ -173,8 +188,9 @@ class Scheduler:
     ) -> tuple[bool, dict[str, Any] | None]:
         """Forgets a request. Returns whether its blocks must be kept for staging, and its parameters."""
         progress = self.admit(request)
+        self.recomputes.forget(request.request_id)
         if not progress:
-            return False, None
+            return False, self._answer(request, None)
         del self._requests[request.request_id]
         _internals.forget_refusal(request.request_id)
         progress.queued = False
@@ -188,17 +204,13 @@ class Scheduler:
             if completed and not offering.is_complete and (further == 0 if self._exact else further >= 0):
                 self.offers.take_over(offering, request)
                 self._lend(progress, offering.cuts.tokens, blocks)
-        is_asked = completed and self._produces and request.kv_transfer_params.get("do_remote_decode")
-        params = self.offers.params(offering, request) if is_asked else None
+        params = self._answer(request, progress, completed)
         return bool(offering and self.offers.leave(offering, request)), params
 
     def take_answers(self, answers: Mapping[str, str | Event]) -> None:
         for id, answer in self._enquiries.answered(answers):
             if isinstance(answer, Event):
-                log.warning(
-                    "recomputing %s: its prefill did not begin: %s: %s", id, answer.code, answer.cause
-                )
-                self.outcomes.append(Outcome("pull", answer.code))
+                self._fail(id, answer.code, f"its prefill did not begin: {answer.cause}")
             else:
                 self._hold(self._requests[id], answer)
 
@@ -285,6 +297,7 @@ class Scheduler:
                 most = wanted if request.max_tokens == 1 else wanted - 1
                 if request.num_computed_tokens < request.num_prompt_tokens and not progress.is_doubted:
                     self._lend(progress, min(request.num_computed_tokens + count, most), blocks(id))
+        self.outcomes += self.recomputes.among(scheduled)
         self._break_standstill(is_computing=bool(scheduled))
         step, self._step = self._step, Step()
         step.computes = bool(scheduled)
@@ -331,8 +344,7 @@ class Scheduler:
         """Makes vLLM compute these requests. Returns those that have loaded KV, and must start over."""
         loaded = []
         for progress in requests:
-            log.warning("recomputing %s: %s", progress.request.request_id, cause)
-            self.outcomes.append(Outcome("pull", code))
+            self._fail(progress.request.request_id, code, cause)
             self._release(progress)
             if progress.load is Load.OVER:
                 loaded.append(progress.request)
@@ -340,6 +352,29 @@ class Scheduler:
                 self._step.commands.append(Cancel(progress.pull_id))
             progress.load = Load.UNWANTED if progress.load is Load.RUNNING else Load.NONE
         return loaded
+
+    def _fail(self, id: str, code: str, cause: str) -> None:
+        """Counts a pull that is not made, or not finished."""
+        self.outcomes.append(Outcome("pull", code))
+        self.recomputes.explain(id, code, cause)
+
+    def _answer(
+        self, request: Request, progress: Progress | None, completed: bool = False
+    ) -> dict[str, Any] | None:
+        """Returns the `kv_transfer_params` of a finished request, if a router has asked for any."""
+        params = request.kv_transfer_params
+        if not (isinstance(params, dict) and params.get("do_remote_decode")):
+            return None
+        offering, why = progress.offering if progress else None, "not_offered"
+        if not self._produces:
+            why = "wrong_role"
+            log.warning("not offering %s: %s", request.request_id, _envelope.NO_OFFER[why])
+            self.outcomes.append(Outcome("offer", why))
+        elif progress and offering:
+            why = "other_weights" if progress.is_outdated else "cancelled"
+        answer = self.offers.params(offering if completed else None, request, why)
+        # vLLM adds this only to parameters with `do_remote_prefill`. Its decoder reports it to the client.
+        return {**answer, "remote_prefill_cached_tokens": progress.cached if progress else 0}
 
     def _offered_tokens(self, request: Request) -> int:
         """Returns how many of the prompt's tokens a prefill server like this one offers."""
@@ -354,20 +389,45 @@ class Scheduler:
         if self._stops_early:
             _internals.shorten(request, tokens, self._config, self._cache)
 
+    def _read_params(self, progress: Progress, params: dict[str, Any]) -> None:
+        id, fields = progress.request.request_id, _envelope.unseal(params.get("kvhaul"))
+        if not self._consumes:
+            cause = "this server's kv_role is kv_producer: a decoder's must be kv_consumer or kv_both"
+            self._forgo(progress, fields, "wrong_role", cause)
+        elif _push.has_only_identity(params):
+            self._enquire(progress)
+        elif "kvhaul" not in params and params.get("remote_engine_id"):
+            self._fail(id, "other_connector", "its prefill server runs another connector than kvhaul")
+        elif fields and (why := str(fields.get("no_offer"))) in _envelope.NO_OFFER:
+            self._forgo(progress, fields, why, _envelope.NO_OFFER[why])
+        else:
+            self._hold(progress, fields)
+
     def _enquire(self, progress: Progress) -> None:
         request = progress.request
         if is_rejected(request) or not reaches_router(request) or not self._offered_tokens(request):
+            self.recomputes.explain(
+                request.request_id, "not_offered", "no prefill server offers such a prompt"
+            )
             return
         try:
             self._enquiries.join(request, _push.greeting_tickets(request, self._trust.terms()))
         except ValueError as error:
-            self._ignore_params(request, error)
+            self._forgo(progress, None, "bad_params", f"ignoring its kv_transfer_params: {error}")
 
-    def _ignore_params(self, request: Request, error: ValueError) -> None:
-        log.warning("recomputing %s: ignoring its kv_transfer_params: %s", request.request_id, error)
-        self.outcomes.append(Outcome("pull", "bad_params"))
+    def _forgo(self, progress: Progress, fields: dict[str, Any] | None, code: str, cause: str) -> None:
+        """Has a request computed for which there is nothing to pull, or fails it if it lacks its media."""
+        request, media = progress.request, Media()
+        if request.num_prompt_tokens > 1 or code == "bad_params":
+            self._fail(request.request_id, code, cause)
+        with contextlib.suppress(ValueError):
+            media = Media.parse((fields or {}).get("media"))
+        # Bad parameters may be another prompt's, and then its media say nothing about this one.
+        if media.has_stand_ins(request) if code == "bad_params" else media.are_absent_from(request):
+            progress.absent = media
+            self._refuse(progress, f"their KV cannot be loaded ({cause})")
 
-    def _hold(self, progress: Progress, fields: object) -> None:
+    def _hold(self, progress: Progress, fields: dict[str, Any] | None) -> None:
         request = progress.request
         try:
             handoff = Handoff.parse(request, fields, self._trust.terms())
@@ -375,9 +435,9 @@ class Scheduler:
                 if handoff.starts.get(lane.name, 0) > lane.first_needed(handoff.tokens):
                     raise ValueError(f"they offer too little of {lane.name}")
         except ValueError as error:
-            self._ignore_params(request, error)
+            self._forgo(progress, fields, "bad_params", f"ignoring its kv_transfer_params: {error}")
             return
-        if handoff.media.count > Media.of(request).count:
+        if handoff.media.are_absent_from(request):
             self._do_without(progress, handoff.media)
         # A lease has one reader, and the samples of a request with n > 1 share theirs.
         progress.reader = self._readers.get(handoff.key)
@@ -387,11 +447,13 @@ class Scheduler:
             self._step.commands.append(Hold(progress.pull_id, request.request_id, handoff.tickets))
 
     def _do_without(self, progress: Progress, media: Media) -> None:
-        """Lets a request that has only its media's placeholder tokens run on their KV."""
+        """Lets a request that has only its media's placeholder tokens, or stand-ins, run on their KV."""
         request, progress.absent = progress.request, media
-        if request.mm_features:
+        if request.mm_features and not media.has_stand_ins(request):
             self._refuse(progress, "it has only some of them")
-        elif not _internals.has_positions(self._config, request, media.position_delta):
+        elif not (
+            request.mm_features or _internals.has_positions(self._config, request, media.position_delta)
+        ):
             self._refuse(progress, "the positions of its tokens depend on them")
         else:  # Its tokens alone do not tell one image from another, so the prefix cache must go by this too.
             _internals.set_cache_salt(

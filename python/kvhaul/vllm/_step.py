@@ -35,7 +35,9 @@ class Report:
     failed: set[str] = field(default_factory=set)
     called: set[str] = field(default_factory=set)
     answers: dict[str, str | Event] = field(default_factory=dict)
+    failures: dict[str, Event] = field(default_factory=dict)
 
     def aggregate(self, other: Report) -> Report:
         sets = self.missed | other.missed, self.failed | other.failed, self.called | other.called
-        return Report(self.ended + other.ended, *sets, {**other.answers, **self.answers})
+        answers, failures = {**other.answers, **self.answers}, {**other.failures, **self.failures}
+        return Report(self.ended + other.ended, *sets, answers, failures)

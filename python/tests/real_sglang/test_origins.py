@@ -73,7 +73,10 @@ class Weights(Case):
         self.assert_hands_over(self.prefill, self.decode, 100)
 
     def test_a_request_that_an_update_finds_half_prefilled_is_prefilled_again(self):
-        tokens, before = prompt(7 * CHUNK), self.decode.log.read_text().count("is prefilled again")
+        tokens, before = (
+            prompt(7 * CHUNK),
+            self.decode.log.read_text().count("changed on its way (other_weights"),
+        )
         with contextlib.ExitStack() as pause:
             with self.prefill.hanging(step=2) as hung:
                 connections = self.pair.send(tokens)
@@ -82,7 +85,7 @@ class Weights(Case):
             for server in (self.prefill, self.decode):
                 load(server, "negated")
         self.assert_right(self.pair.receive(connections), tokens)
-        self.assertGreater(self.decode.log.read_text().count("is prefilled again"), before)
+        self.assertGreater(self.decode.log.read_text().count("changed on its way (other_weights"), before)
         self.assert_nothing_held(self.prefill, self.decode)
 
     def test_a_loop_of_retractions_and_updates_under_traffic_fails_no_request(self):

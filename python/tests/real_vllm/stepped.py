@@ -89,7 +89,7 @@ class Request(requests.Request):
     misled = False
 
     def __init__(self, prompt, params, block_size=4, id=None, **options):
-        sampling = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": params})
+        sampling = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": copy.copy(params)})
         hasher = kv_cache_utils.get_request_block_hasher(block_size, sha256)
         id = id or f"request-{next(self.numbers)}"
         super().__init__(id, prompt, sampling, None, block_hasher=hasher, **options)
@@ -142,7 +142,7 @@ class Engine:
         runs of `run`. `lookahead` is how far past a token the draft model reads. `on_device` puts each
         layer in an allocation of its own on the simulated device, where steps run late.
         """
-        options = {"listen": "127.0.0.1:0", "transports": ["tcp"], "pool_tokens": 64, **options}
+        options = {"transports": ["tcp"], "pool_tokens": 64, **options}
         options.setdefault(
             "timeouts", {"start": "60s", "stall": "60s", "pull": "120s", "lease": "120s", "drain": "1ms"}
         )
@@ -180,6 +180,8 @@ class Engine:
         )
         self.requests = self.scheduler.requests  # Until their blocks are freed.
         self._added = {}
+        self.recomputed = []  # What vLLM's metrics have been told: each reason, with its tokens.
+        self.connector.get_kv_connector_stats = self._take_stats
         self.admitting = True  # False is an engine whose batch is full.
         self.prompt_copies = True  # False lets a step go on while the copies that it began are running.
         self._aggregator = KVOutputAggregator(len(places))
@@ -236,6 +238,10 @@ class Engine:
             concurrent.futures.ThreadPoolExecutor(len(places)) as threads,
         ):
             list(threads.map(register, places, self.workers, self.caches))
+
+    def _take_stats(self):
+        if stats := KvhaulConnector.get_kv_connector_stats(self.connector):
+            self.recomputed += [(o.code, o.tokens) for o in stats.outcomes() if o.op == "recompute"]
 
     @property
     def reports(self):

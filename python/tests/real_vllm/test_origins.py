@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import itertools
-import json
 import shutil
 import socket
 import threading
@@ -11,7 +10,7 @@ import threading
 from tests.programs import Failed, tiny_models
 from tests.real_vllm.fleet import Case, folder, prompt, servers
 from tests.real_vllm.servers import SERIES, Server
-from tests.support import wait_for
+from tests.support import tampered, wait_for
 
 SETTINGS = {"timeouts": {"start": "60s", "stall": "4s", "lease": "60s"}}
 ROUTES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
@@ -215,8 +214,8 @@ class Forgeries(OriginCase):
         with socket.create_server(("127.0.0.1", 0)) as victim:
             for forged in ({}, {"signature": None}, {"signature": "\u00e9"}):
                 tokens = prompt()
-                params = json.loads(json.dumps(prefill.prefill(tokens)))
-                params["kvhaul"].update(addresses=[f"127.0.0.1:{victim.getsockname()[1]}"], **forged)
+                address = f"127.0.0.1:{victim.getsockname()[1]}"
+                params = tampered(prefill.prefill(tokens), addresses=[address], **forged)
                 completion = self.assert_recomputed(decode, tokens, params, "ignoring .* not signed")
                 self.assert_right(completion, tokens, None)
             victim.setblocking(False)
@@ -225,6 +224,5 @@ class Forgeries(OriginCase):
     def test_an_origin_cannot_be_swapped_for_another(self):
         prefill, decode = servers("tcp", "decode")
         tokens = prompt()
-        params = prefill.prefill(tokens)
-        params["kvhaul"]["origin"] = {"version": "v9"}
+        params = tampered(prefill.prefill(tokens), origin={"version": "v9"})
         self.assert_recomputed(decode, tokens, params, "ignoring .* made for another")

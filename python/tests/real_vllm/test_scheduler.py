@@ -16,7 +16,7 @@ from kvhaul.vllm import KvhaulConnector
 from tests.real_vllm.engines import IMPATIENT, PREFILL, EngineCase, client, prompt
 from tests.real_vllm.layers import BLOCKS, cache_config, cache_group
 from tests.real_vllm.stepped import DENSE, answer, vllm_config
-from tests.support import TIMEOUT, frozen, kill, plugin_pid, sidecar_pid, wait_for
+from tests.support import TIMEOUT, frozen, inside, kill, plugin_pid, sidecar_pid, tampered, wait_for
 
 
 class HandingOver(EngineCase):
@@ -91,7 +91,7 @@ class HandingOver(EngineCase):
         producer, rival, consumer = self.engine(), self.engine(tp=2), self.engine(tp=2, **IMPATIENT)
         tokens = prompt()
         params = self.prefill(producer, tokens)
-        tickets = [{"address": params["kvhaul"]["addresses"][0], "key": params["kvhaul"]["key"]}]
+        tickets = [{"address": inside(params)["addresses"][0], "key": inside(params)["key"]}]
         client(rival, 1)._on_events(lambda: None)  # Or its worker would take the event.
         client(rival, 1).hold("rival", tickets)
         client(rival, 1).watch("watch", "rival")
@@ -120,7 +120,7 @@ class HandingOver(EngineCase):
 
     def test_roles_are_kept_to(self):
         producer, consumer = self.engine(role="kv_producer"), self.engine(role="kv_consumer")
-        self.assertIsNone(self.prefill(consumer, prompt()))
+        self.assertEqual(inside(self.prefill(consumer, prompt()))["no_offer"], "wrong_role")
         self.assert_hands_over(producer, consumer)
 
 
@@ -322,7 +322,7 @@ class Aborts(EngineCase):
         tokens = prompt()
         params = self.prefill(producer, tokens)
         consumer.abort(consumer.add([0], params))
-        consumer.reject({**params, "kvhaul": {**params["kvhaul"], "key": []}})
+        consumer.reject(tampered(params, key=[]))
         consumer.step()
         request = consumer.add(tokens, params)
         consumer.reject(params)
@@ -335,10 +335,13 @@ class UntrustedParameters(EngineCase):
         producer, consumer = self.engine(), self.engine()
         tokens = prompt(3)
         good = self.prefill(producer, tokens)
-        cases = [{"do_remote_prefill": True}, {"do_remote_prefill": True, "kvhaul": 7}]
-        for name in good["kvhaul"]:
+        cases = [
+            {"do_remote_prefill": True},
+            *({"kvhaul": junk} for junk in (7, None, "{", "[]", "[" * 10**5)),
+        ]
+        for name in inside(good):
             for value in (None, True, -1, 10**18, 2.5, "", "\ud800", [], [7], {}):
-                cases.append({**good, "kvhaul": {**good["kvhaul"], name: value}})
+                cases.append(tampered(good, **{name: value}))
         for params in cases:
             with self.subTest(params):
                 self.assert_right(consumer.add(tokens, params), len(tokens))
@@ -359,9 +362,9 @@ class UntrustedParameters(EngineCase):
             "[:::]:1",
             "a b:1",
         ]
-        for addresses in [*([address] for address in bad), good["kvhaul"]["addresses"] * 129]:
+        for addresses in [*([address] for address in bad), inside(good)["addresses"] * 129]:
             with self.subTest(addresses[0]):
-                params = {**good, "kvhaul": {**good["kvhaul"], "addresses": addresses}}
+                params = tampered(good, addresses=addresses)
                 self.assert_right(consumer.add(tokens, params), len(tokens))
         self.assert_right(consumer.add(tokens, good), 1)
 
@@ -438,7 +441,7 @@ class Voiding(EngineCase):
         producer.step()
         producer.step()
         self.new_weights(producer)
-        self.assertIsNone(self.complete(request).params)
+        self.assertEqual(inside(self.complete(request).params)["no_offer"], "other_weights")
         self.assert_nothing_held()
 
 

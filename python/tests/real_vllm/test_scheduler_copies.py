@@ -16,7 +16,7 @@ from tests.device import long_step
 from tests.real_vllm import test_scheduler_groups as hybrids
 from tests.real_vllm.engines import IMPATIENT, PREFILL, EngineCase, client, prompt
 from tests.real_vllm.stepped import DENSE, answer
-from tests.support import TIMEOUT, wait_for
+from tests.support import TIMEOUT, inside, tampered, wait_for
 
 
 class CopiesCase(EngineCase):
@@ -252,8 +252,8 @@ class InParts(CopiesCase):
         for changed in ([], [4], [8, 0], [4, 1], [0, 0], [4, -1], [True, 0], "4", [2**63, 0], [4, 2**63]):
             tokens = prompt()
             params = self.prefill(producer, tokens)
-            self.assertEqual(params["kvhaul"]["cuts"], [4, 0])
-            params["kvhaul"]["cuts"] = changed
+            self.assertEqual(inside(params)["cuts"], [4, 0])
+            params = tampered(params, cuts=changed)
             self.assert_right(consumer.add(tokens, params), len(tokens))
 
     def test_a_storm_of_aborts_with_copies_of_any_speed(self):

@@ -13,7 +13,7 @@ from kvhaul._engine.groups import Group
 from tests.real_vllm.engines import IMPATIENT, PREFILL, EngineCase, client, prompt
 from tests.real_vllm.layers import Attention, State
 from tests.real_vllm.stepped import answer
-from tests.support import frozen, kill, plugin_pid, sidecar_pid
+from tests.support import frozen, inside, kill, plugin_pid, sidecar_pid, tampered
 
 WINDOW = 10
 TOKEN_BYTES = 2 * 2 * 2 * 4  # In one layer: heads, K and V, values, bytes.
@@ -171,8 +171,8 @@ class Windows(GroupsCase):
         for starts in (7, {"window10": "36"}, {"window10": 38}, {"kv": 1}, {"window10": -1}, {}):
             tokens = prompt(47)
             params = self.prefill(producer, tokens)
-            self.assertEqual(params["kvhaul"]["starts"], {"window10": 36})
-            lying = {**params, "kvhaul": {**params["kvhaul"], "starts": starts}}
+            self.assertEqual(inside(params)["starts"], {"window10": 36})
+            lying = tampered(params, starts=starts)
             self.assert_right(consumer.add(tokens, lying), len(tokens))
             consumer.reject(params)
             self.assert_nothing_held()

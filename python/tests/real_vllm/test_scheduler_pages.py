@@ -16,6 +16,7 @@ from tests.real_vllm.engines import IMPATIENT, PREFILL, prompt
 from tests.real_vllm.layers import Attention, State
 from tests.real_vllm.stepped import Request
 from tests.real_vllm.test_scheduler_groups import MEDLEY, GroupsCase, mamba, names
+from tests.support import inside, tampered
 
 
 class Other(Attention):
@@ -128,7 +129,7 @@ class Drafts(Case):
             prefill = self.complete(producer.add(tokens, PREFILL))
             self.assertEqual(prefill.tokens_run, 20 if looks_ahead[0] else 23)
             self.assert_right(consumer.add(tokens, prefill.params), 3)
-        self.assertIsNone(self.complete(self.engine(lookahead=4).add(prompt(3), PREFILL)).params)
+        self.assertIn("no_offer", inside(self.prefill(self.engine(lookahead=4), prompt(3))))
 
 
 class ContextParallelism(Case):
@@ -171,8 +172,9 @@ class AbsentImages(Case):
         features = [MultiModalFeatureSpec(None, "image", image, PlaceholderRange(5, 8))]
         return self.complete(self.producer.add(tokens, PREFILL, mm_features=features)).params
 
-    def assert_refused(self, request, words):
+    def assert_refused(self, tokens, params, words, **options):
         with self.assertLogs("vllm.kvhaul", "WARNING") as logs:
+            request = self.consumer.add(tokens, params, **options)
             self.assertEqual(self.complete(request).status, RequestStatus.FINISHED_ERROR)
         self.assertEqual(request.tokens_run, 0)
         self.assertRegex("\n".join(logs.output), f"had 1 multimodal item.*{words}")
@@ -193,14 +195,30 @@ class AbsentImages(Case):
         tokens = prompt()
         params = self.offered(tokens)
         self.assert_right(self.engine().add(tokens, params), 1)
-        self.assert_refused(self.consumer.add(tokens, params), "cannot be loaded")
+        self.assert_refused(tokens, params, "cannot be loaded")
 
         tokens = prompt()
-        params = self.offered(tokens)
-        params["kvhaul"]["addresses"] = ["127.0.0.1:1"]  # The load fails, and the policy is to recompute.
-        self.assert_refused(self.consumer.add(tokens, params), "cannot be loaded")
+        params = tampered(self.offered(tokens), addresses=["127.0.0.1:1"])  # The policy is to recompute.
+        self.assert_refused(tokens, params, "cannot be loaded")
         self.producer.connector.reset_cache()
 
         tokens = prompt(13)  # The decoder would have to run the image's last token.
-        self.assert_refused(self.consumer.add(tokens, self.offered(tokens)), "cannot be loaded")
+        self.assert_refused(tokens, self.offered(tokens), "cannot be loaded")
+        self.assert_nothing_held()
+
+    def test_without_an_offer_they_are_not_computed_either(self):
+        self.producer, tokens = self.engine(role="kv_consumer"), prompt()
+        self.assert_refused(tokens, self.offered(tokens), "kv_role is kv_consumer")
+
+    def test_stand_ins_for_them_get_their_kv_and_are_never_computed(self):
+        def image(inputs="image_embeds"):  # As Dynamo does, with new values each time.
+            feature = MultiModalFeatureSpec({inputs: 0}, "image", str(prompt(1)), PlaceholderRange(5, 8))
+            return {"mm_features": [feature]}
+
+        tokens = prompt()
+        params = self.offered(tokens)
+        self.assert_right(self.consumer.add(tokens, params, **image("pixel_values")), len(tokens))
+        self.assert_refused(tokens, tampered(params, nonce="other"), "cannot be loaded", **image())
+        self.assert_right(self.consumer.add(tokens, params, **image()), 1)
+        self.assert_refused(tokens, params, "cannot be loaded", **image())
         self.assert_nothing_held()

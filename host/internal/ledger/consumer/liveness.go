@@ -126,7 +126,11 @@ func (c *conn) onOverdue() {
 			r.cancel()
 		}
 	case !c.open:
-		c.dialFailed(fmt.Sprintf("no connection within %s", c.watch.Silence()), false)
+		why := fmt.Sprintf("no connection within %s", c.watch.Silence())
+		if theirs := c.peer.transport(c.carrier.Name).GetDetail(); theirs != "" {
+			why += fmt.Sprintf(", so a firewall may block the peer's plugin, which says %.200q", theirs)
+		}
+		c.dialFailed(why, false)
 	case c.peer.linkCrowdedOut():
 		// The peer may have told us that this connection's plugin was replaced, in a message that is stuck
 		// behind the payload of another connection. Wait for the link to clear.

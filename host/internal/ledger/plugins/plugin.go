@@ -80,6 +80,7 @@ func (p *Plugin) Info() Info { return p.info }
 func (p *Plugin) Announcement() *peerpb.Transport {
 	return &peerpb.Transport{
 		Name: p.Name, State: p.state, Epoch: p.epoch, Address: p.info.Address, CrashedEpoch: p.crashedEpoch, ProbeBytes: uint64(p.info.ProbeBytes),
+		Detail: p.info.Detail,
 	}
 }
 
