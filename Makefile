@@ -41,7 +41,7 @@ wheel: ## put the Python wheel for this machine, with the programs in it, in dis
 	GO=$(GO) PYTHON=$(PYTHON) scripts/dist.sh wheel
 
 dist: build ## put release archives, the Python wheels and checksums in dist/
-	GOARCH=arm64 $(PURE_GO) vet ./plugins/shm ./plugins/tcp # the portable twins of the assembly
+	GOARCH=arm64 $(PURE_GO) vet ./plugins/shm ./sdk/stream # the portable twins of the assembly
 	GO=$(GO) PYTHON=$(PYTHON) scripts/dist.sh
 
 test-dist: dist ## install the archive, the wheel and the package from git, each with no Go at hand, and use them

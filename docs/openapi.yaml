@@ -466,6 +466,7 @@ components:
         pid: {type: integer, description: 0 unless the plugin is ready.}
         restarts: {type: integer}
         version: {type: string}
+        local_only: {type: boolean, description: The plugin does not reach other machines.}
         detail: {type: string, description: "The plugin's own line, or why it is not ready."}
     PeerStatus:
       description: A producer that this host has a link to.

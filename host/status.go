@@ -51,6 +51,8 @@ type TransportStatus struct {
 	Version  string `json:"version"`
 	// Detail is the plugin's own line while it is ready, and otherwise why it is not.
 	Detail string `json:"detail"`
+	// LocalOnly is true if the plugin has declared that it does not reach other machines.
+	LocalOnly bool `json:"local_only,omitempty"`
 }
 
 // PeerStatus is one producer.

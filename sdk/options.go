@@ -28,27 +28,16 @@ type Port int
 func NewOptions(values map[string]string) *Options { return &Options{values: values} }
 
 // Decode sets those fields of the struct that into points to whose `option:"name"` tag names a
-// given option. The others keep their defaults. An option that no field takes is an error.
+// given option. The others keep their defaults. An option that no field takes is an error. With more
+// structs, it sets the fields of all.
 //
 // A field is a string, bool, int, [Port], time.Duration, []string (given as "a,b") or map[string]string
 // (given as a JSON object of strings). A host puts a config's lists and maps in those forms.
-func (o *Options) Decode(into any) error {
-	target := reflect.ValueOf(into)
-	if target.Kind() != reflect.Pointer || target.Elem().Kind() != reflect.Struct {
-		return fmt.Errorf("Options.Decode needs a pointer to a struct, not %T", into)
-	}
+func (o *Options) Decode(into any, more ...any) error {
 	fields := map[string]any{}
-	for field, value := range target.Elem().Fields() {
-		if name, ok := field.Tag.Lookup("option"); ok {
-			if !field.IsExported() {
-				return fmt.Errorf("Options.Decode cannot set the unexported field %s", field.Name)
-			}
-			fields[name] = value.Addr().Interface()
-			// The plugin's author should hear of this, and not the first operator to use the option.
-			if _, supported := parseOption(reflect.New(field.Type).Interface(), ""); !supported {
-				return fmt.Errorf("Options.Decode cannot set the field %s of type %s: "+
-					"use string, bool, int, sdk.Port, time.Duration, []string or map[string]string", field.Name, field.Type)
-			}
+	for _, each := range append([]any{into}, more...) {
+		if err := addFields(fields, each); err != nil {
+			return err
 		}
 	}
 	if o == nil {
@@ -72,6 +61,33 @@ func (o *Options) Decode(into any) error {
 	}
 	if problems != nil {
 		return errors.New(strings.Join(problems, "; "))
+	}
+	return nil
+}
+
+// addFields adds a pointer to each tagged field of a struct, by its option's name.
+func addFields(fields map[string]any, into any) error {
+	target := reflect.ValueOf(into)
+	if target.Kind() != reflect.Pointer || target.Elem().Kind() != reflect.Struct {
+		return fmt.Errorf("Options.Decode needs a pointer to a struct, not %T", into)
+	}
+	for field, value := range target.Elem().Fields() {
+		name, ok := field.Tag.Lookup("option")
+		if !ok {
+			continue
+		}
+		// The plugin's author should hear of these, and not the first operator to use the option.
+		if !field.IsExported() {
+			return fmt.Errorf("Options.Decode cannot set the unexported field %s", field.Name)
+		}
+		if fields[name] != nil {
+			return fmt.Errorf("Options.Decode has two fields for the option %s", name)
+		}
+		if _, supported := parseOption(reflect.New(field.Type).Interface(), ""); !supported {
+			return fmt.Errorf("Options.Decode cannot set the field %s of type %s: "+
+				"use string, bool, int, sdk.Port, time.Duration, []string or map[string]string", field.Name, field.Type)
+		}
+		fields[name] = value.Addr().Interface()
 	}
 	return nil
 }

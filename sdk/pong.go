@@ -6,6 +6,7 @@ import (
 	"runtime/debug"
 
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/plugin/proofs"
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
@@ -47,7 +48,7 @@ func (s *session) usage(inspect pluginpb.Ping_Inspect) *pluginpb.Usage {
 	if inspect == pluginpb.Ping_INSPECT_UNSPECIFIED {
 		return nil
 	}
-	u := &pluginpb.Usage{Tasks: uint64(runtime.NumGoroutine()), Connections: uint64(s.unclosed.Load())}
+	u := &pluginpb.Usage{Tasks: uint64(runtime.NumGoroutine()), Connections: uint64(s.unclosed.Load()), Proofs: proofs.Answered.Load()}
 	if inspect == pluginpb.Ping_INSPECT_COLLECT {
 		runtime.GC() // a sync.Pool empties only in the second collection
 		debug.FreeOSMemory()

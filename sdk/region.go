@@ -38,14 +38,14 @@ func MapPeer(file *os.File) (data []byte, unmap func() error, err error) {
 	return m.Data, m.Unmap, nil
 }
 
-func mapRegions(described []*pluginpb.Region) ([]Region, error) {
+func mapRegions(described []*pluginpb.Region, descriptor func(named uint32) uintptr) ([]Region, error) {
 	regions := make([]Region, len(described))
 	for i, r := range described {
 		if r.Kind != pluginpb.Region_KIND_HOST {
 			return nil, fmt.Errorf("region %d is of kind %d, which this plugin's SDK does not know", i, r.Kind)
 		}
-		syscall.CloseOnExec(int(r.Fd))
-		file := os.NewFile(uintptr(r.Fd), fmt.Sprintf("region %d", i))
+		syscall.CloseOnExec(int(descriptor(r.Fd)))
+		file := os.NewFile(descriptor(r.Fd), fmt.Sprintf("region %d", i))
 		m, err := arena.Map(file, int(r.Size), true)
 		if err != nil {
 			return nil, fmt.Errorf("mapping region %d: %w", i, err)

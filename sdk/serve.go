@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/plugin/proofs"
 )
 
 // A Plugin describes a transport to [Serve].
@@ -58,23 +59,31 @@ type Env struct {
 //
 // If the variable KVHAUL_PROFILE_DIR names a folder, the plugin leaves its CPU profile there, which
 // is how `kvhaul bench --profile` sees into a vendor's plugin.
+//
+// Run with the arguments `--debug SOCKET`, as under a debugger, the plugin waits for a host to attach at that path.
 func Serve(p Plugin) {
+	stdout, given := os.Stdout, fromParent()
+	if socket := debugSocket(os.Args[1:]); socket != "" {
+		given = awaitHost(socket)
+	}
 	if os.Getenv(pluginpb.Handshake.MagicCookieKey) != pluginpb.Handshake.MagicCookieValue {
 		fmt.Fprintf(os.Stderr, "This is the kvhaul transport plugin %q, version %s. A host starts it:\n"+
-			"name it under transports in a config, or test it with `kvhaul conform %s`.\n", p.Name, p.Version, os.Args[0])
+			"name it under transports in a config, or test it with `kvhaul conform %s`.\n"+
+			"To run it under a debugger, give it the arguments --debug SOCKET.\n", p.Name, p.Version, os.Args[0])
 		os.Exit(2)
 	}
 	signal.Ignore(syscall.SIGHUP) // `pkill -HUP kvhaul` reaches us too, and is meant to reload the host
 	go func() {
-		_, _ = io.Copy(io.Discard, os.Stdin) // an error too means that the host is gone
+		_, _ = io.Copy(io.Discard, given.stdin) // an error too means that the host is gone
 		os.Exit(1)
 	}()
 
 	s := &server{
 		plugin: p,
 		log:    hclog.New(&hclog.LoggerOptions{Level: hclog.Debug, Output: os.Stderr, JSONFormat: true}),
-		stdout: os.Stdout, stderr: os.Stderr,
+		stdout: stdout, stderr: os.Stderr, descriptor: given.descriptor,
 	}
+	os.Stdout = given.stdout // go-plugin prints its handshake there
 	plugin.Serve(&plugin.ServeConfig{
 		HandshakeConfig: pluginpb.Handshake,
 		Plugins:         pluginpb.Set(s),
@@ -99,6 +108,7 @@ type server struct {
 	plugin         Plugin
 	log            hclog.Logger
 	stdout, stderr *os.File
+	descriptor     func(named uint32) uintptr
 
 	mu      sync.Mutex
 	opened  bool
@@ -116,7 +126,7 @@ func (s *server) Open(ctx context.Context, req *pluginpb.OpenRequest) (*pluginpb
 	// go-plugin reroutes these through gRPC, where a crashing plugin's last output would be lost.
 	os.Stdout, os.Stderr = s.stdout, s.stderr
 
-	regions, err := mapRegions(req.Regions)
+	regions, err := mapRegions(req.Regions, s.descriptor)
 	if err != nil {
 		return nil, err
 	}
@@ -128,6 +138,7 @@ func (s *server) Open(ctx context.Context, req *pluginpb.OpenRequest) (*pluginpb
 		}
 		regions, response.ProbeBytes = append(regions, region), uint64(len(region.Data))
 	}
+	proofs.Impostor.Store(req.Impostor)
 	options := &Options{values: req.Options, portOffset: Port(req.PortOffset)}
 	t, err := s.plugin.Open(ctx, Env{
 		Regions: regions, Options: options, Logger: s.log,

@@ -2,7 +2,10 @@ module example.com/kvhaul-plugin-example
 
 go 1.26.0
 
-require github.com/kvhaul/kvhaul v0.0.0
+require (
+	github.com/kvhaul/kvhaul v0.0.0
+	github.com/quic-go/quic-go v0.65.0
+)
 
 require (
 	github.com/fatih/color v1.13.0 // indirect
@@ -14,6 +17,7 @@ require (
 	github.com/mattn/go-isatty v0.0.17 // indirect
 	github.com/oklog/run v1.1.0 // indirect
 	github.com/prometheus/procfs v0.22.0 // indirect
+	golang.org/x/crypto v0.57.0 // indirect
 	golang.org/x/net v0.60.0 // indirect
 	golang.org/x/sys v0.50.0 // indirect
 	golang.org/x/text v0.42.0 // indirect

@@ -14,6 +14,8 @@ import (
 	"io"
 	"net"
 	"slices"
+
+	"github.com/kvhaul/kvhaul/internal/plugin/proofs"
 )
 
 // ErrWrongKey means that the other end does not know the key. To a dialer it means that someone
@@ -22,7 +24,7 @@ var ErrWrongKey = errors.New("the other end does not know the key")
 
 // A Key is a random secret that both ends prove to know without sending it. The proof covers the
 // start of a connection only: what follows is neither encrypted nor signed. For that, derive keys from
-// the session key that [Key.Accept] and [Key.DialSession] return.
+// the session key that [Key.Accept] and [Key.AnswerSession] return.
 type Key [32]byte
 
 // NewKey returns a random key.
@@ -33,8 +35,8 @@ func NewKey() (k Key) {
 
 // nonce and proof are the two things sent, each of 32 bytes:
 //
-//	listener: its nonce
-//	dialer:   its nonce, HMAC-SHA256(key, "dialer" + both nonces)
+//	both:     their nonces, at the same time
+//	dialer:   HMAC-SHA256(key, "dialer" + both nonces)
 //	listener: HMAC-SHA256(key, "listener" + both nonces), or zeros for a wrong proof
 const size = 32
 
@@ -47,7 +49,8 @@ func (k Key) proof(role string, listener, dialer []byte) []byte {
 // session is known to both ends of one connection and to nobody else, and no other connection has it.
 func (k Key) session(listener, dialer []byte) Key { return Key(k.proof("session", listener, dialer)) }
 
-// Accept is the listener's half of the proof, for [ServeFunc]. It returns the connection's session key.
+// Accept is the listener's half of the proof, on any stream. It returns the connection's session key.
+// The caller sets the deadline, as a [Server] does.
 func (k Key) Accept(conn io.ReadWriter) (session Key, err error) {
 	nonce := NewKey()
 	if _, err := conn.Write(nonce[:]); err != nil {
@@ -65,26 +68,42 @@ func (k Key) Accept(conn io.ReadWriter) (session Key, err error) {
 	return k.session(nonce[:], answer[:size]), err
 }
 
-// Answer is the dialer's half of the proof, for a connection that Dial cannot make. The caller
-// sets the deadline.
+// Answer is the dialer's half of the proof, on any stream that may be read and written at once. The caller sets
+// the deadline, and closes the stream after an error.
 func (k Key) Answer(conn io.ReadWriter) error {
-	_, err := k.answer(conn)
+	_, err := k.AnswerSession(conn)
 	return err
 }
 
-func (k Key) answer(conn io.ReadWriter) (session Key, err error) {
+// AnswerSession is Answer, and also returns the connection's session key.
+func (k Key) AnswerSession(conn io.ReadWriter) (session Key, err error) {
 	challenge, proof, nonce := make([]byte, size), make([]byte, size), NewKey()
+	// Neither end may wait for the other to begin. A QUIC listener hears of a stream only with its first byte,
+	// and a pipe takes a byte only when the other end reads.
+	sent := make(chan error, 1)
+	go func() {
+		_, err := conn.Write(nonce[:])
+		sent <- err
+	}()
 	if _, err := io.ReadFull(conn, challenge); err != nil {
 		return Key{}, err
 	}
 	if string(challenge) == ErrTurnedAway.Error() {
 		return Key{}, ErrTurnedAway
 	}
-	if _, err := conn.Write(slices.Concat(nonce[:], k.proof("dialer", challenge, nonce[:]))); err != nil {
+	if err := <-sent; err != nil {
 		return Key{}, err
 	}
-	if _, err := io.ReadFull(conn, proof); err != nil {
+	proofs.Answered.Add(1)
+	isImpostor := proofs.Impostor.Load()
+	if isImpostor {
+		k = NewKey()
+	}
+	if _, err := conn.Write(k.proof("dialer", challenge, nonce[:])); err != nil {
 		return Key{}, err
+	}
+	if _, err := io.ReadFull(conn, proof); err != nil || isImpostor {
+		return Key{}, err // an impostor takes the session key that Accept returns with its error
 	}
 	if !hmac.Equal(proof, k.proof("listener", challenge, nonce[:])) {
 		return Key{}, ErrWrongKey
@@ -106,7 +125,7 @@ func (k Key) DialSession(ctx context.Context, network, address string) (_ net.Co
 		return nil, Key{}, err
 	}
 	stop := context.AfterFunc(ctx, func() { conn.Close() })
-	if session, err = k.answer(conn); !stop() {
+	if session, err = k.AnswerSession(conn); !stop() {
 		err = ctx.Err()
 	}
 	if err != nil {

@@ -27,10 +27,11 @@ type Pool struct {
 	ranOut  atomic.Pointer[time.Time] // the last time
 	servers atomic.Int64
 
-	mu     sync.Mutex
-	idle   list.List // of *idler, oldest first
-	warned time.Time
-	spare  *os.File // Held in reserve. Closing it frees a descriptor with which a peer can be told that we have none.
+	mu sync.Mutex
+	// These hold *idler, oldest first.
+	willing, unwilling list.List
+	warned             time.Time
+	spare              *os.File // Held in reserve. Closing it frees a descriptor with which a peer can be told that we have none.
 }
 
 type idler struct {
@@ -50,37 +51,38 @@ func NewPool(warn func(message string, args ...any)) *Pool {
 func (p *Pool) Limit() int { return p.limit }
 
 // Idle lets the pool close c, until resume is called. resume must be called once, and reports whether c is still
-// open. Set willing only if the dialer of c dials again after losing it: without willing, the pool leaves c alone.
+// open. Set willing if the dialer of c dials again after losing it. One that is not willing is closed only when
+// descriptors have run out and no willing one is left.
 func (p *Pool) Idle(c io.Closer, willing bool) (resume func() bool) {
-	if !willing {
-		return func() bool { return true }
+	idlers, i := &p.unwilling, &idler{conn: c}
+	if willing {
+		idlers = &p.willing
 	}
-	i := &idler{conn: c}
 	p.mu.Lock()
-	i.element = p.idle.PushBack(i)
-	crowded := p.idle.Len() > p.limit/2
+	i.element = idlers.PushBack(i)
+	crowded := p.willing.Len()+p.unwilling.Len() > p.limit/2
 	p.mu.Unlock()
 	if crowded || p.Short() {
-		p.closeOldest()
+		p.closeOldest(&p.willing)
 	}
 	return func() bool {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		if i.element != nil {
-			p.idle.Remove(i.element)
+			idlers.Remove(i.element)
 		}
 		return i.element != nil
 	}
 }
 
-func (p *Pool) closeOldest() bool {
+func (p *Pool) closeOldest(idlers *list.List) bool {
 	p.mu.Lock()
-	oldest := p.idle.Front()
+	oldest := idlers.Front()
 	if oldest == nil {
 		p.mu.Unlock()
 		return false
 	}
-	i := p.idle.Remove(oldest).(*idler)
+	i := idlers.Remove(oldest).(*idler)
 	i.element = nil
 	p.mu.Unlock()
 	i.conn.Close()
@@ -90,7 +92,7 @@ func (p *Pool) closeOldest() bool {
 // MakeRoom is for a caller that could not get a descriptor. It closes the connection that has been
 // idle longest, and reports whether there was one.
 func (p *Pool) MakeRoom() bool {
-	if p.closeOldest() {
+	if p.closeOldest(&p.willing) || p.closeOldest(&p.unwilling) {
 		return true
 	}
 	now := time.Now()

@@ -60,7 +60,7 @@ var importRules = []struct {
 		why: "our plugins are written as a vendor's would be", from: `plugins/.*`, direct: true,
 		never: `(host|internal|cmd|plugins)(/.*)?`, excepted: `plugins/nixl/internal/.*`,
 	},
-	{why: "a vendor links whatever the SDK does", from: `sdk|sdk/gate`, never: `github.com/(prometheus|spf13|stretchr)/.*|go.yaml.in/.*`},
+	{why: "a vendor links whatever the SDK does", from: `sdk|sdk/(gate|stream)`, never: `github.com/(prometheus|spf13|stretchr)/.*|go.yaml.in/.*`},
 	{why: "only the nixl plugin loads C code", from: `cmd/kvhaul(-plugin-(shm|tcp))?|host|sdk(/.*)?`, never: `github.com/ebitengine/purego|plugins/nixl`},
 	{why: "shipped programs hold no test programs", from: `cmd/.*`, never: `internal/testing/.*|.*/nixltest`},
 	{why: "the sidecar uses the host's public API alone", from: `internal/sidecar`, direct: true, never: `internal/plugin/.*`},

@@ -36,7 +36,7 @@ func TestAddressesThatMeanSomethingElseToThePeer(t *testing.T) {
 		{object{"listen": ":5600", "advertise": "both"}, `advertise is .*loopback address 127.0.1.1`, `leads to this very host.*loopback`},
 		{object{"listen": ":0", "advertise": "prefill"}, `advertise is .*loopback address 127.0.1.1`, ``},
 		{object{"listen": ":0", "advertise": "misplaced"}, ``, `name is loopback`},
-		{object{"listen": "localhost:0"}, ``, `address is loopback`},
+		{object{"listen": "localhost:0"}, `there is a secret, but listen is .*loopback`, `address is loopback`},
 		{object{"listen": "good:0"}, ``, ``},
 	} {
 		producer := there.configure(c.settings)

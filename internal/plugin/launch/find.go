@@ -14,11 +14,13 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/kvhaul/kvhaul/internal/plugin/attach"
 )
 
 // Find returns the program of the plugin called name: path if that is given, or else
 // kvhaul-plugin-NAME beside the running program or on PATH. A path that is a folder is
-// looked in.
+// looked in. One that is a socket is where a plugin waits to be attached to.
 func Find(name, path string) (string, error) {
 	program := "kvhaul-plugin-" + name
 	if path != "" {
@@ -48,7 +50,7 @@ func executable(path string) (string, error) {
 		return "", fmt.Errorf("%s was not found: correct the transport's path", path)
 	case err != nil:
 		return "", err
-	case unix.Access(path, unix.X_OK) != nil:
+	case unix.Access(path, unix.X_OK) != nil && !attach.IsSocket(path):
 		return "", fmt.Errorf("%s is not executable: try chmod +x", path)
 	}
 	return filepath.Abs(path)

@@ -48,7 +48,7 @@ type Spec struct {
 	Regions                 []*arena.Arena
 	BindHost, AdvertiseHost string
 	TempDirs                []string // for its socket, if none of the usual ones can be written
-	Strict                  bool     // for the conformance suite
+	Strict, Impostor        bool     // for the conformance suite
 
 	Timeout time.Duration    // from the launch to the plugin's answer to Open
 	Log     *safelog.Limiter // gets what the plugin prints; nil drops it
@@ -168,6 +168,7 @@ func (p *Plugin) openSession(ctx context.Context, service pluginpb.PluginClient)
 	spec := p.runner.spec
 	req := &pluginpb.OpenRequest{
 		Options: spec.Options, PortOffset: uint32(spec.PortOffset), BindHost: spec.BindHost, AdvertiseHost: spec.AdvertiseHost, Strict: spec.Strict,
+		Impostor: spec.Impostor,
 	}
 	for i, region := range spec.Regions {
 		req.Regions = append(req.Regions, &pluginpb.Region{
@@ -235,8 +236,8 @@ func InUse(err error) bool {
 	return err != nil && (strings.Contains(err.Error(), syscall.EADDRINUSE.Error()) || strings.Contains(err.Error(), syscall.EBUSY.Error()))
 }
 
-// PID returns the plugin's process id, which is also its process group's.
-func (p *Plugin) PID() int { return p.runner.process.pid }
+// PID returns the plugin's process id, which is also its process group's unless we have attached to it.
+func (p *Plugin) PID() int { return p.runner.process.id() }
 
 // Send queues a command and returns at once. Commands arrive in order.
 func (p *Plugin) Send(c *pluginpb.Command) { p.commands.Put(c) }
@@ -246,7 +247,7 @@ func (p *Plugin) Send(c *pluginpb.Command) { p.commands.Put(c) }
 func (p *Plugin) Recv() (*pluginpb.Report, error) { return p.session.Recv() }
 
 // Exited is closed when the plugin's first process has ended.
-func (p *Plugin) Exited() <-chan struct{} { return p.runner.process.exited }
+func (p *Plugin) Exited() <-chan struct{} { return p.runner.process.ended() }
 
 // Dying waits a moment for a plugin whose session broke to end by itself, and reports whether it did.
 func (p *Plugin) Dying() bool { return p.awaitExit(context.Background()) }

@@ -20,8 +20,18 @@ const FenceTime = 5 * time.Second
 // ErrUnfenced means that a process of the plugin outlived SIGKILL, and may still write.
 var ErrUnfenced = errors.New("the plugin still runs " + FenceTime.String() + " after SIGKILL")
 
-// A process is a child that leads a process group, and dies with us.
-type process struct {
+// A process is a plugin's: a child, or one that we have attached to.
+type process interface {
+	id() int
+	ended() <-chan struct{}
+	kill()
+	// fence kills it, and returns nil once nothing of it runs.
+	fence() error
+	exitStatus() string
+}
+
+// A child leads a process group, and dies with us.
+type child struct {
 	pid    int
 	exited chan struct{}      // closed when the leader has been reaped
 	status syscall.WaitStatus // valid from then on
@@ -31,30 +41,33 @@ type process struct {
 }
 
 // spawn starts a program with files as its descriptors from 0 on.
-func spawn(path string, env []string, files []*os.File) (*process, error) {
-	p := &process{exited: make(chan struct{})}
-	started := make(chan error)
+func spawn(path string, env []string, files []*os.File) (*child, error) {
+	p := &child{exited: make(chan struct{})}
+	result := make(chan error)
 	go func() {
 		// Pdeathsig fires when the thread that forked ends, so this one stays until the child is gone.
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
-		child, err := os.StartProcess(path, []string{path}, &os.ProcAttr{
+		started, err := os.StartProcess(path, []string{path}, &os.ProcAttr{
 			Env: env, Files: files,
 			// In a group of its own the plugin also misses a Ctrl-C that is meant for the host.
 			Sys: &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL},
 		})
 		if err == nil {
-			p.pid = child.Pid
+			p.pid = started.Pid
 		}
-		started <- err
+		result <- err
 		if err == nil {
-			p.reap(child)
+			p.reap(started)
 		}
 	}()
-	return p, <-started
+	return p, <-result
 }
 
-func (p *process) reap(child *os.Process) {
+func (p *child) id() int                { return p.pid }
+func (p *child) ended() <-chan struct{} { return p.exited }
+
+func (p *child) reap(leader *os.Process) {
 	defer close(p.exited)
 	// Until the leader is reaped its pid cannot be reused, so this is the last moment at which its
 	// group can be killed with no risk of hitting an unrelated process.
@@ -65,12 +78,12 @@ func (p *process) reap(child *os.Process) {
 	p.mu.Lock()
 	p.reaped = true
 	p.mu.Unlock()
-	if state, err := child.Wait(); err == nil { // it fails if the engine reaps every child itself
+	if state, err := leader.Wait(); err == nil { // it fails if the engine reaps every child itself
 		p.status = state.Sys().(syscall.WaitStatus)
 	}
 }
 
-func (p *process) kill() {
+func (p *child) kill() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !p.reaped {
@@ -82,7 +95,7 @@ func (p *process) kill() {
 
 // fence kills the group and waits until no process of it runs. It looks once more after its time
 // is up, since that may be only because we were paused ourselves.
-func (p *process) fence() error {
+func (p *child) fence() error {
 	p.kill()
 	deadline := time.Now().Add(FenceTime)
 	select {
@@ -103,7 +116,7 @@ func (p *process) fence() error {
 }
 
 // reapOrphans is for a host that is a container's first process, and so inherits the group.
-func (p *process) reapOrphans() {
+func (p *child) reapOrphans() {
 	for {
 		if pid, _ := unix.Wait4(-p.pid, nil, unix.WNOHANG, nil); pid <= 0 {
 			return
@@ -112,7 +125,7 @@ func (p *process) reapOrphans() {
 }
 
 // exitStatus says how the leader ended.
-func (p *process) exitStatus() string {
+func (p *child) exitStatus() string {
 	select {
 	case <-p.exited:
 	default:

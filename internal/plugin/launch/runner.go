@@ -17,6 +17,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/kvhaul/kvhaul/internal/plugin/attach"
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 )
 
@@ -33,7 +34,7 @@ type runner struct {
 	env     []string
 	dir     string // where the plugin must put its socket
 	output  *output
-	process *process
+	process process
 
 	pipes     []*os.File // our ends
 	draining  sync.WaitGroup
@@ -60,7 +61,13 @@ func (r *runner) start(ctx context.Context) error {
 		files = append(files, region.File)
 	}
 
-	process, err := spawn(r.path, r.env, files)
+	var process process
+	var err error
+	if attach.IsSocket(r.path) {
+		process, err = attachTo(ctx, r.path, r.env, files)
+	} else {
+		process, err = spawn(r.path, r.env, files)
+	}
 	if errors.Is(err, syscall.ENOEXEC) {
 		return fmt.Errorf("%s is not a program for this machine: %w", r.path, syscall.ENOEXEC)
 	} else if err != nil {
@@ -88,7 +95,7 @@ func (r *runner) start(ctx context.Context) error {
 	select {
 	case line := <-lines:
 		return r.accept(line)
-	case <-process.exited:
+	case <-process.ended():
 		return errExitedEarly
 	case <-ctx.Done():
 		return errNoHandshake

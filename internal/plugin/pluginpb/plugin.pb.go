@@ -196,7 +196,9 @@ type OpenRequest struct {
 	// on its transport as its contract allows.
 	Strict bool `protobuf:"varint,5,opt,name=strict,proto3" json:"strict,omitempty"`
 	// To be added to each fixed port among the options, so that several hosts can share one config.
-	PortOffset    uint32 `protobuf:"varint,6,opt,name=port_offset,json=portOffset,proto3" json:"port_offset,omitempty"`
+	PortOffset uint32 `protobuf:"varint,6,opt,name=port_offset,json=portOffset,proto3" json:"port_offset,omitempty"`
+	// Set by the conformance suite, and never by a host. The SDK's proof of a key then dials as a stranger would.
+	Impostor      bool `protobuf:"varint,7,opt,name=impostor,proto3" json:"impostor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -271,6 +273,13 @@ func (x *OpenRequest) GetPortOffset() uint32 {
 		return x.PortOffset
 	}
 	return 0
+}
+
+func (x *OpenRequest) GetImpostor() bool {
+	if x != nil {
+		return x.Impostor
+	}
+	return false
 }
 
 type OpenResponse struct {
@@ -1135,7 +1144,9 @@ type Usage struct {
 	Tasks     uint64 `protobuf:"varint,1,opt,name=tasks,proto3" json:"tasks,omitempty"`
 	HeapBytes uint64 `protobuf:"varint,2,opt,name=heap_bytes,json=heapBytes,proto3" json:"heap_bytes,omitempty"`
 	// Those being dialed or closed too.
-	Connections   uint64 `protobuf:"varint,3,opt,name=connections,proto3" json:"connections,omitempty"`
+	Connections uint64 `protobuf:"varint,3,opt,name=connections,proto3" json:"connections,omitempty"`
+	// How often it has dialed with the SDK's proof of a key.
+	Proofs        uint64 `protobuf:"varint,4,opt,name=proofs,proto3" json:"proofs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1187,6 +1198,13 @@ func (x *Usage) GetHeapBytes() uint64 {
 func (x *Usage) GetConnections() uint64 {
 	if x != nil {
 		return x.Connections
+	}
+	return 0
+}
+
+func (x *Usage) GetProofs() uint64 {
+	if x != nil {
+		return x.Proofs
 	}
 	return 0
 }
@@ -1449,7 +1467,7 @@ var File_kvhaul_plugin_v1_plugin_proto protoreflect.FileDescriptor
 
 const file_kvhaul_plugin_v1_plugin_proto_rawDesc = "" +
 	"\n" +
-	"\x1dkvhaul/plugin/v1/plugin.proto\x12\x10kvhaul.plugin.v1\"\xc0\x02\n" +
+	"\x1dkvhaul/plugin/v1/plugin.proto\x12\x10kvhaul.plugin.v1\"\xdc\x02\n" +
 	"\vOpenRequest\x122\n" +
 	"\aregions\x18\x01 \x03(\v2\x18.kvhaul.plugin.v1.RegionR\aregions\x12D\n" +
 	"\aoptions\x18\x02 \x03(\v2*.kvhaul.plugin.v1.OpenRequest.OptionsEntryR\aoptions\x12\x1b\n" +
@@ -1457,7 +1475,8 @@ const file_kvhaul_plugin_v1_plugin_proto_rawDesc = "" +
 	"\x0eadvertise_host\x18\x04 \x01(\tR\radvertiseHost\x12\x16\n" +
 	"\x06strict\x18\x05 \x01(\bR\x06strict\x12\x1f\n" +
 	"\vport_offset\x18\x06 \x01(\rR\n" +
-	"portOffset\x1a:\n" +
+	"portOffset\x12\x1a\n" +
+	"\bimpostor\x18\a \x01(\bR\bimpostor\x1a:\n" +
 	"\fOptionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xae\x01\n" +
@@ -1524,12 +1543,13 @@ const file_kvhaul_plugin_v1_plugin_proto_rawDesc = "" +
 	"\x05usage\x18\a \x01(\v2\x17.kvhaul.plugin.v1.UsageR\x05usage\x1a;\n" +
 	"\rCountersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"^\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"v\n" +
 	"\x05Usage\x12\x14\n" +
 	"\x05tasks\x18\x01 \x01(\x04R\x05tasks\x12\x1d\n" +
 	"\n" +
 	"heap_bytes\x18\x02 \x01(\x04R\theapBytes\x12 \n" +
-	"\vconnections\x18\x03 \x01(\x04R\vconnections\".\n" +
+	"\vconnections\x18\x03 \x01(\x04R\vconnections\x12\x16\n" +
+	"\x06proofs\x18\x04 \x01(\x04R\x06proofs\".\n" +
 	"\x06Landed\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\"\xe2\x01\n" +

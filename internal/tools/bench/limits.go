@@ -20,16 +20,16 @@ const (
 	maxLimitBytes = 512 << 20
 )
 
-// limitKind returns the kind of limit that the transport is compared with.
+// limitKind returns the kind of limit that the transport is compared with. One that can reach other machines is taken
+// to go through the network stack on this one too, unless it says that it reads shared memory, as nixl may.
 func (c *consumer) limitKind() string {
-	onTCP := strings.TrimSuffix(c.plugin(c.transport).Env["UCX_TLS"], ",self") == "tcp"
-	switch {
+	switch plugin := c.engine.ranks[0].plugin(); {
 	case c.Limit != "":
 		return c.Limit
-	case c.transport == "tcp" || onTCP || c.Connect != "" && c.transport != "shm":
-		return LimitTCP
+	case plugin.LocalOnly || c.Connect == "" && strings.Contains(plugin.Detail, "/memory "):
+		return LimitCopy
 	}
-	return LimitCopy
+	return LimitTCP
 }
 
 // measureLimit moves about that many bytes through the arenas by each bare method, and adds the

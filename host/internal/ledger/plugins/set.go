@@ -120,6 +120,7 @@ type Status struct {
 	Name, State     string
 	PID, Restarts   int
 	Version, Detail string
+	LocalOnly       bool
 }
 
 var stateNames = map[State]string{Starting: "starting", Ready: "ready", Down: "down"}
@@ -129,6 +130,7 @@ func (s *Set) Status() []Status {
 	var all []Status
 	for _, p := range s.inUse {
 		status := Status{Name: p.Name, State: stateNames[p.state], Restarts: max(int(p.lastEpoch)-1, 0), Version: p.info.Version, Detail: p.why}
+		status.LocalOnly = p.info.LocalOnly
 		if p.state == Ready {
 			status.PID, status.Detail = p.info.PID, p.info.Detail
 		}

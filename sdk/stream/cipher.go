@@ -1,4 +1,4 @@
-package tcp
+package stream
 
 import (
 	"context"
@@ -8,6 +8,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 
@@ -40,7 +41,7 @@ type direction struct {
 
 func derive(secret []byte, purpose string) []byte {
 	mac := hmac.New(sha256.New, secret)
-	mac.Write([]byte("kvhaul tcp " + purpose))
+	mac.Write([]byte("kvhaul stream " + purpose))
 	return mac.Sum(nil)
 }
 
@@ -86,15 +87,20 @@ const (
 func (o options) agree(c net.Conn, session gate.Key, ours, theirs string) (*ciphers, error) {
 	k := &ciphers{out: direction{secret: derive(session[:], ours)}, in: direction{secret: derive(session[:], theirs)}}
 	var willing byte
-	if !o.Encrypt || !o.EncryptLoopback && c.RemoteAddr().(*net.TCPAddr).IP.IsLoopback() {
+	if !o.Encrypt || !o.EncryptLoopback && ipOf(c.RemoteAddr()).IsLoopback() {
 		willing = 1
 	}
-	if _, err := c.Write(k.out.seal(nil, []byte{willing})); err != nil {
-		return nil, err
-	}
 	record := make([]byte, recordOverhead+1)
-	if _, err := io.ReadFull(c, record); err != nil {
-		return nil, err
+	say := func() error { _, err := c.Write(k.out.seal(nil, []byte{willing})); return err }
+	hear := func() error { _, err := io.ReadFull(c, record); return err }
+	steps := []func() error{say, hear}
+	if ours == consumerEnd { // They take turns, since a stream need not have a buffer.
+		steps = []func() error{hear, say}
+	}
+	for _, step := range steps {
+		if err := step(); err != nil {
+			return nil, err
+		}
 	}
 	wish, err := k.in.open(nil, record)
 	if err != nil || willing&wish[0] == 1 {
@@ -105,6 +111,7 @@ func (o options) agree(c net.Conn, session gate.Key, ours, theirs string) (*ciph
 
 // accept is the producer's part of a stream's start. The gate has set a deadline.
 func (t *transport) accept(c net.Conn) (net.Conn, error) {
+	c = adopt(c)
 	session, err := gate.Key(t.address.Key).Accept(c)
 	if err != nil {
 		return nil, err
@@ -117,13 +124,18 @@ func (t *transport) accept(c net.Conn) (net.Conn, error) {
 }
 
 // handshake is the consumer's part.
-func (o options) handshake(ctx context.Context, key gate.Key, address string) (*socket, error) {
-	c, session, err := key.DialSession(ctx, "tcp", address)
+func (t *transport) handshake(ctx context.Context, key gate.Key, address string) (*socket, error) {
+	c, err := t.network.Dial(ctx, address)
 	if err != nil {
-		return nil, err
+		return nil, dialError{err}
 	}
+	c = adopt(c)
 	stop := context.AfterFunc(ctx, func() { c.Close() })
-	k, err := o.agree(c, session, consumerEnd, producerEnd)
+	var k *ciphers
+	session, err := key.AnswerSession(c)
+	if err == nil {
+		k, err = t.agree(c, session, consumerEnd, producerEnd)
+	}
 	if !stop() {
 		err = ctx.Err()
 	}
@@ -133,7 +145,10 @@ func (o options) handshake(ctx context.Context, key gate.Key, address string) (*
 	}
 	if err != nil {
 		c.Close()
-		return nil, err
+		if isAny(err, io.EOF, io.ErrUnexpectedEOF) {
+			err = fmt.Errorf("it closed the connection (%w)", err)
+		}
+		return nil, fmt.Errorf("proving the key to %s: %w", address, err)
 	}
 	return s, nil
 }

@@ -1,4 +1,4 @@
-package tcp
+package stream
 
 import (
 	"encoding/binary"
@@ -38,7 +38,7 @@ const (
 // maxZeros is the most that one request may ask for.
 const maxZeros = 256 << 10
 
-var errProtocol = errors.New("the other end broke the tcp plugin's protocol")
+var errProtocol = errors.New("the other end broke the protocol")
 
 func appendHeader(b []byte, k kind, length int) []byte {
 	return binary.BigEndian.AppendUint32(append(b, 'k', 'v', version, byte(k)), uint32(length))

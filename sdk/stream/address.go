@@ -1,8 +1,7 @@
-package tcp
+package stream
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -19,16 +18,19 @@ const (
 // An address is sent as JSON, so that fields can be added within a version.
 type address struct {
 	Version   int      `json:"version"`
-	Endpoints []string `json:"endpoints"` // host:port, one for each interface
+	Network   int      `json:"network,omitempty"` // Network.Version
+	Endpoints []string `json:"endpoints"`         // host:port, one for each interface
 	Key       []byte   `json:"key"`
 }
 
-func parseAddress(data []byte) (a address, err error) {
+func (t *transport) parseAddress(data []byte) (a address, err error) {
 	switch {
 	case len(data) > maxAddress || json.Unmarshal(data, &a) != nil:
-		return a, errors.New("its address is not the tcp plugin's")
+		return a, fmt.Errorf("its address is not the %s plugin's", t.name)
 	case a.Version != version:
-		return a, fmt.Errorf("it speaks version %d of the tcp protocol, and this plugin version %d", a.Version, version)
+		return a, fmt.Errorf("it speaks version %d of the %s protocol, and this plugin version %d", a.Version, t.name, version)
+	case a.Network != t.network.Version:
+		return a, fmt.Errorf("its %s network is of version %d, and ours of version %d", t.name, a.Network, t.network.Version)
 	case len(a.Endpoints) == 0 || len(a.Endpoints) > maxEndpoints || len(a.Key) != len(gate.Key{}):
 		return a, fmt.Errorf("its address needs a key and from 1 to %d endpoints", maxEndpoints)
 	}

@@ -1,4 +1,4 @@
-package tcp
+package stream
 
 import (
 	"context"
@@ -33,7 +33,7 @@ type conn struct {
 }
 
 func (t *transport) Dial(ctx context.Context, data []byte) (sdk.Conn, error) {
-	peer, err := parseAddress(data)
+	peer, err := t.parseAddress(data)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", sdk.ErrUnreachable, err)
 	}
@@ -166,7 +166,7 @@ func classify(ctx context.Context, err error) error {
 		return err
 	case errors.Is(err, errDamaged):
 		return fmt.Errorf("%w: %w", sdk.ErrCorrupt, err)
-	case isBroken(err) || isAny(err, gate.ErrWrongKey, syscall.ECONNREFUSED):
+	case isBroken(err) || errors.Is(err, gate.ErrWrongKey) || errors.As(err, new(dialError)):
 		return fmt.Errorf("%w: %w", sdk.ErrPeerGone, err)
 	}
 	return err
@@ -178,7 +178,7 @@ func isBroken(err error) bool {
 }
 
 func isReset(err error) bool {
-	return isAny(err, io.EOF, io.ErrUnexpectedEOF, syscall.ECONNRESET, syscall.ECONNABORTED, syscall.EPIPE)
+	return isAny(err, errLost, io.EOF, io.ErrUnexpectedEOF, syscall.ECONNRESET, syscall.ECONNABORTED, syscall.EPIPE)
 }
 
 // isShortage reports whether either end is out of descriptors.

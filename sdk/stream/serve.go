@@ -1,4 +1,4 @@
-package tcp
+package stream
 
 import (
 	"bufio"
@@ -19,7 +19,7 @@ const firstRequestGrace = time.Second
 func (t *transport) serve(c net.Conn) {
 	s := c.(*socket) // accept made it
 	s.sendTimeout = t.Timeout
-	if remote := c.RemoteAddr().(*net.TCPAddr).IP; remote.IsLoopback() || remote.Equal(c.LocalAddr().(*net.TCPAddr).IP) {
+	if remote := ipOf(c.RemoteAddr()); s.raw != nil && (remote.IsLoopback() || remote.Equal(ipOf(c.LocalAddr()))) {
 		useReno(s.Conn.(syscall.Conn))
 	}
 	in := bufio.NewReaderSize(c, 512)

@@ -1,6 +1,6 @@
 //go:build !amd64
 
-package tcp
+package stream
 
 func scatter(pieces [][]byte, packed []byte) { scatterPortably(pieces, packed) }
 

@@ -1,4 +1,4 @@
-package tcp
+package stream
 
 import (
 	"bufio"
@@ -28,7 +28,7 @@ func rawStream(t *testing.T, producer *transport, key gate.Key) (net.Conn, error
 
 // sent returns a proven connection on which message has been sent.
 func sent(t *testing.T, producer *transport, message []byte) net.Conn {
-	c, err := options{}.handshake(t.Context(), gate.Key(producer.address.Key), producer.address.Endpoints[0])
+	c, err := (&transport{network: producer.network}).handshake(t.Context(), gate.Key(producer.address.Key), producer.address.Endpoints[0])
 	require.NoError(t, err)
 	t.Cleanup(func() { c.Close() })
 	require.NoError(t, c.SetDeadline(time.Now().Add(transporttest.WaitLimit)))

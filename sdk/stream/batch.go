@@ -1,4 +1,4 @@
-package tcp
+package stream
 
 import (
 	"io"
@@ -127,7 +127,7 @@ func (b *batch) flush() error {
 		return b.socket.fill(b.vector.of(pieces...))
 	case bytes < max(len(pieces)*minSplicePiece, minSpliceBatch):
 		return b.socket.send(b.vector.of(pieces...), nil)
-	case b.pipes != nil:
+	case b.pipes != nil && b.socket.raw != nil:
 		b.pipe, b.pipes = b.pipes.open(), nil
 	}
 	return b.socket.send(b.vector.of(pieces...), b.pipe)

@@ -1,4 +1,4 @@
-package tcp
+package stream
 
 import (
 	"cmp"
@@ -18,12 +18,12 @@ import (
 // time, and another may close it.
 type socket struct {
 	net.Conn
-	raw         syscall.RawConn
-	ciphers     *ciphers      // nil if the stream is in the clear
-	sendTimeout time.Duration // how long the reader may take no byte
-	arrived     func(n int)   // told of the bytes that fill takes from the network
-	land        func(n int)   // told of the bytes that have reached the arena
-	moved       int           // payload so far: what send has given to the kernel, or fill has read
+	raw         syscall.RawConn // nil for a foreign stream
+	ciphers     *ciphers        // nil if the stream is in the clear
+	sendTimeout time.Duration   // how long the reader may take no byte
+	arrived     func(n int)     // told of the bytes that fill takes from the network
+	land        func(n int)     // told of the bytes that have reached the arena
+	moved       int             // payload so far: what send has given to the kernel, or fill has read
 
 	// The transfer under way, kept here so that step needs no closure of its own.
 	step  func(fd uintptr) bool
@@ -44,9 +44,11 @@ func (v *vector) of(pieces ...[]byte) []unix.Iovec {
 	return v[:len(pieces)]
 }
 
-func newSocket(c net.Conn, k *ciphers) (*socket, error) {
-	raw, err := c.(syscall.Conn).SyscallConn()
-	s := &socket{Conn: c, raw: raw, ciphers: k}
+func newSocket(c net.Conn, k *ciphers) (s *socket, err error) {
+	s = &socket{Conn: c, ciphers: k}
+	if plain, isPlain := c.(*net.TCPConn); isPlain {
+		s.raw, err = plain.SyscallConn()
+	}
 	s.step = s.advance
 	return s, err
 }
@@ -64,6 +66,9 @@ func (s *socket) sendMessage(k kind, body []byte) error {
 
 // sendHeader leaves header to go out with the data that follows it.
 func (s *socket) sendHeader(header []byte) error {
+	if s.raw == nil {
+		return s.sendPortably([]unix.Iovec{{Base: &header[0], Len: uint64(len(header))}})
+	}
 	var failure error
 	err := s.raw.Write(func(fd uintptr) bool {
 		for failure = nil; len(header) > 0 && (failure == nil || failure == unix.EINTR); {
@@ -80,6 +85,9 @@ func (s *socket) sendHeader(header []byte) error {
 // sendTimeout. To know that it has to ask the kernel, since a full socket becomes writable again only after a
 // third of it has drained.
 func (s *socket) send(pieces []unix.Iovec, p *pipe) error {
+	if s.raw == nil {
+		return s.sendPortably(pieces)
+	}
 	const looks = 4 // in each sendTimeout
 	s.trap, s.left, s.pipe, s.piped, s.err = unix.SYS_WRITEV, pieces, p, 0, nil
 	for quiet, taken := 0, math.MinInt; ; {
@@ -106,6 +114,9 @@ func (s *socket) unacknowledged() (n int) {
 
 // fill reads until all of pieces are full.
 func (s *socket) fill(pieces []unix.Iovec) error {
+	if s.raw == nil {
+		return s.fillPortably(pieces)
+	}
 	s.trap, s.left, s.pipe, s.piped, s.err = unix.SYS_READV, pieces, nil, 0, nil
 	if err := s.raw.Read(s.step); err != nil {
 		return err

@@ -1,4 +1,4 @@
-package tcp
+package stream
 
 import (
 	"bytes"
@@ -15,7 +15,7 @@ func FuzzAddress(f *testing.F) {
 	f.Add([]byte(`{"version":1,"endpoints":["[::1]:1",""],"key":""}`))
 	f.Add([]byte("null"))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		if a, err := parseAddress(data); err == nil {
+		if a, err := new(transport).parseAddress(data); err == nil {
 			require.Len(t, a.Key, len(gate.Key{}))
 			require.NotEmpty(t, a.Endpoints)
 		}

@@ -1,4 +1,4 @@
-package tcp
+package stream
 
 import (
 	"context"
@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/kvhaul/kvhaul/sdk"
 	"github.com/kvhaul/kvhaul/sdk/gate"
 )
 
@@ -140,5 +141,5 @@ func explain(address string, err error) error {
 // isTransient reports whether a dial that failed with err could succeed later.
 func isTransient(err error) bool {
 	dns, _ := errors.AsType[*net.DNSError](err)
-	return !isAny(err, syscall.ENETUNREACH, syscall.EAFNOSUPPORT) && (dns == nil || !dns.IsNotFound)
+	return !isAny(err, sdk.ErrUnreachable, syscall.ENETUNREACH, syscall.EAFNOSUPPORT) && (dns == nil || !dns.IsNotFound)
 }

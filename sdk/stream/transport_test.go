@@ -1,4 +1,4 @@
-package tcp
+package stream
 
 import (
 	"bytes"
@@ -52,7 +52,7 @@ func TestOptionsAreChecked(t *testing.T) {
 		{"interfaces", "::", "wildcard"},
 		{"stream", "2", "unknown option"},
 	} {
-		_, err := open(t.Context(), sdk.Env{Options: sdk.NewOptions(map[string]string{c[0]: c[1]})})
+		_, err := overTCP.Open(t.Context(), sdk.Env{Options: sdk.NewOptions(map[string]string{c[0]: c[1]})})
 		require.ErrorContains(t, err, c[2])
 	}
 }
@@ -74,6 +74,7 @@ func TestDialErrors(t *testing.T) {
 		want   error
 	}{
 		"a later version": {func(a *address) { a.Version++ }, sdk.ErrUnreachable},
+		"a later network": {func(a *address) { a.Network++ }, sdk.ErrUnreachable},
 		"no endpoint":     {func(a *address) { a.Endpoints = nil }, sdk.ErrUnreachable},
 		"no port":         {func(a *address) { a.Endpoints = []string{"127.0.0.1"} }, sdk.ErrUnreachable},
 		"the wrong key":   {func(a *address) { a.Key = make([]byte, len(a.Key)) }, sdk.ErrPeerGone},
