@@ -1,6 +1,12 @@
 # examples/transport is a module of its own, as a vendor's is, so ./... does not reach it.
-.PHONY: test-example
+.PHONY: test-example test-quic
 
 # The plugin under test is a program of its own, which the race detector would not see into.
+# The first example is the tcp plugin's code under another name, so it gets only a few checks, as does QUIC, which is slow.
 test-example: ## run the conformance suite on examples/transport
-	$(PURE_GO) -C examples/transport test -count=1 ./...
+	$(PURE_GO) -C examples/transport test -count=1 ./queue
+	$(PURE_GO) -C examples/transport test -count=1 . ./quic \
+		-run 'Conformance/^(start|options|read|advertise-host|fragments|cuts-twice|cancel-twice|held-dials|wrong-key)$$'
+
+test-quic: ## run all of the conformance suite on the QUIC example (five minutes)
+	$(PURE_GO) -C examples/transport test -count=1 -timeout 30m ./quic

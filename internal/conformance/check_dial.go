@@ -25,9 +25,8 @@ func checkTwoConnections(r *rig) {
 	first, second := reader.startDial(source, source.plugin.Address), reader.startDial(source, source.plugin.Address)
 	readAtOnce(route{first, span{0, mib}}, route{second, span{mib, 2 * mib}})
 	first.hangUp()
-	reader.ping()
-	r.pause(watchTime / 3) // nothing answers a hangup
-	reader.ping()
+	reader.settleDown() // nothing answers a hangup
+	source.settleDown()
 	second.mustRead()
 }
 
@@ -39,13 +38,12 @@ func checkDialCancel(r *rig) {
 	var dials []*conn
 	for range 3 {
 		dials = append(dials, reader.startDial(source, source.plugin.Address))
-		reader.ping()
-		r.pause(watchTime / 6) // time to get stuck
+		reader.settleDown()
 	}
 	dials[2].cancelDial() // which may be waiting for the first
 	dials[0].cancelDial()
 	source.thaw()
-	if r.await(dials[1].done, "the answer to "+dials[1].String()); time.Since(began) < patience {
+	if r.await(dials[1].done, "the answer to "+dials[1].String()); dials[1].err == nil || !r.isLate(began, dials[1].err) {
 		dials[1].mustConnect()
 		dials[1].mustRead()
 	}
@@ -88,8 +86,8 @@ func checkGarbageAddress(r *rig) {
 	// An address that is cut short may still be good. A cut within a number could name another port.
 	address := source.plugin.Address
 	ends := r.rand.Perm(valid)
-	r.repeat(min(valid, 8), valid, time.Second, func(i int) {
-		if i >= valid || ends[i] == 0 || isDigit(address[ends[i]-1]) && isDigit(address[ends[i]]) {
+	r.repeatExactly(min(valid, 200), func(i int) {
+		if ends[i] == 0 || isDigit(address[ends[i]-1]) && isDigit(address[ends[i]]) {
 			return
 		}
 		c := reader.startDial(source, address[:ends[i]])
@@ -120,11 +118,15 @@ func (n *node) killAndReserve() {
 	r, listened := n.rig, n.process().listeners()
 	n.kill()
 	for _, at := range listened {
-		fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
+		kind := map[bool]int{false: syscall.SOCK_STREAM, true: syscall.SOCK_DGRAM}[at.udp]
+		fd, err := syscall.Socket(syscall.AF_INET, kind|syscall.SOCK_CLOEXEC, 0)
 		r.must(err)
 		r.cleanups = append(r.cleanups, func() { syscall.Close(fd) })
 		// This also fails if a connection of the plugin's lingers there, which holds the port as well.
-		err = syscall.Bind(fd, &syscall.SockaddrInet4{Port: int(at.Port()), Addr: [4]byte{127, 0, 0, 1}})
+		own := &syscall.SockaddrInet4{Port: int(at.Port()), Addr: [4]byte{127, 0, 0, 1}}
+		if err = syscall.Bind(fd, own); err == nil && at.udp {
+			r.must(syscall.Connect(fd, own)) // so that to anyone else the port is closed
+		}
 		if err != nil && slices.Contains(listeners(func(string) bool { return true }), at) {
 			r.skipf("another program has taken the dead plugin's port %d", at.Port())
 		}

@@ -8,7 +8,7 @@ import (
 )
 
 var errorChecks = []Check{
-	{Name: "error-peer-gone", run: checkErrorPeerGone, Waivable: true,
+	{Name: "error-peer-gone", run: checkErrorPeerGone, Waivable: true, slow: true,
 		Rule: "A read that needs a peer that has died ends by itself, with ErrPeerGone."},
 	{Name: "error-cancelled", run: checkErrorCancelled, Waivable: true,
 		Rule: "A read that is stopped ends with its context's error, and a dial that is stopped not with ErrUnreachable."},
@@ -26,7 +26,7 @@ func checkErrorPeerGone(r *rig) {
 		case 256 * kib:
 			c.source.freeze()
 			reads = append(reads, c.fill(span{0, size}))
-			r.answered(watchTime/6, reads...) // time to reach the backend
+			c.reader.settleDown()
 		default:
 			reads = c.freezeSourceMidRead(span{0, size})
 		}
@@ -64,7 +64,7 @@ func checkErrorCancelled(r *rig) {
 	}
 	dial.hangUp()
 	dial = c.reader.startDial(c.source, c.source.plugin.Address)
-	r.within(watchTime/3, dial.done, dial.String()) // time to get stuck
+	c.reader.settleDown()
 	dial.cancelDial()
 	r.expectNotUnreachable(dial, "which was stopped by a hangup")
 }

@@ -3,7 +3,6 @@ package conformance
 import (
 	"bytes"
 	"net"
-	"net/netip"
 	"slices"
 )
 
@@ -23,7 +22,7 @@ func checkBindHost(r *rig) {
 	r.advertise = r.bind
 	n := r.start(r.source("the source", mib))[0]
 	for _, at := range n.process().listeners() {
-		if at.Addr().IsUnspecified() {
+		if at.Addr().IsUnspecified() && (!at.udp || len(n.bound()) == 0) { // beside a bound port, one for UDP may be for dialing
 			r.failf("it listens on %s, where BindHost is %s", at, n.bind)
 		}
 	}
@@ -38,8 +37,8 @@ func checkBindHost(r *rig) {
 }
 
 // bound returns the ports on which n listens at its BindHost.
-func (n *node) bound() []netip.AddrPort {
-	return slices.DeleteFunc(n.process().listeners(), func(at netip.AddrPort) bool { return at.Addr().String() != n.bind })
+func (n *node) bound() []port {
+	return slices.DeleteFunc(n.process().listeners(), func(at port) bool { return at.Addr().String() != n.bind })
 }
 
 func checkAdvertiseHost(r *rig) {

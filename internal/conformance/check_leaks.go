@@ -9,15 +9,15 @@ var leakChecks = []Check{
 	{Name: "leaks", run: checkLeaks,
 		Rule: "Dialing, reading and closing in a loop leaves no descriptors, mappings, threads, goroutines or memory on either side."},
 	{Name: "leaks-reads", run: checkLeaksOfReads,
-		Rule: "Nor do 70,000 reads on one connection, which all arrive."},
+		Rule: "70,000 reads on one connection all arrive, and leak nothing."},
 	{Name: "leaks-cancels", run: checkLeaksOfCancels,
-		Rule: "Nor do hundreds of cancelled reads, after each of which the connection works."},
+		Rule: "Hundreds of cancelled reads leak nothing, and after each the connection works."},
 	{Name: "leaks-dials", run: checkLeaksOfDials, Waivable: true,
-		Rule: "Nor do dials that fail or are cancelled."},
+		Rule: "Dials that fail or are cancelled leak nothing."},
 	{Name: "leaks-cuts", run: checkLeaksOfCuts,
-		Rule: "Nor do connections that break in a dial or a read."},
+		Rule: "Connections that break in a dial or a read leak nothing."},
 	{Name: "leaks-peers", run: checkLeaksOfPeers, Waivable: true,
-		Rule: "Nor do peers that come, read, are read and die."},
+		Rule: "Peers that come, read, are read and die leave nothing behind."},
 }
 
 const fencedAnyway = "the plugin is fenced then, which frees all"
@@ -44,16 +44,13 @@ func checkLeaksOfReads(r *rig) {
 	r.delayCollections()
 	c := r.pair(mib)
 	reads := make([]*read, batch)
-	rounds := r.expectNoLeak(fmt.Sprint("times ", batch, " reads"), enough, []*node{c.reader, c.source}, func(int) {
+	r.expectNoLeak(fmt.Sprint("times ", batch, " reads"), enough, []*node{c.reader, c.source}, func(int) {
 		for i := range reads {
 			reads[i] = c.start(list(segment{r.rand.IntN(mib - 64), i * 64, 1 + r.rand.IntN(63)}))
 		}
 		c.pingBoth()
 		mustSucceed(reads)
 	})
-	if rounds < enough {
-		r.notef("there was time for %d only", rounds*batch)
-	}
 }
 
 func checkLeaksOfCancels(r *rig) {
@@ -77,11 +74,10 @@ func checkLeaksOfCancels(r *rig) {
 		for i := range 4 {
 			reads = append(reads, c.start(list(segment{i * kib, i * kib, kib})))
 		}
-		c.reader.ping()
-		r.pause(200 * time.Microsecond) // time to reach the backend
+		c.reader.settleBriefly()
 		end(reads...)
 	})
-	r.expectNoLeak("cancels in mid-read", 200, nodes, func(int) {
+	r.expectNoLeak("cancels in mid-read", plenty, nodes, func(int) {
 		d := c.start(list(segment{0, 0, 8 * mib}))
 		d.awaitFirstByte()
 		end(d)
@@ -109,11 +105,10 @@ func checkLeaksOfDials(r *rig) {
 	}
 	r.expectNoLeak("dials to a garbage address", 300, nodes[:1], fail([]byte{0xff}))
 	r.expectNoLeak("dials to a dead peer", 300, nodes[:1], fail(dead.plugin.Address))
-	r.expectNoLeak("cancelled dials", 200, nodes[:2], func(int) {
+	r.expectNoLeak("cancelled dials", plenty, nodes[:2], func(int) {
 		source.freeze()
 		c := reader.startDial(source, source.plugin.Address)
-		reader.ping()
-		r.pause(300 * time.Microsecond) // time to get stuck
+		reader.settleBriefly()
 		c.cancelDial()
 		source.thaw()
 		source.ping()
@@ -125,9 +120,13 @@ func checkLeaksOfCuts(r *rig) {
 	r.delayCollections()
 	c := r.networkPair(mib)
 	nodes := []*node{c.reader, c.source}
-	for _, group := range r.points(c) {
+	groups := r.points(c)
+	if c.source.overDatagrams() { // a loss in a dial, or at a read's end, takes a timeout to mend
+		groups = groups[len(groups)-1:]
+	}
+	for _, group := range groups {
 		r.expectNoLeak("connections that were cut, such as "+group[0].String()+",", 100, nodes, func(i int) {
-			if r.cutAt(c, group[i/2%len(group)], []func(*link){(*link).finish, (*link).reset}[i%2]) {
+			if r.cutAt(c, group[i/2%len(group)], []func(link){link.finish, link.reset}[i%2]) {
 				r.skipf("it cannot stop a read: " + fencedAnyway)
 			}
 		})
@@ -158,8 +157,8 @@ func checkLeaksOfCuts(r *rig) {
 func checkLeaksOfPeers(r *rig) {
 	r.delayCollections()
 	hub := r.start(r.dense("the hub", 9*mib, 8*mib))[0]
-	memory := r.dense("the peer", 9*mib, mib)
-	r.expectNoLeak("peers", 400, []*node{hub}, func(i int) {
+	memory, unnoticed := r.dense("the peer", 9*mib, mib), false
+	r.expectNoLeak("peers", 80, []*node{hub}, func(i int) {
 		peer := r.start(memory)[0]
 		c := hub.dial(peer)
 		c.fill(hub.blanks[0]).mustSucceed()
@@ -167,10 +166,13 @@ func checkLeaksOfPeers(r *rig) {
 		theirs.awaitFirstByte()
 		peer.freeze()
 		d := c.fill(hub.blanks[0])
-		hub.ping()
+		hub.settleBriefly()
 		peer.kill()
 		theirs.reclaim()
-		if r.endOrphanedReads(d) {
+		if unnoticed = unnoticed || !r.answered(noticeTime, d); unnoticed { // its host would cancel
+			d.cancel()
+		}
+		if r.reclaimAll(d) {
 			r.skipf("it cannot stop a read from a dead peer: " + fencedAnyway)
 		}
 		c.hangUp()

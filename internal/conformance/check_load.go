@@ -19,7 +19,7 @@ var loadChecks = []Check{
 	{Name: "many-connections", run: checkManyConnections,
 		Rule: "300 connections to one peer are open and read at once."},
 	{Name: "crowd", run: checkCrowd,
-		Rule: "Up to 72 peers read from one plugin, and it from them, at once."},
+		Rule: "72 peers read from one plugin, and it from them, at once."},
 	{Name: "volume", run: checkVolume,
 		Rule: "One connection carries more than 4 GiB."},
 }
@@ -71,7 +71,7 @@ func checkManyConnections(r *rig) {
 	const batch, share = 50, 16 * kib
 	first := r.pair(32 * mib)
 	var conns []*conn
-	r.repeat(2, 6, 2*time.Second, func(int) {
+	r.repeatExactly(plenty/batch, func(int) {
 		for range batch {
 			conns = append(conns, first.reader.startDial(first.source, first.source.plugin.Address))
 			first.pingBoth()
@@ -104,9 +104,9 @@ func (c *conn) pingBoth() {
 
 func checkCrowd(r *rig) {
 	const batch, most, share = 4, 18, 192 * kib
-	hub := r.start(r.dense("the hub", (1+4*most*batch)*share, share))[0]
+	hub := r.start(r.dense("the hub", (1+most*batch)*share, share))[0]
 	var routes []route
-	r.repeat(2, most, 2*time.Second, func(i int) {
+	r.repeatExactly(most, func(i int) {
 		var memories []*memory
 		for j := range batch {
 			memories = append(memories, r.dense(fmt.Sprintf("peer %d", i*batch+j+1), 2*share, share))
@@ -116,17 +116,28 @@ func checkCrowd(r *rig) {
 			routes = append(routes, route{hub.dial(peer), span{at, at + share}}, route{peer.dial(hub), peer.blanks[0]})
 		}
 	})
-	r.notef("%d peers", len(routes)/2)
-	readAtOnce(routes...)
+	// The hub is frozen until all have asked, so that it has them all at once however the machine runs them.
+	froze := time.Now()
+	hub.freeze()
+	var reads []*read
+	for _, route := range routes {
+		reads = append(reads, route.conn.fill(route.dst))
+	}
+	for _, n := range r.nodes[1:] {
+		n.ping()
+	}
+	hub.thaw()
+	if r.succeedUnlessLate(froze, reads...) {
+		for _, route := range routes { // the first may have had to make room for the last
+			route.conn.fill(route.dst).mustSucceed()
+		}
+	}
 }
 
 func checkVolume(r *rig) {
-	const size, enough = 16 * mib, 2*4*gib/(16*mib) + 8 // for each of two streams
+	const size = 16 * mib
 	c := r.pair(size)
-	rounds := r.repeat(8, enough, 4*time.Second, func(int) { c.copy(list(segment{0, 0, size})) })
-	if rounds*size <= 4*gib {
-		r.notef("there was time for %d MiB only", rounds*size/mib)
-	}
+	r.repeatUpTo(4*gib/size+8, 2*4*gib/size+8, func(int) { c.copy(list(segment{0, 0, size})) }) // if it has two streams, on each
 }
 
 // A route is a connection that is being dialed, and the place for what it reads.

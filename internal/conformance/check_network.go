@@ -10,7 +10,7 @@ import (
 
 var networkChecks = []Check{
 	{Name: "fragments", run: checkFragments,
-		Rule: "Dials and reads work when the network delivers bytes a few at a time, or late and all together."},
+		Rule: "Dials and reads work when the network delivers bytes a few at a time or late, and when it loses, repeats and reorders datagrams."},
 	{Name: "cuts", run: checkCuts,
 		Rule: "A connection that is closed or reset after any byte ends its dial or read, and no wrong bytes are reported ok."},
 	{Name: "late-write-cut", run: checkLateWriteCut,
@@ -30,7 +30,11 @@ func checkFragments(r *rig) {
 		_, err := w.Write(b)
 		return err
 	}
-	for _, shape := range []func(io.Writer, []byte) error{inPieces, late} {
+	shapes := []func(io.Writer, []byte) error{inPieces, late}
+	if first.source.overDatagrams() {
+		shapes = []func(io.Writer, []byte) error{disorderly, disorderly}
+	}
+	for _, shape := range shapes {
 		r.network.change(func() { r.network.shape = shape })
 		c := first.reader.dial(first.source)
 		c.copy(list(segment{5, 3, 1}))
@@ -72,7 +76,7 @@ func checkCuts(r *rig) {
 	c := r.networkPair(mib)
 	r.sweep(c, 2, func(p point, pass int) {
 		r.during = []string{"with the connection closed ", "with the connection reset "}[pass] + r.during
-		if r.cutAt(c, p, []func(*link){(*link).finish, (*link).reset}[pass]) {
+		if r.cutAt(c, p, []func(link){link.finish, link.reset}[pass]) {
 			c.replaceReader()
 		}
 	})
@@ -84,13 +88,13 @@ func checkLateWriteCut(r *rig) {
 	for _, after := range []int{0, 100 * kib, mib, 5 * mib} {
 		fresh := c.reader.dial(c.source)
 		readAtOnce(route{fresh, c.reader.all()}) // so that all its streams are open
-		t := r.network.arm(down, after, func(l *link) {
+		t := r.network.arm(down, after, func(l link) {
 			r.network.hold(l)
 			l.reset()
 		})
 		d := fresh.fill(c.reader.all())
 		r.await(t.sprung, "the bytes of "+d.String())
-		if !r.answered(watchTime, d) {
+		if c.reader.settleDown(); !r.answered(watchTime, d) {
 			r.network.mend() // it waits for its other streams
 		}
 		fenced := r.settle(d)
@@ -108,7 +112,7 @@ func checkCancelAnywhere(r *rig) {
 	r.sweep(c, 1, func(p point, _ int) {
 		r.during = "with a cancel " + r.during
 		fresh, d := r.runInto(c, p, r.network.hold)
-		r.pause(500 * time.Microsecond) // time to take the bytes so far
+		c.reader.settleBriefly() // it has taken the bytes so far
 		if d == nil {
 			fresh.cancelDial()
 			r.network.mend()

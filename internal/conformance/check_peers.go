@@ -46,27 +46,21 @@ func checkPeerFrozen(r *rig) {
 	reader, stuck := nodes[0], nodes[0].dial(nodes[1])
 
 	// Enough reads to use up whatever a backend shares among its peers.
-	const parts, conns = 16, 72
-	var more []*conn
-	r.repeat(4, conns/4, time.Second, func(int) {
-		for range 4 {
-			more = append(more, reader.dial(stuck.source))
-		}
-	})
+	const parts = 16
+	more := reader.dialMany(stuck.source)
 	closing := reader.dial(stuck.source)
 	reads := stuck.freezeSourceMidRead(victims.part(0, 4))
 	for i := range parts {
 		reads = append(reads, stuck.fill(victims.part(1, 4).part(i, parts)))
 	}
 	for i, c := range more {
-		for j := range 4 {
-			reads = append(reads, c.start(list(segment{0, victims.part(1, 2).part(4*i+j, 4*len(more)).from, 16 * kib})))
+		for j := range 2 {
+			reads = append(reads, c.start(list(segment{0, victims.part(1, 2).part(2*i+j, 2*len(more)).from, 16 * kib})))
 		}
 		reader.startDial(stuck.source, stuck.source.plugin.Address)
 	}
 	closing.hangUp()
-	reader.ping()
-	r.pause(watchTime / 3) // time to get stuck
+	reader.settleDown()
 	r.expectUnblocked(reader, nodes[2], stuck.source.String()+" was stopped")
 
 	// A backend may have given up on the peer meanwhile, so these reads need only end.
@@ -76,9 +70,10 @@ func checkPeerFrozen(r *rig) {
 
 // expectUnblocked has reader dial source and read from it, while something else is stuck.
 func (r *rig) expectUnblocked(reader, source *node, while string) {
+	// A wait that ends only with some timeout of the plugin's is a wait all the same.
 	wait := func(a *reply, what string) {
-		if !r.within(r.Grace, a.done, what) {
-			r.failf("%s did not end within %s while %s", what, r.Grace, while)
+		if limit := min(r.Grace, patience); sleepWithout(limit, func() bool { return closed(a.done) }, reader, source) {
+			r.failf("%s did not end, and both plugins slept for %s, while %s", what, limit, while)
 		}
 	}
 	c := reader.startDial(source, source.plugin.Address)
@@ -111,12 +106,19 @@ func checkReaderKilled(r *rig) {
 	nodes := r.start(r.sink("the killed reader", longRead), r.sink("the other reader", 8*mib), r.source("the source", 8*mib))
 	victim, source := nodes[0], nodes[2]
 	other := nodes[1].dial(source)
-	for range 3 {
-		d := victim.dial(source).fill(victim.all())
+	for round := range 4 {
+		var reads []*read
+		if round%2 == 0 { // the source is waiting to send, or else it is sending
+			reads, _ = victim.freezeWhileOwed(source, victim.dialOne)
+		} else {
+			reads = []*read{victim.dial(source).fill(victim.all())}
+		}
 		bystander := other.fill(bystanders)
-		d.awaitFirstByte()
+		if round%2 == 1 {
+			reads[0].awaitFirstByte()
+		}
 		victim.kill()
-		d.reclaim()
+		reads[0].reclaim()
 		bystander.mustSucceed()
 		other.mustRead()
 		victim = victim.restart()
@@ -148,33 +150,35 @@ func checkSourceBounds(r *rig) {
 }
 
 func checkReaderFrozen(r *rig) {
-	nodes := r.start(r.sink("the frozen reader", 2*longRead), r.sink("the other reader", 8*mib), r.source("the source", 8*mib))
+	nodes := r.start(r.sink("the frozen reader", plenty*owed), r.sink("the other reader", 8*mib), r.source("the source", 8*mib))
 	frozen, source := nodes[0], nodes[2]
-	reads := frozen.freezeWhileOwed(source, 36)
+	reads, _ := frozen.freezeWhileOwed(source, frozen.dialMany)
 	r.expectUnblocked(nodes[1], source, frozen.String()+" was stopped")
 	frozen.thaw()
 	r.settle(reads...)
 }
 
-// freezeWhileOwed freezes n while source has more to send it, on each of so many connections, than
-// sockets hold. It returns the reads, which fill n's memory.
-func (n *node) freezeWhileOwed(source *node, connections int) (reads []*read) {
+// dialOne is dialMany for one connection.
+func (n *node) dialOne(source *node) []*conn {
+	c := n.dial(source)
+	c.copy(list(segment{0, n.blanks[0].from, 64}))
+	return []*conn{c}
+}
+
+// freezeWhileOwed freezes n while source has more to send it than sockets hold, on each connection that dial makes.
+// It returns the reads, which fill n's memory, and when they began to be held up.
+func (n *node) freezeWhileOwed(source *node, dial func(*node) []*conn) (reads []*read, since time.Time) {
 	source.process().shrinkBuffers()
-	var conns []*conn
-	for range connections {
-		conns = append(conns, n.dial(source))
-	}
-	for _, c := range conns {
-		c.mustRead() // for a backend that connects late
-	}
+	conns := dial(source)
+	since = time.Now()
 	n.process().shrinkBuffers()
 	source.freeze()
 	for i, c := range conns {
-		reads = append(reads, c.fill(n.blanks[0].part(i, connections)))
+		reads = append(reads, c.fill(n.blanks[0].part(i, len(conns))))
 	}
 	n.settleDown() // it has asked
 	n.freeze()
 	source.thaw()
 	source.settleDown() // it is stuck
-	return reads
+	return reads, since
 }

@@ -19,14 +19,14 @@ var portChecks = []Check{
 		Rule: "A plugin that has no free descriptor for a moment does not spin, and works again afterwards."},
 }
 
-// doors returns the places on loopback at which n takes connections.
+// doors returns the places on loopback at which n takes connections or datagrams.
 func (n *node) doors() (doors []net.Addr) {
 	for _, at := range n.process().listeners() {
 		if at.Addr().IsUnspecified() {
-			at = netip.AddrPortFrom(netip.MustParseAddr(loopback), at.Port())
+			at.AddrPort = netip.AddrPortFrom(netip.MustParseAddr(loopback), at.Port())
 		}
 		if at.Addr().IsLoopback() {
-			doors = append(doors, net.TCPAddrFromAddrPort(at))
+			doors = append(doors, at.addr())
 		}
 	}
 	for _, at := range n.process().unixListeners() {
@@ -61,20 +61,20 @@ func checkStrangers(r *rig) {
 	before := reader.dial(source)
 
 	var silent []net.Conn
-	for i := range 80 {
+	for i := range plenty {
 		c := r.knock(doors[i%len(doors)])
 		if silent = append(silent, c); i%4 == 0 {
 			_, _ = c.Write([]byte{1}) // it may have been sent away already
 		}
 	}
-	r.expectUnblocked(reader, source, "80 strangers were silent at its port")
+	r.expectUnblocked(reader, source, fmt.Sprint(plenty, " strangers were silent at its port"))
 	for _, c := range silent {
 		c.Close()
 	}
 
 	nonsense := [][]byte{nil, {0}, []byte("GET / HTTP/1.1\r\nHost: kvhaul\r\n\r\n"), make([]byte, 4*kib),
 		bytes.Repeat([]byte{0xff}, 4*kib), bytes.Repeat([]byte{0x7f}, 4*kib), newPattern(r.rand)[:4*kib]}
-	r.expectNoLeak("strangers", 280, []*node{source}, func(i int) {
+	r.expectNoLeak("strangers", plenty, []*node{source}, func(i int) {
 		c := r.knock(doors[i%len(doors)])
 		defer c.Close()
 		said := nonsense[i%len(nonsense)]

@@ -19,11 +19,11 @@ var processChecks = []Check{
 	{Name: "idle", run: checkIdle, Waivable: true,
 		Rule: "With nothing to read, a plugin uses less than a tenth of a core, also after peers have died."},
 	{Name: "idle-waiting", run: checkIdleWaiting, Waivable: true,
-		Rule: "So it does while its reads and dials wait for a frozen peer."},
+		Rule: "A plugin uses less than a tenth of a core while its reads and dials wait for a frozen peer."},
 	{Name: "exit-on-close", run: checkExitOnClose,
 		Rule: "A plugin exits with status 0 when its host ends the session, also while peers are connected and after they have died."},
 	{Name: "close-frozen", run: checkCloseFrozen,
-		Rule: "Closing a connection, or the whole plugin, waits for no frozen peer and no stranger."},
+		Rule: "Closing a connection, or the whole plugin, waits for no frozen peer and no stranger, not even until a timeout."},
 	{Name: "exit-with-host", run: checkExitWithHost,
 		Rule: "A plugin exits when its standard input ends, which means that its host has died."},
 	{Name: "no-child", run: checkNoChild,
@@ -128,35 +128,39 @@ func checkExitOnClose(r *rig) {
 
 func (n *node) closesCleanly(event string) {
 	n.exitsAfter(n.plugin.Finish, event)
-	if cause := n.plugin.Cause(); !strings.HasPrefix(cause, "exit status 0") {
+	if cause := n.plugin.Cause(); !strings.HasPrefix(cause, "exit status 0") && !n.attached {
 		n.rig.failf("%s did not close cleanly: %s", n, cause)
 	}
 }
+
+// closeTime is how long a plugin may sleep as it closes. A timeout that it would wait for is longer.
+const closeTime = 1500 * time.Millisecond
 
 func checkCloseFrozen(r *rig) {
 	nodes := r.start(r.dense("the closing peer", 9*mib, 8*mib), r.dense("the frozen peer", 17*mib, mib))
 	n, frozen := nodes[0], nodes[1]
 	used, unused := n.dial(frozen), n.dial(frozen)
 	used.fill(n.blanks[0]).mustSucceed()
-	d := frozen.dial(n).fill(frozen.blanks[0])
-	d.awaitFirstByte()
-	frozen.freeze()
+	reads, _ := frozen.freezeWhileOwed(n, frozen.dialOne)
 
 	used.hangUp()
 	unused.hangUp()
-	r.eventually(r.Grace, func() error {
-		if open := n.inspect(pluginpb.Ping_INSPECT_COUNT).GetUsage().GetConnections(); open > 0 {
-			return fmt.Errorf("%s has not closed %d connections to a frozen peer", n, open)
-		}
-		return nil
-	})
+	limit := min(r.Grace, closeTime)
+	if sleepWithout(limit, func() bool { return n.inspect(pluginpb.Ping_INSPECT_COUNT).GetUsage().GetConnections() == 0 }, n) {
+		r.failf("%s has slept for %s, and not closed its connections to a frozen peer", n, limit)
+	}
 	for _, door := range n.doors() {
 		r.knock(door)
 	}
-	r.pause(watchTime / 3) // time to accept them
-	n.closesCleanly("its session ended, with a frozen reader and a silent stranger connected")
+	n.settleDown()
+	n.mayExit.Store(true)
+	n.plugin.Finish()
+	if sleepWithout(limit, func() bool { return closed(n.plugin.Exited()) }, n) {
+		r.failf("%s still ran, and had slept for %s, after its session ended with a frozen reader and a silent stranger connected", n, limit)
+	}
+	n.closesCleanly("its session ended")
 	frozen.kill()
-	d.reclaim()
+	reads[0].reclaim()
 }
 
 func checkExitWithHost(r *rig) {

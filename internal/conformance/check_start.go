@@ -72,7 +72,7 @@ func checkHonestProgress(r *rig) {
 	c = r.longPair()
 	c.source.freeze()
 	d := c.fill(span{0, 256 * kib})
-	r.answered(watchTime/3, d) // time to reach the backend
+	c.reader.settleDown()
 	d.expectHonestProgress()
 	c.source.thaw()
 	r.settle(d)

@@ -100,8 +100,7 @@ func (c *conn) hangUpMidRead() *read {
 	c.mustRead()
 	c.source.freeze()
 	d := c.fill(span{0, 256 * kib})
-	c.reader.ping()
-	c.rig.answered(20*time.Millisecond, d) // time to reach the backend
+	c.reader.settleDown()
 	c.hangUp()
 	return d
 }
@@ -147,8 +146,7 @@ func checkCancelRedial(r *rig) {
 	c.source.freeze()
 	for round := range 12 { // each cancel may cost it a stream
 		d := c.fill(span{0, []int{256 * kib, 32 * mib}[round/6]})
-		c.reader.ping()
-		r.answered(10*time.Millisecond, d) // time to reach the backend
+		c.reader.settleDown()
 		d.cancel()
 		switch answered := r.answeredSoon(cancelTime, d) && d.stopped(); {
 		case answered:
@@ -172,28 +170,27 @@ func checkCancelOne(r *rig) {
 		size, hangUp := []int{256 * kib, 6 * mib}[round%2], round >= 8
 		other := c.reader.dial(c.source)
 		other.mustRead()
+		c.shrinkBuffers()
 		c.source.freeze()
 		var reads []*read
 		for i := range count {
 			reads = append(reads, []*conn{c, other}[i/(count-1)].fill(span{i * size, (i + 1) * size}))
 		}
-		c.reader.ping()
-		r.pause(5 * time.Millisecond) // time to reach the backend
+		c.reader.settleDown()
 		i := round / 2 % 2
 		if hangUp {
 			i = count - 1
 		}
 		victim := reads[i]
 		if round%8 >= 4 || round >= 10 {
-			c.source.thaw()
-			victim.awaitFirstByte()
+			c.letSomeBytesLand(victim)
 		}
 		if hangUp {
 			other.hangUp()
 		} else {
 			victim.cancel()
 		}
-		r.answered(20*time.Millisecond, victim)
+		c.reader.settleDown()
 		c.source.thaw()
 		if r.settle(victim) {
 			for _, d := range reads {

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
 )
 
@@ -73,16 +74,24 @@ func checkBusyConnection(r *rig) {
 }
 
 // succeedUnlessLate is mustSucceed for reads that have been held up since a time. On a machine so
-// busy that the plugin was right to give up, it notes that and returns false.
+// busy that the plugin was right to give up, it leaves the check incomplete and returns false.
 func (r *rig) succeedUnlessLate(since time.Time, reads ...*read) bool {
 	for _, d := range reads {
-		if d.wait(); !d.ok() && time.Since(since) >= patience {
-			r.notef("the machine is too busy to tell: %s", safelog.Text(d.err.Message))
+		if d.wait(); !d.ok() && r.isLate(since, d.err) {
 			r.settle(reads...)
 			return false
 		}
 	}
 	mustSucceed(reads)
+	return true
+}
+
+// isLate reports whether the plugin had the right to give up with failure, and if so leaves the check incomplete.
+func (r *rig) isLate(since time.Time, failure *pluginpb.Error) bool {
+	if time.Since(since) < patience {
+		return false
+	}
+	r.incompletef("the machine is too busy to tell: %s", safelog.Text(failure.Message))
 	return true
 }
 
@@ -99,7 +108,7 @@ func checkPatience(r *rig) {
 	dial := reader.startDial(source, source.plugin.Address)
 	r.pause(pause - time.Since(began))
 	source.thaw()
-	if r.await(dial.done, "the answer to "+dial.String()); time.Since(began) < patience {
+	if r.await(dial.done, "the answer to "+dial.String()); dial.err == nil || !r.isLate(began, dial.err) {
 		dial.mustConnect()
 	}
 	if !r.succeedUnlessLate(began, reads...) {
@@ -107,8 +116,7 @@ func checkPatience(r *rig) {
 	}
 
 	r.during = "with the reader frozen for " + pause.String()
-	began = time.Now()
-	reads = reader.freezeWhileOwed(source, 1)
+	reads, began = reader.freezeWhileOwed(source, reader.dialOne)
 	r.pause(pause - time.Since(began))
 	reader.thaw()
 	r.succeedUnlessLate(began, reads...)
@@ -130,6 +138,9 @@ func checkSlowLink(r *rig) {
 				_, err = w.Write(b[:min(len(b), piece)])
 			}
 			return err
+		}
+		if c.source.overDatagrams() {
+			r.network.shape = narrow(r.Long / size)
 		}
 	})
 	d := c.start(list(segment{0, 0, size}))
@@ -190,6 +201,9 @@ func checkLateWriteLater(r *rig) {
 
 func checkSilentStrangers(r *rig) {
 	source := r.start(r.source("the source", mib))[0]
+	if source.overDatagrams() {
+		r.skipf("over UDP, a stranger who says nothing has no connection")
+	}
 	c := r.knock(source.mustHaveDoors()[0])
 	r.eventually(r.Long, func() error {
 		r.must(c.SetReadDeadline(time.Now().Add(time.Millisecond)))

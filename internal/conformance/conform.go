@@ -2,8 +2,9 @@
 // what sdk/conformance and `kvhaul conform` share.
 //
 // Each check acts as the host of fresh plugin processes on loopback. A check fails on what it saw
-// or on a timeout, and never on how fast something was, so a busy machine can only make it slower
-// or miss a flaw.
+// or on a timeout, and never on how fast something was. Where a fault has to strike at a certain moment,
+// the check holds that moment open, by freezing a plugin or the network. A busy machine can only make a check
+// slower, or leave it incomplete.
 package conformance
 
 import (
@@ -27,6 +28,12 @@ const (
 	thoroughLong = 130 * time.Second
 )
 
+// How long a check may go on repeating.
+const (
+	defaultBudget  = 30 * time.Second
+	thoroughBudget = 5 * time.Minute
+)
+
 // watchdogWaits is how many timeouts a whole check may take.
 const watchdogWaits = 5
 
@@ -42,6 +49,12 @@ type Config struct {
 	Grace time.Duration
 	// Long is how long the slow checks let time pass. Only tests set it.
 	Long time.Duration
+	// Budget is how long a check may go on repeating. Only tests set it.
+	Budget time.Duration
+
+	// Attach is a socket at which a plugin waits under a debugger. It stands in for the first of a
+	// check's plugins whose name has AttachAs.
+	Attach, AttachAs string
 
 	// Thorough makes the slow checks wait longer, and those that repeat go on for longer.
 	Thorough bool
@@ -63,8 +76,8 @@ type Check struct {
 
 // Checks returns the checks in the order in which they are reported.
 func Checks() []Check {
-	return slices.Concat(startChecks, byteChecks, loadChecks, stopChecks, peerChecks, dialChecks, errorChecks,
-		hostChecks, networkChecks, portChecks, leakChecks, processChecks, timeChecks)
+	return slices.Concat(startChecks, byteChecks, loadChecks, limitChecks, stopChecks, peerChecks, dialChecks, errorChecks,
+		hostChecks, networkChecks, twiceChecks, portChecks, proofChecks, leakChecks, processChecks, timeChecks)
 }
 
 // ValidateWaivers returns an error unless each name is that of a check that may be waived.
@@ -103,6 +116,8 @@ type Result struct {
 	Seconds float64 `json:"seconds"`
 	// Waived is set, along with the status Skip, for a check that the user has waived.
 	Waived bool `json:"waived,omitempty"`
+	// Incomplete is set, along with the status Skip, for a check that found nothing wrong but could not do all that it needs to.
+	Incomplete bool `json:"incomplete,omitempty"`
 	// Again is, for a failure, the command that runs this check alone.
 	Again string `json:"again,omitempty"`
 }
@@ -116,10 +131,14 @@ type Suite struct {
 // NewSuite returns a suite for the plugin that config names.
 func NewSuite(config Config) *Suite {
 	config.Timeout = cmp.Or(config.Timeout, DefaultTimeout)
+	if config.Attach != "" { // a breakpoint is no hang
+		config.Timeout, config.Budget = 24*time.Hour, 24*time.Hour
+	}
 	config.Grace = cmp.Or(config.Grace, config.Timeout)
 	if config.Thorough {
-		config.Long = thoroughLong
+		config.Long, config.Budget = thoroughLong, max(config.Budget, thoroughBudget)
 	}
+	config.Budget = cmp.Or(config.Budget, defaultBudget)
 	config.Long = cmp.Or(config.Long, defaultLong)
 	return &Suite{config: config}
 }
@@ -162,14 +181,14 @@ func (s *Suite) Run(ctx context.Context, c Check, log hclog.Logger) Result {
 		return result
 	}
 
-	limit := watchdogWaits * s.config.Timeout
+	limit := watchdogWaits*s.config.Timeout + s.config.Budget
 	if c.slow || s.config.Thorough {
 		limit += 2 * s.config.Long
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("the watchdog ended the check after %s", limit))
 	defer cancel()
 	began := time.Now()
-	result.Status, result.Detail = runCheck(ctx, s.config, log, c.run)
+	result.Status, result.Detail, result.Incomplete = runCheck(ctx, s.config, log, c.run)
 	result.Seconds = time.Since(began).Round(time.Millisecond).Seconds()
 
 	if result.Status == Fail {

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kvhaul/kvhaul/internal/testing/faulty"
+	"github.com/kvhaul/kvhaul/internal/testing/testbin"
 )
 
 // bugs lists faults of the faulty plugin, the check that has to catch each, and what that check has
@@ -103,9 +104,20 @@ var bugs = []struct {
 	{"abandons-on-cancel", "cancel-anywhere", "was written.*with a cancel after"},
 	{"calls-all-unreachable", "refused", "which was refused, failed with ErrUnreachable"},
 	{"has-a-fixed-key", "same-port", "dead plugin.* reported ok"},
-	{"few-accept-slots", "strangers", "while 80 strangers were silent"},
+	{"few-accept-slots", "strangers", "while 300 strangers were silent"},
 	{"stops-accepting-on-an-error", "descriptors", "had been out of descriptors"},
 	{"close-waits-for-readers", "close-frozen", "still ran"},
+
+	{"resumes-from-the-last-cut", "cuts-twice", `reported ok, but .*with cuts after`},
+	{"resumes-without-its-context", "cancel-after-cut", "but not one that is going on after a cut"},
+	{"drains-one-cancel", "cancel-twice", "reported ok, but"},
+	{"128-reads-at-once", "held-reads", "no free slot"},
+	{"128-dials-at-once", "held-dials", "no free slot"},
+	{"128-answers-at-once", "held-answers", "failed"},
+	{"serves-128-readers", "reader-frozen", "the other reader's .* did not end"},
+	{"close-waits-for-a-timeout", "close-frozen", "still ran"},
+	{"ignores-a-failed-proof", "wrong-key", "whose proof of the key was wrong got"},
+	{"ignores-a-failed-proof", "replay", "what a reader had sent there got"},
 
 	{"remembers-each-read", "leaks-reads", "KiB of live heap"},
 	{"leaks-on-failed-reads", "leaks-cancels", "cancels.* goroutines"},
@@ -138,7 +150,7 @@ func withFault(t *testing.T, fault faulty.Fault) Config {
 		transport = "tcp"
 	}
 	plugin := faulty.New(t, transport, fault)
-	return Config{Path: plugin.Path, Env: plugin.Env, Long: 1500 * time.Millisecond}
+	return Config{Path: plugin.Path, Env: plugin.Env, Long: 1500 * time.Millisecond, Budget: 5 * time.Minute}
 }
 
 func run(t *testing.T, config Config, check string) Result {
@@ -218,6 +230,27 @@ func TestAWaivedCheckIsNotRunAndIsShown(t *testing.T) {
 	assert.ErrorContains(t, ValidateWaivers([]string{"late-write-cancel"}), "not a check that can be waived")
 }
 
+func TestACheckWithTooFewRoundsIsIncompleteAndNoPass(t *testing.T) {
+	t.Parallel()
+	config := withFault(t, faulty.None)
+	config.Budget = time.Nanosecond
+	result := run(t, config, "cuts")
+	assert.Equal(t, Skip, result.Status)
+	assert.Regexp(t, `INCOMPLETE .*there was time for 8 of \d+ rounds`, result.Row())
+	assert.Regexp(t, `^0 passed, 0 failed, 1 incomplete, 0 skipped.*\nIncomplete, and so not known to hold: cuts`, Report{Checks: []Result{result}}.Summary())
+}
+
+func TestAPluginThatWaitsUnderADebuggerStandsInForTheOneNamed(t *testing.T) {
+	t.Parallel()
+	for as, says := range map[string]string{"reader": "^$", "source": "reported ok, but"} {
+		// All the other plugins read wrongly, so the check passes only if the one that waits is its reader.
+		faults := faulty.New(t, "tcp", faulty.FlipBit)
+		config := Config{Path: faults.Path, Env: faults.Env, AttachAs: as}
+		config.Attach, _ = testbin.Debug(t, "cmd/kvhaul-plugin-tcp")
+		assert.Regexp(t, says, run(t, config, "read").Detail)
+	}
+}
+
 func TestLaterChecksAreSkippedWhenNothingWorks(t *testing.T) {
 	t.Parallel()
 	suite := NewSuite(withFault(t, "copies-nothing"))
@@ -234,7 +267,7 @@ func TestAnEndedCheckLeavesNothing(t *testing.T) {
 	defer interrupt()
 	var started []process
 	var temp string
-	status, detail := runCheck(ctx, NewSuite(withFault(t, "helper-writes")).config, hclog.NewNullLogger(), func(r *rig) {
+	status, detail, _ := runCheck(ctx, NewSuite(withFault(t, "helper-writes")).config, hclog.NewNullLogger(), func(r *rig) {
 		c := r.pair(mib)
 		started, temp = append(r.descendants(), c.reader.process(), c.source.process()), r.temp
 		c.source.freeze()
@@ -257,9 +290,9 @@ func TestTheWatchdogEndsACheck(t *testing.T) {
 			r.pause(time.Millisecond)
 		}
 	}}
-	result := NewSuite(Config{Timeout: 10 * time.Millisecond}).Run(t.Context(), endless, hclog.NewNullLogger())
+	result := NewSuite(Config{Timeout: 10 * time.Millisecond, Budget: 10 * time.Millisecond}).Run(t.Context(), endless, hclog.NewNullLogger())
 	assert.Equal(t, Fail, result.Status)
-	assert.Equal(t, "the watchdog ended the check after 50ms", result.Detail)
+	assert.Equal(t, "the watchdog ended the check after 60ms", result.Detail)
 }
 
 func TestTheManualListsEveryRule(t *testing.T) {

@@ -142,6 +142,16 @@ func (d *read) wrongByte(s segment, i int, got byte) {
 	d.conn.rig.failf("%s was reported ok, but byte %d of its segment %+v %s", d, i, s, problem)
 }
 
+// hasBegun reports whether the first byte of any of the read's segments has landed.
+func (d *read) hasBegun() bool {
+	for s := range segments(d.plan) {
+		if d.conn.reader.arena.Data[s.Dst] != blankByte {
+			return true
+		}
+	}
+	return false
+}
+
 // awaitFirstByte returns when the read's first byte has landed, or the read is over.
 func (d *read) awaitFirstByte() {
 	r, first := d.conn.rig, &d.conn.reader.arena.Data[d.plan.Runs[0].Dst]

@@ -121,17 +121,40 @@ func (c *conn) restartBoth() *conn {
 // restart returns a new plugin on the memory of one that has been killed.
 func (n *node) restart() *node { return n.rig.start(n.memory)[0] }
 
-// freezeSourceMidRead starts two reads into dst and leaves c's source frozen. The first is most
-// likely half done. The second cannot have begun, unless the backend reads with no help from the
-// source's process.
-func (c *conn) freezeSourceMidRead(dst span) []*read {
-	first := c.fill(dst.part(0, 2))
-	first.awaitFirstByte()
+func (c *conn) shrinkBuffers() {
+	c.source.process().shrinkBuffers()
+	c.reader.process().shrinkBuffers()
+}
+
+// letSomeBytesLand has the two plugins run in turn, so that no read can race to its end, until some of d's bytes
+// have landed. c's source is frozen before and after. A read that needs no help from that process is over by then.
+func (c *conn) letSomeBytesLand(d *read) {
+	for began := time.Now(); ; c.reader.thaw() {
+		if c.reader.settleDown(); closed(d.done) || d.hasBegun() || time.Since(began) > patience/3 {
+			return
+		}
+		c.reader.freeze()
+		c.source.thaw()
+		c.source.settleDown()
+		c.source.freeze()
+	}
+}
+
+// startAndHoldMidway starts a read into dst, and leaves c's source frozen while it owes some of the bytes.
+func (c *conn) startAndHoldMidway(dst span) *read {
+	c.shrinkBuffers()
 	c.source.freeze()
-	second := c.fill(dst.part(1, 2))
-	c.reader.ping()
-	c.rig.answered(20*time.Millisecond, second) // time to reach the backend
-	return []*read{first, second}
+	d := c.fill(dst)
+	c.letSomeBytesLand(d)
+	return d
+}
+
+// freezeSourceMidRead starts two reads into dst and leaves c's source frozen. The first is partly done, and the
+// second has not begun.
+func (c *conn) freezeSourceMidRead(dst span) []*read {
+	reads := []*read{c.startAndHoldMidway(dst.part(0, 2)), c.fill(dst.part(1, 2))}
+	c.reader.settleDown()
+	return reads
 }
 
 func allOK(reads []*read) bool {

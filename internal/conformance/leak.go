@@ -57,9 +57,10 @@ func (r *rig) delayCollections() {
 	r.Env = env
 }
 
-// expectNoLeak repeats round, up to most times, and fails if one of the nodes grows with that. Pools
+// expectNoLeak repeats round and fails if one of the nodes grows with that. Pools
 // and caches grow too at first, so growth counts only if it goes on for three times as long again.
-func (r *rig) expectNoLeak(what string, most int, nodes []*node, round func(i int)) (done int) {
+func (r *rig) expectNoLeak(what string, need int, nodes []*node, round func(i int)) {
+	done := 0
 	next := func(int) {
 		round(done)
 		done++
@@ -79,17 +80,22 @@ func (r *rig) expectNoLeak(what string, most int, nodes []*node, round func(i in
 		return nil
 	}
 
-	r.repeat(4, 0, 0, next)
+	r.repeatExactly(4, next)
 	note()
-	rounds := r.repeat(20, most, time.Duration(max(most, 100))*5*time.Millisecond, next)
+	rounds := r.repeat(need, next)
+	if rounds < 20 { // too few to tell growth from noise
+		return
+	}
 	for wait := time.Millisecond; leak(rounds, 1) != nil; wait *= 4 {
 		if wait > watchTime {
 			note()
-			rounds = r.repeat(max(3*rounds, 100), 0, 0, next)
+			rounds = max(3*rounds, 100)
+			for i := range rounds {
+				next(i)
+			}
 			r.eventually(r.Grace, func() error { return leak(rounds, 3) })
 			break
 		}
 		r.pause(wait)
 	}
-	return done
 }

@@ -19,16 +19,18 @@ type network struct {
 	hosts   int
 	relays  []*relay
 	running sync.WaitGroup
+	acting  atomic.Int32 // the traps that have sprung and not yet acted
 
-	mu       sync.Mutex
-	released sync.Cond
-	links    []*link // those that are open, oldest first
-	accepted int
-	carried  [2]int // bytes, by direction
-	shape    func(w io.Writer, b []byte) error
-	trap     *trap
-	held     bool
-	closed   bool
+	mu         sync.Mutex
+	released   sync.Cond
+	links      []*tcpLink          // those that are open, oldest first
+	recordings map[link]*recording // of the connections that begin while this is not nil
+	accepted   int
+	carried    [2]int // bytes, by direction
+	shape      func(w io.Writer, b []byte) error
+	trap       *trap
+	held       bool
+	closed     bool
 }
 
 // A direction is one of a connection's two.
@@ -45,18 +47,34 @@ func (d direction) String() string { return [...]string{"to the source", "from t
 type trap struct {
 	direction direction
 	left      int
-	act       func(*link)
+	act       func(link)
 	sprung    chan struct{} // closed once it has acted
+}
+
+func newTrap(d direction, after int, act func(link)) *trap {
+	return &trap{d, after, act, make(chan struct{})}
 }
 
 // A relay forwards one advertised port.
 type relay struct {
-	from, to netip.AddrPort
-	listener net.Listener
+	from, to port
+	listener io.Closer
 }
 
-// A link is a connection that a relay has taken, and the one that it has made for it.
-type link struct {
+// A link is what a trap can act on: a tcpLink or a flow.
+type link interface {
+	finish()
+	reset()
+}
+
+// A recording is the first bytes that a reader has sent on one connection.
+type recording struct {
+	to    netip.AddrPort
+	bytes []byte
+}
+
+// A tcpLink is a connection that a relay has taken, and the one that it has made for it.
+type tcpLink struct {
 	ends     [2]*net.TCPConn // by the direction of the bytes that are read from it
 	finished atomic.Bool     // what still comes is dropped
 }
@@ -74,13 +92,22 @@ func (n *network) newHost() (bind, advertise string) {
 
 // open has the relay accept connections, until its listener is closed.
 func (n *network) open(r *relay) (err error) {
+	if !slices.Contains(n.relays, r) {
+		defer func() {
+			if err == nil {
+				n.relays = append(n.relays, r)
+			}
+		}()
+	}
+	if r.to.udp {
+		return n.openDatagrams(r)
+	}
 	l, err := net.Listen("tcp", r.from.String())
 	if err != nil {
 		return err
 	}
 	r.listener = l
-	n.relays = append(n.relays, r)
-	to := r.to
+	to := r.to.AddrPort
 	n.running.Go(func() {
 		for {
 			c, err := l.Accept()
@@ -100,13 +127,16 @@ func (n *network) join(c *net.TCPConn, to netip.AddrPort) {
 		return
 	}
 	_ = other.SetReadBuffer(256 * kib) // so that a source feels a network that is slow
-	l := &link{ends: [2]*net.TCPConn{c, other}}
+	l := &tcpLink{ends: [2]*net.TCPConn{c, other}}
 	defer c.Close()
 	defer other.Close()
 	n.mu.Lock()
 	closed := n.closed
 	n.links = append(n.links, l)
 	n.accepted++
+	if n.recordings != nil {
+		n.recordings[l] = &recording{to: to}
+	}
 	n.mu.Unlock()
 	if closed {
 		return
@@ -118,10 +148,10 @@ func (n *network) join(c *net.TCPConn, to netip.AddrPort) {
 	pumps.Wait()
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.links = slices.DeleteFunc(n.links, func(open *link) bool { return open == l })
+	n.links = slices.DeleteFunc(n.links, func(open *tcpLink) bool { return open == l })
 }
 
-func (n *network) pump(l *link, d direction) {
+func (n *network) pump(l *tcpLink, d direction) {
 	from, to := l.ends[d], l.ends[1-d]
 	buffer := make([]byte, 32*kib)
 	for {
@@ -130,14 +160,21 @@ func (n *network) pump(l *link, d direction) {
 			_ = to.CloseWrite() // if it is broken, the other pump finds out
 			return
 		}
-		if err != nil || n.pass(l, d, buffer[:size]) != nil && !l.finished.Load() {
+		if err != nil || !l.finished.Load() && n.pass(l, d, buffer[:size]) != nil && !l.finished.Load() {
 			l.reset()
 			return
 		}
 	}
 }
 
-func (n *network) pass(l *link, d direction, b []byte) (err error) {
+func (n *network) pass(l *tcpLink, d direction, b []byte) (err error) {
+	if d == up {
+		n.change(func() {
+			if said := n.recordings[l]; said != nil && len(said.bytes) < 64*kib {
+				said.bytes = append(said.bytes, b...)
+			}
+		})
+	}
 	for len(b) > 0 && err == nil {
 		size, shape, sprung := n.admit(d, len(b))
 		if shape != nil {
@@ -146,11 +183,19 @@ func (n *network) pass(l *link, d direction, b []byte) (err error) {
 			_, err = l.ends[1-d].Write(b[:size])
 		}
 		if b = b[size:]; sprung != nil {
-			sprung.act(l)
-			close(sprung.sprung)
+			n.spring(sprung, l)
+			if l.finished.Load() { // what is left of it must not spring the next trap
+				return nil
+			}
 		}
 	}
 	return err
+}
+
+func (n *network) spring(t *trap, l link) {
+	t.act(l)
+	close(t.sprung)
+	n.acting.Add(-1)
 }
 
 // admit waits while the network is held. It says how many bytes may pass and how, and what then.
@@ -164,6 +209,7 @@ func (n *network) admit(d direction, size int) (int, func(io.Writer, []byte) err
 	if t := n.trap; t != nil && t.direction == d {
 		if t.left < size {
 			size, sprung, n.trap = t.left, t, nil
+			n.acting.Add(1)
 		}
 		t.left -= size
 	}
@@ -172,7 +218,8 @@ func (n *network) admit(d direction, size int) (int, func(io.Writer, []byte) err
 }
 
 // reset ends the link as a crash would.
-func (l *link) reset() {
+func (l *tcpLink) reset() {
+	l.finished.Store(true)
 	for _, end := range l.ends {
 		_ = end.SetLinger(0) // it may be closed already
 		end.Close()
@@ -180,7 +227,7 @@ func (l *link) reset() {
 }
 
 // finish ends the link as if each side had closed it in good order.
-func (l *link) finish() {
+func (l *tcpLink) finish() {
 	l.finished.Store(true)
 	for _, end := range l.ends {
 		_ = end.CloseWrite() // it may be closed already
@@ -195,14 +242,29 @@ func (n *network) change(f func()) {
 	n.released.Broadcast()
 }
 
-func (n *network) arm(d direction, after int, act func(*link)) *trap {
-	t := &trap{d, after, act, make(chan struct{})}
+func (n *network) arm(d direction, after int, act func(link)) *trap {
+	t := newTrap(d, after, act)
 	n.change(func() { n.trap = t })
 	return t
 }
 
+// armAgain has the network act after each of so many more bytes. It returns the last of those traps.
+func (n *network) armAgain(d direction, afters []int, act func(link)) (last *trap) {
+	last = newTrap(d, afters[len(afters)-1], act)
+	first := last
+	for _, after := range slices.Backward(afters[:len(afters)-1]) {
+		next := first
+		first = newTrap(d, after, func(l link) {
+			act(l)
+			n.change(func() { n.trap = next })
+		})
+	}
+	n.change(func() { n.trap = first })
+	return last
+}
+
 // hold is an act that stops all bytes on all links, until mend.
-func (n *network) hold(*link) { n.change(func() { n.held = true }) }
+func (n *network) hold(link) { n.change(func() { n.held = true }) }
 
 // mend makes the network a plain one again.
 func (n *network) mend() { n.change(func() { n.held, n.trap, n.shape = false, nil, nil }) }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -24,15 +26,15 @@ const loopback = "127.0.0.1"
 // mayExit is set. A report that answers no command always does.
 type node struct {
 	*memory
-	rig             *rig
-	plugin          *launch.Plugin
-	log             *safelog.Limiter
-	bind, advertise string
-	startTicks      int // in clock ticks since boot
-	frozen          bool
-	mayExit         atomic.Bool
-	sessionEnded    chan struct{} // closed when its session has ended
-	pending         sync.Map      // requestKey to *reply, until it is answered
+	rig              *rig
+	plugin           *launch.Plugin
+	log              *safelog.Limiter
+	bind, advertise  string
+	startTicks       int // in clock ticks since boot
+	frozen, attached bool
+	mayExit          atomic.Bool
+	sessionEnded     chan struct{} // closed when its session has ended
+	pending          sync.Map      // requestKey to *reply, until it is answered
 }
 
 // A requestKey identifies a command that gets exactly one report.
@@ -74,9 +76,13 @@ func (r *rig) tryStart(options map[string]string, memories ...*memory) ([]*node,
 		if n.bind, n.advertise = r.bind, r.advertise; r.network != nil {
 			n.bind, n.advertise = r.network.newHost()
 		}
+		path := r.Path
+		if r.Attach != "" && !r.attached && strings.Contains(m.owner, r.AttachAs) {
+			path, r.attached, n.attached = r.Attach, true, true
+		}
 		starting.Go(func() {
 			n.plugin, errs[i] = launch.Start(r.ctx, launch.Spec{
-				Path: r.Path, Options: options, Env: env, Regions: []*arena.Arena{m.arena},
+				Path: path, Impostor: r.impostors, Options: options, Env: env, Regions: []*arena.Arena{m.arena},
 				BindHost: n.bind, AdvertiseHost: n.advertise, Strict: true, Timeout: r.Timeout, Log: n.log,
 			})
 		})
@@ -192,15 +198,39 @@ func (n *node) inspect(what pluginpb.Ping_Inspect) *pluginpb.Pong {
 	return nil
 }
 
-// settleDown returns when the plugin has taken its commands and seems to have nothing more to do, or
-// after a second. Unlike a pause, that gives it its time on a busy machine too.
-func (n *node) settleDown() {
+// settleDown returns when the plugin has taken its commands and has nothing more to do, so that each of them has
+// reached the backend and is waiting there. Unlike a pause, that gives it its time on a busy machine too. One that
+// polls never falls quiet, and gets a second.
+func (n *node) settleDown() { n.awaitQuiet(4, 2*time.Millisecond, time.Second) }
+
+// settleBriefly is settleDown for a check of many rounds, of which only most need to hold.
+func (n *node) settleBriefly() { n.awaitQuiet(1, 100*time.Microsecond, 20*time.Millisecond) }
+
+func (n *node) awaitQuiet(looks int, apart, limit time.Duration) {
 	n.ping()
-	for quiet, began := 0, time.Now(); quiet < 4 && time.Since(began) < time.Second; n.rig.pause(5 * time.Millisecond) {
-		if quiet++; n.process().hasThread("R") {
+	for quiet, began := 0, time.Now(); time.Since(began) < limit; n.rig.pause(apart) {
+		if quiet++; n.process().hasThread("RD") {
 			quiet = 0
+		} else if quiet == looks {
+			return
 		}
 	}
+}
+
+// sleepWithout reports whether the plugins have all been asleep for so long in all, and done has still not become
+// true. The time in which one works or waits for a core does not count, so that tells waiting from slowness.
+func sleepWithout(limit time.Duration, done func() bool, nodes ...*node) bool {
+	const look = 5 * time.Millisecond
+	r := nodes[0].rig
+	for slept, began := time.Duration(0), time.Now(); !done(); r.pause(look) {
+		if !slices.ContainsFunc(nodes, func(n *node) bool { return n.process().hasThread("RDt") }) {
+			slept += look
+		}
+		if slept > limit || time.Since(began) > r.Timeout {
+			return true
+		}
+	}
+	return false
 }
 
 // kill is the host's fence.
@@ -213,6 +243,10 @@ func (n *node) kill() {
 
 // freeze stops the plugin, and returns once no thread of it runs.
 func (n *node) freeze() {
+	if n.attached {
+		n.rig.incompletef("%s was not frozen, since its debugger would take the signal", n)
+		return
+	}
 	n.frozen = true
 	n.signal(syscall.SIGSTOP)
 	n.rig.eventually(n.rig.Timeout, func() error {
@@ -229,7 +263,7 @@ func (n *node) thaw() {
 }
 
 func (n *node) signal(s syscall.Signal) {
-	if !closed(n.plugin.Exited()) {
+	if !closed(n.plugin.Exited()) && !n.attached {
 		_ = syscall.Kill(-n.plugin.PID(), s) // listen reports a plugin that has died
 	}
 }

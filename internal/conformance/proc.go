@@ -44,7 +44,10 @@ func (p process) sockets() func(inode string) bool {
 	return func(inode string) bool { return held["socket:["+inode+"]"] }
 }
 
-// shrinkBuffers makes p's sockets hold little, and those that its listeners will accept. On
+// Linux doubles socketBuffer, and each end has one. So a connection holds less than owed.
+const socketBuffer, owed = 96 * kib, 768 * kib
+
+// shrinkBuffers makes p's TCP sockets hold little, and those that its listeners will accept. On
 // loopback one would hold a whole slice. It does nothing where the kernel does not let it.
 func (p process) shrinkBuffers() {
 	pidfd, err := unix.PidfdOpen(int(p), 0)
@@ -55,20 +58,45 @@ func (p process) shrinkBuffers() {
 	for _, link := range p.descriptors() {
 		number, _ := strconv.Atoi(filepath.Base(link)) // the kernel wrote it
 		if fd, err := unix.PidfdGetfd(pidfd, number, 0); err == nil {
-			for _, buffer := range []int{unix.SO_SNDBUF, unix.SO_RCVBUF} {
-				_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, buffer, 128*kib) // it may be no socket
+			if protocol, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PROTOCOL); protocol == unix.IPPROTO_TCP || protocol == unix.IPPROTO_MPTCP {
+				for _, buffer := range []int{unix.SO_SNDBUF, unix.SO_RCVBUF} {
+					_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, buffer, socketBuffer) // the check then only sees less
+				}
 			}
 			unix.Close(fd)
 		}
 	}
 }
 
-// listeners returns where the TCP sockets listen whose inodes pass a test.
-func listeners(wanted func(inode string) bool) (found []netip.AddrPort) {
+// A port is where a socket takes connections or datagrams.
+type port struct {
+	netip.AddrPort
+	udp bool
+}
+
+func (p port) addr() net.Addr {
+	if p.udp {
+		return net.UDPAddrFromAddrPort(p.AddrPort)
+	}
+	return net.TCPAddrFromAddrPort(p.AddrPort)
+}
+
+// listeners returns the ports of those sockets whose inodes pass a test, TCP's first.
+func listeners(wanted func(inode string) bool) (found []port) {
+	const listening, unconnected = "0A", "07"
+	for _, at := range socketsIn("tcp", listening, wanted) {
+		found = append(found, port{at, false})
+	}
+	for _, at := range socketsIn("udp", unconnected, wanted) {
+		found = append(found, port{at, true})
+	}
+	return found
+}
+
+func socketsIn(protocol, inState string, wanted func(inode string) bool) (found []netip.AddrPort) {
 	const local, state, inode = 1, 3, 9 // columns
-	const listening = "0A"
-	for _, row := range slices.Concat(table("/proc/net/tcp", inode+1), table("/proc/net/tcp6", inode+1)) {
-		if row[state] != listening || !wanted(row[inode]) {
+	for _, row := range slices.Concat(table("/proc/net/"+protocol, inode+1), table("/proc/net/"+protocol+"6", inode+1)) {
+		if row[state] != inState || !wanted(row[inode]) {
 			continue
 		}
 		words, hex, _ := strings.Cut(row[local], ":")
@@ -78,14 +106,14 @@ func listeners(wanted func(inode string) bool) (found []netip.AddrPort) {
 			ip = binary.NativeEndian.AppendUint32(ip, uint32(n))
 		}
 		addr, _ := netip.AddrFromSlice(ip)
-		port, _ := strconv.ParseUint(hex, 16, 16)
-		found = append(found, netip.AddrPortFrom(addr.Unmap(), uint16(port)))
+		number, _ := strconv.ParseUint(hex, 16, 16)
+		found = append(found, netip.AddrPortFrom(addr.Unmap(), uint16(number)))
 	}
 	slices.SortFunc(found, netip.AddrPort.Compare)
 	return slices.Compact(found)
 }
 
-func (p process) listeners() []netip.AddrPort { return listeners(p.sockets()) }
+func (p process) listeners() []port { return listeners(p.sockets()) }
 
 // unixListeners returns the abstract unix sockets on which p listens.
 func (p process) unixListeners() (found []*net.UnixAddr) {

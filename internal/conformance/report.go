@@ -35,9 +35,9 @@ func (r Result) Explain() string {
 
 // The table is written a row at a time, as the checks end.
 const (
-	rowFormat = "%-18s  %-6s  %6s  %s"
+	rowFormat = "%-18s  %-10s  %6s  %s"
 	// TableHead stands above the rows.
-	TableHead = "CHECK               STATUS    TIME  DETAIL"
+	TableHead = "CHECK               STATUS        TIME  DETAIL"
 )
 
 // Row returns the result's lines of the table.
@@ -47,6 +47,8 @@ func (r Result) Row() string {
 		status, detail = "FAIL", ""
 	} else if r.Waived {
 		status, detail = "WAIVED", r.Rule
+	} else if r.Incomplete {
+		status = "INCOMPLETE"
 	}
 	row := strings.TrimSpace(fmt.Sprintf(rowFormat, r.Name, status, fmt.Sprintf("%.2fs", r.Seconds), detail))
 	if r.Status == Fail {
@@ -57,13 +59,20 @@ func (r Result) Row() string {
 
 // Summary returns the lines that end the table.
 func (r Report) Summary() string {
-	var waived []string
+	var waived, incomplete []string
 	for _, c := range r.Checks {
 		if c.Waived {
 			waived = append(waived, c.Name)
+		} else if c.Incomplete {
+			incomplete = append(incomplete, c.Name)
 		}
 	}
-	text := fmt.Sprintf("%d passed, %d failed, %d skipped in %.1fs", r.Count(Pass), r.Count(Fail), r.Count(Skip)-len(waived), r.Seconds)
+	text := fmt.Sprintf("%d passed, %d failed, %d incomplete, %d skipped in %.1fs",
+		r.Count(Pass), r.Count(Fail), len(incomplete), r.Count(Skip)-len(waived)-len(incomplete), r.Seconds)
+	if len(incomplete) > 0 {
+		text += "\nIncomplete, and so not known to hold: " + strings.Join(incomplete, ", ") +
+			". Run those with --thorough, which gives them more time, or on an idle machine."
+	}
 	if len(waived) > 0 {
 		text += "\nWaived, and so not known to hold: " + strings.Join(waived, ", ")
 	}

@@ -37,15 +37,20 @@ type rig struct {
 	cleanups []func()
 	lastID   uint64
 
+	began      time.Time
+	impostors  bool // the next plugins give wrong proofs of a key
+	attached   bool // Config.Attach has been used
+	incomplete bool
+
 	during string // what a failure adds of its circumstances
 	status Status
 	detail []string
 }
 
 // runCheck runs a check on a new rig.
-func runCheck(ctx context.Context, config Config, log hclog.Logger, check func(*rig)) (Status, string) {
+func runCheck(ctx context.Context, config Config, log hclog.Logger, check func(*rig)) (status Status, detail string, incomplete bool) {
 	r := &rig{Config: config, log: log, rand: mathrand.New(mathrand.NewPCG(1, 2)), mark: rand.Text(), status: Pass}
-	r.bind, r.advertise = loopback, loopback
+	r.bind, r.advertise, r.began = loopback, loopback, time.Now()
 	r.ctx, r.abort = context.WithCancelCause(ctx)
 
 	over := make(chan struct{})
@@ -60,7 +65,13 @@ func runCheck(ctx context.Context, config Config, log hclog.Logger, check func(*
 	<-over // every wait of the check also waits for r.ctx
 	r.abort(nil)
 	r.tearDown()
-	return r.status, strings.Join(r.detail, "; ")
+	if r.Attach != "" && !r.attached && r.status == Pass {
+		r.incompletef("it has no plugin whose name has %q, and so attached to none", r.AttachAs)
+	}
+	if incomplete = r.incomplete && r.status == Pass; incomplete {
+		r.status = Skip
+	}
+	return r.status, strings.Join(r.detail, "; "), incomplete
 }
 
 // audit ends every check: plugins that should be alive answer a ping, and no stray byte was written.
@@ -178,16 +189,42 @@ func (r *rig) eventually(limit time.Duration, problem func() error) {
 	}
 }
 
-// repeat calls round at least and at most so many times, going on between the two while budget
-// lasts: a slow backend or a busy machine gets fewer rounds. It returns how many there were.
-func (r *rig) repeat(least, most int, budget time.Duration, round func(i int)) (rounds int) {
+// repeat calls round as often as the check needs, and four times as often in a thorough run. It returns how many
+// rounds there were.
+func (r *rig) repeat(need int, round func(i int)) (rounds int) {
 	if r.Thorough {
-		most, budget = 4*most, 8*budget
+		return r.repeatUpTo(need, 4*need, round)
 	}
-	for began := time.Now(); rounds < least || rounds < most && time.Since(began) < budget; rounds++ {
+	return r.repeatExactly(need, round)
+}
+
+func (r *rig) repeatExactly(need int, round func(i int)) (rounds int) {
+	return r.repeatUpTo(need, need, round)
+}
+
+// repeatUpTo stops early once the check's budget is spent, so that a slow backend does not run into the watchdog. If
+// that leaves fewer rounds than it needs, the check is incomplete. Rounds beyond those get only a few seconds.
+func (r *rig) repeatUpTo(need, most int, round func(i int)) (rounds int) {
+	const extra = 8 * time.Second
+	began := time.Now()
+	for ; rounds < need && (rounds < min(need, 8) || time.Since(r.began) < r.Budget); rounds++ {
+		round(rounds)
+	}
+	if rounds < need {
+		r.incompletef("there was time for %d of %d rounds", rounds, need)
+	}
+	for ; rounds >= need && rounds < most && time.Since(began) < extra; rounds++ {
 		round(rounds)
 	}
 	return rounds
+}
+
+// incompletef records that the check has not been able to do all that it needs to.
+func (r *rig) incompletef(format string, args ...any) {
+	if !r.incomplete {
+		r.notef(format, args...)
+	}
+	r.incomplete = true
 }
 
 func closed(event <-chan struct{}) bool {

@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"time"
@@ -8,7 +9,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/plugin/plan"
 )
 
-const ownWay = "the suite cannot come between the plugins, since their bytes do not go over TCP from AdvertiseHost to BindHost"
+const ownWay = "the suite cannot come between the plugins, since their bytes do not go over TCP or UDP from AdvertiseHost to BindHost"
 
 // startOnNetwork starts a reader and a source of the given size, with a network between them.
 func (r *rig) startOnNetwork(size int) (reader, source *node) {
@@ -28,8 +29,8 @@ func (n *node) relay() {
 	}
 }
 
-func (n *node) advertised(bound netip.AddrPort) netip.AddrPort {
-	return netip.AddrPortFrom(netip.MustParseAddr(n.advertise), bound.Port())
+func (n *node) advertised(bound port) port {
+	return port{netip.AddrPortFrom(netip.MustParseAddr(n.advertise), bound.Port()), bound.udp}
 }
 
 // networkPair is pair through a network, and skips the check if the bytes go around that.
@@ -43,6 +44,12 @@ func (r *rig) networkPair(size int) *conn {
 		r.skipf(ownWay)
 	}
 	return c
+}
+
+// overDatagrams reports whether n has only UDP ports.
+func (n *node) overDatagrams() bool {
+	bound := n.bound()
+	return len(bound) > 0 && bound[0].udp
 }
 
 // A point is a place in the bytes of a dial or a read.
@@ -80,9 +87,13 @@ func (r *rig) points(c *conn) (groups [][]point) {
 			groups = append(groups, group)
 		}
 	}
+	within := func(size int) []int { return r.rand.Perm(min(size, most)) }
+	if c.source.overDatagrams() { // a cut takes a whole datagram, and a timeout to mend
+		within = func(size int) []int { return []int{0, size / 4, size / 2, size * 3 / 4, size - 1} }
+	}
 	for _, d := range []direction{down, up} {
-		add(tiny, d, r.rand.Perm(min(read[d], most)))
-		add(plan.Plan{}, d, r.rand.Perm(min(dial[d], most)))
+		add(tiny, d, within(read[d]))
+		add(plan.Plan{}, d, within(dial[d]))
 	}
 	var ends []int
 	for _, frame := range []int{16 * kib, 32 * kib, 64 * kib, 100_000, 128 * kib, 256 * kib, large.Bytes - header} {
@@ -94,7 +105,7 @@ func (r *rig) points(c *conn) (groups [][]point) {
 	return groups
 }
 
-// sweep calls try for the points, as far as there is time, taking from each group in turn.
+// sweep calls try for the points, taking from each group in turn.
 func (r *rig) sweep(c *conn, times int, try func(p point, pass int)) {
 	var points []point
 	groups := r.points(c)
@@ -106,7 +117,7 @@ func (r *rig) sweep(c *conn, times int, try func(p point, pass int)) {
 			}
 		}
 	}
-	r.repeat(40, times*len(points), 3*time.Second, func(i int) {
+	r.repeatExactly(times*len(points), func(i int) {
 		p := points[i/times%len(points)]
 		r.during = p.String()
 		try(p, i%times)
@@ -116,7 +127,7 @@ func (r *rig) sweep(c *conn, times int, try func(p point, pass int)) {
 
 // runInto makes a connection like c, and returns when the network has acted at p or will not come
 // there. The read is nil if p is in the dial.
-func (r *rig) runInto(c *conn, p point, act func(*link)) (fresh *conn, d *read) {
+func (r *rig) runInto(c *conn, p point, act func(link)) (fresh *conn, d *read) {
 	var t *trap
 	var pending *reply
 	if p.plan.Bytes == 0 {
@@ -136,17 +147,26 @@ func (r *rig) runInto(c *conn, p point, act func(*link)) (fresh *conn, d *read) 
 	case <-time.After(r.Timeout):
 		r.failf("waited %s in vain for %s to send its bytes", r.Timeout, c.source)
 	}
-	untouched := false
-	r.network.change(func() { untouched, r.network.trap = r.network.trap == t, nil })
-	if !untouched {
-		r.await(t.sprung, "the network")
-	}
+	r.disarm(t)
 	return fresh, d
+}
+
+// disarm removes whatever trap is set, and reports whether t has acted.
+func (r *rig) disarm(t *trap) bool {
+	r.eventually(r.Timeout, func() (err error) {
+		r.network.change(func() { // one that is acting may set another
+			if r.network.trap = nil; r.network.acting.Load() > 0 {
+				err = errors.New("the network is still cutting a connection")
+			}
+		})
+		return err
+	})
+	return closed(t.sprung)
 }
 
 // cutAt cuts a new connection like c at p, sees that it fails safely, and closes it. It reports
 // whether the reader had to be fenced.
-func (r *rig) cutAt(c *conn, p point, cut func(*link)) (fenced bool) {
+func (r *rig) cutAt(c *conn, p point, cut func(link)) (fenced bool) {
 	fresh, d := r.runInto(c, p, cut)
 	defer fresh.hangUp()
 	if d == nil {

@@ -48,6 +48,8 @@ func Test(t *testing.T, p Plugin) {
 			case result.Status == checks.Fail:
 				result.Again = "go test -run '" + only(t.Name()) + "'"
 				t.Error("\n" + result.Explain())
+			case result.Incomplete:
+				t.Skip("incomplete: " + result.Detail)
 			case result.Status == checks.Skip:
 				t.Skip(result.Detail)
 			case result.Detail != "":

@@ -231,6 +231,7 @@ func TestStrangersWhoBeginAProofCannotLockOutAPeer(t *testing.T) {
 func TestAFailedAcceptDoesNotEndTheServer(t *testing.T) {
 	echoServer(t, func(t *testing.T, l *pipeListener, key Key, _ *atomic.Int32) {
 		l.accepts <- func() (net.Conn, error) { return nil, errors.New("too many open files") }
+		l.accepts <- func() (net.Conn, error) { return nil, net.ErrClosed } // as QUIC says of a peer that has hung up
 		c := l.connect()
 		require.NoError(t, key.Answer(c))
 		assert.True(t, echoes(c))

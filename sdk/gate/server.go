@@ -1,7 +1,6 @@
 package gate
 
 import (
-	"errors"
 	"net"
 	"sync"
 	"time"
@@ -66,13 +65,13 @@ func (p *Pool) ServeFunc(l net.Listener, prove func(net.Conn) (net.Conn, error),
 
 // Close closes the listener and every connection, and waits for the calls of serve to return.
 func (s *Server) Close() error {
-	err := s.listener.Close()
 	s.mu.Lock()
 	s.closed = true
 	for c := range s.conns {
 		c.Close()
 	}
 	s.mu.Unlock()
+	err := s.listener.Close()
 	s.running.Wait()
 	return err
 }
@@ -82,7 +81,7 @@ func (s *Server) accept() {
 	for {
 		c, err := s.listener.Accept()
 		switch {
-		case errors.Is(err, net.ErrClosed) || err != nil && s.isClosed():
+		case err != nil && s.isClosed(): // net.ErrClosed is no sign of that: QUIC gives it for a peer that has hung up
 			return
 		case Exhausted(err):
 			if starved.IsZero() {
@@ -92,7 +91,7 @@ func (s *Server) accept() {
 				starved = time.Time{}
 			}
 		case err != nil:
-			time.Sleep(acceptPause)
+			time.Sleep(acceptPause / 10)
 		default:
 			starved = time.Time{}
 			s.pool.keepSpare()

@@ -17,6 +17,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"time"
 
 	"github.com/kvhaul/kvhaul/sdk"
 )
@@ -57,6 +58,14 @@ type dialError struct{ error }
 
 func (e dialError) Unwrap() error { return e.error }
 
+// mayBeBusy reports whether a dial may have failed only because the peer had too many at once. QUIC refuses
+// then, where TCP waits. Of all that a vendor's Dial may return, we know only timeouts and package net's errors.
+func mayBeBusy(err error) bool {
+	known, _ := errors.AsType[net.Error](err)
+	return errors.As(err, new(dialError)) && isTransient(err) &&
+		!errors.As(err, new(*net.OpError)) && (known == nil || !known.Timeout())
+}
+
 // A foreign stream is one that can only be used through its methods.
 type foreign struct{ net.Conn }
 
@@ -69,6 +78,10 @@ func (c foreign) Write(p []byte) (int, error) {
 	n, err := c.Conn.Write(p)
 	return n, fromNetwork(err)
 }
+
+func (c foreign) SetDeadline(t time.Time) error      { return fromNetwork(c.Conn.SetDeadline(t)) }
+func (c foreign) SetReadDeadline(t time.Time) error  { return fromNetwork(c.Conn.SetReadDeadline(t)) }
+func (c foreign) SetWriteDeadline(t time.Time) error { return fromNetwork(c.Conn.SetWriteDeadline(t)) }
 
 func fromNetwork(err error) error {
 	if err == nil || errors.Is(err, os.ErrDeadlineExceeded) {

@@ -21,6 +21,7 @@ type pipeNetwork struct {
 	listeners sync.Map     // by address
 	count     atomic.Int64 // of those
 	breakAt   atomic.Int64 // if above 0, every stream breaks once it has brought the dialer so many bytes
+	refusals  atomic.Int64 // how many of the next dials are refused
 }
 
 type pipeListener struct {
@@ -41,6 +42,9 @@ func (n *pipeNetwork) listen(string) (net.Listener, error) {
 }
 
 func (n *pipeNetwork) dial(_ context.Context, address string) (net.Conn, error) {
+	if n.refusals.Add(-1) >= 0 {
+		return nil, errors.New("the backlog is full")
+	}
 	found, _ := n.listeners.Load(address)
 	ours, theirs := net.Pipe()
 	select {
@@ -100,6 +104,13 @@ func TestAnyStreamCarriesReadsAndMayBreakAgainAndAgain(t *testing.T) {
 		require.ErrorIs(t, err, sdk.ErrPeerGone)
 		require.NotErrorIs(t, err, context.Canceled)
 	}
+}
+
+func TestADialThatAFullBacklogRefusesIsMadeAgain(t *testing.T) {
+	var network pipeNetwork
+	producer, consumer := transporttest.Open(t, network.plugin(nil), 4096, nil), transporttest.Open(t, network.plugin(nil), 4096, nil)
+	network.refusals.Store(maxFruitless + 1)
+	transporttest.RequireRead(t, transporttest.Connect(t, consumer, producer.Address()), consumer.Arena, producer.Arena, sdk.Segment{Len: 100})
 }
 
 func TestAPluginsOwnOptionsStandBesideTheCommonOnes(t *testing.T) {

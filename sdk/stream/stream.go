@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync/atomic"
@@ -11,7 +12,7 @@ import (
 )
 
 const (
-	// A read with no stream waits for descriptors, ours or the peer's, for shortageTimeout.
+	// A read with no stream waits for descriptors, ours or the peer's, or for room in its backlog, for shortageTimeout.
 	shortageTimeout = 1500 * time.Millisecond
 	redialPause     = 20 * time.Millisecond
 )
@@ -58,14 +59,15 @@ func (c *conn) acquire(ctx context.Context) (*stream, error) {
 	}
 	defer e.dialing.Add(-1)
 	var err error
-	for began, resets := time.Now(), 0; ; {
+	var failed time.Time // when the first dial did
+	for resets := 0; ; {
 		if c.held() == 0 || err == nil && !c.pool.Short() {
 			if s, err = c.connect(ctx, e, c.dialForRead, c.handOver); err == nil {
 				return s, nil
 			}
-			switch {
+			switch failed = cmp.Or(failed, time.Now()); {
 			case c.held() > 0:
-			case isShortage(err) && time.Since(began) < shortageTimeout:
+			case (isShortage(err) || mayBeBusy(err)) && time.Since(failed) < shortageTimeout:
 			// A crowded gate closes slow proofs, and the network may have damaged one.
 			case (isReset(err) || isAny(err, errDamaged, gate.ErrWrongKey)) && resets+1 < maxFruitless:
 				resets++

@@ -15,6 +15,7 @@ import (
 	"github.com/kvhaul/kvhaul/internal/testing/faulty"
 	"github.com/kvhaul/kvhaul/internal/testing/hosttest"
 	"github.com/kvhaul/kvhaul/internal/testing/testbin"
+	"github.com/kvhaul/kvhaul/internal/testing/testkit"
 	"github.com/kvhaul/kvhaul/internal/tools/rig"
 )
 
@@ -72,4 +73,17 @@ func TestASidecarThatCannotStartExitsWithTheCause(t *testing.T) {
 	t.Parallel()
 	_, err := rig.Start(t.Context(), testbin.Build(t, "cmd/kvhaul"), hosttest.Dir(t), configOf(t, "broken", onFaulty(faulty.New(t, "tcp", faulty.FailInOpen))))
 	require.ErrorContains(t, err, faulty.ErrorText)
+}
+
+func TestAHostAttachesToAPluginThatWaitsUnderADebugger(t *testing.T) {
+	t.Parallel()
+	socket, plugin := testbin.Debug(t, "cmd/kvhaul-plugin-tcp")
+	debugged := open(t, "debugged", on("tcp"), with(func(c *host.Config) { c.Transports[0].Path = socket }))
+	require.Equal(t, plugin.Process.Pid, debugged.plugin().Pid)
+	other := open(t, "other", on("tcp"))
+	works(other, debugged)
+	works(debugged, other)
+
+	require.NoError(t, plugin.Process.Kill())
+	testkit.Eventually(t, "the log asks for another", func() bool { return strings.Contains(debugged.log(), "no plugin waits at "+socket) })
 }

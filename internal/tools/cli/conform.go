@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kvhaul/kvhaul/internal/conformance"
+	"github.com/kvhaul/kvhaul/internal/plugin/attach"
 	"github.com/kvhaul/kvhaul/internal/plugin/launch"
 )
 
@@ -23,7 +24,7 @@ type conformFlags struct {
 	pluginFlags
 	run, waive                              []string
 	timeout                                 time.Duration
-	junit                                   string
+	junit, attach, attachAs                 string
 	json, list, verbose, thorough, failFast bool
 }
 
@@ -45,6 +46,12 @@ PROGRAM is a path, or a transport's name, which is looked for as a host would.`,
 				return usage(err)
 			case f.list:
 				return listChecks(cmd, checks, f.json)
+			case f.attach != "" && len(checks) != 1:
+				return usagef("a plugin under a debugger lasts for one check: pick that with --run")
+			case f.attach == "" && f.attachAs != "":
+				return usagef("--attach-as needs --attach")
+			case f.attach != "" && !attach.IsSocket(f.attach):
+				return usagef("--attach: %s is no socket: first run the plugin with --debug %[1]s", f.attach)
 			case len(args) != 1:
 				return usagef("conform takes one plugin program, such as ./kvhaul-plugin-acme, and was given %d", len(args))
 			}
@@ -63,6 +70,8 @@ PROGRAM is a path, or a transport's name, which is looked for as a host would.`,
 	flags.BoolVar(&f.failFast, "fail-fast", false, "stop at the first failure")
 	flags.DurationVar(&f.timeout, "timeout", conformance.DefaultTimeout, "the longest wait for any one answer of the plugin")
 	flags.StringVar(&f.junit, "junit", "", "also write the report as JUnit XML to `file`")
+	flags.StringVar(&f.attach, "attach", "", "for one of the check's plugins, use the one that waits at this `socket` under a debugger")
+	flags.StringVar(&f.attachAs, "attach-as", "", "with --attach, the first plugin whose name has this `word`, such as reader or source")
 	flags.BoolVar(&f.list, "list", false, "list the checks and their rules, and run none")
 	flags.BoolVarP(&f.verbose, "verbose", "v", false, "show what the plugin prints")
 	jsonFlag(cmd, &f.json)
@@ -115,7 +124,7 @@ func (f conformFlags) config(program string) (c conformance.Config, err error) {
 	if c.Timeout = f.timeout; c.Timeout <= 0 {
 		return c, fmt.Errorf("--timeout is %s, and must be positive", c.Timeout)
 	}
-	c.Thorough = f.thorough
+	c.Thorough, c.Attach, c.AttachAs = f.thorough, f.attach, f.attachAs
 	for _, name := range f.waive {
 		c.Waive = append(c.Waive, strings.ToLower(strings.TrimSpace(name)))
 	}

@@ -147,9 +147,14 @@ func (c *conn) stream(ctx context.Context, p sdk.Plan) error {
 	return errors.Join(sdk.ErrPeerGone, err)
 }
 
-func (c *conn) exchange(p sdk.Plan) error {
+func (c *conn) ask(p sdk.Plan) error {
 	request := must(p.MarshalBinary())
-	if _, err := c.socket.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(request))), request...)); err != nil {
+	_, err := c.socket.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(request))), request...))
+	return err
+}
+
+func (c *conn) exchange(p sdk.Plan) error {
+	if err := c.ask(p); err != nil {
 		return err
 	}
 	in := bufio.NewReader(c.socket)

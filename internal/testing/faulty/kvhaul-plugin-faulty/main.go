@@ -61,7 +61,7 @@ func open(ctx context.Context, env sdk.Env) (sdk.Transport, error) {
 	}
 	if os.Getenv(faulty.TransportVariable) == faulty.Basic {
 		var bug func(*basic)
-		for _, bugs := range []map[faulty.Fault]func(*basic){basicBugs, networkBugs, longevityBugs} {
+		for _, bugs := range []map[faulty.Fault]func(*basic){basicBugs, networkBugs, longevityBugs, recoveryBugs, capacityBugs} {
 			if bugs[f] != nil {
 				bug = bugs[f]
 			}
