@@ -20,7 +20,7 @@ var networkChecks = []Check{
 	{Name: "refused", run: checkRefused,
 		Rule: "A dial that is refused is not ErrUnreachable, and the next one works."},
 	{Name: "same-port", run: checkSamePort,
-		Rule: "When a new plugin answers at a dead one's port, neither the old address nor an old connection reads from it."},
+		Rule: "When a new plugin answers at a dead one's port, neither the old address nor an old connection reads from it, and the address is not ErrUnreachable."},
 }
 
 func checkFragments(r *rig) {
@@ -112,6 +112,10 @@ func checkCancelAnywhere(r *rig) {
 	r.sweep(c, 1, func(p point, _ int) {
 		r.during = "with a cancel " + r.during
 		fresh, d := r.runInto(c, p, r.network.hold)
+		var beside []*read // A backend that shares a stream among reads may close it for a lone one, and cannot then.
+		if d != nil && p.after%2 == 1 {
+			beside = append(beside, fresh.start(list(segment{8 * kib, 600 * kib, 5000})))
+		}
 		c.reader.settleBriefly() // it has taken the bytes so far
 		if d == nil {
 			fresh.cancelDial()
@@ -119,15 +123,19 @@ func checkCancelAnywhere(r *rig) {
 			return
 		}
 		d.cancel()
-		if !r.answered(10*time.Millisecond, d) {
+		if c.reader.settleBriefly(); !r.answered(10*time.Millisecond, d) {
 			r.network.mend() // it waits for its bytes
 		}
 		fenced := r.settle(d)
 		r.network.mend()
 		if fenced {
+			for _, other := range beside {
+				other.reclaim()
+			}
 			c.replaceReader()
 			return
 		}
+		mustSucceed(beside)
 		fresh.copy(list(segment{4 * kib, 512 * kib, 100}))
 		r.must(c.reader.verify())
 		fresh.hangUp()
@@ -198,7 +206,9 @@ func checkSamePort(r *rig) {
 			}
 		}
 	}
-	if r.expectUnreadable(reader.startDial(dead, dead.plugin.Address), "a dead plugin's address, at whose port is a successor,") == reader {
+	stale := reader.startDial(dead, dead.plugin.Address)
+	if r.expectUnreadable(stale, "a dead plugin's address, at whose port is a successor,") == reader {
+		r.expectNotUnreachable(stale, "which met another plugin at that port")
 		old.hangUp()
 		unused.hangUp()
 		current.mustRead()

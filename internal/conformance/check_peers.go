@@ -7,6 +7,8 @@ import (
 var peerChecks = []Check{
 	{Name: "peer-killed", run: checkPeerKilled,
 		Rule: "A plugin outlives a peer that is killed in mid-read, reports no wrong bytes as ok, and goes on with other peers."},
+	{Name: "peer-closed", run: checkPeerClosed,
+		Rule: "A read whose source closes in good order, with bytes still owed, is not reported ok."},
 	{Name: "peer-frozen", run: checkPeerFrozen,
 		Rule: "A frozen peer holds up no ping, and no dial or read of another peer."},
 	{Name: "peer-restarted", run: checkPeerRestarted,
@@ -39,6 +41,23 @@ func checkPeerKilled(r *rig) {
 		victim.hangUp()
 	}
 	other.mustRead()
+}
+
+func checkPeerClosed(r *rig) {
+	r.repeat(6, func(i int) {
+		size := (1 + i%2) * mib // one slice, so that no other's error hides its answer
+		c := r.pair(4 * mib)
+		c.copy(list(segment{0, 0, 64}))
+		d := c.startAndHoldMidway(span{0, size})
+		c.reader.freeze()
+		c.source.mayExit.Store(true)
+		c.source.plugin.Finish()
+		c.source.thaw()
+		r.within(noticeTime, c.source.plugin.Exited(), c.source.String()+" to exit") // close-frozen judges one that waits
+		c.reader.thaw()
+		r.endOrphanedReads(d)
+		c.reader.kill()
+	})
 }
 
 func checkPeerFrozen(r *rig) {

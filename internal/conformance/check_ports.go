@@ -7,16 +7,22 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"strings"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/text/safelog"
+	"github.com/kvhaul/kvhaul/sdk/gate"
 )
 
 var portChecks = []Check{
 	{Name: "strangers", run: checkStrangers, Waivable: true,
 		Rule: "Strangers who say nothing or nonsense at a plugin's port hold up no peer, and leave nothing behind."},
 	{Name: "descriptors", run: checkDescriptors, Waivable: true,
-		Rule: "A plugin that has no free descriptor for a moment does not spin, and works again afterwards."},
+		Rule: "A plugin that has no free descriptor for a moment does not spin, does not call its peer gone for that, and works again afterwards."},
 }
 
 // doors returns the places on loopback at which n takes connections or datagrams.
@@ -89,22 +95,27 @@ func checkStrangers(r *rig) {
 }
 
 func checkDescriptors(r *rig) {
-	first := r.pair(mib)
-	first.mustRead()
-	for _, n := range []*node{first.source, first.reader} {
+	nodes := r.start(r.sink("the reader", mib), r.source("the source", mib))
+	reader, source := nodes[0], nodes[1]
+	for _, n := range []*node{source, source, reader} { // only the first time is there no idle connection to close
 		r.during = "when " + n.String() + " had been out of descriptors"
 		doors := n.doors()
 		restore := n.exhaustDescriptors()
 		for _, door := range doors {
 			r.knock(door)
 		}
-		c := first.reader.startDial(first.source, first.source.plugin.Address)
+		c := reader.startDial(source, source.plugin.Address)
 		r.within(watchTime/3, c.done, c.String())
 		r.expectIdle(n)
+		r.within(time.Second, c.done, c.String()) // by then a gate has turned it away
 		restore()
 		c.cancelDial()
 		r.expectNotUnreachable(c, "for want of a descriptor")
-		first.reader.dial(first.source).mustRead()
+		if said := c.err.GetMessage(); c.err.GetKind() == pluginpb.Error_KIND_PEER_GONE &&
+			(strings.Contains(said, syscall.EMFILE.Error()) || strings.Contains(said, gate.ErrTurnedAway.Error())) {
+			r.failf("%s knew that it failed for want of a descriptor, and called that ErrPeerGone: %s", c, safelog.Text(said))
+		}
+		reader.dial(source).mustRead()
 	}
 }
 

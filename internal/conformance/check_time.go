@@ -25,6 +25,8 @@ var timeChecks = []Check{
 		Rule: "A read that gives up on a frozen peer is not reported ok, and writes nothing when the peer wakes."},
 	{Name: "late-write-later", run: checkLateWriteLater, slow: true,
 		Rule: "Nothing is written long after a read has succeeded, failed or been cancelled."},
+	{Name: "idle-later", run: checkIdleLater, slow: true, Waivable: true,
+		Rule: "A plugin still uses less than a tenth of a core once its timeouts have told it that a peer has died."},
 	{Name: "silent-strangers", run: checkSilentStrangers, slow: true, Waivable: true,
 		Rule: "A stranger who says nothing does not keep a connection for ever."},
 }
@@ -197,6 +199,12 @@ func checkLateWriteLater(r *rig) {
 	failed.hangUp()
 	r.pause(r.Long / 4)
 	r.during = "in the " + r.Long.String() + " after its reads had ended"
+}
+
+func checkIdleLater(r *rig) {
+	n := r.veteran()
+	r.pause(r.Long * 3 / 4)
+	r.expectIdle(n)
 }
 
 func checkSilentStrangers(r *rig) {

@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"fmt"
+	"slices"
 	"time"
 )
 
@@ -13,6 +14,8 @@ var twiceChecks = []Check{
 		Rule: "A read that goes on after a cut can still be cancelled. Nothing lands later, and the connection works."},
 	{Name: "cancel-twice", run: checkCancelTwice,
 		Rule: "Several reads in a row on one connection can be cancelled midway, and the next gets none of their bytes."},
+	{Name: "cancel-in-redial", run: checkCancelInRedial,
+		Rule: "Where reads wait for a connection that an earlier cancel has cost, a cancel of one harms no other."},
 }
 
 // twiceRead is one slice, of pieces whose ends fall anywhere.
@@ -110,5 +113,30 @@ func checkCancelTwice(r *rig) {
 		reads[len(reads)-1].mustSucceed()
 		readAtOnce(route{c, span{8 * mib, 16 * mib}})
 		r.must(c.reader.verify())
+	})
+}
+
+func checkCancelInRedial(r *rig) {
+	const count, size = 4, 256 * kib
+	c := r.longPair()
+	r.repeat(count, func(round int) {
+		froze := time.Now()
+		c.source.freeze()
+		first := c.fill(span{0, 32 * mib}) // on every stream that it has
+		if c.reader.settleDown(); r.cancel(first) {
+			r.skipf("it cannot cancel")
+		}
+		var reads []*read
+		for i := range count {
+			reads = append(reads, c.fill(span{i * size, (i + 1) * size}))
+			c.reader.settleDown()
+		}
+		i := round % count
+		reads[i].cancel()
+		c.reader.settleDown()
+		if c.source.thaw(); r.settle(reads[i]) {
+			r.skipf("it cannot cancel")
+		}
+		r.succeedUnlessLate(froze, slices.Delete(reads, i, i+1)...)
 	})
 }

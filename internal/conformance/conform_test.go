@@ -55,6 +55,7 @@ var bugs = []struct {
 
 	{"ok-when-the-peer-dies", "peer-killed", "from the killed source was reported ok, but"},
 	{"dies-with-its-source", "peer-killed", "the reader's plugin died: .*panic: the peer is gone"},
+	{"takes-the-end-for-success", "peer-closed", "reported ok, but"},
 	{"one-lock-for-all-peers", "peer-frozen", "the other source did not end"},
 	{"remembers-one-peer", "peer-restarted", "dial to the source failed"},
 	{"dies-with-its-reader", "reader-killed", "the source's plugin died: .*remote disconnect"},
@@ -104,13 +105,16 @@ var bugs = []struct {
 	{"abandons-on-cancel", "cancel-anywhere", "was written.*with a cancel after"},
 	{"calls-all-unreachable", "refused", "which was refused, failed with ErrUnreachable"},
 	{"has-a-fixed-key", "same-port", "dead plugin.* reported ok"},
+	{"calls-all-unreachable", "same-port", "which met another plugin at that port, failed with ErrUnreachable"},
 	{"few-accept-slots", "strangers", "while 300 strangers were silent"},
 	{"stops-accepting-on-an-error", "descriptors", "had been out of descriptors"},
+	{"calls-all-gone", "descriptors", "called that ErrPeerGone"},
 	{"close-waits-for-readers", "close-frozen", "still ran"},
 
 	{"resumes-from-the-last-cut", "cuts-twice", `reported ok, but .*with cuts after`},
 	{"resumes-without-its-context", "cancel-after-cut", "but not one that is going on after a cut"},
 	{"drains-one-cancel", "cancel-twice", "reported ok, but"},
+	{"shares-a-cancelled-redial", "cancel-in-redial", "failed: .*canceled"},
 	{"128-reads-at-once", "held-reads", "no free slot"},
 	{"128-dials-at-once", "held-dials", "no free slot"},
 	{"128-answers-at-once", "held-answers", "failed"},
@@ -131,6 +135,7 @@ var bugs = []struct {
 	{"times-reads-out", "slow-link", "timed out .*on a link that takes"},
 	{"takes-a-timeout-for-success", "long-freeze", "reported ok, but .*with the source frozen"},
 	{"wipes-on-close", "late-write-later", "was written.*after its reads had ended"},
+	{"spins", "idle-later", "keeps running with nothing to do"},
 	{"keeps-strangers", "silent-strangers", "keeps the connection of a stranger"},
 }
 

@@ -86,13 +86,19 @@ func (r *rig) expectNoLeak(what string, need int, nodes []*node, round func(i in
 	if rounds < 20 { // too few to tell growth from noise
 		return
 	}
-	for wait := time.Millisecond; leak(rounds, 1) != nil; wait *= 4 {
+	for wait := time.Millisecond; ; wait *= 4 {
+		grown := leak(rounds, 1)
+		if grown == nil {
+			break
+		}
 		if wait > watchTime {
+			r.during = "while confirming that " + grown.Error() // what leaks may also spin, until nothing ends
 			note()
 			rounds = max(3*rounds, 100)
 			for i := range rounds {
 				next(i)
 			}
+			r.during = ""
 			r.eventually(r.Grace, func() error { return leak(rounds, 3) })
 			break
 		}

@@ -220,14 +220,15 @@ func (n *node) awaitQuiet(looks int, apart, limit time.Duration) {
 // sleepWithout reports whether the plugins have all been asleep for so long in all, and done has still not become
 // true. The time in which one works or waits for a core does not count, so that tells waiting from slowness.
 func sleepWithout(limit time.Duration, done func() bool, nodes ...*node) bool {
-	const look = 5 * time.Millisecond
+	const look, mostPerLook = 5 * time.Millisecond, 50 * time.Millisecond
 	r := nodes[0].rig
-	for slept, began := time.Duration(0), time.Now(); !done(); r.pause(look) {
-		if !slices.ContainsFunc(nodes, func(n *node) bool { return n.process().hasThread("RDt") }) {
-			slept += look
-		}
+	for slept, began := time.Duration(0), time.Now(); !done(); {
 		if slept > limit || time.Since(began) > r.Timeout {
 			return true
+		}
+		paused := time.Now()
+		if r.pause(look); !slices.ContainsFunc(nodes, func(n *node) bool { return n.process().hasThread("RDt") }) {
+			slept += min(time.Since(paused), mostPerLook)
 		}
 	}
 	return false

@@ -34,6 +34,7 @@ var networkBugs = map[faulty.Fault]func(*basic){
 	"hides-peer-gone":        readErrors(func(error) error { return errors.New("i/o failed") }),
 	"calls-a-cancel-a-death": readErrors(func(error) error { return sdk.ErrPeerGone }),
 	"hides-unreachable":      dialErrors(func(error) error { return errors.New("no luck") }),
+	"calls-all-gone":         dialErrors(func(err error) error { return errors.Join(sdk.ErrPeerGone, err) }),
 	"calls-all-unreachable":  dialErrors(func(err error) error { return errors.Join(sdk.ErrUnreachable, err) }),
 
 	// Bytes in pieces.

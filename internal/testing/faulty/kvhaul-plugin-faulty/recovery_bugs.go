@@ -22,6 +22,18 @@ var recoveryBugs = map[faulty.Fault]func(*basic){
 		*landed += more
 		return context.WithoutCancel(ctx)
 	}),
+	"shares-a-cancelled-redial": func(t *basic) {
+		var failed error
+		t.read = func(c *conn, ctx context.Context, p sdk.Plan) error {
+			if failed == nil {
+				failed = c.redial(ctx)
+			}
+			if failed != nil {
+				return failed
+			}
+			return c.stream(ctx, p)
+		}
+	},
 	// It keeps its socket after a cancel, and skips what was owed. But it remembers only the last debt.
 	"drains-one-cancel": func(t *basic) {
 		var owed int64
