@@ -7,7 +7,7 @@ test-nixl: ## test the nixl plugin on the real NIXL, and fail if that is not ins
 test-nixl-wheel: install-vllm ## the part of test-nixl that CI runs: all but conformance over TCP, on NIXL's wheel
 	VIRTUAL_ENV=$(VLLM_ENVS)/vllm-$(VLLM_NEWEST) $(PURE_GO) test -count=1 ./plugins/nixl -need-nixl -run TestReal -skip TestRealConformance/tcp
 
-test-rdma: ## test the nixl plugin over Soft-RoCE in QEMU (needs NIXL; see docs/nixl.md)
+test-rdma: ## test the nixl plugin over Soft-RoCE in QEMU (needs NIXL; see CONTRIBUTING.md)
 	CGO_ENABLED=0 $(GO) build -o $(TOOLS)/rdma/ ./cmd/kvhaul ./cmd/kvhaul-plugin-nixl
 	CGO_ENABLED=0 $(GO) test -c -o $(TOOLS)/rdma/nixl.test ./plugins/nixl
 	plugins/nixl/testdata/rdma/boot.sh $(TOOLS)/rdma $(TOOLS)/rdma/nixl.test \

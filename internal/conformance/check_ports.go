@@ -14,8 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/kvhaul/kvhaul/internal/plugin/pluginpb"
+	"github.com/kvhaul/kvhaul/internal/plugin/proofs"
 	"github.com/kvhaul/kvhaul/internal/text/safelog"
-	"github.com/kvhaul/kvhaul/sdk/gate"
 )
 
 var portChecks = []Check{
@@ -112,7 +112,7 @@ func checkDescriptors(r *rig) {
 		c.cancelDial()
 		r.expectNotUnreachable(c, "for want of a descriptor")
 		if said := c.err.GetMessage(); c.err.GetKind() == pluginpb.Error_KIND_PEER_GONE &&
-			(strings.Contains(said, syscall.EMFILE.Error()) || strings.Contains(said, gate.ErrTurnedAway.Error())) {
+			(strings.Contains(said, syscall.EMFILE.Error()) || strings.Contains(said, proofs.TurnedAway)) {
 			r.failf("%s knew that it failed for want of a descriptor, and called that ErrPeerGone: %s", c, safelog.Text(said))
 		}
 		reader.dial(source).mustRead()

@@ -3,8 +3,8 @@ package conformance
 import (
 	"context"
 	"os"
-	"regexp"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -300,10 +300,11 @@ func TestTheWatchdogEndsACheck(t *testing.T) {
 	assert.Equal(t, "the watchdog ended the check after 60ms", result.Detail)
 }
 
-func TestTheManualListsEveryRule(t *testing.T) {
+func TestTheManualListsEveryCheck(t *testing.T) {
 	manual, err := os.ReadFile("../../docs/conformance.md")
 	require.NoError(t, err)
 	for _, c := range Checks() {
-		assert.Regexp(t, regexp.QuoteMeta("| `"+c.Name+"` | "+c.Rule+" |"), string(manual))
+		assert.Contains(t, string(manual), "`"+c.Name+"`")
+		assert.Equal(t, c.Waivable, strings.Contains(string(manual), "`"+c.Name+"`†"), "whether %s can be waived", c.Name)
 	}
 }

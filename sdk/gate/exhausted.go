@@ -6,11 +6,13 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/kvhaul/kvhaul/internal/plugin/proofs"
 )
 
 // ErrTurnedAway means that the other end is alive, but could not take the connection. A server
 // sends its text, which is as long as a nonce, in place of the first thing that it would have sent.
-var ErrTurnedAway = errors.New("the peer has no file descriptors")
+var ErrTurnedAway = errors.New(proofs.TurnedAway)
 
 const (
 	acceptPause   = 50 * time.Millisecond

@@ -9,3 +9,6 @@ var Answered atomic.Uint64
 // Impostor makes this process's dials act as a stranger's: they give a wrong proof, and go on whatever the answer.
 // Only the suite asks for that, in the call that opens a plugin.
 var Impostor atomic.Bool
+
+// TurnedAway is what a gate that has no descriptor says in place of its nonce.
+const TurnedAway = "the peer has no file descriptors"

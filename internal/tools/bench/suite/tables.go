@@ -8,7 +8,7 @@ import (
 
 // withTables returns page with new tables between each <!-- NAME --> and the next <!-- end -->.
 func withTables(page string, rs runs) string {
-	for name, table := range map[string]string{"rivals": rivalTable(rs), "bars": barTable(rs), "figures": figureTable(rs)} {
+	for name, table := range map[string]string{"rivals": rivalTable(rs), "bars": barTable(rs)} {
 		section := regexp.MustCompile(`(?s)<!-- ` + name + ` -->.*?<!-- end -->`)
 		page = section.ReplaceAllLiteralString(page, "<!-- "+name+" -->\n"+table+"<!-- end -->")
 	}
