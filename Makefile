@@ -20,12 +20,12 @@ demo: build ## move a model's KV cache between two processes with a plugin kille
 	@bin/kvhaul demo
 
 test: ## run the tests
-	@$(MAKE) --no-print-directory -j2 test-go test-example test-sim test-python
+	@$(MAKE) --no-print-directory -j2 test-go test-conformance test-sim test-python
 
 # The packages that take longest go first, and one more runs than there are cores, since they mostly wait.
-LONGEST := ./test/sidecar ./internal/tools/chaos ./sdk/conformance ./internal/conformance ./test/e2e
+LONGEST := ./test/sidecar ./internal/tools/chaos ./test/e2e
 test-go:
-	$(GO) test $(RACE) -count=1 -p $$(($$(nproc) + 1)) $(LONGEST) $$($(GO) list ./... | grep -v /internal/sim$$)
+	$(GO) test $(RACE) -count=1 -p $$(($$(nproc) + 1)) $(LONGEST) $$($(GO) list ./... | grep -vE '/(internal/sim|conformance)$$')
 
 # Each run of the simulation is on one goroutine, so the race detector would only make it ten times as slow.
 test-sim:

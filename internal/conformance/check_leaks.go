@@ -41,8 +41,7 @@ func checkLeaks(r *rig) {
 
 func checkLeaksOfReads(r *rig) {
 	const batch, enough = 100, 700
-	r.delayCollections()
-	c := r.pair(mib)
+	c := r.pair(mib) // with delayCollections, a plugin that leaks this often would spend its time collecting
 	reads := make([]*read, batch)
 	r.expectNoLeak(fmt.Sprint("times ", batch, " reads"), enough, []*node{c.reader, c.source}, func(int) {
 		for i := range reads {

@@ -62,6 +62,7 @@ func checkCutsTwice(r *rig) {
 func checkCancelAfterCut(r *rig) {
 	c := r.networkPair(mib)
 	places := []int{0, 20, 50, 90, 200, 50 * kib}
+	resumed := false
 	r.repeat(len(places), func(i int) {
 		r.during = fmt.Sprintf("with a cancel %d bytes after a cut", places[i%len(places)])
 		fresh := c.reader.dial(c.source)
@@ -85,7 +86,7 @@ func checkCancelAfterCut(r *rig) {
 			l.reset()
 		})
 		d = r.twiceRead(fresh)
-		r.springs(second, d)
+		resumed = r.springs(second, d) || resumed
 		c.reader.settleDown()
 		if d.cancel(); !r.answeredSoon(cancelTime, d) && !r.answered(min(r.Grace, noticeTime), d) || !d.stopped() {
 			r.failf("it can stop a read, but not one that is going on after a cut")
@@ -95,6 +96,9 @@ func checkCancelAfterCut(r *rig) {
 		r.expectUnchanged(c.reader, 10*time.Millisecond, "a cancelled read had ended")
 		fresh.mayRead()
 	})
+	if !resumed {
+		r.notef("a read ends at its first cut")
+	}
 }
 
 func checkCancelTwice(r *rig) {

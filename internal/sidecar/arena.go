@@ -50,10 +50,15 @@ func (s *handler) serveArena(listener *net.UnixListener) (stop func()) {
 }
 
 func (s *handler) vacate(ctx context.Context) error {
-	s.handover.Lock()
-	defer s.handover.Unlock()
-	if a := s.engine.Load(); a != nil && hasHungUp(a.conn) {
-		<-a.gone
+	s.handover.Lock() // waits for the calls that still found their caller there
+	a := s.engine.Load()
+	s.handover.Unlock()
+	if a != nil && hasHungUp(a.conn) {
+		select {
+		case <-a.gone:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
 	}
 	return s.host.Vacate(ctx)
 }

@@ -30,7 +30,7 @@ type handler struct {
 	bodies      *bodyReader
 	reloader    *reloader
 	engine      atomic.Pointer[attachment] // the latest to attach, which may have gone
-	handover    sync.RWMutex               // held while the arena is vacated for a new engine
+	handover    sync.RWMutex               // read-held by calls that give the host blocks, which a new engine waits for
 	// polled gets a signal after each call that may have acknowledged events.
 	polled chan struct{}
 }

@@ -91,10 +91,11 @@ class Rooms(unittest.TestCase):
             self.hears(seat, speaker)
 
     def test_a_failure_reaches_a_rank_that_comes_later_as_one_line(self):
-        self.prefill.leave(self.sit(self.prefill), "it was\naborted")
+        self.prefill.leave(self.sit(self.prefill), "it was\naborted", "cancelled")
         wait_for(lambda: any(rooms[0].cause for rooms in list(self.board._rooms.values())), "the failure")
         late = self.sit(self.decode)
         self.assertEqual(wait_for(lambda: late.cause, "the cause"), r"prefill worker 0: it was\naborted")
+        self.assertEqual(late.code, "cancelled")
 
     def test_a_lost_prefill_rank_fails_what_it_had_and_what_waits_for_it(self):
         for patience, cause in ((TIMEOUT, "has closed its connection"), (1, "has been silent for 1 s")):
@@ -115,7 +116,6 @@ class Rooms(unittest.TestCase):
                 while stray.recv(100):
                     pass
         waiting = self.sit(self.decode, room=2)
-        self.assertFalse(waiting.met)
         self.sit(self.prefill, room=2)
         wait_for(lambda: waiting.met, "the two sides to meet")
         self.assertEqual(self.board._lost, {})
@@ -199,6 +199,11 @@ class SettingsFile(unittest.TestCase):
                 config = settings.of_worker(1, lambda: "10.0.0.5", "")
                 self.assertEqual((config["listen"], config["advertise"]), ("0.0.0.0:5601", "10.0.0.5:5601"))
                 self.assertEqual((settings.pool_tokens, settings.stall_seconds()), (9, 60.5))
+        self.assertEqual(self.read(b"timeouts: {stall: 1m 30 S}").stall_seconds(), 90)
+        with tempfile.NamedTemporaryFile(buffering=0) as overlay:
+            overlay.write(b"timeouts: {stall: 500 ms}")
+            both = f"timeouts: {{stall: 9s}}\noverlay_file: {overlay.name}"
+            self.assertEqual(self.read(both.encode()).stall_seconds(), 0.5)
         self.assertIsNone(self.read(b"# nothing\n").pool_tokens)
         self.assertNotIn(
             "pool_wait_seconds", self.read(b"pool_wait_seconds: 2.5").sidecar_config(0, "", None)

@@ -79,7 +79,7 @@ func (k Key) Answer(conn io.ReadWriter) error {
 func (k Key) AnswerSession(conn io.ReadWriter) (session Key, err error) {
 	challenge, proof, nonce := make([]byte, size), make([]byte, size), NewKey()
 	// Neither end may wait for the other to begin. A QUIC listener hears of a stream only with its first byte,
-	// and a pipe takes a byte only when the other end reads.
+	// and a pipe takes a byte only when the other end reads. After an error, closing the stream ends this write.
 	sent := make(chan error, 1)
 	go func() {
 		_, err := conn.Write(nonce[:])
@@ -114,18 +114,12 @@ func (k Key) AnswerSession(conn io.ReadWriter) (session Key, err error) {
 // Dial connects to a [Server] and goes through the proof. It gives up when ctx ends, also if the
 // other end accepts and then says nothing. Afterwards ctx has no hold on the connection.
 func (k Key) Dial(ctx context.Context, network, address string) (net.Conn, error) {
-	conn, _, err := k.DialSession(ctx, network, address)
-	return conn, err
-}
-
-// DialSession is Dial, and also returns the connection's session key.
-func (k Key) DialSession(ctx context.Context, network, address string) (_ net.Conn, session Key, _ error) {
 	conn, err := new(net.Dialer).DialContext(ctx, network, address)
 	if err != nil {
-		return nil, Key{}, err
+		return nil, err
 	}
 	stop := context.AfterFunc(ctx, func() { conn.Close() })
-	if session, err = k.AnswerSession(conn); !stop() {
+	if err = k.Answer(conn); !stop() {
 		err = ctx.Err()
 	}
 	if err != nil {
@@ -133,7 +127,7 @@ func (k Key) DialSession(ctx context.Context, network, address string) (_ net.Co
 		if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 			err = fmt.Errorf("it closed the connection (%w)", err)
 		}
-		return nil, Key{}, fmt.Errorf("proving the key to %s: %w", address, err)
+		return nil, fmt.Errorf("proving the key to %s: %w", address, err)
 	}
-	return conn, session, nil
+	return conn, nil
 }

@@ -156,9 +156,9 @@ func (t *transport) Limits() sdk.Limits {
 }
 
 func (t *transport) Describe() string {
-	sends := "copying"
-	if t.pipes != nil && t.mayLendPages {
-		sends = "zero-copy"
+	sends := "copying sends"
+	if t.pipes != nil && t.mayLendPages && !t.EncryptLoopback {
+		sends = "zero-copy sends in the clear"
 	}
 	encrypted := "encrypted beyond loopback"
 	if t.EncryptLoopback {
@@ -170,7 +170,7 @@ func (t *transport) Describe() string {
 	parts := []string{
 		t.pool.Describe(), t.describeDown(),
 		"listens on " + strings.Join(t.address.Endpoints, " and "),
-		fmt.Sprintf("%d streams to each peer, %s sends", t.Streams, sends),
+		fmt.Sprintf("%d streams to each peer, %s", t.Streams, sends),
 		encrypted,
 	}
 	return strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), "; ")

@@ -48,6 +48,17 @@ func TestARotation(t *testing.T) {
 	}
 }
 
+func TestThePeersOfADroppedSecretLearnNoKeyOfANewTransport(t *testing.T) {
+	t.Parallel()
+	old, fresh := secretFile(t, secret), secretFile(t, secret+"-2")
+	n := start(t, object{"secret_file": fresh, "other_secret_files": []string{old}, "transports": []string{"tcp"}})
+	n.edit(object{"other_secret_files": []string{}, "transports": []string{"shm"}})
+	_, err := n.Reload(t.Context())
+	assert.ErrorContains(t, err, "make two of it")
+	n.reload(only("tcp"))
+	n.reload(only("shm"))
+}
+
 func TestAReloadNarrowsTheAllowedNetworks(t *testing.T) {
 	t.Parallel()
 	producer, consumer := start(t, nil), start(t, nil)

@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net"
 	"strconv"
@@ -141,8 +142,8 @@ func (c *conn) transfer(ctx context.Context, plan sdk.Plan) (err error) {
 }
 
 func explain(ctx context.Context, err error) error {
-	if err == nil {
-		return nil
+	if err == nil || gate.Exhausted(err) || errors.Is(err, gate.ErrTurnedAway) { // one end has no descriptor, and both live
+		return err
 	}
 	return cmp.Or(ctx.Err(), fmt.Errorf("%w: %w", sdk.ErrPeerGone, err))
 }

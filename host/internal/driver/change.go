@@ -25,6 +25,10 @@ func (d *Driver) Reload(ctx context.Context, next Settings) error {
 		// every plugin is replaced, which gives it a new key.
 		rekey := next.Trust.Drops(d.trust())
 		candidates := d.candidates(next.Plugins)
+		// A transport that replaces another is tried out before the change, which would tell those peers its key.
+		if _, removed := d.difference(candidates); rekey && removed != nil && slices.ContainsFunc(candidates, (*candidate).isNew) {
+			return errors.New("one reload cannot both drop a secret and replace a transport by another: make two of it")
+		}
 		for _, c := range candidates {
 			c.keep = c.old != nil && sameProcess(c.old.spec, c.Spec) && !rekey && (c.running || c.Optional)
 			c.check = c.keep && !c.Optional
@@ -118,6 +122,8 @@ func sameProcess(a, b launch.Spec) bool {
 	return a.Path == b.Path && a.SHA256 == b.SHA256 && a.PortOffset == b.PortOffset && maps.Equal(a.Env, b.Env) && maps.Equal(a.Options, b.Options)
 }
 
+func (c *candidate) isNew() bool { return c.old == nil }
+
 func (c *candidate) wantsPortOf(t *transport) bool {
 	return t.Name == c.Name && t.spec.Options["port"] == c.Options["port"] && t.spec.PortOffset == c.PortOffset
 }
@@ -155,7 +161,7 @@ func (d *Driver) change(ctx context.Context, next Settings, candidates []*candid
 	}
 	makeWay := func(isNew bool) {
 		for _, c := range candidates {
-			for err == nil && c.blocked() && isNew == (c.old == nil) {
+			for err == nil && c.blocked() && isNew == c.isNew() {
 				d.vacate(c)
 				c.process, c.err = launch.Start(ctx, c.Spec)
 				err = c.refusal()

@@ -12,10 +12,8 @@ import (
 // maxCutOff bounds how many peers a refusal names.
 const maxCutOff = 3
 
-// checkRemaining refuses a change that removes a transport which some peer cannot do without. The ledger finds
-// that out by probing. So the plugins that the change adds are put to work first, as the least preferred.
-func (d *Driver) checkRemaining(ctx context.Context, candidates []*candidate) error {
-	var remaining, removed []string
+// difference returns the names of the transports that a change leaves, and of those that it removes.
+func (d *Driver) difference(candidates []*candidate) (remaining, removed []string) {
 	for _, c := range candidates {
 		remaining = append(remaining, c.Name)
 	}
@@ -24,11 +22,18 @@ func (d *Driver) checkRemaining(ctx context.Context, candidates []*candidate) er
 			removed = append(removed, t.Name)
 		}
 	}
+	return remaining, removed
+}
+
+// checkRemaining refuses a change that removes a transport which some peer cannot do without. The ledger finds
+// that out by probing. So the plugins that the change adds are put to work first, as the least preferred.
+func (d *Driver) checkRemaining(ctx context.Context, candidates []*candidate) error {
+	remaining, removed := d.difference(candidates)
 	if removed == nil {
 		return nil
 	}
 	for _, c := range candidates {
-		if c.old == nil && c.process != nil {
+		if c.isNew() && c.process != nil {
 			t := d.newTransport(c.Name)
 			d.Step(func(l *ledger.Ledger) { d.setTransports(l, append(slices.Clone(d.transports), t)) })
 			t.run(c.Spec, c.process, nil)

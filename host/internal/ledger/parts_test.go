@@ -132,14 +132,27 @@ func TestADrainLetsInOnlyThePartsOfLiveRequests(t *testing.T) {
 	require.NoError(t, w.Offer("o", "k", []int{0}, tokens(4)))
 	require.NoError(t, w.Hold("h", ticket("k"), time.Hour))
 	w.BeginClosing()
-	part := func(name string) error {
-		return errors.Join(
+	part := func(name string) []error {
+		return []error{
 			w.Producer.Offer(core.Anyone, "o"+name, name, block(1), producer.Options{PartOf: "o"}),
 			w.Consumer.Hold(core.Anyone, "h"+name, ticket(name), consumer.Options{PartOf: "h"}),
-			w.Consumer.Watch(core.Anyone, "w"+name, "h"+name))
+		}
 	}
-	require.NoError(t, part("first"))
+	require.NoError(t, errors.Join(append(part("first"), w.Consumer.Watch(core.Anyone, "w", "hfirst"))...))
 	w.Cancel("o")
 	w.Cancel("h")
-	assert.ErrorIs(t, part("second"), core.ErrShutdown)
+	for _, err := range part("second") {
+		assert.ErrorIs(t, err, core.ErrShutdown)
+	}
+}
+
+func TestNoPartIsLetInWhileAnAbortedPullStops(t *testing.T) {
+	w := newLoopback(t, 4)
+	require.NoError(t, w.Offer("o", "k", []int{0}, tokens(4)))
+	require.NoError(t, w.Pull("p", ticket("k"), []int{1}, tokens(4), time.Hour))
+	w.flush()
+	require.Len(t, w.reads, 1)
+	w.BeginClosing()
+	w.Book.AbortAll()
+	assert.ErrorIs(t, w.Consumer.Hold(core.Anyone, "h", ticket("other"), consumer.Options{PartOf: "p"}), core.ErrShutdown)
 }

@@ -76,7 +76,7 @@ func New(state func() State) *Metrics {
 		queue: prometheus.NewHistogram(prometheus.HistogramOpts{
 			Name: "kvhaul_queue_seconds", Help: "From the call of a pull that ended ok to its first read.", Buckets: seconds}),
 	}
-	// Every series starts at 0, or Prometheus would not see its first event as an increase.
+	// The series of offers and pulls start at 0, or Prometheus would not see its first event as an increase.
 	for _, op := range []string{"offer", "pull"} {
 		m.requests.WithLabelValues(op, "ok", "")
 		for _, code := range core.Codes(op) {

@@ -976,7 +976,7 @@ type Transport struct {
 	CrashedEpoch uint64 `protobuf:"varint,5,opt,name=crashed_epoch,json=crashedEpoch,proto3" json:"crashed_epoch,omitempty"`
 	// The size of the region that its plugin has for probes, which follows the cache's, or 0.
 	ProbeBytes uint64 `protobuf:"varint,6,opt,name=probe_bytes,json=probeBytes,proto3" json:"probe_bytes,omitempty"`
-	// What its plugin said of itself at its start, such as the port that it listens on.
+	// What its plugin has last said of itself, such as the port that it listens on.
 	Detail        string `protobuf:"bytes,7,opt,name=detail,proto3" json:"detail,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"os"
-	"slices"
 	"sync"
 	"time"
 
@@ -24,11 +23,9 @@ type attached struct {
 	pidfd int // -1 once it has ended
 }
 
-// attachTo takes the place of spawn for a plugin that waits at a socket.
+// attachTo takes the place of spawn for a plugin that waits at a socket. env is added to its own.
 func attachTo(ctx context.Context, socket string, env []string, files []*os.File) (*attached, error) {
-	// It has an environment of its own, and gets only what we would add to ours.
-	ours := os.Environ()
-	pid, err := attach.Connect(ctx, socket, slices.DeleteFunc(slices.Clone(env), func(entry string) bool { return slices.Contains(ours, entry) }), files)
+	pid, err := attach.Connect(ctx, socket, env, files)
 	if err != nil {
 		return nil, err
 	}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -31,8 +30,8 @@ const firstRegionFD = 3
 type runner struct {
 	path    string
 	spec    Spec
-	env     []string
-	dir     string // where the plugin must put its socket
+	env     []string // what the plugin gets besides our own environment
+	dir     string   // where the plugin must put its socket
 	output  *output
 	process process
 
@@ -66,7 +65,7 @@ func (r *runner) start(ctx context.Context) error {
 	if attach.IsSocket(r.path) {
 		process, err = attachTo(ctx, r.path, r.env, files)
 	} else {
-		process, err = spawn(r.path, r.env, files)
+		process, err = spawn(r.path, r.environment(), files)
 	}
 	if errors.Is(err, syscall.ENOEXEC) {
 		return fmt.Errorf("%s is not a program for this machine: %w", r.path, syscall.ENOEXEC)
@@ -130,21 +129,19 @@ func (r *runner) accept(line string) error {
 // prepare takes over what go-plugin has set up for a launch.
 func (r *runner) prepare(cmd *exec.Cmd, dir string) {
 	r.dir = dir
-	env := map[string]string{}
-	add := func(entries []string, keep func(name string) bool) {
-		for _, entry := range entries {
-			if name, value, ok := strings.Cut(entry, "="); ok && keep(name) {
-				env[name] = value
-			}
-		}
-	}
-	// If the engine is itself a go-plugin plugin, its PLUGIN_ variables are not for ours.
-	add(os.Environ(), func(name string) bool { return name != SecretVariable && !strings.HasPrefix(name, "PLUGIN_") })
-	maps.Copy(env, r.spec.Env)
-	add(cmd.Env, func(string) bool { return true })
-	for name, value := range env {
+	for name, value := range r.spec.Env {
 		r.env = append(r.env, name+"="+value)
 	}
+	r.env = append(r.env, cmd.Env...)
+}
+
+// environment returns all of a child's, with each name once.
+func (r *runner) environment() []string {
+	// If the engine is itself a go-plugin plugin, its PLUGIN_ variables are not for ours.
+	inherited := slices.DeleteFunc(os.Environ(), func(entry string) bool {
+		return strings.HasPrefix(entry, SecretVariable+"=") || strings.HasPrefix(entry, "PLUGIN_")
+	})
+	return (&exec.Cmd{Env: append(inherited, r.env...)}).Environ()
 }
 
 // stop fences the process, reads the rest of its output and closes the pipes.

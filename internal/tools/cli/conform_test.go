@@ -27,7 +27,7 @@ func runConform(t *testing.T, args ...string) (code int, stdout, stderr string) 
 func TestConformPrintsATable(t *testing.T) {
 	code, stdout, stderr := runConform(t, testbin.Build(t, "cmd/kvhaul-plugin-tcp"), "--option", "streams=3", "--run", "read,^st.rt")
 	assert.Equal(t, exitOK, code, stderr)
-	assert.Regexp(t, `^CHECK .*\nstart +pass .* 3 streams.*\nread +pass .*\n\n2 passed, 0 failed, 0 skipped in .*\n.*--thorough.*\n$`, stdout)
+	assert.Regexp(t, `^CHECK .*\nstart +pass .* 3 streams.*\nread +pass .*\n\n2 passed, 0 failed, 0 incomplete, 0 skipped in .*\n.*--thorough.*\n$`, stdout)
 }
 
 func TestConformReportsAFailureInEveryForm(t *testing.T) {

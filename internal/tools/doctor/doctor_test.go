@@ -29,6 +29,7 @@ func TestRDMA(t *testing.T) {
 	}{
 		{machine("4: ACTIVE\n", true), true, Pass, "mlx5_0:1 is ACTIVE (Ethernet, 400 Gb/sec)"},
 		{machine("4: ACTIVE\n", true), false, Warn, "over tcp"},
+		{machine("4: ACTIVE\n", false), false, Skip, "as nixl would"},
 		{machine("1: DOWN\n", true), false, Skip, "as nixl would"},
 		{machine("4: ACTIVE\n", false), true, Warn, "no uverbs device"},
 		{machine("1: DOWN\n", true), true, Warn, "no port is active"},

@@ -42,7 +42,7 @@ func rdma(root fs.FS, ports []rdmaPort, wanted bool) Check {
 	switch {
 	case !wanted && len(ports) == 0:
 		return finding(Skip, "there is no device, and no transport here uses one")
-	case !wanted && active:
+	case !wanted && active && len(nodes) > 0: // a container sees the machine's devices without having them
 		return finding(Warn, "other machines are reached over tcp, though %s", all).withFix("install NIXL, and list nixl before tcp in transports")
 	case !wanted:
 		return finding(Skip, "no transport here uses the devices, as nixl would: %s", all)

@@ -12,7 +12,7 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 # Prometheus sees a counter's first increase only if the series was there before, so these start at 0.
 _FAILURES = """
-abandoned bad_params cache_reset cancelled copy_failed corrupt incompatible lease_expired missing_media
+abandoned bad_params busy cache_reset cancelled copy_failed corrupt incompatible lease_expired missing_media
 no_transport not_offered other_connector other_weights peer_lost plugin_crashed shutdown sidecar_lost stalled
 timeout transport_error unauthorized unfenced wrong_role
 """.split()  # noqa: SIM905

@@ -8,7 +8,7 @@ from typing import Any
 
 from .groups import Group, slot_bytes
 from .pool import Pool
-from .trust import Trust
+from .trust import Trust, overlay
 
 _WILDCARDS = ("", "0.0.0.0", "[::]")
 _TCP_PORT_DISTANCE = 1000
@@ -42,7 +42,9 @@ class Settings:
 
     def stall_seconds(self) -> float:
         """Returns `timeouts.stall`, which a sidecar must have accepted first."""
-        stall = str((self._sidecar.get("timeouts") or {}).get("stall") or "5s").lower()
+        timeouts = (self._sidecar.get("timeouts"), overlay(self._sidecar).get("timeouts"))
+        given = [each["stall"] for each in timeouts if each and each.get("stall")]
+        stall = "".join(str(given[-1] if given else "5s").lower().split())
         return sum(float(n) * _UNITS.get(unit, 0) for n, unit in re.findall(r"([\d.]+)(ms|\D)", stall))
 
     def trust(self) -> Trust:

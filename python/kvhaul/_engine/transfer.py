@@ -60,7 +60,7 @@ class Transfer:
         self._copies = 0
 
     def run(self, command: Command) -> None:
-        """Carries out any command but the first and a Cancel."""
+        """Carries out any command but a Lend or a Cancel."""
         raise TypeError(f"{type(self).__name__} {self.id} cannot carry out {type(command).__name__}")
 
     def on_event(self, name: str, event: Event) -> None:

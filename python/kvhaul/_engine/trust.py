@@ -40,7 +40,7 @@ class Trust:
 
     def _read(self) -> Terms:
         try:
-            keys = {**self._keys, **_overlay(self._keys.get("overlay_file"))}
+            keys = {**self._keys, **overlay(self._keys)}
             own = (
                 Path(keys["secret_file"]).read_bytes()
                 if keys.get("secret_file")
@@ -65,8 +65,9 @@ def unmapped(ip: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     return getattr(address, "ipv4_mapped", None) or address
 
 
-def _overlay(path: str | None) -> dict[str, Any]:
-    if not path:
+def overlay(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keys of the config's `overlay_file`, which win over its own."""
+    if not (path := config.get("overlay_file")):
         return {}
     import yaml
 

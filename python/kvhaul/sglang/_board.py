@@ -6,8 +6,8 @@ guessed number gives nothing away.
 
 The server greets a rank with its HTTP address. The rank's greeting has its `side`, `worker` and `patience`.
 It then sends, each with its own number for the `seat`, `join`, `note` and `leave`.
-It is sent `met` once the other side is there, a `note`, or the `cause` of the room's failure. An empty
-message is a sign of life.
+It is sent `met` once the other side is there, a `note`, or the `cause` and `code` of the room's failure. An
+empty message is a sign of life.
 """
 
 from __future__ import annotations
@@ -44,12 +44,16 @@ class _Room:
     seats: dict[tuple[Line, int], str] = field(default_factory=dict)
     notes: dict[tuple[Line, int], tuple[str, Message]] = field(default_factory=dict)
     cause: str = ""
+    code: str = ""
 
-    def fail(self, cause: str) -> None:
+    def fail(self, cause: str, code: str = "peer_lost") -> None:
         if not self.cause:
-            self.cause = cause
+            self.cause, self.code = cause, code
             for line, seat in self.seats:
-                line.send({"seat": seat, "cause": cause})
+                self.tell_failure(line, seat)
+
+    def tell_failure(self, line: Line, seat: int) -> None:
+        line.send({"seat": seat, "cause": self.cause, "code": self.code})
 
 
 class Board:
@@ -85,13 +89,13 @@ class Board:
             elif "note" in message:
                 self._pass_on(seats[seat], (line, seat), message["note"])
             else:
-                cause = str(message["leave"])
-                self._leave(seats.pop(seat), line, seat, cause and f"{hello['name']}: {cause}")
+                cause, code = str(message["leave"]), str(message["code"])
+                self._leave(seats.pop(seat), line, seat, cause and f"{hello['name']}: {cause}", code)
 
         cause = await line.listen({"server": [writer.get_extra_info("sockname")[0], self._http_port]}, take)
         cause = f"{hello.get('name')} {cause}"
         for seat, room in seats.items():
-            self._leave(room, line, seat, cause)
+            self._leave(room, line, seat, cause, "peer_lost")
         for worker, lines in self._lines.items():
             if lines == {line}:
                 self._lost[worker] = cause
@@ -104,7 +108,7 @@ class Board:
         ours = [room for room in alike if room.requests.get(side) == request and room.expected[side] > 0]
         vacant = [room for room in alike if side not in room.requests]
         if not 0 < ranks <= _MAX_RANKS or not (ours or vacant or self._count < _MAX_ROOMS):
-            line.send({"seat": seat, "cause": "the bootstrap server has too many requests"})
+            line.send({"seat": seat, "cause": "the bootstrap server has too many requests", "code": "busy"})
             return None
         room = min(ours or vacant or [self._open(number, prompt)], key=lambda room: bool(room.cause))
         first_of_its_side = side not in room.requests
@@ -117,7 +121,7 @@ class Board:
             if speaker != side:
                 line.send({"seat": seat, "note": note})
         if room.cause:
-            line.send({"seat": seat, "cause": room.cause})
+            room.tell_failure(line, seat)
         return room
 
     def _open(self, number: int, prompt: str) -> _Room:
@@ -139,10 +143,10 @@ class Board:
             if side != speaker:
                 line.send({"seat": seat, "note": note})
 
-    def _leave(self, room: _Room, line: Line, seat: int, cause: str) -> None:
+    def _leave(self, room: _Room, line: Line, seat: int, cause: str, code: str) -> None:
         del room.seats[line, seat]
         if cause:
-            room.fail(cause)
+            room.fail(cause, code)
         room.since = time.monotonic()
         if not room.seats and list(room.expected.values()) == [0, 0]:
             self._close(room)
@@ -157,7 +161,8 @@ class Board:
                 alone = [room for room in alone if not room.cause]
                 if len({side for room in alone for side in room.requests}) > 1:
                     for room in alone:
-                        room.fail("the two servers have different prompts: compare their tokenizers")
+                        cause = "the two servers have different prompts: compare their tokenizers"
+                        room.fail(cause, "bad_params")
                 for room in list(rooms):
                     if self._lost and room.expected.get("prefill") != 0:
                         room.fail(min(self._lost.values()))

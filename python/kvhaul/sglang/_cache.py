@@ -127,9 +127,7 @@ class Cache:
             ours, theirs = len(tables[table]), rows.get(lane.name, 0)
             is_window = table <= len(self._state_types) and self._state_types[table - 1] in _WINDOWS
             if lane.name in rows and (ours < theirs or (ours > theirs and not is_window)):
-                raise ValueError(
-                    f"incompatible: {lane.name} has {ours} rows here and {theirs} at the decoder"
-                )
+                raise ValueError(f"{lane.name} has {ours} rows here and {theirs} at the decoder")
             tables[table] = tables[table][ours - theirs :]
         return tables
 

@@ -41,6 +41,9 @@ from ._seats import Address, Seat
 log = logging.getLogger("sglang.kvhaul")
 
 _ABORTED = "the request was aborted"
+# What another rank's failure is to this one. Any other is a fault of that rank's own, and so `peer_lost`.
+_ABOUT_BOTH = ("bad_params", "busy", "incompatible", "not_offered", "other_weights", "timeout")
+_CODES_OF_OTHERS = {"cancelled": "abandoned", **{code: code for code in _ABOUT_BOTH}}
 _serials = itertools.count()
 
 
@@ -54,7 +57,7 @@ class Handover:
         self.tokens = self.cached = 0
         self.rows: dict[str, int] = {}
         self.staged = False
-        self.cause = ""
+        self.code = self.cause = ""
         self._attempts, self._began = 0, time.monotonic()
         self._running = False  # Whether the worker has the transfer.
         self._deadline, self._overdue = float("inf"), ""
@@ -107,8 +110,9 @@ class Handover:
     def fail(self, code: str, cause: str) -> None:
         """Afterwards no copy touches the request's pages, so the engine may free them."""
         if self.conclude_state != KVPoll.Failed:
-            self.conclude_state, self.cause = KVPoll.Failed, cause
-            self.kv_mgr.seats.leave(self._seat, cause)
+            self.kv_mgr.seats.leave(self._seat, cause, code)
+            cause = f"{code}: {cause}"
+            self.conclude_state, self.code, self.cause = KVPoll.Failed, code, cause
             if self._running:
                 self.kv_mgr.worker.fence(self._transfer)
             level = logging.INFO if code in ("abandoned", "cancelled") else logging.WARNING
@@ -137,12 +141,12 @@ class Handover:
         elif self._seat.cause:
             self._fail_for_seat()
         else:
-            self.fail(outcome.code, f"{outcome.code}: {outcome.cause}")
+            self.fail(outcome.code, outcome.cause)
         self.kv_mgr.seats.leave(self._seat)
 
     def _fail_for_seat(self) -> None:
         """The other server has given up, or is lost."""
-        self.fail("abandoned" if self._seat.cause.endswith(_ABORTED) else "peer_lost", self._seat.cause)
+        self.fail(_CODES_OF_OTHERS.get(self._seat.code, "peer_lost"), self._seat.cause)
 
     def _advance(self) -> None:
         raise NotImplementedError
@@ -237,7 +241,7 @@ class Sender(Handover, BaseKVSender):
 
     def _reason(self) -> str:
         if self.failed_by_requested_abort():
-            return str(ABORT_REASON_REQUEST if self.cause == _ABORTED else ABORT_REASON_DECODE)
+            return str(ABORT_REASON_REQUEST if self.code == "cancelled" else ABORT_REASON_DECODE)
         return super()._reason()
 
     def _advance(self) -> None:
@@ -343,7 +347,7 @@ class Receiver(Handover, BaseKVReceiver):
         elif self._tables and not self._running and (offers := self._heard()):
             self._theirs = [Origin.parse(offer["origin"]) for offer in offers]
             if self._present_origin() == self._origin and (difference := self._difference()):
-                return self.fail("other_weights", f"other_weights: {difference}")
+                return self.fail("other_weights", difference)
             tickets = [
                 {"address": str(offer["address"]), "key": self._key(str(offer["nonce"]), origin)}
                 for offer, origin in zip(offers, self._theirs)

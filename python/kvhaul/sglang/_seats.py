@@ -19,7 +19,7 @@ Address = tuple[str, int]
 
 @dataclass(eq=False)
 class Seat:
-    """Another thread adds to `notes`, and sets `server`, `met` and `cause`."""
+    """Another thread adds to `notes`, and sets `server`, `met`, `code` and `cause`."""
 
     board: Address
     on_failure: Callable[[], None]
@@ -30,11 +30,13 @@ class Seat:
     from the request and may be a relay.
     """
     met: bool = False
+    code: str = ""
     cause: str = ""
     number: int = field(default_factory=lambda: next(_numbers))
 
-    def fail(self, cause: str) -> None:
-        self.cause = self.cause or cause
+    def fail(self, cause: str, code: str = "peer_lost") -> None:
+        if not self.cause:
+            self.code, self.cause = code, cause
         self.on_failure()
 
 
@@ -76,9 +78,9 @@ class Seats:
     def say(self, seat: Seat, note: Message) -> None:
         self._loop.call_soon_threadsafe(self._send, seat, {"note": note})
 
-    def leave(self, seat: Seat, cause: str = "") -> None:
+    def leave(self, seat: Seat, cause: str = "", code: str = "") -> None:
         """With a cause, the request fails on all ranks of both sides."""
-        self._loop.call_soon_threadsafe(self._send, seat, {"leave": cause[:2000]})
+        self._loop.call_soon_threadsafe(self._send, seat, {"leave": cause[:2000], "code": code})
 
     # The rest runs on the loop's thread.
 
@@ -115,7 +117,7 @@ class Seats:
                 while link.unsent:
                     line.send(link.unsent.pop(0))
             elif (seat := link.seats.get(message["seat"])) and "cause" in message:
-                seat.fail(repr(message["cause"])[1:-1])  # Escaped, since it goes to the log.
+                seat.fail(repr(message["cause"])[1:-1], str(message["code"]))  # Escaped for the log.
             elif seat and "met" in message:
                 seat.met = True
             elif seat:

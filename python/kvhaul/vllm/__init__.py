@@ -8,8 +8,8 @@ Choose it with
 `NixlConnector` in this module is the same class, for platforms that accept only names that they know.
 
 vLLM makes one instance in its scheduler and one in each worker. The scheduler's half decides what
-moves, and owns the numbering of the staging pool. Each worker's half runs a sidecar whose arena is
-that pool, and carries out the scheduler's commands in order.
+moves. Each worker's half runs a sidecar whose arena is the staging pool, and carries out the
+scheduler's commands in order.
 """
 
 from __future__ import annotations
@@ -35,4 +35,5 @@ def __getattr__(name: str) -> object:
         from ._connector import KvhaulConnector, register
 
         register()
+        globals()[name] = KvhaulConnector  # MultiConnector asks again for every report of stats.
         return KvhaulConnector

@@ -26,7 +26,7 @@ from .._engine.groups import Turns
 from .._engine.machine import pci_address
 from .._engine.model import format_of
 from .._engine.worker import Worker
-from . import _groups, _interface, _internals, _layers, _model, _ranks, _tables
+from . import _groups, _hooks, _interface, _internals, _layers, _model, _ranks, _tables
 from ._limits import Unsupported, check_engine
 from ._metrics import Metrics, Stats
 from ._scheduler import Scheduler
@@ -68,7 +68,6 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         self._config = vllm_config
         self._worker: Worker | None = None
         self._idle = False
-        self._failed: set[str] = set()  # For the next Report.
         self._after: list[Command] = []
         self._not_ours: set[str] = set()  # The requests offered by others, in a worker that has no sidecar.
         with self._release.interface():
@@ -93,7 +92,7 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
 
             self._cache_hit_source = CacheHitSource.P2P  # vLLM's checksums cover only such loads.
         if self._scheduler.checksummed:
-            _internals.skip_checksums_of_missed_loads(Report)
+            _hooks.skip_checksums_of_missed_loads(Report)
 
     # In the scheduler.
 
@@ -107,8 +106,8 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        _internals.listen(
-            kv_cache_manager, _internals.Listener(self._scheduler.origins, self._refresh, self.reset_cache)
+        _hooks.listen(
+            kv_cache_manager, _hooks.Listener(self._scheduler.origins, self._refresh, self.reset_cache)
         )
 
     def reset_cache(self) -> bool:
@@ -169,7 +168,7 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.take_answers(report.answers)
         for id, event in report.failures.items():
             self._scheduler.recomputes.explain(id, event.code, event.cause)
-        self._scheduler.stop_loads(report.missed | report.failed)
+        self._scheduler.stop_loads(set(report.failures))
         self._start_over(self._scheduler.unloaded(report.missed, connector_output.finished_recving or set()))
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
@@ -277,7 +276,6 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
         results = super().get_transfer_results(finished_req_ids)
         if self._worker:
             results.failed_recving = drain(self._worker.results.failed)
-            self._failed |= results.failed_recving
         return results
 
     def build_connector_worker_meta(self) -> Report | None:
@@ -285,9 +283,7 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
             return None
         results = self._worker.results
         report = Report(ended=collections.Counter(drain(results.ended)), answers=drain(results.answers))
-        report.missed, report.failed, report.called = map(
-            drain, (results.missed, self._failed, results.called)
-        )
+        report.missed, report.called = drain(results.missed), drain(results.called)
         report.failures = drain(results.failures)
         return report if report != Report() else None
 
@@ -331,7 +327,7 @@ class KvhaulConnector(KVConnectorBase_V1, SupportsHMA):
 
 def register() -> None:
     """Runs in each of vLLM's processes that asks for the connector."""
-    _internals.restore_flag_in_bodies()
+    _hooks.restore_flag_in_bodies()
     # MultiConnector finds a connector by its bare name to read its stats, and dies if it cannot.
     with contextlib.suppress(ValueError):  # It has been done.
         KVConnectorFactory.register_connector("KvhaulConnector", __package__, "KvhaulConnector")

@@ -65,12 +65,13 @@ _NAMES: dict[Series, dict[str, str]] = {
         "vllm.v1.executor.abstract:Executor": "collective_rpc is_sleeping",
         "vllm.v1.worker.worker_base:WorkerBase": "get_model model_config rank vllm_config",
         "vllm.v1.engine:EngineCoreOutput": "finish_reason stop_reason",
-        "vllm.v1.outputs:KVConnectorOutput": "finished_recving kv_connector_worker_meta",
+        "vllm.v1.outputs:KVConnectorOutput": "finished_recving finished_sending kv_connector_worker_meta",
         "vllm.v1.request:Request": "_all_token_ids abort_immediately cache_salt client_index "
-        "kv_transfer_params "
+        "is_finished kv_transfer_params "
         "lora_request max_tokens mm_features num_computed_tokens num_preemptions num_prompt_tokens "
         "prompt_embeds prompt_token_ids sampling_params block_hashes update_block_hashes",
-        "vllm.v1.request:RequestStatus": "FINISHED_ERROR FINISHED_LENGTH_CAPPED FINISHED_STOPPED",
+        "vllm.v1.request:RequestStatus": "FINISHED_ERROR FINISHED_LENGTH_CAPPED FINISHED_STOPPED "
+        "get_finished_reason",
     },
     (0, 32): {f"{_CONNECTORS}.v1.base:KVConnectorBase_V1": "_cache_hit_source"},
     (0, 34): {
@@ -84,6 +85,8 @@ _NAMES: dict[Series, dict[str, str]] = {
         f"{_CONNECTORS}.utils": "get_transferred_mrope_position_delta",
         "vllm.v1.request:Request": "mrope_position_delta",
         "vllm.v1.engine:EngineCoreOutput": "error",
+        "vllm.config:VllmConfig": "use_v2_model_runner",
+        "vllm.outputs": "RequestError",
     },
     (0, 36): {
         f"{_CACHES}:KVCacheConfig": "global_kv_cache_groups",

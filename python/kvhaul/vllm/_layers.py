@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._engine.groups import Use
-from . import _interface, _internals, _layout, _pages, _specs, _states
+from . import _interface, _layout, _modules, _pages, _specs, _states
 from ._groups import Kind, Member, Piece
 from ._limits import NotUnderstood, Unsupported
 from ._ranks import Ranks
@@ -31,10 +31,10 @@ def read(
     form: str,
 ) -> list[Piece]:
     """`form` is the setting `cache_form`."""
-    modules, pieces, reasons = _internals.modules(config), [], {}
+    modules, pieces, reasons = _modules.modules(config), [], {}
     for number, table in enumerate(tables):
         for name, spec in table.specs.items():
-            if (module := modules.get(name, _internals.Module())).is_borrower:
+            if (module := modules.get(name, _modules.Module())).is_borrower:
                 continue
             if not isinstance(cache := caches.get(name), torch.Tensor):
                 raise Unsupported(f"the layer {name}, for whose cache it is given no tensor")
@@ -60,7 +60,7 @@ def _understood(
     config: VllmConfig,
     table: Table,
     name: str,
-    module: _internals.Module,
+    module: _modules.Module,
     spec: Any,
     cache: torch.Tensor,
     form: str,

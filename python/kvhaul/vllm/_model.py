@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._engine.model import digest, digest_of_settings, find_weights, fingerprint
-from . import _interface, _internals
+from . import _interface, _modules
 from ._settings import Settings
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def identify(config: VllmConfig, settings: Settings) -> tuple[str, dict[str, obj
         overrides = model.hf_config.to_dict()
     traits = {
         "hf_overrides": overrides and digest_of_settings(overrides),
-        "long_rope": _internals.uses_long_rope(model),
+        "long_rope": _modules.uses_long_rope(model),
         "disable_sliding_window": model.disable_sliding_window,
         "use_non_causal": attention.use_non_causal,
         "model_impl": model.using_transformers_backend()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .._engine.model import digest, digest_of_settings, find_weights, fingerprint
 from .._engine.origin import Origin
 from .._engine.weights import NO_VERSION, Weights
-from . import _internals, _model
+from . import _hooks, _internals, _model
 from ._settings import Settings
 
 if TYPE_CHECKING:
@@ -30,10 +30,10 @@ class _Adapter(NamedTuple):
 
 
 class Origins:
-    """Lives in the scheduler's process. The hooks of _internals.py tell it of the engine's calls."""
+    """Lives in the scheduler's process. The hooks of _hooks.py tell it of the engine's calls."""
 
     def __init__(self, config: VllmConfig, settings: Settings) -> None:
-        self.engine: _internals.Engine | None = None
+        self.engine: _hooks.Engine | None = None
         self.weights = Weights(self._read_weights, NO_VERSION, _model.is_named(config, settings))
         self._config = config
         self._media = _model.media_settings(config) if config.model_config.is_multimodal_model else ""

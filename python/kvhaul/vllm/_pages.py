@@ -13,7 +13,7 @@ from .._engine.groups import Form
 from .._engine.model import digest
 from . import _interface, _specs
 from ._groups import Kind
-from ._internals import Module
+from ._modules import Module
 from ._ranks import Ranks
 from ._tables import Table
 

@@ -16,7 +16,7 @@ from .._engine.commands import Cancel, Hold, Pull, Release, transfer_id
 from .._engine.origin import Origin
 from .._engine.results import Outcome
 from .._types import Event
-from . import _envelope, _interface, _internals, _push
+from . import _envelope, _hooks, _interface, _internals, _push
 from ._enquiries import Enquiries
 from ._handoff import (
     Handoff,
@@ -83,7 +83,7 @@ class Progress:
 
 
 class Scheduler:
-    """Turns vLLM's scheduling decisions into commands, and does no I/O.
+    """Turns vLLM's scheduling decisions into commands, and waits for no worker or peer.
 
     A window or a state is of use only after exactly the tokens that made it. So with those, the
     prefill stops where the offer ends, and the decoder takes all of the offer or none.
@@ -192,7 +192,7 @@ class Scheduler:
         if not progress:
             return False, self._answer(request, None)
         del self._requests[request.request_id]
-        _internals.forget_refusal(request.request_id)
+        _hooks.forget_refusal(request.request_id)
         progress.queued = False
         self._enquiries.leave(request.request_id)
         if progress.key:
@@ -469,7 +469,7 @@ class Scheduler:
         )
         log.warning("failing %s: %s", request.request_id, cause)
         self.outcomes.append(Outcome("pull", "missing_media"))
-        _internals.refuse(request.request_id, cause)
+        _hooks.refuse(request.request_id, cause)
 
     def _loadable(self, progress: Progress) -> int:
         if not progress.handoff or wants_prompt_logprobs(progress.request):

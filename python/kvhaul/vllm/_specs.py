@@ -6,9 +6,9 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from . import _interface
-from ._internals import Module
 from ._layout import Geometry, Layer
 from ._limits import NotUnderstood
+from ._modules import Module
 
 if TYPE_CHECKING:
     import torch

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._engine.lanes import Lane
-from . import _interface, _internals
+from . import _interface, _modules
 from ._groups import Kind
-from ._internals import Component, Module
 from ._limits import NotUnderstood
+from ._modules import Component, Module
 from ._specs import in_all, stated
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def split(
 
 def _components(config: VllmConfig, layer: str, spec: Any, cache: torch.Tensor) -> list[Component]:
     if spec.tp_replicated:
-        order = "ds" if _internals.has_channels_first() else "sd"  # It is not known which state that affects.
+        order = "ds" if _modules.has_channels_first() else "sd"  # It is not known which state that affects.
         return [
             Component(f"replicated.{order}", cache.view(torch.uint8)[..., : spec.state_content_size_bytes], 1)
         ]
@@ -64,7 +64,7 @@ def _components(config: VllmConfig, layer: str, spec: Any, cache: torch.Tensor) 
         return list(_declared(spec, cache)) if spec.component_specs else []
     ranks = config.parallel_config.tensor_parallel_size
     counts = stated(_GROUPS, vars(config.model_config.hf_text_config))
-    return _internals.components_before_0_36(config, layer, lambda own: in_all(own, ranks, counts))
+    return _modules.components_before_0_36(config, layer, lambda own: in_all(own, ranks, counts))
 
 
 def _declared(spec: Any, cache: torch.Tensor) -> Iterator[Component]:

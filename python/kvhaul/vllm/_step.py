@@ -32,12 +32,11 @@ class Report:
     ended: collections.Counter[str] = field(default_factory=collections.Counter)
     """On how many workers each offer ended."""
     missed: set[str] = field(default_factory=set)
-    failed: set[str] = field(default_factory=set)
     called: set[str] = field(default_factory=set)
     answers: dict[str, str | Event] = field(default_factory=dict)
     failures: dict[str, Event] = field(default_factory=dict)
 
     def aggregate(self, other: Report) -> Report:
-        sets = self.missed | other.missed, self.failed | other.failed, self.called | other.called
+        sets = self.missed | other.missed, self.called | other.called
         answers, failures = {**other.answers, **self.answers}, {**other.failures, **self.failures}
         return Report(self.ended + other.ended, *sets, answers, failures)

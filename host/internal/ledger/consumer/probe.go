@@ -132,12 +132,11 @@ func (p *peer) onProbe(m *peerpb.Probe) {
 		answer(Outcome{})
 		return
 	}
-	transports := m.GetTransports()[:min(len(m.GetTransports()), maxAskedProbes)]
-	if !m.GetOnlyIfUsingAnother() { // hearings may be frequent, and must not bring forward the probe of a route that is set aside
-		for _, ours := range p.side.plugins.InUse() {
-			if p.route(ours).aside != nil {
-				transports = slices.DeleteFunc(slices.Clone(transports), func(name string) bool { return name == ours.Name })
-			}
+	var transports []string
+	for _, ours := range p.side.plugins.InUse() {
+		// Hearings may be frequent, and must not bring forward the probe of a route that is set aside.
+		if slices.Contains(m.GetTransports(), ours.Name) && (m.GetOnlyIfUsingAnother() || !p.isAside(ours)) {
+			transports = append(transports, ours.Name)
 		}
 	}
 	p.askedProbes++

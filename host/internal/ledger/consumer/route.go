@@ -8,7 +8,6 @@ import (
 
 	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
 	"github.com/kvhaul/kvhaul/host/internal/ledger/plugins"
-	"github.com/kvhaul/kvhaul/host/internal/peerpb"
 )
 
 // A path is good only when payload has crossed it. A handshake proves nothing, since small packets pass
@@ -41,8 +40,13 @@ type aside struct {
 	theirEpoch uint64
 }
 
-func (a *aside) expired(ours *plugins.Plugin, theirs *peerpb.Transport) bool {
-	return a.ourEpoch != 0 && a.ourEpoch != ours.Epoch() || a.theirEpoch != theirs.GetEpoch()
+// isAside reports whether a route is set aside, and first forgets a reason that a restart has outdated.
+func (p *peer) isAside(ours *plugins.Plugin) bool {
+	rt := p.route(ours)
+	if a := rt.aside; a != nil && (a.ourEpoch != 0 && a.ourEpoch != ours.Epoch() || a.theirEpoch != p.transport(ours.Name).GetEpoch()) {
+		rt.aside = nil
+	}
+	return rt.aside != nil
 }
 
 // failedAt returns the id from when the route was set aside, or 0.
@@ -114,7 +118,7 @@ func (p *peer) dialAhead() {
 	}
 	for _, ours := range p.side.plugins.InUse() {
 		rt, theirs := p.route(ours), p.transport(ours.Name)
-		if theirs == nil || rt.aside != nil {
+		if theirs == nil || p.isAside(ours) {
 			continue
 		}
 		if rt.conn == nil && rt.dialCrashes == 0 && ours.State() == plugins.Ready && theirs.GetState() == plugins.Ready {
@@ -185,9 +189,7 @@ func (e *errand) chooseRoute() {
 				continue
 			}
 			rt, theirs := p.route(ours), p.transport(ours.Name)
-			if rt.aside != nil && rt.aside.expired(ours, theirs) {
-				rt.aside = nil
-			}
+			isAside := p.isAside(ours)
 			bothReady := ours.State() == plugins.Ready && theirs.GetState() == plugins.Ready
 
 			var why string
@@ -198,7 +200,7 @@ func (e *errand) chooseRoute() {
 				why = "our plugin cannot start: " + ours.WhyNotReady()
 			case theirs.State == plugins.Down:
 				why = "the peer's plugin cannot start"
-			case a != nil && (!lastResort || !a.forAnyone && a.id > e.waitingSince):
+			case isAside && (!lastResort || !a.forAnyone && a.id > e.waitingSince):
 				why = a.why
 			case e.failedOn == ours && !lastResort:
 				continue
@@ -215,7 +217,7 @@ func (e *errand) chooseRoute() {
 				return
 			}
 			reasons = append(reasons, ours.Name+": "+why)
-			otherMachine := ours.Info().LocalOnly && rt.aside != nil && rt.aside.probeAt == 0
+			otherMachine := ours.Info().LocalOnly && isAside && rt.aside.probeAt == 0
 			if theirs != nil && !otherMachine {
 				bypassed = append(bypassed, ours.Name)
 			}
@@ -240,7 +242,7 @@ func (e *errand) use(c *conn, reasons, bypassed []string) {
 			if ours == c.carrier.Plugin {
 				break
 			}
-			if p.route(ours).aside != nil && ours.State() == plugins.Ready && p.transport(ours.Name).GetState() == plugins.Ready {
+			if p.isAside(ours) && ours.State() == plugins.Ready && p.transport(ours.Name).GetState() == plugins.Ready {
 				p.probeIfDue(ours)
 			}
 		}

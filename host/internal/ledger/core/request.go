@@ -22,6 +22,7 @@ type Book struct {
 
 	// Either of these makes the book refuse new requests. An operator can undo draining, but not closing.
 	draining, closing bool
+	aborted           bool // a closing host has stopped waiting, so it takes no more parts either
 
 	blocks      []blockUsage // by group
 	totalBlocks int
@@ -78,7 +79,7 @@ func (r *Request) Ended() bool { return r.ended }
 func (b *Book) Admit(a *Account, id, partOf string, tables Tables) error {
 	whole := a.ids[partOf]
 	switch isNew := whole == nil || whole.ended || whole.eviction != 0; {
-	case b.closing && isNew:
+	case b.aborted || b.closing && isNew:
 		return ErrShutdown
 	case b.draining && isNew:
 		return drainingError{}
@@ -170,6 +171,7 @@ func (b *Book) Cancel(c Caller, id string) {
 
 // AbortAll fails every live request as Shutdown. Pulls that are being read end once that has stopped.
 func (b *Book) AbortAll() {
+	b.aborted = true
 	for _, a := range b.accounts() {
 		for _, r := range Sorted(a.ids) {
 			r.abort(Failure{Shutdown, "the host is closing"})

@@ -17,7 +17,7 @@ const (
 	Down     = peerpb.Transport_STATE_DOWN // its last start failed, so pulls do not wait for it
 )
 
-// Info is what a plugin has declared at its start.
+// Info is what a plugin has declared at its start. Its pongs may bring a newer Detail.
 type Info struct {
 	PID             int
 	Version, Detail string
