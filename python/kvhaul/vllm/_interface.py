@@ -85,7 +85,6 @@ _NAMES: dict[Series, dict[str, str]] = {
         f"{_CONNECTORS}.utils": "get_transferred_mrope_position_delta",
         "vllm.v1.request:Request": "mrope_position_delta",
         "vllm.v1.engine:EngineCoreOutput": "error",
-        "vllm.config:VllmConfig": "use_v2_model_runner",
         "vllm.outputs": "RequestError",
     },
     (0, 36): {

@@ -59,7 +59,7 @@ def has_positions(config: VllmConfig, request: Request, delta: int) -> bool:
     """Reports whether vLLM will give a request that lacks its images the positions that it had with them."""
     if not config.model_config.uses_mrope:
         return True
-    if not (since(0, 35) and config.use_v2_model_runner):
+    if not (since(0, 36) or (since(0, 35) and config.use_v2_model_runner)):  # 0.36 has no other runner.
         return False
     from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrope_position_delta
 

@@ -270,4 +270,5 @@ class StoppingEarly(GroupsCase):
             image = MultiModalFeatureSpec(None, "image", "hash", PlaceholderRange(17, length))
             with mock.patch.object(type(producer.add([0])), "has_encoder_inputs", False):
                 request = self.complete(producer.add(prompt(), PREFILL, mm_features=[image]))
-            self.assertEqual((bool(request.params), request.tokens_run), (offered, 22 - offered))
+            self.assertEqual(inside(request.params).get("no_offer"), None if offered else "not_offered")
+            self.assertEqual(request.tokens_run, 22 - offered)

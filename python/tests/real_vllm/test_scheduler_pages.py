@@ -8,10 +8,12 @@ import functools
 from unittest import mock
 
 import torch
+from vllm.config import ModelConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1 import kv_cache_interface as caches
 from vllm.v1.request import RequestStatus
 
+from kvhaul.vllm._interface import since
 from tests.real_vllm.engines import IMPATIENT, PREFILL, prompt
 from tests.real_vllm.layers import Attention, State
 from tests.real_vllm.stepped import Request
@@ -205,6 +207,21 @@ class AbsentImages(Case):
         tokens = prompt(13)  # The decoder would have to run the image's last token.
         self.assert_refused(tokens, self.offered(tokens), "cannot be loaded")
         self.assert_nothing_held()
+
+    def test_with_m_rope_the_decoder_needs_the_positions_that_they_gave(self):
+        if not since(0, 36):
+            self.skipTest("the model runner that takes the positions is optional")
+        self.enterContext(mock.patch.object(ModelConfig, "uses_mrope", True))
+
+        def offered(tokens):
+            image = MultiModalFeatureSpec(None, "image", "cat", PlaceholderRange(5, 8))
+            request = self.producer.add(tokens, PREFILL, mm_features=[image])
+            request.mrope_position_delta = -4
+            return self.complete(request).params
+
+        tokens, other = prompt(), prompt()
+        self.assert_right(self.consumer.add(tokens, offered(tokens)), 1)
+        self.assert_refused(other, {**offered(other), "mrope_position_delta": None}, "positions")
 
     def test_without_an_offer_they_are_not_computed_either(self):
         self.producer, tokens = self.engine(role="kv_consumer"), prompt()

@@ -121,7 +121,7 @@ class Together(EngineCase):
         consumer = self.engine(timeouts={"start": "60s", "stall": "1s"})
         with self.assertLogs("vllm.kvhaul", "WARNING") as logs:
             self.assert_right(self.dispatch().decode(consumer), 40)
-        self.assertRegex("\n".join(logs.output), "its prefill did not begin: lease_expired")
+        self.assertRegex("\n".join(logs.output), r"its prefill did not begin: .* \(lease_expired, ")
         self.assert_nothing_held()
 
     def test_so_at_once_is_one_that_is_aborted_or_preempted_or_whose_server_dies(self):
