@@ -255,10 +255,13 @@ func checkRegions(r *rig) {
 	fromProbeRegion(1)
 	r.expectUnchanged(c.reader, 0, "a read into region 1")
 
-	fromProbeRegion(0)
-	got := c.reader.bytes(span{0, size})
-	if i := uniform(0).differs(got, 0); i >= 0 {
-		r.failf("a read from region 1, which holds zeros, brought %#02x as byte %d", got[i], i)
+	for range 8 { // on every stream that it has, each region follows the other
+		fromProbeRegion(0)
+		got := c.reader.bytes(span{0, size})
+		if i := uniform(0).differs(got, 0); i >= 0 {
+			r.failf("a read from region 1, which holds zeros, brought %#02x as byte %d", got[i], i)
+		}
+		blank.fill(got, 0)
+		readAtOnce(route{c, c.reader.all()})
 	}
-	blank.fill(got, 0)
 }

@@ -189,8 +189,9 @@ func (n *node) dialOne(source *node) []*conn {
 func (n *node) freezeWhileOwed(source *node, dial func(*node) []*conn) (reads []*read, since time.Time) {
 	source.process().shrinkBuffers()
 	conns := dial(source)
-	since = time.Now()
+	source.process().shrinkBuffers() // it may have set its own on each socket
 	n.process().shrinkBuffers()
+	since = time.Now()
 	source.freeze()
 	for i, c := range conns {
 		reads = append(reads, c.fill(n.blanks[0].part(i, len(conns))))

@@ -11,7 +11,7 @@ var twiceChecks = []Check{
 	{Name: "cuts-twice", run: checkCutsTwice,
 		Rule: "A read that goes on after a cut may be cut again, and again. It is reported ok only with the right bytes."},
 	{Name: "cancel-after-cut", run: checkCancelAfterCut,
-		Rule: "A read that goes on after a cut can still be cancelled. Nothing lands later, and the connection works."},
+		Rule: "A read that goes on after a cut reports no byte twice, and can still be cancelled. Nothing lands later, and the connection works."},
 	{Name: "cancel-twice", run: checkCancelTwice,
 		Rule: "Several reads in a row on one connection can be cancelled midway, and the next gets none of their bytes."},
 	{Name: "cancel-in-redial", run: checkCancelInRedial,
@@ -88,6 +88,7 @@ func checkCancelAfterCut(r *rig) {
 		d = r.twiceRead(fresh)
 		resumed = r.springs(second, d) || resumed
 		c.reader.settleDown()
+		d.expectHonestProgress()
 		if d.cancel(); !r.answeredSoon(cancelTime, d) && !r.answered(min(r.Grace, noticeTime), d) || !d.stopped() {
 			r.failf("it can stop a read, but not one that is going on after a cut")
 		}

@@ -37,6 +37,9 @@ const (
 // watchdogWaits is how many timeouts a whole check may take.
 const watchdogWaits = 5
 
+// tries is how often a check is run at most.
+const tries = 3
+
 // Config says what to check.
 type Config struct {
 	Path         string
@@ -185,10 +188,15 @@ func (s *Suite) Run(ctx context.Context, c Check, log hclog.Logger) Result {
 	if c.slow || s.config.Thorough {
 		limit += 2 * s.config.Long
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("the watchdog ended the check after %s", limit))
-	defer cancel()
 	began := time.Now()
-	result.Status, result.Detail, result.Incomplete = runCheck(ctx, s.config, log, c.run)
+	for try := 1; ; try++ {
+		watched, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("the watchdog ended the check after %s", limit))
+		result.Status, result.Detail, result.Incomplete = runCheck(watched, s.config, log, c.run)
+		// One that is incomplete with time to spare has met a busy moment, which may pass.
+		if cancel(); !result.Incomplete || try == tries || s.config.Attach != "" || time.Since(began) >= s.config.Budget {
+			break
+		}
+	}
 	result.Seconds = time.Since(began).Round(time.Millisecond).Seconds()
 
 	if result.Status == Fail {

@@ -245,6 +245,17 @@ func TestACheckWithTooFewRoundsIsIncompleteAndNoPass(t *testing.T) {
 	assert.Regexp(t, `^0 passed, 0 failed, 1 incomplete, 0 skipped.*\nIncomplete, and so not known to hold: cuts`, Report{Checks: []Result{result}}.Summary())
 }
 
+func TestACheckThatMeetsABusyMomentIsRunAgain(t *testing.T) {
+	for busy, status := range map[int]Status{tries - 1: Pass, tries: Skip} {
+		check := Check{Name: "unlucky", run: func(r *rig) {
+			if busy--; busy >= 0 {
+				r.incompletef("the machine is too busy to tell")
+			}
+		}}
+		assert.Equal(t, status, NewSuite(Config{}).Run(t.Context(), check, hclog.NewNullLogger()).Status)
+	}
+}
+
 func TestAPluginThatWaitsUnderADebuggerStandsInForTheOneNamed(t *testing.T) {
 	t.Parallel()
 	for as, says := range map[string]string{"reader": "^$", "source": "reported ok, but"} {

@@ -96,7 +96,15 @@ func (d *read) cancel() {
 	d.conn.reader.plugin.Send(&pluginpb.Command{Kind: &pluginpb.Command_Cancel{Cancel: &pluginpb.Cancel{Id: d.id}}})
 }
 
-func (d *read) wait() { d.conn.rig.await(d.done, "the reply to "+d.String()) }
+// wait goes on past the timeout for as long as bytes land in the reader, since hundreds of reads may share a busy machine.
+func (d *read) wait() {
+	r, reader, what := d.conn.rig, d.conn.reader, "the reply to "+d.String()
+	for !r.within(r.Timeout, d.done, what) {
+		if reader.frozen || len(reader.ping().GetMoved()) == 0 && !closed(d.done) {
+			r.failf("waited %s in vain for %s", r.Timeout, what)
+		}
+	}
+}
 
 // ok reports whether the plugin has said that every byte landed.
 func (d *read) ok() bool { return closed(d.done) && d.err == nil }

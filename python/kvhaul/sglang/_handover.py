@@ -131,7 +131,10 @@ class Handover:
 
     def failure_exception(self) -> None:
         ours = self.conclude_state == KVPoll.Failed
-        self.fail("cancelled", self._seat.cause or "another rank has failed, and has logged the cause")
+        if self._seat.cause:
+            self._fail_for_seat()
+        else:
+            self.fail("cancelled", "another rank has failed, and has logged the cause")
         raise KVTransferError(self.bootstrap_room, self._reason(), is_from_another_rank=not ours)
 
     def on_end(self, outcome: Outcome) -> None:
@@ -145,7 +148,7 @@ class Handover:
         self.kv_mgr.seats.leave(self._seat)
 
     def _fail_for_seat(self) -> None:
-        """The other server has given up, or is lost."""
+        """Another rank, of either server, has given up or is lost."""
         self.fail(_CODES_OF_OTHERS.get(self._seat.code, "peer_lost"), self._seat.cause)
 
     def _advance(self) -> None:

@@ -107,12 +107,16 @@ class Weights(OriginCase):
                 self.assert_right(self.decode.complete(tokens, prefilled.params), tokens, run=1)
 
     def test_a_reset_ends_the_offers_from_before_it_and_no_later_ones(self):
+        def counted():
+            self.prefill.complete([1, 2])  # An idle vLLM would hear of the end only within 2 s of the offer.
+            return self.prefill.metric("kvhaul_failures_total", 'code="cancelled"')
+
         self.prefill.prefill(prompt())
         wait_for(lambda: self.prefill.transfers("offer") == 1, "the offer")
         self.assert_no_blocks_used(self.prefill)
         with self.logged(self.prefill, "the offer of .* failed: cancelled"):
             self.prefill.post("/reset_prefix_cache?reset_external=true")
-            wait_for(lambda: self.prefill.metric("kvhaul_failures_total", 'code="cancelled"'), "its end", 30)
+            wait_for(counted, "its end", 30)
         for route in ("/reset_prefix_cache", "/reset_prefix_cache?reset_external=true"):
             self.prefill.post(route)
             self.assert_hands_over(self.prefill, self.decode)
