@@ -10,7 +10,6 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"slices"
@@ -118,16 +117,8 @@ func (k Key) Dial(ctx context.Context, network, address string) (net.Conn, error
 	if err != nil {
 		return nil, err
 	}
-	stop := context.AfterFunc(ctx, func() { conn.Close() })
-	if err = k.Answer(conn); !stop() {
-		err = ctx.Err()
-	}
-	if err != nil {
-		conn.Close()
-		if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-			err = fmt.Errorf("it closed the connection (%w)", err)
-		}
-		return nil, fmt.Errorf("proving the key to %s: %w", address, err)
+	if err := proofs.Run(ctx, conn, address, func() error { return k.Answer(conn) }); err != nil {
+		return nil, err
 	}
 	return conn, nil
 }

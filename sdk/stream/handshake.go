@@ -2,10 +2,10 @@ package stream
 
 import (
 	"context"
-	"fmt"
 	"io"
 	"net"
 
+	"github.com/kvhaul/kvhaul/internal/plugin/proofs"
 	"github.com/kvhaul/kvhaul/sdk/gate"
 )
 
@@ -63,25 +63,20 @@ func (t *transport) handshake(ctx context.Context, key gate.Key, address string)
 		return nil, dialError{err}
 	}
 	c = adopt(c)
-	stop := context.AfterFunc(ctx, func() { c.Close() })
 	var k *ciphers
-	session, err := key.AnswerSession(c)
-	if err == nil {
-		k, err = t.agree(c, session, consumerEnd, producerEnd)
+	err = proofs.Run(ctx, c, address, func() error {
+		session, err := key.AnswerSession(c)
+		if err == nil {
+			k, err = t.agree(c, session, consumerEnd, producerEnd)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
 	}
-	if !stop() {
-		err = ctx.Err()
-	}
-	var s *socket
-	if err == nil {
-		s, err = newSocket(c, k)
-	}
+	s, err := newSocket(c, k)
 	if err != nil {
 		c.Close()
-		if isAny(err, io.EOF, io.ErrUnexpectedEOF) {
-			err = fmt.Errorf("it closed the connection (%w)", err)
-		}
-		return nil, fmt.Errorf("proving the key to %s: %w", address, err)
 	}
-	return s, nil
+	return s, err
 }
