@@ -15,6 +15,7 @@ from unittest import mock
 from kvhaul._engine.trust import Terms, sign
 from kvhaul.sglang._board import Board
 from kvhaul.sglang._seats import Seat, Seats
+from tests.mutations import mutated, rounds
 from tests.support import TIMEOUT, wait_for
 
 SECRET = b"0123456789abcdef"
@@ -162,19 +163,16 @@ class Rooms(unittest.TestCase):
 
     def test_nonsense_costs_only_its_own_connection(self):
         dice, waiting = random.Random(0), self.sit(self.decode, room=-5)
-        values = [None, -1, 1, 1e999, 10**30, "", "decode", [], [[]], {}, {"room": 1}, True]
         join = {"room": 1, "prompt": "p", "request": "r", "ranks": 1}
         hello = {"side": "decode", "worker": 0, "patience": 1}
+        leave = {"seat": 0, "leave": "x", "code": "busy"}
+        tails = [b"", b"\xff\n", b"[" * 9000 + b"\n", b"3\n", b"x" * 70000]
         with self.assertNoLogs("asyncio") if hasattr(self, "assertNoLogs") else mock.MagicMock():
-            for _ in range(300):
-                messages = [dict(hello), {"seat": 0, "join": dict(join)}, {"seat": 0, "note": {}}]
-                victim = dice.choice([*messages, messages[1]["join"]])
-                victim[dice.choice(list(victim))] = dice.choice(values)
-                connection = self.raw(*messages)
+            for _ in rounds(300):
+                messages = [hello, {"seat": 0, "join": join}, {"seat": 0, "note": {}}, leave]
+                connection = self.raw(*mutated(dice, messages))
                 with contextlib.suppress(ConnectionError):  # It may have been closed already.
-                    connection.sendall(
-                        dice.choice([b"", b"\xff\n", b"[" * 9000 + b"\n", b"3\n", b"x" * 70000])
-                    )
+                    connection.sendall(dice.choice(tails))
                 connection.close()
             self.sit(self.prefill, room=-5, note="p")
             self.hears(waiting, "p")

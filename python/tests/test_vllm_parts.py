@@ -1,7 +1,9 @@
 """The parts of the vLLM connector that need neither vLLM nor torch."""
 
+import contextlib
 import itertools
 import os
+import random
 import unittest
 from types import SimpleNamespace as Fields
 from unittest import mock
@@ -11,6 +13,7 @@ from kvhaul._engine.origin import Origin
 from kvhaul._engine.trust import Terms
 from kvhaul.vllm._handoff import Handoff, reaches_router, sample_of
 from kvhaul.vllm._settings import Settings
+from tests.mutations import mutated, rounds
 
 
 def settings(tp=1, pp=1, engine=0, **extra):
@@ -68,6 +71,18 @@ class Configuring(unittest.TestCase):
         ]:
             self.assertRaisesRegex(ValueError, name, settings, **{name: value})
         self.assertRaisesRegex(ValueError, "listen", settings(listen="5600").sidecar_config, 0, "")
+
+    def test_any_settings_give_a_config_or_an_error(self):
+        keys = {"listen": "0.0.0.0:5600", "advertise": "a:1", "metrics": ":9000", "socket": "/run/k"}
+        keys.update(pool_tokens=9, cache_form="pages", transfer_mode="push", program="kvhaul")
+        keys.update(allowed_networks=["10.0.0.0/8"], secret_file="", other_secret_files=[], overlay_file="")
+        dice = random.Random(0)
+        with mock.patch("kvhaul.vllm._settings.own_ip", lambda: "::1"):
+            for _ in rounds(2000):
+                with self.subTest(changed := mutated(dice, keys)), contextlib.suppress(ValueError):
+                    chosen = settings(tp=2, **changed)
+                    self.assertRegex(chosen.sidecar_config(1, "")["listen"], r":\d+$")
+                    self.assertTrue(chosen.trust().terms().secrets)
 
     def test_letter_case_does_not_matter_in_a_form(self):
         self.assertEqual(settings(cache_form=" Opaque").cache_form, "opaque")

@@ -48,7 +48,8 @@ class Trust:
             )
             others = [Path(path).read_bytes() for path in _listed(keys.get("other_secret_files"))]
             networks = [
-                ipaddress.ip_network(each, strict=False) for each in _listed(keys.get("allowed_networks"))
+                ipaddress.ip_network(str(each), strict=False)
+                for each in _listed(keys.get("allowed_networks"))
             ]
             given = [own, *others] if own or keys.get("secret_file") else []
             return Terms([_clean(secret or b"") for secret in given] or [b""], networks)

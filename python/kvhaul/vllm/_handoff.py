@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 _MAX_RANKS = 128
 _MAX_TEXT = 300
 _KEY = re.compile(r"[0-9a-f]{64}")
+_DIGEST = re.compile(r"[0-9a-f]{0,64}")
 _GROUP = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _ADDRESS = re.compile(r"(?:[\w.-]{1,253}|\[(?P<ipv6>[\w:.%-]+)\]):(?P<port>\d{1,5})", re.ASCII)
 
@@ -68,6 +69,9 @@ class Media:
     def parse(cls, fields: object) -> Media:
         if not (isinstance(fields, list) and list(map(type, fields)) == [int, int, str, int]):
             raise ValueError("`media` does not describe a prompt's media")
+        # The digest goes into a cache salt, and vLLM's scheduler dies of one that it cannot encode.
+        if not _DIGEST.fullmatch(fields[2]):
+            raise ValueError("the digest in `media` is not a hash")
         return cls(*fields)
 
     def fields(self) -> list[object]:
