@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
-import enum
 import itertools
 import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from .._engine.commands import Cancel, Hold, Pull, Release, transfer_id
-from .._engine.origin import Origin
+from .._engine.commands import Cancel, Pull, Release, transfer_id
 from .._engine.results import Outcome
 from .._types import Event
-from . import _envelope, _hooks, _interface, _internals, _push
+from . import _envelope, _interface, _internals
 from ._enquiries import Enquiries
 from ._handoff import (
-    Handoff,
-    Media,
     can_stop_after,
-    is_rejected,
     is_transferable,
     reaches_router,
     wants_prompt_logprobs,
 )
+from ._intake import Intake
 from ._limits import Unsupported
-from ._offers import Offering, Offers
+from ._offers import Offers
 from ._origins import Origins
+from ._progress import Load, Progress
 from ._ranks import Ranks
 from ._recomputes import Recomputes
 from ._settings import Settings
@@ -42,44 +38,6 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 log = logging.getLogger("vllm.kvhaul")  # Under vLLM's logger, to share its handlers.
-
-
-class Load(enum.Enum):
-    NONE = enum.auto()
-    """No load was begun, or the request has begun to run on what was loaded."""
-    RUNNING = enum.auto()
-    UNWANTED = enum.auto()
-    """It is running, and the request must start over when it ends."""
-    OVER = enum.auto()
-
-
-@dataclass
-class Progress:
-    """Where one unfinished request stands."""
-
-    request: Request
-    pull_id: str
-    offering: Offering | None = None
-    handoff: Handoff | None = None
-    """What there is to pull, until it has been pulled or let go."""
-    key: str = ""
-    reader: Progress | None = None
-    """The request with the same parameters that came first, and so has the lease."""
-    cached: int = 0
-    """The tokens that vLLM found in its own cache when it last asked."""
-    queued: bool = True
-    salt: str = ""
-    """What has been added to its cache salt."""
-    load: Load = Load.NONE
-    origin: Origin | None = None
-    """The weights and adapter at the time when the request last got blocks, to load or to compute."""
-    absent: Media | None = None
-    """The media that the prefill server had, and this request lacks. It must not compute their tokens."""
-    refused: bool = False
-    is_doubted: bool = False
-    """Whether another connector may have loaded some of its KV, and vLLM may yet find that this failed."""
-    is_outdated: bool = False
-    """Whether it has been logged that its KV will not be offered."""
 
 
 class Scheduler:
@@ -103,9 +61,8 @@ class Scheduler:
                 '`enable_kv_checksum` with "transfer_mode": "push", whose routers drop the checksums'
             )
         self.origins = Origins(config, settings)
-        self._config, self._cache, self._trust = config, cache, settings.trust()
+        self._config, self._cache = config, cache
         self._produces = config.kv_transfer_config.is_kv_producer
-        self._consumes = config.kv_transfer_config.is_kv_consumer
         self._tables, self._lanes = tables, [table.lane for table in tables]
         self._exact = any(table.exact for table in tables)
         # A draft of several modules reads this far past a token to make its KV. Near the prompt's end that
@@ -116,9 +73,11 @@ class Scheduler:
         # compares the checksums of a block only if both servers have the same tokens in it.
         self._left_out = max(1, unsettled) if self._stops_early or not self.checksummed else 0
         self.recomputes = Recomputes(self._left_out, max(lane.block_size for lane in self._lanes))
+        self._intake = Intake(
+            config, tables, settings, self._enquiries, self.recomputes, self.outcomes, lambda: self._step
+        )
         self._numbers = itertools.count(1)
         self._requests: dict[str, Progress] = {}
-        self._readers: dict[str, Progress] = {}  # By the key of their lease.
         self._step = Step()
 
     def admit(self, request: Request) -> Progress | None:
@@ -141,7 +100,7 @@ class Scheduler:
         if self._produces and params.get("do_remote_decode") and reaches_router(request):
             self._join(progress)
         if params.get("do_remote_prefill"):
-            self._read_params(progress, params)
+            self._intake.read(progress, params, is_offered=self._offered_tokens(request) > 0)
         return progress
 
     def match(self, request: Request, cached: int) -> tuple[int | None, bool]:
@@ -163,7 +122,7 @@ class Scheduler:
         if tokens := self._loadable(progress):
             return tokens, True
         if progress.absent and cached < progress.absent.end:
-            self._refuse(progress, "their KV cannot be loaded")
+            self._intake.refuse(progress, "their KV cannot be loaded")
             return None, False
         return 0, False
 
@@ -192,12 +151,8 @@ class Scheduler:
         if not progress:
             return False, self._answer(request, None)
         del self._requests[request.request_id]
-        _hooks.forget_refusal(request.request_id)
         progress.queued = False
-        self._enquiries.leave(request.request_id)
-        if progress.key:
-            del self._readers[progress.key]
-            self._step.commands.append(Cancel(progress.pull_id))
+        self._intake.leave(progress)
         if offering := progress.offering:
             self.offers.drop_void_loans()
             further = request.num_computed_tokens - offering.cuts.tokens
@@ -210,9 +165,9 @@ class Scheduler:
     def take_answers(self, answers: Mapping[str, str | Event]) -> None:
         for id, answer in self._enquiries.answered(answers):
             if isinstance(answer, Event):
-                self._fail(id, answer.code, f"its prefill did not begin: {answer.cause}")
+                self._intake.fail(id, answer.code, f"its prefill did not begin: {answer.cause}")
             else:
-                self._hold(self._requests[id], answer)
+                self._intake.hold(self._requests[id], answer)
 
     def stop_loads(self, spoiled: set[str]) -> None:
         """Cancels the loads that have failed on some worker.
@@ -262,7 +217,7 @@ class Scheduler:
         """Fails the requests that lack their media, and that vLLM would compute without asking `match`."""
         for progress in self._requests.values():
             if progress.absent and not progress.refused and _internals.ignores_connector(progress.request):
-                self._refuse(progress, "their KV cannot be loaded")
+                self._intake.refuse(progress, "their KV cannot be loaded")
 
     def void(self) -> list[Request]:
         """Ends every offer, hold and load. Returns the requests to start over."""
@@ -344,7 +299,9 @@ class Scheduler:
         """Makes vLLM compute these requests. Returns those that have loaded KV, and must start over."""
         loaded = []
         for progress in requests:
-            self._fail(progress.request.request_id, code, cause)
+            # The workers count a load that has begun.
+            note = self._intake.fail if progress.load is Load.NONE else self.recomputes.explain
+            note(progress.request.request_id, code, cause)
             self._release(progress)
             if progress.load is Load.OVER:
                 loaded.append(progress.request)
@@ -352,11 +309,6 @@ class Scheduler:
                 self._step.commands.append(Cancel(progress.pull_id))
             progress.load = Load.UNWANTED if progress.load is Load.RUNNING else Load.NONE
         return loaded
-
-    def _fail(self, id: str, code: str, cause: str) -> None:
-        """Counts a pull that is not made, or not finished."""
-        self.outcomes.append(Outcome("pull", code))
-        self.recomputes.explain(id, code, cause)
 
     def _answer(
         self, request: Request, progress: Progress | None, completed: bool = False
@@ -388,88 +340,6 @@ class Scheduler:
         progress.offering = self.offers.join(request, tokens)
         if self._stops_early:
             _internals.shorten(request, tokens, self._config, self._cache)
-
-    def _read_params(self, progress: Progress, params: dict[str, Any]) -> None:
-        id, fields = progress.request.request_id, _envelope.unseal(params.get("kvhaul"))
-        if not self._consumes:
-            cause = "this server's kv_role is kv_producer: a decoder's must be kv_consumer or kv_both"
-            self._forgo(progress, fields, "wrong_role", cause)
-        elif _push.has_only_identity(params):
-            self._enquire(progress)
-        elif "kvhaul" not in params and params.get("remote_engine_id"):
-            self._fail(id, "other_connector", "its prefill server runs another connector than kvhaul")
-        elif fields and (why := str(fields.get("no_offer"))) in _envelope.NO_OFFER:
-            self._forgo(progress, fields, why, _envelope.NO_OFFER[why])
-        else:
-            self._hold(progress, fields)
-
-    def _enquire(self, progress: Progress) -> None:
-        request = progress.request
-        if is_rejected(request) or not reaches_router(request) or not self._offered_tokens(request):
-            self.recomputes.explain(
-                request.request_id, "not_offered", "no prefill server offers such a prompt"
-            )
-            return
-        try:
-            self._enquiries.join(request, _push.greeting_tickets(request, self._trust.terms()))
-        except ValueError as error:
-            self._forgo(progress, None, "bad_params", f"ignoring its kv_transfer_params: {error}")
-
-    def _forgo(self, progress: Progress, fields: dict[str, Any] | None, code: str, cause: str) -> None:
-        """Has a request computed for which there is nothing to pull, or fails it if it lacks its media."""
-        request, media = progress.request, Media()
-        if request.num_prompt_tokens > 1 or code == "bad_params":
-            self._fail(request.request_id, code, cause)
-        with contextlib.suppress(ValueError):
-            media = Media.parse((fields or {}).get("media"))
-        # Bad parameters may be another prompt's, and then its media say nothing about this one.
-        if media.has_stand_ins(request) if code == "bad_params" else media.are_absent_from(request):
-            progress.absent = media
-            self._refuse(progress, f"their KV cannot be loaded ({cause})")
-
-    def _hold(self, progress: Progress, fields: dict[str, Any] | None) -> None:
-        request = progress.request
-        try:
-            handoff = Handoff.parse(request, fields, self._trust.terms())
-            for lane in self._lanes:
-                if handoff.starts.get(lane.name, 0) > lane.first_needed(handoff.tokens):
-                    raise ValueError(f"they offer too little of {lane.name}")
-        except ValueError as error:
-            self._forgo(progress, fields, "bad_params", f"ignoring its kv_transfer_params: {error}")
-            return
-        if handoff.media.are_absent_from(request):
-            self._do_without(progress, handoff.media)
-        # A lease has one reader, and the samples of a request with n > 1 share theirs.
-        progress.reader = self._readers.get(handoff.key)
-        if not progress.reader:
-            self._readers[handoff.key] = progress
-            progress.handoff, progress.key = handoff, handoff.key
-            self._step.commands.append(Hold(progress.pull_id, request.request_id, handoff.tickets))
-
-    def _do_without(self, progress: Progress, media: Media) -> None:
-        """Lets a request that has only its media's placeholder tokens, or stand-ins, run on their KV."""
-        request, progress.absent = progress.request, media
-        if request.mm_features and not media.has_stand_ins(request):
-            self._refuse(progress, "it has only some of them")
-        elif not (
-            request.mm_features or _internals.has_positions(self._config, request, media.position_delta)
-        ):
-            self._refuse(progress, "the positions of its tokens depend on them")
-        else:  # Its tokens alone do not tell one image from another, so the prefix cache must go by this too.
-            _internals.set_cache_salt(
-                request, f"{request.cache_salt or ''}kvhaul-{media.digest}-{media.position_delta}"
-            )
-
-    def _refuse(self, progress: Progress, why: str) -> None:
-        assert progress.absent
-        request, progress.refused = progress.request, True
-        cause = (
-            f"the prompt had {progress.absent.count} multimodal item(s) at the prefill server, and {why}. "
-            "KvhaulConnector needs the decode request to have them too"
-        )
-        log.warning("failing %s: %s", request.request_id, cause)
-        self.outcomes.append(Outcome("pull", "missing_media"))
-        _hooks.refuse(request.request_id, cause)
 
     def _loadable(self, progress: Progress) -> int:
         if not progress.handoff or wants_prompt_logprobs(progress.request):

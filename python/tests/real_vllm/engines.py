@@ -70,7 +70,7 @@ class EngineCase(unittest.TestCase):
 
         def held(engine):
             scheduler, offers = engine.connector._scheduler, engine.connector._scheduler.offers
-            yield from (engine.requests, engine.reports, scheduler._requests, scheduler._readers)
+            yield from (engine.requests, engine.reports, scheduler._requests, scheduler._intake._readers)
             yield scheduler.recomputes._expected
             yield from (offers._families, offers._live, offers._loans, offers._unreturned, offers._endings)
             for worker in (connector._worker for connector in engine.workers if connector._worker):

@@ -181,6 +181,7 @@ class Engine:
         self.requests = self.scheduler.requests  # Until their blocks are freed.
         self._added = {}
         self.recomputed = []  # What vLLM's metrics have been told: each reason, with its tokens.
+        self.pulls = []  # And the codes of the pulls that the scheduler has counted, as no worker saw them.
         self.connector.get_kv_connector_stats = self._take_stats
         self.admitting = True  # False is an engine whose batch is full.
         self.prompt_copies = True  # False lets a step go on while the copies that it began are running.
@@ -242,6 +243,7 @@ class Engine:
     def _take_stats(self):
         if stats := KvhaulConnector.get_kv_connector_stats(self.connector):
             self.recomputed += [(o.code, o.tokens) for o in stats.outcomes() if o.op == "recompute"]
+            self.pulls += [o.code for o in stats.outcomes() if o.op == "pull"]
 
     @property
     def reports(self):

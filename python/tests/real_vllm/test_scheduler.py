@@ -434,6 +434,7 @@ class Voiding(EngineCase):
             self.assert_right(request, len(tokens))
             self.assert_hands_over(producer, consumer)
             self.assert_nothing_held()
+        self.assertEqual(consumer.pulls, ["cache_reset", "other_weights"])  # The two that never began.
 
     def test_a_prefill_that_the_weights_change_under_is_not_offered(self):
         producer, self.round = self.engine(chunk=8), 1

@@ -36,7 +36,12 @@ def forged(dice, params, tokens):
 
 def key_that_fits(fields, tokens):
     """Without a secret, a client can work this out."""
-    salt = [fields["nonce"], fields.get("origin", {}), fields["groups"], Cuts(fields["tokens"], *fields["cuts"])]
+    salt = [
+        fields["nonce"],
+        fields.get("origin", {}),
+        fields["groups"],
+        Cuts(fields["tokens"], *fields["cuts"]),
+    ]
     return _key(Request(tokens, None), fields["tokens"], salt, Media(*fields.get("media", ())))
 
 
