@@ -1,5 +1,5 @@
 .PHONY: test-python test-vllm test-vllm-short soak-vllm test-gpu install-vllm bench-vllm bench-client bench-staging demo-vllm
-.PHONY: test-sglang bench-sglang install-sglang test-newest
+.PHONY: test-sglang soak-sglang bench-sglang install-sglang test-newest fuzz-engines
 
 PYTHON ?= python3
 VLLM_ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvhaul
@@ -21,10 +21,13 @@ test-vllm: build ## install two versions of vLLM once (14 GB) and test the conne
 		python/tests/real_vllm/run.sh $$version $(VLLM_ENVS)/vllm-$$version $(TESTS); \
 	done
 
+fuzz-engines: ## fuzz what the connectors read from clients, peers and their settings, 25 times as long as the tests do
+	KVHAUL_FUZZ=25 $(MAKE) test-python test-vllm VLLM=$(VLLM_NEWEST) TESTS='-k Forging'
+
 test-vllm-short: ## the part of test-vllm that CI runs: staging, the scheduler and one real handover, on the newest vLLM
 	$(MAKE) test-vllm VLLM=$(VLLM_NEWEST) TESTS='-k test_staging -k test_copier -k tests.test_transfers -k test_simulated -k test_scheduler -k BehindTheRouter.test_over_shm'
 
-soak-vllm: build install-vllm ## send real servers mixed traffic with aborts and kills, for half an hour (or MINUTES=N)
+soak-vllm: build install-vllm ## send real servers mixed traffic with aborts, kills and new weights, for half an hour (or MINUTES=N)
 	python/tests/real_vllm/run.sh $(VLLM_NEWEST) $(VLLM_ENVS)/vllm-$(VLLM_NEWEST) --soak $(or $(MINUTES),30)
 
 test-gpu: build ## run the simulated device's tests on a real one, and time the copies; PYTHON needs torch and numpy
@@ -51,6 +54,9 @@ install-sglang: ## install SGLang, its router and Mooncake, once (7 GB)
 
 test-sglang: build install-sglang ## test the SGLang backend between real servers (TESTS='-k NAME' picks some)
 	python/tests/real_sglang/run.sh $(SGLANG_ENV) $(TESTS)
+
+soak-sglang: build install-sglang ## the same as soak-vllm, on SGLang
+	python/tests/real_sglang/run.sh $(SGLANG_ENV) --soak $(or $(MINUTES),30)
 
 bench-sglang: build install-sglang ## time handovers and failures between real servers, beside mooncake_tcp
 	python/tests/real_sglang/run.sh $(SGLANG_ENV) --bench $(BENCH)

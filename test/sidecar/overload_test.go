@@ -186,7 +186,7 @@ func TestOverloadLeavesAsManyPullsAsThereWasTimeFor(t *testing.T) {
 		}
 		const payload = 1448.0 / 1514 // of a packet
 		timeFor := float64(f.megabits) * 1e6 / 8 * payload * (f.timeout + time.Duration(f.pulls-1)*f.every).Seconds() / float64(f.bytes)
-		t.Logf("%d of %d ended ok, with time for %.1f", f.pulls-len(failed), f.pulls, timeFor)
+		t.Logf("%d of %d ended ok, with time for %.1f; late for a core %.0f%% of the time", f.pulls-len(failed), f.pulls, timeFor, 100*waited())
 		assert.GreaterOrEqual(t, f.pulls-len(failed), int(timeFor)-1, "%+v", failed)
 	})
 }

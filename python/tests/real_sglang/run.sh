@@ -1,5 +1,5 @@
 #!/bin/sh
-# usage: run.sh FOLDER [arguments of unittest | --bench [its arguments]]
+# usage: run.sh FOLDER [arguments of unittest | --bench [its arguments] | --soak MINUTES]
 # Runs the tests that need SGLang, on a CPU, with what install.sh put in FOLDER.
 set -eu
 env=$(realpath "$1")
@@ -22,6 +22,9 @@ export SGLANG_NCCL_SO_PATH=none # With torch's NCCL found, tensor parallelism wo
 if [ "${1:-}" = --bench ]; then
 	shift
 	set -- tests.real_sglang.bench "$@"
+elif [ "${1:-}" = --soak ]; then
+	export KVHAUL_SOAK_MINUTES="$2"
+	set -- unittest tests.real_sglang.soak
 else
 	set -- unittest --verbose --buffer "$@" tests.test_sglang_parts $(ls tests/real_sglang/test_*.py | sed 's/\.py$//; s,/,.,g')
 fi

@@ -122,7 +122,10 @@ class Server(Endpoint):
                 arena = Arena(None, api.call("GET", "/v1/status")["incarnation"])
                 return api.call("GET", f"/v1/{route}", arena)
 
-        return wait_for(ask, f"the sidecar of {self.name}")
+        try:
+            return wait_for(ask, f"the sidecar of {self.name}")
+        finally:
+            api.close_idle()
 
     def post(self, route, **body):
         return self.ready().read(self.request("POST", route, body, {"Authorization": "Bearer admin"}))

@@ -56,7 +56,9 @@ class Program(programs.Program):
         return self.request("POST", "/v1/completions", body)
 
     def receive(self, connection):
-        answer = json.loads(self.read(connection))
+        return self.completion(json.loads(self.read(connection)))
+
+    def completion(self, answer):
         choices = answer["choices"]
         steps = re.findall(rf"^(?:\d+_)?{re.escape(answer['id'])}\S* (\d+)$", self.steps.read_text(), re.M)
         fed_back = answer["usage"]["completion_tokens"] - len(choices)
