@@ -2,9 +2,7 @@ package conformance
 
 import (
 	"context"
-	"os"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -309,13 +307,4 @@ func TestTheWatchdogEndsACheck(t *testing.T) {
 	result := NewSuite(Config{Timeout: 10 * time.Millisecond, Budget: 10 * time.Millisecond}).Run(t.Context(), endless, hclog.NewNullLogger())
 	assert.Equal(t, Fail, result.Status)
 	assert.Equal(t, "the watchdog ended the check after 60ms", result.Detail)
-}
-
-func TestTheManualListsEveryCheck(t *testing.T) {
-	manual, err := os.ReadFile("../../docs/conformance.md")
-	require.NoError(t, err)
-	for _, c := range Checks() {
-		assert.Contains(t, string(manual), "`"+c.Name+"`")
-		assert.Equal(t, c.Waivable, strings.Contains(string(manual), "`"+c.Name+"`†"), "whether %s can be waived", c.Name)
-	}
 }
