@@ -22,7 +22,7 @@ type conn struct {
 	*transport
 	peer      address
 	endpoints []*endpoint
-	handOver  chan *stream // Passes a stream from a read that is done with it to a read that could not dial its own.
+	handOver  chan *stream // Passes a stream from a read that is done with it to one that could not dial its own, or whose own lags.
 
 	ctx     context.Context // of the probes
 	cancel  context.CancelFunc
@@ -57,7 +57,7 @@ func (t *transport) Dial(ctx context.Context, data []byte) (sdk.Conn, error) {
 	return c, nil
 }
 
-// Read goes on over another stream, from the byte that it has reached, if one breaks, falls silent
+// Read goes on over another stream, from the byte that it has reached, if one breaks, lags, falls silent
 // or brings a damaged record. Only the caller's goroutine writes to the arena, so nothing does once
 // Read has returned.
 func (c *conn) Read(ctx context.Context, plan sdk.Plan) error {
@@ -102,7 +102,7 @@ func (c *conn) Read(ctx context.Context, plan sdk.Plan) error {
 }
 
 // attempt reads on s, which it then releases or closes, and returns how many of the plan's bytes
-// have landed. If s was given up for its silence, it also returns the stream that is to replace it.
+// have landed. If s was given up as silent or slow, it also returns the stream that is to replace it.
 func (c *conn) attempt(ctx context.Context, s *stream, plan sdk.Plan, replaced int) (landed int, replacement *stream, err error) {
 	s.ctx, s.landed = ctx, 0
 	s.received.Store(0)

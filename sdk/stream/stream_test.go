@@ -8,6 +8,7 @@ import (
 	"net"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -81,6 +82,43 @@ func TestAReadGoesOnWhereItsStreamEnded(t *testing.T) {
 			assert.Greater(t, streams.Load(), int32(4))
 		})
 	}
+}
+
+// The first stream would need hours for its read, but is never silent.
+func TestAStreamThatLagsIsGivenUpForOneThatAnotherReadIsDoneWith(t *testing.T) {
+	const size = 1 << 20
+	producer, consumer := start(t, size, nil), start(t, 2*size, map[string]string{"streams": "2"})
+	var isTaken atomic.Bool
+	trickling := make(chan struct{})
+	c := transporttest.Connect(t, consumer, fake(t, func(c net.Conn) {
+		for {
+			asked, err := readRequest(c, producer.regions)
+			if err != nil {
+				return
+			}
+			answer := appendHeader(nil, kindData, asked.plan.Bytes())
+			for s := range asked.plan.Segments() {
+				answer = append(answer, producer.arena()[s.Src:][:s.Len]...)
+			}
+			if !isTaken.Swap(true) {
+				for close(trickling); err == nil; answer = answer[1:] {
+					_, err = c.Write(answer[:1])
+					time.Sleep(10 * time.Millisecond)
+				}
+				return
+			}
+			_, _ = c.Write(answer)
+		}
+	}))
+
+	ended := make(chan error, 1)
+	go func() { ended <- c.Read(t.Context(), sdk.NewPlan(sdk.Segment{Len: size})) }()
+	<-trickling
+	require.Eventually(t, func() bool {
+		return assert.NoError(t, c.Read(t.Context(), sdk.NewPlan(sdk.Segment{Dst: size, Len: size}))) && len(ended) > 0
+	}, transporttest.WaitLimit, transporttest.Tick)
+	require.NoError(t, <-ended)
+	assert.True(t, bytes.Equal(producer.arena(), consumer.arena()[:size]))
 }
 
 func TestAnIdleStreamGivesWayAndIsDialedAgain(t *testing.T) {

@@ -19,6 +19,10 @@ const (
 // middlebox that has forgotten the flow sends a word. When the stream falls silent, it dials another.
 // Only if that has carried payload while the first still brought nothing is the first closed: a frozen
 // peer or a slow link holds up both alike. A read that ends within the patience costs only a timer.
+//
+// A stream may also lag: one that BBR starts beside busy ones can stay at a tenth of their rate for seconds,
+// and its pull then ends long after later ones. A new stream would fare no better, so it takes the next that
+// another read is done with.
 type watchdog struct {
 	timer       *time.Timer
 	patience    time.Duration
@@ -60,6 +64,7 @@ func (s *stream) unwatch() *stream {
 // replace returns a stream to use in place of s, which it has closed, or nil once ctx ends.
 func (c *conn) replace(ctx context.Context, s *stream, patience time.Duration) *stream {
 	var ours, all int64 // the bytes that have come over s, and over all streams to its endpoint
+	lags := s.race()
 	for silent := 0; ; {
 		oursNow, allNow := s.received.Load(), s.endpoint.received.Load()
 		if silent++; oursNow != ours {
@@ -80,11 +85,30 @@ func (c *conn) replace(ctx context.Context, s *stream, patience time.Duration) *
 				c.discard(fresh)
 			}
 		}
+		var faster <-chan *stream
+		if lags() {
+			faster = c.handOver
+		}
 		select {
+		case fresh := <-faster:
+			s.Close()
+			return fresh
 		case <-time.After(patience):
 		case <-ctx.Done():
 			return nil
 		}
+	}
+}
+
+// race returns a function that reports whether, from now until then, s has had under half of an equal share
+// of the bytes from its endpoint.
+func (s *stream) race() (lags func() bool) {
+	e := s.endpoint
+	ours, all := s.received.Load(), e.received.Load()
+	return func() bool {
+		const noise = 256 << 10
+		streams := max(int64(e.held.Load()), 2)
+		return 2*streams*(s.received.Load()-ours)+noise < e.received.Load()-all
 	}
 }
 
