@@ -76,6 +76,8 @@ func TestRareSeeds(t *testing.T) {
 	for seed, what := range map[uint64]string{
 		46651:  "an unkillable plugin starves a side channel",
 		308036: "an unkillable plugin starves a hello",
+		216875: "links that keep being closed repeat a claim whose offer never comes",
+		289289: "a host stands still while payload starves its hello",
 		219038: "one transport's payload holds back the news that another's plugin was replaced",
 	} {
 		_, err := simulate(seed, nil)

@@ -186,12 +186,14 @@ func (p *peer) linkCrowdedOut() bool {
 
 // helloCrowdedOut is asked about a link that has ended before its welcome, which usually means a refusal.
 // It reports whether the producer more likely timed the link out, because payload left no room for our
-// hello: payload is still arriving, and the link lasted far longer than a refusal takes.
+// hello: payload is still arriving, and the link lasted far longer than a refusal takes. If it lasted for
+// over the stall time, this host may have stood still, and so have measured no payload yet.
 func (p *peer) helloCrowdedOut() bool {
+	lasted, stall := p.side.clock.Now()-p.connectedAt, p.side.cfg.Stall
 	for _, k := range p.side.carriers {
 		for _, c := range k.conns {
-			if c.peer == p && len(c.reads) > 0 && c.rate > 0 {
-				return p.side.clock.Now()-p.connectedAt >= p.side.cfg.Stall/2
+			if c.peer == p && len(c.reads) > 0 && (c.rate > 0 || lasted > stall) {
+				return lasted >= stall/2
 			}
 		}
 	}

@@ -143,13 +143,16 @@ func (p *pull) prolongOfferWait(wait time.Duration) {
 	if wait == 0 {
 		return
 	}
-	p.offerWait = max(wait, cmp.Or(p.offerWait, p.side.cfg.Stall))
+	p.offerWait = max(wait, p.waitForOffer())
 	for _, s := range p.sources {
 		if s.in(contacting) {
+			s.waitEnds = 0
 			s.sendPending()
 		}
 	}
 }
+
+func (p *pull) waitForOffer() time.Duration { return cmp.Or(p.offerWait, p.side.cfg.Stall) }
 
 func (p *pull) setDeadline(what string, timeout time.Duration) {
 	p.Deadline.Fire = func() { p.fail(core.Failf(core.Timeout, "%s within %s%s", what, timeout, p.waitingFor())) }

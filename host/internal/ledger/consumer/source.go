@@ -3,6 +3,7 @@ package consumer
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/kvhaul/kvhaul/host/internal/layout"
 	"github.com/kvhaul/kvhaul/host/internal/ledger/core"
@@ -15,7 +16,8 @@ import (
 type source struct {
 	errand
 	Ticket
-	pull *pull
+	pull     *pull
+	waitEnds time.Duration // for its offer; 0 until it has claimed
 
 	// From the answer to the claim.
 	producer *producerInfo
@@ -77,9 +79,16 @@ func (p *peer) sourceIn(phases phase, claim uint64) *source {
 
 func (s *source) ref() *peerpb.Ref { return &peerpb.Ref{Key: s.Key, Claim: s.id} }
 
-func (s *source) claim() *peerpb.Claim {
-	wait := cmp.Or(s.pull.offerWait, s.pull.side.cfg.Stall)
+func (s *source) claim(wait time.Duration) *peerpb.Claim {
 	return &peerpb.Claim{Ref: s.ref(), Incarnation: s.Incarnation, WaitNs: int64(wait), Lease: s.lease, Note: s.pull.note}
+}
+
+// waitLeft returns for how much longer a claim may wait for its offer. The wait begins when this is first
+// called, so links that keep being replaced cannot prolong it.
+func (s *source) waitLeft() time.Duration {
+	now := s.pull.side.clock.Now()
+	s.waitEnds = cmp.Or(s.waitEnds, now+s.pull.waitForOffer())
+	return max(s.waitEnds-now, 1)
 }
 
 // sendPending sends the claim or confirm that s needs answered. It is called again for each new link. The
@@ -88,7 +97,7 @@ func (s *source) sendPending() {
 	switch {
 	case !s.peer.welcomed:
 	case s.in(contacting) || s.open:
-		s.peer.send(&peerpb.Request{Kind: &peerpb.Request_Claim{Claim: s.claim()}})
+		s.peer.send(&peerpb.Request{Kind: &peerpb.Request_Claim{Claim: s.claim(s.waitLeft())}})
 	case s.in(confirming):
 		s.peer.send(&peerpb.Request{Kind: &peerpb.Request_Confirm{Confirm: &peerpb.Confirm{
 			Ref: s.ref(), Lease: s.lease, Checksum: s.checksum, Bytes: uint64(s.earlierBytes + s.bytes), Transport: s.transport,
@@ -228,7 +237,7 @@ func (s *source) abandon() {
 	}
 	s.leave()
 	s.pull.side.sums.Drop(s.checksumJob)
-	m := &peerpb.Request{Kind: &peerpb.Request_Abandon{Abandon: &peerpb.Abandon{Claim: s.claim(), Code: s.pull.failure.Code}}}
+	m := &peerpb.Request{Kind: &peerpb.Request_Abandon{Abandon: &peerpb.Abandon{Claim: s.claim(s.pull.waitForOffer()), Code: s.pull.failure.Code}}}
 	if p := s.peer; p.welcomed {
 		p.send(m)
 	} else if len(p.pendingAbandons) < core.MaxLive {
