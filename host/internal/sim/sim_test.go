@@ -78,6 +78,8 @@ func TestRareSeeds(t *testing.T) {
 		308036: "an unkillable plugin starves a hello",
 		216875: "links that keep being closed repeat a claim whose offer never comes",
 		289289: "a host stands still while payload starves its hello",
+		791441: "the same, and its read ends meanwhile",
+		937424: "a host reads from itself, and each attempt costs a fence",
 		219038: "one transport's payload holds back the news that another's plugin was replaced",
 	} {
 		_, err := simulate(seed, nil)

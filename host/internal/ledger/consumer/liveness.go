@@ -184,15 +184,18 @@ func (p *peer) linkCrowdedOut() bool {
 	return p.linkWatch.Overdue(patience) && !p.watch.Overdue(patience)
 }
 
-// helloCrowdedOut is asked about a link that has ended before its welcome, which usually means a refusal.
-// It reports whether the producer more likely timed the link out, because payload left no room for our
-// hello: payload is still arriving, and the link lasted far longer than a refusal takes. If it lasted for
-// over the stall time, this host may have stood still, and so have measured no payload yet.
-func (p *peer) helloCrowdedOut() bool {
+// helloTimedOut is asked about a link that has ended before its welcome, which usually means a refusal.
+// It reports whether the producer more likely timed the link out. Either this host stood still, or its watch
+// would have ended the link sooner. Or payload left no room for our hello: payload is still arriving, and the
+// link lasted far longer than a refusal takes.
+func (p *peer) helloTimedOut() bool {
 	lasted, stall := p.side.clock.Now()-p.connectedAt, p.side.cfg.Stall
+	if p.accepted && lasted > stall {
+		return true
+	}
 	for _, k := range p.side.carriers {
 		for _, c := range k.conns {
-			if c.peer == p && len(c.reads) > 0 && (c.rate > 0 || lasted > stall) {
+			if c.peer == p && len(c.reads) > 0 && c.rate > 0 {
 				return lasted >= stall/2
 			}
 		}

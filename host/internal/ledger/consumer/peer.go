@@ -59,6 +59,10 @@ func (p *peer) String() string {
 	return fmt.Sprintf("%s (%s)", p.producer.name, p.address)
 }
 
+func (p *peer) isThisHost() bool {
+	return p.producer != nil && p.producer.incarnation == p.side.cfg.Incarnation
+}
+
 func (s *Side) newPeer(address string) *peer {
 	p := &peer{
 		side: s, address: address, errands: map[uint64]*errand{}, healthChecks: map[uint64]healthCheck{},
@@ -153,7 +157,7 @@ func (s *Side) LinkDown(link uint64, code, cause string) {
 		p.dropSpare()
 		return
 	}
-	refused := !p.welcomed && !p.helloCrowdedOut()
+	refused := !p.welcomed && !p.helloTimedOut()
 	p.disconnect()
 	if refused {
 		p.onRefused(link, code, cause)

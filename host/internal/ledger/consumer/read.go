@@ -156,13 +156,15 @@ func (r *read) diagnose() {
 	lost := r.err.Kind == pluginpb.Error_KIND_PEER_GONE
 	lostWhileIdle := lost && r.afterIdle && r.landed == 0
 	damaged := r.err.Kind == pluginpb.Error_KIND_CORRUPT // by the network, so the peer's plugin is not to blame
+	// If a host reads from itself, the fence for this very read has also ended the source.
+	endedItsSource := r.err.NotStopped && c.peer.isThisHost()
 	c.checkTheirPlugin(!lostWhileIdle && !damaged, func() {
-		name, words := ours.Name, safelog.Text(r.err.Message)
+		name, words, ended := ours.Name, safelog.Text(r.err.Message), c.theirPluginEnded() && !endedItsSource
 		switch {
 		case !e.in(diagnosing): // its owner has failed meanwhile
-		case ours.Replaced(), c.theirPluginEnded() && c.peer.transport(name).GetCrashedEpoch() < c.theirEpoch:
+		case ours.Replaced(), ended && c.peer.transport(name).GetCrashedEpoch() < c.theirEpoch:
 			e.start()
-		case c.theirPluginEnded():
+		case ended:
 			e.retry(ours, core.Failf(core.PeerLost, "the %s plugin of %s died during the read: %s", name, c.peer, words))
 		case lostWhileIdle:
 			e.start()

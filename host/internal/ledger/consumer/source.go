@@ -148,7 +148,7 @@ func (p *peer) refusedClaim(verdict peerpb.Claimed_Verdict) core.Failure {
 		return core.Failf(core.Busy, "%d claims wait for their offers at %s, which is its limit", core.MaxLive, p)
 	case verdict != peerpb.Claimed_VERDICT_RESTARTED:
 		return core.Failf(core.LeaseExpired, "%s has no lease for this ticket: it expired, was cancelled, was taken by another request or was never offered", p)
-	case p.producer.incarnation == p.side.cfg.Incarnation:
+	case p.isThisHost():
 		return core.Failf(core.PeerLost, "the ticket's address %s leads to this very host: either it is loopback here, or this host has restarted", p.address)
 	}
 	return core.Failf(core.PeerLost, "%s has restarted since it gave this ticket", p)
