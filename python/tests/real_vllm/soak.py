@@ -11,6 +11,10 @@ from tests.real_vllm import test_origins
 from tests.real_vllm.fleet import Case, servers
 
 FATES = {"answered": 16, "abort in prefill": 1, "abort in decode": 2, "never decoded": 1}
+ENV = {
+    **test_origins.ROUTES,
+    "KVHAUL_TEST_BEFORE": "from tests.real_vllm import timing_worker; timing_worker.stop_spinning()",
+}
 
 
 class Soak(soak.Soak, Case):
@@ -20,14 +24,13 @@ class Soak(soak.Soak, Case):
         self.identities = {}  # What a router remembers of each prefill server.
         self.steady, self.mortal = self.start_prefill("steady", "shm"), self.start_prefill("mortal-0", "tcp")
         self.decoders = [
-            self.own(policy, "shm", "tcp", policy=policy, env=test_origins.ROUTES)
-            for policy in ("recompute", "fail")
+            self.own(policy, "shm", "tcp", policy=policy, env=ENV) for policy in ("recompute", "fail")
         ]
         for server in (*servers("alone"), *self.everyone()):
             server.ready()
 
     def start_prefill(self, name, transport):
-        return self.own(name, transport, settings={"transfer_mode": "push"}, env=test_origins.ROUTES)
+        return self.own(name, transport, settings={"transfer_mode": "push"}, env=ENV)
 
     def status(self, server):
         return server.status()
