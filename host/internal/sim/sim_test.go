@@ -80,6 +80,7 @@ func TestRareSeeds(t *testing.T) {
 		289289: "a host stands still while payload starves its hello",
 		791441: "the same, and its read ends meanwhile",
 		937424: "a host reads from itself, and each attempt costs a fence",
+		262822: "such a read cannot be stopped after a cancel that was not its fault",
 		219038: "one transport's payload holds back the news that another's plugin was replaced",
 	} {
 		_, err := simulate(seed, nil)

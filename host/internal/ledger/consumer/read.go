@@ -157,7 +157,7 @@ func (r *read) diagnose() {
 	lostWhileIdle := lost && r.afterIdle && r.landed == 0
 	damaged := r.err.Kind == pluginpb.Error_KIND_CORRUPT // by the network, so the peer's plugin is not to blame
 	// If a host reads from itself, the fence for this very read has also ended the source.
-	endedItsSource := r.err.NotStopped && c.peer.isThisHost()
+	endedItsSource := r.err.NotStopped && !r.cancelled && c.peer.isThisHost()
 	c.checkTheirPlugin(!lostWhileIdle && !damaged, func() {
 		name, words, ended := ours.Name, safelog.Text(r.err.Message), c.theirPluginEnded() && !endedItsSource
 		switch {
