@@ -17,7 +17,8 @@ _NAMES = {
     f"{_PACKAGE}.base.conn:KVPoll": "Failed Bootstrapping WaitingForInput Transferring Success",
     f"{_PACKAGE}.common.conn:CommonKVSender": "poll_pp_consensus poll_pp_release",
     f"{_PACKAGE}.common.conn:KVTransferError": "is_from_another_rank",
-    f"{_PACKAGE}.decode:DecodePreallocQueue": "_create_receiver_and_enqueue _init_kv_manager kv_manager",
+    f"{_PACKAGE}.decode:DecodePreallocQueue": "_create_receiver_and_enqueue _init_kv_manager kv_manager "
+    "_match_prefix_and_lock",
     f"{_PACKAGE}.decode:DecodeRequest": "is_rebootstrap kv_receiver req",
     f"{_PACKAGE}.pp_consensus_store:PPConsensusStore": "collect get pop",
     f"{_PACKAGE}.prefill": "CacheRequestOutcome FINISH_ABORT",

@@ -47,6 +47,7 @@ def set_hooks() -> None:
     _after(prefill.PrefillBootstrapQueue, "init_sender", _salt)
     _after(prefill.PrefillBootstrapQueue, "move_bootstrapped", _advance_stages)
     _after(decode.DecodePreallocQueue, "_create_receiver_and_enqueue", _begin_receiver)
+    _before(decode.DecodePreallocQueue, "_match_prefix_and_lock", _salt_at_decoder)
     _after(Scheduler, "resolve_waiting_queue_bootstrap", _stop_failed_chunks)
     _after(Scheduler, "on_idle", _wait_for_transfers)
     _after(Scheduler, "init_weight_updater", _follow_weights)
@@ -69,6 +70,17 @@ def _after(owner: Any, name: str, hook: Callable[..., None]) -> None:
     setattr(owner, name, hooked)
 
 
+def _before(owner: Any, name: str, hook: Callable[..., None]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def hooked(*arguments: Any, **options: Any) -> Any:
+        hook(*arguments)
+        return original(*arguments, **options)
+
+    setattr(owner, name, hooked)
+
+
 def _begin_sender(_: None, queue: Any, request: Any, *__: Any) -> None:
     if isinstance(request.disagg_kv_sender, Sender):
         request.disagg_kv_sender.begin(request, queue.kv_manager.board)
@@ -84,6 +96,14 @@ def _salt(_: None, queue: Any, request: Any, *__: Any) -> None:
         queue.scheduler.tree_cache.finish(request.cache_request_handle, prefill.CacheRequestOutcome.ABORT)
         request.advance_cache_request_handle()
         queue.scheduler._prefetch_kvcache(request)
+
+
+def _salt_at_decoder(queue: Any, request: Any, *_: Any) -> None:
+    """The same for a decoder's prefix cache. A request that waits for pages comes here again and again."""
+    weights, key = queue.kv_manager.weights, request.extra_key or ""
+    weights.cache_used()
+    if not key.endswith(weights.salt):
+        request.extra_key = key + weights.salt
 
 
 def _advance_stages(_: Any, queue: Any, *__: Any) -> None:

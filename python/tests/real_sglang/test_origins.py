@@ -8,7 +8,7 @@ import contextlib
 import threading
 
 from tests.programs import Failed, tiny_models
-from tests.real_sglang.fleet import CHUNK, CHUNKED, Case
+from tests.real_sglang.fleet import CHUNK, CHUNKED, SHARED, Case
 from tests.real_sglang.servers import Pair, Server, folder, prompt
 from tests.support import wait_for
 
@@ -119,3 +119,37 @@ class Weights(Case):
         for tokens, answer in answers:
             self.assert_right(answer, tokens, new=24)
         self.assert_nothing_held(self.prefill, self.decode)
+
+
+class ADecoderThatCaches(Case):
+    def setUp(self):
+        self.prefill = self.own("cached-prefill", "prefill", *CHUNKED)
+        self.decode = self.own("cached-decode", *SHARED["decode-caching"])
+        self.pair = Pair(self.prefill, self.decode)
+
+    def test_its_prefixes_are_not_joined_to_kv_of_later_weights(self):
+        prefix = prompt(2 * CHUNK)
+        self.pair.generate(prefix)
+        with self.subTest("between requests"):
+            for server in (self.prefill, self.decode):
+                load(server, "negated")
+            tokens = prefix + prompt(40)
+            self.assert_right(self.pair.generate(tokens), tokens)
+
+        with self.subTest("in mid-handover"):
+            with contextlib.ExitStack() as pause:
+                with self.prefill.hanging(step=2) as hung:
+                    sent, awaited = self.pair.send(prefix + prompt(5 * CHUNK))
+                    hung()
+                    pause.enter_context(paused(self.decode, self.prefill))
+                for server in (self.prefill, self.decode):
+                    load(server, "model")
+            with contextlib.closing(sent):
+                self.assert_fails(self.decode, awaited, "other_weights: .*cached")
+
+        self.pair.generate(prefix)
+        before, tokens = self.decode.pulled_bytes(), prefix + prompt(8)
+        self.assert_right(self.pair.generate(tokens), tokens)
+        few = self.decode.pulled_bytes() - before
+        self.assert_hands_over(self.prefill, self.decode, len(tokens))
+        self.assertLess(4 * few, self.decode.pulled_bytes() - before, "the new prefix was not cached")
