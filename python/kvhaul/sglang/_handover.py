@@ -291,7 +291,6 @@ class Receiver(Handover, BaseKVReceiver):
     op = "pull"
     _theirs: Sequence[Origin] = ()  # Of each prefill rank. Those of different stages have different weights.
     _tables: Sequence[list[int]] = ()
-    _salt = ""  # Under which its first `cached` tokens were found.
     _landed = False
     _outdated = False  # Whether the prefill server's weights changed under what has landed.
     _asking = False  # Whether the prefill server is still to be asked for the request.
@@ -325,7 +324,7 @@ class Receiver(Handover, BaseKVReceiver):
     ) -> None:
         """`destination` is always the device, since this backend does not offer another."""
         if self.conclude_state is None:
-            self.cached, self._salt = decode_prefix_len or 0, self.kv_mgr.weights.salt
+            self.cached = decode_prefix_len or 0
             self._tables = [kv_indices.tolist(), *self.kv_mgr.cache.other_tables(state_indices, aux_index)]
             self.rows = self.kv_mgr.cache.count_rows(self._tables)
             self._wait(envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT, "the KV did not arrive")
@@ -339,9 +338,10 @@ class Receiver(Handover, BaseKVReceiver):
             self._seat, self._deadline = Seat(self._seat.board, lambda: None), float("inf")
 
     def _advance(self) -> None:
-        if self.cached and self._salt != self.kv_mgr.weights.salt:
-            # Those pages are the prefix cache's, so they cannot be pulled again.
-            self.fail("other_weights", "the weights have changed since its prefix was cached at the decoder")
+        if self._tables and not (self._request.extra_key or "").endswith(self.kv_mgr.weights.salt):
+            # Its prefix has the KV of earlier weights. So may whatever else the cache has under its key,
+            # which SGLang would use in place of the pages that are pulled.
+            self.fail("other_weights", "the weights have changed since it entered the decoder's prefix cache")
         elif self._landed:
             if self._outdated or self._difference():
                 self._start_again()

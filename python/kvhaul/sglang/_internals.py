@@ -47,7 +47,7 @@ def set_hooks() -> None:
     _after(prefill.PrefillBootstrapQueue, "init_sender", _salt)
     _after(prefill.PrefillBootstrapQueue, "move_bootstrapped", _advance_stages)
     _after(decode.DecodePreallocQueue, "_create_receiver_and_enqueue", _begin_receiver)
-    _before(decode.DecodePreallocQueue, "_match_prefix_and_lock", _salt_at_decoder)
+    _before(decode.DecodePreallocQueue, "_match_prefix_and_lock", _salt_before_match)
     _after(Scheduler, "resolve_waiting_queue_bootstrap", _stop_failed_chunks)
     _after(Scheduler, "on_idle", _wait_for_transfers)
     _after(Scheduler, "init_weight_updater", _follow_weights)
@@ -98,12 +98,15 @@ def _salt(_: None, queue: Any, request: Any, *__: Any) -> None:
         queue.scheduler._prefetch_kvcache(request)
 
 
-def _salt_at_decoder(queue: Any, request: Any, *_: Any) -> None:
-    """The same for a decoder's prefix cache. A request that waits for pages comes here again and again."""
-    weights, key = queue.kv_manager.weights, request.extra_key or ""
-    weights.cache_used()
-    if not key.endswith(weights.salt):
-        request.extra_key = key + weights.salt
+def _salt_before_match(queue: Any, request: Any, *_: Any) -> None:
+    queue.kv_manager.weights.cache_used()
+    _salt_at_decoder(queue, request)
+
+
+def _salt_at_decoder(queue: Any, request: Any) -> None:
+    """The same as _salt. A request may come here again and again."""
+    if not (key := request.extra_key or "").endswith(salt := queue.kv_manager.weights.salt):
+        request.extra_key = key + salt
 
 
 def _advance_stages(_: Any, queue: Any, *__: Any) -> None:
@@ -111,11 +114,12 @@ def _advance_stages(_: Any, queue: Any, *__: Any) -> None:
         stages.advance()
 
 
-def _begin_receiver(entry: Any, *_: Any) -> None:
+def _begin_receiver(entry: Any, queue: Any, *_: Any) -> None:
     if isinstance(entry.kv_receiver, Receiver):
         host = str(entry.req.bootstrap_host).strip("[]")
         entry.kv_receiver.begin(entry.req, (host, entry.req.bootstrap_port))
         if entry.is_rebootstrap:
+            _salt_at_decoder(queue, entry.req)  # SGLang matches no prefix for it.
             entry.kv_receiver.ask_for_prefill("preempted", "SGLang has retracted it")
 
 

@@ -145,7 +145,17 @@ class ADecoderThatCaches(Case):
                 for server in (self.prefill, self.decode):
                     load(server, "model")
             with contextlib.closing(sent):
-                self.assert_fails(self.decode, awaited, "other_weights: .*cached")
+                self.assert_fails(self.decode, awaited, "other_weights: .*prefix cache")
+
+        with self.subTest("retracted"):
+            tokens, before = prompt(200), self.decode.log.read_text().count("Decode batch")
+            connections = self.pair.send(tokens, new=400)
+            wait_for(lambda: self.decode.log.read_text().count("Decode batch") > before, "it to run")
+            with paused(self.decode, self.prefill):
+                for server in (self.prefill, self.decode):
+                    load(server, "negated")
+            self.assert_right(self.pair.receive(connections), tokens, new=400)
+            self.assertIn("SGLang has retracted it", self.decode.log.read_text())
 
         self.pair.generate(prefix)
         before, tokens = self.decode.pulled_bytes(), prefix + prompt(8)
