@@ -52,7 +52,9 @@ class Case(unittest.TestCase):
 
     def assert_right(self, answer, tokens, **fields):
         expected = (self.alone or servers("alone")[0]).ready().generate(tokens, **fields)
-        self.assertEqual((answer.tokens, answer.likeliest), (expected.tokens, expected.likeliest))
+        # The log probabilities tell wrong KV from a tie between two tokens.
+        both = f"\nprompt: {tokens}\nours: {answer}\nalone: {expected}"
+        self.assertEqual((answer.tokens, answer.likeliest), (expected.tokens, expected.likeliest), both)
         for ours, theirs in zip(answer.logprobs, expected.logprobs):
             self.assertAlmostEqual(ours, theirs, delta=0.002)
 
