@@ -39,6 +39,8 @@ class Answer(NamedTuple):
     likeliest: list[int]
     """For the first token, which the prefill server samples."""
     cached: int
+    top: list[dict[int, float]]
+    """The log probabilities of the three likeliest tokens at each position."""
 
 
 class Endpoint(Program):
@@ -58,8 +60,8 @@ class Endpoint(Program):
         facts = json.loads(self.read(connection))["meta_info"]
         assert facts["finish_reason"]["type"] == "length", facts
         logprobs, tokens, _ = zip(*facts["output_token_logprobs"])
-        likeliest = [token for _, token, _ in facts["output_top_logprobs"][0]]
-        return Answer(list(tokens), list(logprobs), likeliest, facts["cached_tokens"])
+        top = [{token: logprob for logprob, token, _ in each or ()} for each in facts["output_top_logprobs"]]
+        return Answer(list(tokens), list(logprobs), list(top[0]), facts["cached_tokens"], top)
 
     def generate(self, tokens, **fields):
         return self.receive(self.send(tokens, **fields))

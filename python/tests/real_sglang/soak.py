@@ -13,6 +13,21 @@ from tests.real_sglang.servers import Pair
 
 # A request that is aborted before its server has it leaves the other server waiting for this long.
 ENV = {"SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "20"}
+TIE = 1e-4
+
+
+def parts_at_a_tie(ours, alone):
+    """Reports whether two answers agree until the single server itself finds both of their tokens as likely.
+
+    Chunks and batches change a log probability by about 1e-5, which swaps about one token in 200,000.
+    """
+    for token, logprob, best, top in zip(ours.tokens, ours.logprobs, alone.tokens, alone.top):
+        if abs(logprob - top[best]) > 0.002:
+            return False
+        if token != best:
+            return token in top and top[best] - top[token] < TIE
+    ranks = zip(ours.top[0].values(), alone.top[0].values())
+    return all(abs(a - b) < TIE for a, b in ranks)  # Only the first token's runners-up differ.
 
 
 class Soak(soak.Soak, Case):
@@ -57,5 +72,10 @@ class Soak(soak.Soak, Case):
                 assert isinstance(error, Failed), error
                 self.assertRegex(str(error), r"kvhaul: [a-z_]+: ")
                 return "an error"
-        self.assert_right(answer, tokens)
+        try:
+            self.assert_right(answer, tokens)
+        except AssertionError:
+            if not parts_at_a_tie(answer, servers("alone")[0].generate(tokens)):
+                raise
+            return "right up to a tie"
         return "right, handed over"
