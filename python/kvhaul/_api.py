@@ -120,6 +120,8 @@ class API:
             code, message = answer["error"]["code"], answer["error"]["message"]  # type: ignore[index]
         except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError) as error:
             raise Unreachable(f"{self.path}: {error}") from unsent or error
+        finally:
+            del unsent  # With its traceback it would form a cycle, which keeps a dead sidecar's arena.
         raise Refused(code, message.removeprefix(f"{code}: "))
 
     def events(

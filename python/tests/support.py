@@ -1,6 +1,7 @@
 """What the tests share: the built programs, and ways to watch and disturb real processes."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -45,6 +46,16 @@ def sidecar_pid(status):
 
 def kill(pid):
     os.kill(pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def uncollected():
+    """Leaves cycles of references uncollected, as an engine may for hours."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 @contextlib.contextmanager

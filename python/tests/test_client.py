@@ -8,11 +8,13 @@ import logging
 import os
 import random
 import resource
+import select
 import subprocess
 import sys
 import tempfile
 import threading
 import unittest
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -26,6 +28,7 @@ from tests.support import (
     kill,
     plugin_pid,
     sidecar_pid,
+    uncollected,
     wait_for,
 )
 
@@ -420,6 +423,21 @@ class LosingAStartedSidecar(ClientCase):
             self.assertRaisesRegex(Refused, str(plugin), client.arena)
             plugin.symlink_to(real)
             self.assert_moves(client, self.start())
+
+    def test_a_call_that_finds_its_sidecar_dead_does_not_keep_the_arena(self):
+        client, call_on = self.start(), _api.API._call_on
+        arena, pid = weakref.ref(client.arena()), sidecar_pid(client.status())
+
+        def too_late(api, sock, method, *rest):
+            if method == "POST" and is_running(pid):
+                kill(pid)
+                wait_for(lambda: select.select([sock], [], [], 0)[0], "the connection to close")
+            return call_on(api, sock, method, *rest)
+
+        with uncollected(), mock.patch.object(_api.API, "_call_on", too_late):
+            with contextlib.suppress(Refused):  # assertRaises would keep the error in a cycle of its own.
+                self.offer(client, "r")
+            wait_for(lambda: not arena(), "the dead sidecar's arena to be freed")
 
     def test_restarts_leave_nothing_behind(self):
         def held():

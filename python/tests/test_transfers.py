@@ -4,11 +4,12 @@ import itertools
 import random
 import threading
 import unittest
+import weakref
 from unittest import mock
 
 from kvhaul._engine import commands
 from tests import device
-from tests.support import TIMEOUT, wait_for
+from tests.support import TIMEOUT, uncollected, wait_for
 
 if device.HAS_TORCH:
     from kvhaul._engine.staging import Staging
@@ -208,6 +209,25 @@ class Stopping(Case):
             run_until(lambda p=prompt: producer.codes(p) and consumer.codes(p), producer, consumer)
             self.assertEqual([*producer.codes(prompt), *consumer.codes(prompt)], codes)
             run_until(lambda: producer.is_idle and consumer.is_idle, producer, consumer)
+
+    def test_a_copy_that_its_sidecars_death_stopped_does_not_keep_the_arena(self):
+        producer, consumer, go_on = self.engine(), self.engine(), threading.Event()
+        self.addCleanup(go_on.set)
+        (worker,), (client,) = producer.workers, producer.clients
+        arena = weakref.ref(client.arena())
+        with uncollected():
+            worker._copier._thread.submit(lambda: go_on.wait(TIMEOUT))
+            lost = producer.prefill(1000)
+            worker._copier.flush_waits()
+            worker._thread.flush()
+            client.restart()
+            client.arena(TIMEOUT)
+            wait_for(lambda: worker._context.transfers[lost.id]._leases.failure, "the offer to fail")
+            go_on.set()
+            consumer.pull(prompt := producer.prefill(700))
+            self.assert_moved(producer, consumer, prompt)
+            self.assertEqual(producer.codes(lost), {"sidecar_lost"})
+            wait_for(lambda: not arena(), "the dead sidecar's arena to be freed")
 
     def test_a_pull_that_is_cancelled_between_landing_and_loading_has_failed(self):
         producer, consumer, go_on = self.engine(), self.engine(), threading.Event()

@@ -56,12 +56,14 @@ class Copier:
         """Calls `copy`, and `done` once nothing of it reads or writes, even if it raised."""
 
         def job() -> None:
-            began, failure = time.monotonic(), None
+            began = time.monotonic()
             try:
                 self._copy(arena, copy)
             except Exception as error:  # Such as a device with no memory left.
-                failure = error
-            done(Copied(time.monotonic() - began, failure))
+                # Kept in a variable, it would form a cycle with its traceback, which holds the arena.
+                done(Copied(time.monotonic() - began, error))
+            else:
+                done(Copied(time.monotonic() - began, None))
 
         self._thread.submit(job)
 
