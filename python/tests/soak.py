@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import os
 import random
+import sys
 import threading
 import time
 from pathlib import Path
@@ -51,18 +52,17 @@ class Soak:
     def everyone(self):
         return [self.steady, self.mortal, *self.decoders]
 
-    def client(self, seed, requests=None):
+    def client(self, seed, requests=sys.maxsize):
         dice = random.Random(seed)
         prefixes = [[], [], *([dice.randrange(500) for _ in range(n)] for n in (64, 530))]
-        for _ in range(requests) if requests else itertools.takewhile(self.goes_on, itertools.count()):
+        for _ in range(requests):
+            if self.over.is_set():
+                return
             tokens = dice.choice(prefixes) + [
                 dice.randrange(500) for _ in range(dice.choice((1, 20, 200, 700)))
             ]
             prefill, decode = dice.choice((self.steady, self.mortal)), dice.choice(self.decoders)
             self.counts[self.request(dice, tokens, prefill, decode)] += 1
-
-    def goes_on(self, _):
-        return not self.over.is_set()
 
     def update_all(self):
         self.updates += 1

@@ -106,6 +106,9 @@ class Weights:
         self._labelled = ""  # The hash of the weights at the time when the present version was set.
         self._label_is_new = False  # Whether the weights had changed since the version before was set.
 
+    def has_salted(self, key: str | None) -> bool:
+        return (key or "").endswith(self.salt)
+
     def cache_used(self) -> None:
         self._cache_is_empty = False
 

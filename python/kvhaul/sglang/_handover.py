@@ -338,7 +338,7 @@ class Receiver(Handover, BaseKVReceiver):
             self._seat, self._deadline = Seat(self._seat.board, lambda: None), float("inf")
 
     def _advance(self) -> None:
-        if self._tables and not (self._request.extra_key or "").endswith(self.kv_mgr.weights.salt):
+        if self._tables and not self.kv_mgr.weights.has_salted(self._request.extra_key):
             # Its prefix has the KV of earlier weights. So may whatever else the cache has under its key,
             # which SGLang would use in place of the pages that are pulled.
             self.fail("other_weights", "the weights have changed since it entered the decoder's prefix cache")

@@ -90,8 +90,7 @@ def _begin_sender(_: None, queue: Any, request: Any, *__: Any) -> None:
 
 def _salt(_: None, queue: Any, request: Any, *__: Any) -> None:
     """Keeps a request from what the prefix cache has of earlier weights. All ranks come here in one step."""
-    if isinstance(request.disagg_kv_sender, Sender) and (salt := queue.kv_manager.weights.salt):
-        request.extra_key = (request.extra_key or "") + salt
+    if isinstance(request.disagg_kv_sender, Sender) and _add_salt(queue, request):
         # HiCache may have begun to fetch a prefix under the old key.
         queue.scheduler.tree_cache.finish(request.cache_request_handle, prefill.CacheRequestOutcome.ABORT)
         request.advance_cache_request_handle()
@@ -100,13 +99,15 @@ def _salt(_: None, queue: Any, request: Any, *__: Any) -> None:
 
 def _salt_before_match(queue: Any, request: Any, *_: Any) -> None:
     queue.kv_manager.weights.cache_used()
-    _salt_at_decoder(queue, request)
+    _add_salt(queue, request)
 
 
-def _salt_at_decoder(queue: Any, request: Any) -> None:
-    """The same as _salt. A request may come here again and again."""
-    if not (key := request.extra_key or "").endswith(salt := queue.kv_manager.weights.salt):
-        request.extra_key = key + salt
+def _add_salt(queue: Any, request: Any) -> bool:
+    """Reports whether the salt was missing. At a decoder, a request may come here again and again."""
+    weights = queue.kv_manager.weights
+    if is_missing := not weights.has_salted(request.extra_key):
+        request.extra_key = (request.extra_key or "") + weights.salt
+    return is_missing
 
 
 def _advance_stages(_: Any, queue: Any, *__: Any) -> None:
@@ -119,7 +120,7 @@ def _begin_receiver(entry: Any, queue: Any, *_: Any) -> None:
         host = str(entry.req.bootstrap_host).strip("[]")
         entry.kv_receiver.begin(entry.req, (host, entry.req.bootstrap_port))
         if entry.is_rebootstrap:
-            _salt_at_decoder(queue, entry.req)  # SGLang matches no prefix for it.
+            _add_salt(queue, entry.req)  # SGLang matches no prefix for it.
             entry.kv_receiver.ask_for_prefill("preempted", "SGLang has retracted it")
 
 

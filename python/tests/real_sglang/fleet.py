@@ -10,6 +10,7 @@ from tests.support import wait_for
 
 CHUNK = 256
 CHUNKED = ("--chunked-prefill-size", CHUNK)
+TOLERANCE = 0.002  # Of a log probability.
 SHARED = {
     "alone": (None,),
     "prefill": ("prefill", *CHUNKED),
@@ -56,7 +57,7 @@ class Case(unittest.TestCase):
         both = f"\nprompt: {tokens}\nours: {answer}\nalone: {expected}"
         self.assertEqual((answer.tokens, answer.likeliest), (expected.tokens, expected.likeliest), both)
         for ours, theirs in zip(answer.logprobs, expected.logprobs):
-            self.assertAlmostEqual(ours, theirs, delta=0.002)
+            self.assertAlmostEqual(ours, theirs, delta=TOLERANCE)
 
     def assert_hands_over(self, prefill, decode, *lengths):
         """All at once."""

@@ -36,11 +36,14 @@ def prompt(length=100):
 class Answer(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
-    likeliest: list[int]
-    """For the first token, which the prefill server samples."""
     cached: int
     top: list[dict[int, float]]
     """The log probabilities of the three likeliest tokens at each position."""
+
+    @property
+    def likeliest(self):
+        """For the first token, which the prefill server samples."""
+        return list(self.top[0])
 
 
 class Endpoint(Program):
@@ -61,7 +64,7 @@ class Endpoint(Program):
         assert facts["finish_reason"]["type"] == "length", facts
         logprobs, tokens, _ = zip(*facts["output_token_logprobs"])
         top = [{token: logprob for logprob, token, _ in each or ()} for each in facts["output_top_logprobs"]]
-        return Answer(list(tokens), list(logprobs), list(top[0]), facts["cached_tokens"], top)
+        return Answer(list(tokens), list(logprobs), facts["cached_tokens"], top)
 
     def generate(self, tokens, **fields):
         return self.receive(self.send(tokens, **fields))

@@ -8,7 +8,7 @@ import uuid
 from tests import soak
 from tests.programs import Failed
 from tests.real_sglang import test_origins
-from tests.real_sglang.fleet import CHUNKED, Case, servers
+from tests.real_sglang.fleet import CHUNKED, TOLERANCE, Case, servers
 from tests.real_sglang.servers import Pair
 
 # A request that is aborted before its server has it leaves the other server waiting for this long.
@@ -22,7 +22,7 @@ def parts_at_a_tie(ours, alone):
     Chunks and batches change a log probability by about 1e-5, which swaps about one token in 200,000.
     """
     for token, logprob, best, top in zip(ours.tokens, ours.logprobs, alone.tokens, alone.top):
-        if abs(logprob - top[best]) > 0.002:
+        if abs(logprob - top[best]) > TOLERANCE:
             return False
         if token != best:
             return token in top and top[best] - top[token] < TIE

@@ -4,7 +4,7 @@ import json
 import unittest
 
 from tests.programs import Failed
-from tests.real_sglang.fleet import CHUNK, Case, servers
+from tests.real_sglang.fleet import CHUNK, TOLERANCE, Case, servers
 from tests.real_sglang.servers import HAS_MOONCAKE, LONGEST, TRAINED, Pair, Router, prompt
 from tests.support import wait_for
 
@@ -35,7 +35,7 @@ class BehindTheRouter(Case):
             for ours, theirs in zip(*choices("completions", prompt=prompts, logprobs=2), strict=True):
                 self.assertEqual(ours["text"], theirs["text"])
                 for a, b in zip(*(c["logprobs"]["token_logprobs"] for c in (ours, theirs)), strict=True):
-                    self.assertAlmostEqual(a, b, delta=0.002)
+                    self.assertAlmostEqual(a, b, delta=TOLERANCE)
         messages = [{"role": "user", "content": "Name three rivers."}]
         ours, theirs = choices("chat/completions", messages=messages)
         self.assertEqual([c["message"] for c in ours], [c["message"] for c in theirs])
