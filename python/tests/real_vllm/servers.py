@@ -27,7 +27,8 @@ CHAT_TEMPLATE = Path(__file__).with_name("chat.jinja")
 POOL_TOKENS = 1280
 LEASE_SECONDS = 8
 
-_ports = itertools.count(9000, 10)
+# Every other thousand is left to the tcp plugins, which listen 1,000 above their sidecars.
+_ports = (port for port in itertools.count(9000, 10) if port // 1000 % 2)
 
 
 @dataclass
