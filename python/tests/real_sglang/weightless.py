@@ -116,6 +116,7 @@ def _note(scheduler, _, parallel):
     Path(os.environ["KVHAUL_TEST_STEPS"]).with_suffix(f".cache.{parallel.tp_rank}").write_text(
         json.dumps(held)
     )
+    parallel.tp_group.barrier()  # Or rank 0 could answer before the others have written.
 
 
 def _emptying(start):
